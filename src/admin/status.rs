@@ -1,0 +1,114 @@
+//! The cluster's state as `shardgate status --json` prints it. Fields may be added, never renamed.
+
+use metrics::gauge;
+use serde::{Deserialize, Serialize};
+
+use crate::control::Controller;
+use crate::gate::directory::Directory;
+use crate::topology::names::{Address, Durability, Epoch, TabletAlias, TabletType};
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Status {
+    pub tablets: Vec<Tablet>,
+    pub shards: Vec<Shard>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Tablet {
+    pub alias: TabletAlias,
+    pub keyspace: String,
+    pub shard: String,
+    pub cell: String,
+    #[serde(rename = "type")]
+    pub kind: TabletType,
+    pub address: Address,
+    pub healthy: bool,
+    pub lag_seconds: Option<f64>,
+    pub reason: Option<String>,
+    pub connections_in_use: usize,
+    pub connections_idle: usize,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Shard {
+    pub keyspace: String,
+    pub shard: String,
+    pub primary: Option<TabletAlias>,
+    pub epoch: Epoch,
+    pub durability: Durability,
+    pub serving: Vec<TabletType>,
+    pub buffer: Buffer,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Buffer {
+    pub state: String,
+    pub cause: Option<String>,
+    pub waiting: usize,
+}
+
+impl Status {
+    pub fn gather(directory: &Directory, controller: &Controller) -> Self {
+        let (snapshot, mut status) = (directory.monitor.sync(), Self::default());
+        for (keyspace, record) in &snapshot.keyspaces {
+            for (name, serving) in &record.shards {
+                let id = snapshot.owner(keyspace, name);
+                let (Some(shard), Some(owner)) =
+                    (snapshot.shards.get(&id), snapshot.keyspaces.get(&id.keyspace))
+                else {
+                    continue;
+                };
+                status.shards.push(Shard {
+                    keyspace: keyspace.clone(),
+                    shard: name.to_string(),
+                    primary: shard.primary.clone(),
+                    epoch: shard.epoch,
+                    durability: owner.durability,
+                    serving: serving.iter().copied().collect(),
+                    // The gate holds no requests: a shard that is down fails them at once.
+                    buffer: Buffer { state: "open".into(), cause: None, waiting: 0 },
+                });
+                let tablets = directory
+                    .monitor
+                    .shard(&id)
+                    .filter(|_| record.tablets_of.is_none())
+                    .map(|shard| shard.tablets());
+                status.tablets.extend(tablets.into_iter().flatten().map(|tablet| {
+                    Tablet {
+                        alias: tablet.pool.alias.clone(),
+                        keyspace: keyspace.clone(),
+                        shard: name.to_string(),
+                        cell: tablet.pool.alias.cell.clone(),
+                        kind: tablet.kind,
+                        address: tablet.pool.address.clone(),
+                        healthy: tablet.verdict.is_ok(),
+                        lag_seconds: tablet.lag.map(|lag| lag.as_millis() as f64 / 1000.0),
+                        reason: controller
+                            .note(&id, &tablet.pool.alias)
+                            .filter(|_| tablet.seen.is_some())
+                            .or(tablet.verdict.err()),
+                        connections_in_use: tablet.pool.in_use(),
+                        connections_idle: tablet.pool.idle(),
+                    }
+                }));
+            }
+        }
+        status
+    }
+
+    pub fn set_gauges(&self) {
+        for tablet in &self.tablets {
+            let labels = [
+                ("keyspace", tablet.keyspace.clone()),
+                ("shard", tablet.shard.clone()),
+                ("tablet", tablet.alias.to_string()),
+            ];
+            gauge!("shardgate_tablet_healthy", &labels).set(u8::from(tablet.healthy));
+            gauge!("shardgate_tablet_lag_seconds", &labels)
+                .set(tablet.lag_seconds.unwrap_or(f64::NAN));
+            gauge!("shardgate_pool_connections_in_use", &labels)
+                .set(tablet.connections_in_use as f64);
+            gauge!("shardgate_pool_connections_idle", &labels).set(tablet.connections_idle as f64);
+        }
+    }
+}

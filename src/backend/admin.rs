@@ -1,0 +1,102 @@
+//! The gate's own connection to a tablet, for probes, schema and control. Every call has a
+//! deadline, and it never reconnects by itself.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+use mysql_async::prelude::{FromRow, FromValue, Queryable};
+use mysql_async::{Conn, OptsBuilder, Row, SslOpts};
+
+use super::access::{BackendSettings, Credentials};
+use crate::topology::names::Address;
+
+/// Fixes how the gate's own SQL is read, whatever the server's defaults.
+const ON_CONNECT: &str = "SET NAMES utf8mb4, sql_mode='', autocommit=1, lock_wait_timeout=5, information_schema_stats_expiry=0";
+
+pub struct Admin {
+    connection: Conn,
+    deadline: Duration,
+}
+
+async fn within<T>(
+    deadline: Duration,
+    call: impl Future<Output = mysql_async::Result<T>>,
+) -> Result<T> {
+    match tokio::time::timeout(deadline, call).await {
+        Ok(Ok(value)) => Ok(value),
+        Ok(Err(mysql_async::Error::Server(error))) => Err(error.into()),
+        Ok(Err(other)) => Err(anyhow!("{}", anyhow::Error::from(other).root_cause())),
+        Err(_) => Err(anyhow!("no answer within {deadline:?}")),
+    }
+}
+
+/// The number of the error, if it is MySQL's.
+pub fn error_code(error: &anyhow::Error) -> Option<u16> {
+    error.downcast_ref::<mysql_async::ServerError>().map(|error| error.code)
+}
+
+/// A column by name; `None` for NULL too.
+pub fn cell<T: FromValue>(row: &Row, name: &str) -> Option<T> {
+    row.get_opt(name)?.ok()
+}
+
+impl Admin {
+    pub async fn connect(
+        settings: &BackendSettings,
+        address: &Address,
+        deadline: Duration,
+    ) -> Result<Self> {
+        Self::connect_as(&settings.admin, settings, address, deadline).await
+    }
+
+    pub async fn connect_as(
+        account: &Credentials,
+        settings: &BackendSettings,
+        address: &Address,
+        deadline: Duration,
+    ) -> Result<Self> {
+        let tls = settings.tls.as_ref().map(|tls| {
+            SslOpts::default()
+                .with_root_certs(vec![tls.ca.clone().into()])
+                .with_disable_built_in_roots(true)
+                .with_danger_tls_hostname_override(tls.server_name.clone())
+        });
+        let options = OptsBuilder::default()
+            .ip_or_hostname(&address.host)
+            .tcp_port(address.port)
+            .ssl_opts(tls);
+        Self::open(options.user(Some(&account.user)).pass(Some(&account.password.0)), deadline)
+            .await
+    }
+
+    pub async fn open(options: OptsBuilder, deadline: Duration) -> Result<Self> {
+        let options = options
+            .prefer_socket(false)
+            .max_allowed_packet(Some(64 << 20))
+            .wait_timeout(Some(28_800));
+        let connection = within(deadline, Conn::new(options.init(vec![ON_CONNECT])))
+            .await
+            .context("cannot connect")?;
+        Ok(Self { connection, deadline })
+    }
+
+    pub async fn rows<T: FromRow + Send + 'static>(
+        &mut self,
+        sql: impl AsRef<str>,
+    ) -> Result<Vec<T>> {
+        let rows: Vec<Row> = within(self.deadline, self.connection.query(sql.as_ref())).await?;
+        rows.into_iter()
+            .map(|row| {
+                T::from_row_opt(row).ok().context("the server's answer has an unexpected form")
+            })
+            .collect()
+    }
+
+    pub async fn row<T: FromRow + Send + 'static>(&mut self, sql: impl AsRef<str>) -> Result<T> {
+        self.rows(sql).await?.into_iter().next().context("the server's answer has no row")
+    }
+
+    pub async fn run(&mut self, sql: impl AsRef<str>) -> Result<()> {
+        within(self.deadline, self.connection.query_drop(sql.as_ref())).await
+    }
+}

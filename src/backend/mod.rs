@@ -1,0 +1,10 @@
+//! Connections to MySQL: pooled ones that carry clients' statements, and the gate's own.
+
+pub mod access;
+pub mod admin;
+pub mod connection;
+pub mod failure;
+mod login;
+pub mod pool;
+pub mod schema;
+pub mod settings;

@@ -1,0 +1,61 @@
+//! The commands' side of the admin API.
+
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+
+use anyhow::{Context, Result, bail};
+use serde_json::Value;
+use ureq::http::{Method, Request};
+
+use crate::config::Config;
+
+pub struct Client(pub Config);
+
+impl Client {
+    /// Returns the body of a good answer.
+    pub fn call(&self, method: Method, path: &str, body: &[u8]) -> Result<String> {
+        let address = match self.0.admin_listen() {
+            SocketAddr::V4(any) if any.ip().is_unspecified() => {
+                (Ipv4Addr::LOCALHOST, any.port()).into()
+            }
+            SocketAddr::V6(any) if any.ip().is_unspecified() => {
+                (Ipv6Addr::LOCALHOST, any.port()).into()
+            }
+            address => address,
+        };
+        let timeout = std::time::Duration::from_secs(if method == Method::GET { 10 } else { 3600 });
+        let mut request =
+            Request::builder().method(&method).uri(format!("http://{address}/api/{path}"));
+        if method != Method::GET
+            && let Some(token) = self.0.admin_token()?
+        {
+            request = request.header("Authorization", format!("Bearer {}", token.0));
+        }
+        let agent = ureq::Agent::config_builder()
+            .http_status_as_error(false)
+            .proxy(None)
+            .timeout_global(Some(timeout))
+            .build()
+            .new_agent();
+        let response = agent.run(request.body(body)?);
+        let mut response = response.with_context(|| {
+            format!(
+                "no gate answers at {address}; start one with `shardgate serve` or `shardgate demo`"
+            )
+        })?;
+        let text = response.body_mut().with_config().limit(1 << 30).read_to_string()?;
+        if !response.status().is_success() {
+            bail!("{}", field(&text, "error").unwrap_or(format!("{}: {text}", response.status())));
+        }
+        Ok(text)
+    }
+
+    /// Returns the gate's message.
+    pub fn change(&self, method: Method, path: &str, body: &[u8]) -> Result<String> {
+        field(&self.call(method, path, body)?, "message")
+            .context("the gate's answer has no message")
+    }
+}
+
+fn field(json: &str, name: &str) -> Option<String> {
+    Some(serde_json::from_str::<Value>(json).ok()?.get(name)?.as_str()?.into())
+}

@@ -1,0 +1,198 @@
+//! The command line. Results go to stdout, all else to stderr; exit 0 is done, 1 failed or
+//! refused, 2 wrong usage.
+
+mod client;
+mod table;
+
+use std::io::{IsTerminal, Write};
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::{Context, Result};
+use clap::{Parser, Subcommand};
+use tracing_subscriber::EnvFilter;
+use ureq::http::Method;
+
+use self::client::Client;
+use crate::config::Config;
+use crate::control::commands::{self, Command as Change};
+use crate::routing::vschema::VSchema;
+use crate::topology::names::check_keyspace_name;
+use crate::{demo, serve};
+
+/// Makes many stock MySQL servers look like one
+#[derive(Parser)]
+#[command(name = "shardgate", version)]
+struct Cli {
+    /// The config file [default: ./shardgate.toml, else the demo's]
+    #[arg(long, global = true, env = "SHARDGATE_CONFIG", value_name = "FILE")]
+    config: Option<PathBuf>,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run a gate
+    Serve,
+    /// Run MySQL shards and a gate on this machine
+    Demo(demo::Arguments),
+    /// Show shards and tablets
+    Status {
+        #[arg(long)]
+        json: bool,
+    },
+    /// Show or replace how a keyspace's tables are sharded
+    #[command(subcommand)]
+    Vschema(Vschema),
+    /// Create a keyspace or change its durability
+    #[command(subcommand)]
+    Keyspace(Keyspace),
+    /// Add, open or remove a shard
+    #[command(subcommand)]
+    Shard(Shard),
+    /// Add, remove or change a MySQL server
+    #[command(subcommand)]
+    Tablet(Tablet),
+}
+
+fn keyspace_name(name: &str) -> Result<String, String> {
+    check_keyspace_name(name).map(|()| name.into())
+}
+
+#[derive(Subcommand)]
+enum Vschema {
+    /// Print the VSchema as JSON
+    Show {
+        #[arg(value_parser = keyspace_name)]
+        keyspace: String,
+    },
+    /// Replace the VSchema with a JSON file's
+    Apply {
+        #[arg(value_parser = keyspace_name)]
+        keyspace: String,
+        file: PathBuf,
+    },
+}
+
+#[derive(Subcommand)]
+enum Keyspace {
+    /// Create a keyspace and its shards
+    Create(commands::CreateKeyspace),
+    /// Choose who must have a write before it is acknowledged
+    SetDurability(commands::SetDurability),
+}
+
+#[derive(Subcommand)]
+enum Shard {
+    /// Add a shard that serves no traffic
+    Add(commands::NamedShard),
+    /// Name a shard's first primary, set up replication and open it
+    Init(commands::InitShard),
+    /// Forget a shard that serves no traffic, and its tablets; no data is deleted
+    Remove(commands::NamedShard),
+}
+
+#[derive(Subcommand)]
+enum Tablet {
+    /// Add a MySQL server to a shard and make it replicate from the primary
+    Add(commands::AddTablet),
+    /// Forget a tablet and stop its replication; no data is deleted
+    Remove(commands::NamedTablet),
+    /// Make a tablet a replica, rdonly or drained
+    ChangeType(commands::ChangeType),
+}
+
+pub fn main() -> ExitCode {
+    let cli = Cli::parse();
+    let level = if matches!(cli.command, Command::Demo(_)) { "warn" } else { "info" };
+    let filter = EnvFilter::try_from_env("SHARDGATE_LOG")
+        .unwrap_or_else(|_| EnvFilter::new(format!("shardgate={level}")));
+    let logs = tracing_subscriber::fmt()
+        .with_env_filter(filter)
+        .with_target(false)
+        .with_writer(std::io::stderr);
+    logs.with_ansi(std::io::stderr().is_terminal()).log_internal_errors(false).init();
+    // A reader that has gone away, as `head` does, is no failure.
+    match run(cli) {
+        Ok(result) => {
+            drop(result.map(|text| writeln!(std::io::stdout(), "{text}")));
+            ExitCode::SUCCESS
+        }
+        Err(error) => {
+            drop(writeln!(std::io::stderr(), "error: {error:#}"));
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn read_config(given: Option<PathBuf>) -> Result<Config> {
+    let defaults =
+        [Some(demo::CONFIG.into()), demo::default_dir().ok().map(|dir| dir.join(demo::CONFIG))];
+    let path =
+        given.or_else(|| defaults.into_iter().flatten().find(|path: &PathBuf| path.exists()));
+    Config::read(&path.context(
+        "no config file: pass --config FILE, put shardgate.toml here, or run `shardgate demo`",
+    )?)
+}
+
+/// Probes, control and the admin port share this thread; clients have threads of their own.
+fn block_on(work: impl Future<Output = Result<()>>) -> Result<Option<String>> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let outcome = runtime.block_on(work);
+    runtime.shutdown_background();
+    outcome.map(|()| None)
+}
+
+fn run(Cli { config, command }: Cli) -> Result<Option<String>> {
+    let client = || read_config(config.clone()).map(Client);
+    let change = match command {
+        Command::Demo(arguments) => return block_on(demo::run(arguments)),
+        Command::Serve => {
+            let settings = read_config(config)?.settings()?;
+            return block_on(async {
+                let mut signals = serve::StopSignals::new()?;
+                let mut gate = serve::start(settings).await?;
+                tokio::select! { failure = gate.failure() => failure, () = signals.received() => Ok(()) }
+            });
+        }
+        Command::Status { json } => {
+            let status = client()?.call(Method::GET, "status", b"")?;
+            return Ok(Some(if json {
+                status
+            } else {
+                table::status(&serde_json::from_str(&status)?)
+            }));
+        }
+        Command::Vschema(Vschema::Show { keyspace }) => {
+            let vschema: VSchema = serde_json::from_str(&client()?.call(
+                Method::GET,
+                &format!("vschema/{keyspace}"),
+                b"",
+            )?)?;
+            return Ok(Some(serde_json::to_string_pretty(&vschema)?));
+        }
+        Command::Vschema(Vschema::Apply { keyspace, file }) => {
+            let bytes =
+                std::fs::read(&file).with_context(|| format!("cannot read {}", file.display()))?;
+            let applied = client()?.change(Method::PUT, &format!("vschema/{keyspace}"), &bytes);
+            return applied.map(Some).with_context(|| format!("{} is not applied", file.display()));
+        }
+        Command::Keyspace(Keyspace::Create(create)) => Change::KeyspaceCreate(create),
+        Command::Keyspace(Keyspace::SetDurability(set)) => Change::KeyspaceSetDurability(set),
+        Command::Shard(Shard::Add(shard)) => Change::ShardAdd(shard),
+        Command::Shard(Shard::Init(init)) => Change::ShardInit(init),
+        Command::Shard(Shard::Remove(shard)) => Change::ShardRemove(shard),
+        Command::Tablet(Tablet::Add(add)) => Change::TabletAdd(add),
+        Command::Tablet(Tablet::Remove(tablet)) => Change::TabletRemove(tablet),
+        Command::Tablet(Tablet::ChangeType(change)) => Change::TabletChangeType(change),
+    };
+    let tagged = serde_json::to_value(change)?;
+    let (name, arguments) = tagged
+        .as_object()
+        .and_then(|fields| fields.iter().next())
+        .context("a command has a name")?;
+    client()?
+        .change(Method::POST, &format!("commands/{name}"), &serde_json::to_vec(arguments)?)
+        .map(Some)
+}

@@ -1,0 +1,44 @@
+//! `shardgate status` for people.
+
+use crate::admin::status::Status;
+
+fn table<const N: usize>(header: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
+    let rows: Vec<[String; N]> = std::iter::once(header.map(String::from)).chain(rows).collect();
+    let widths: [usize; N] =
+        std::array::from_fn(|column| rows.iter().map(|row| row[column].len()).max().unwrap_or(0));
+    let line = |row: &[String; N]| {
+        let cells: Vec<String> =
+            row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}")).collect();
+        cells.join("  ").trim_end().to_owned()
+    };
+    rows.iter().map(line).collect::<Vec<_>>().join("\n")
+}
+
+pub fn status(status: &Status) -> String {
+    let shards = status.shards.iter().map(|shard| {
+        let serving: Vec<&str> = shard.serving.iter().map(|kind| kind.name()).collect();
+        [
+            format!("{}/{}", shard.keyspace, shard.shard),
+            shard.primary.as_ref().map_or("none (see `shard init`)".into(), ToString::to_string),
+            shard.epoch.0.to_string(),
+            shard.durability.to_string(),
+            if serving.is_empty() { "nothing".into() } else { serving.join(",") },
+        ]
+    });
+    let tablets = status.tablets.iter().map(|tablet| {
+        let health = if tablet.healthy { "healthy" } else { "UNHEALTHY" };
+        [
+            tablet.alias.to_string(),
+            format!("{}/{}", tablet.keyspace, tablet.shard),
+            tablet.kind.to_string(),
+            tablet.address.to_string(),
+            tablet.lag_seconds.map_or("?".into(), |lag| format!("{lag:.1}s")),
+            tablet.reason.as_ref().map_or(health.into(), |reason| format!("{health}: {reason}")),
+        ]
+    });
+    let shards = table(["SHARD", "PRIMARY", "EPOCH", "DURABILITY", "SERVING"], shards);
+    format!(
+        "{shards}\n\n{}",
+        table(["TABLET", "SHARD", "TYPE", "ADDRESS", "LAG", "HEALTH"], tablets)
+    )
+}

@@ -1,0 +1,187 @@
+//! The config file's form. An unknown key is an error.
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use bytesize::ByteSize;
+use serde::Deserialize;
+use toml::Spanned;
+
+use crate::backend::access::Permission;
+use crate::health::HealthSettings;
+use crate::routing::range::ShardName;
+use crate::topology::names::{Address, Durability, TabletAlias, TabletType};
+
+/// Declares a table of optional keys with their defaults.
+macro_rules! section {
+    ($name:ident { $($(#[$note:meta])* $key:ident: $kind:ty = $default:expr),* $(,)? }) => {
+        #[derive(Debug, Deserialize)]
+        #[serde(default, deny_unknown_fields)]
+        pub struct $name { $($(#[$note])* pub $key: $kind),* }
+
+        impl Default for $name {
+            fn default() -> Self {
+                Self { $($key: $default),* }
+            }
+        }
+    };
+}
+
+section!(File {
+    cell: String = HealthSettings::default().cell,
+    mysql: Mysql = Mysql::default(),
+    admin: Admin = Admin::default(),
+    topology: Topology = Topology::default(),
+    backend: Backend = Backend::default(),
+    limits: Limits = Limits::default(),
+    health: Health = Health::default(),
+    routing: Routing = Routing::default(),
+    recovery: Recovery = Recovery::default(),
+    accounts: Vec<Spanned<Account>> = Vec::new(),
+    keyspaces: Vec<Spanned<Keyspace>> = Vec::new(),
+});
+
+section!(Mysql {
+    listen: SocketAddr = ([127, 0, 0, 1], 15306).into(),
+    threads: Option<std::num::NonZeroU8> = None,
+    auth_plugin: AuthPlugin = AuthPlugin::CachingSha2Password,
+    tls: Option<ServerTls> = None,
+});
+
+section!(Admin {
+    listen: SocketAddr = ([127, 0, 0, 1], 15000).into(),
+    token: Option<SecretSource> = None,
+});
+
+section!(Topology { dir: PathBuf = "topology".into() });
+
+section!(Backend {
+    user: String = "shardgate".into(),
+    password: Option<SecretSource> = None,
+    replication: Option<Login> = None,
+    keyspace_secret: Option<SecretSource> = None,
+    tls: Option<BackendTls> = None,
+    pool_size: std::num::NonZeroU16 = std::num::NonZeroU16::MIN.saturating_add(63),
+    #[serde(with = "humantime_serde")]
+    pool_timeout: Duration = Duration::from_secs(10),
+    #[serde(with = "humantime_serde")]
+    connect_timeout: Duration = Duration::from_secs(5),
+});
+
+section!(Limits {
+    max_connections: usize = 20_000,
+    max_packet: ByteSize = ByteSize::mib(64),
+    #[serde(with = "humantime_serde")]
+    login_timeout: Duration = Duration::from_secs(10),
+    #[serde(with = "humantime_serde")]
+    write_timeout: Duration = Duration::from_secs(60),
+});
+
+section!(Health {
+    #[serde(with = "humantime_serde")]
+    low_lag: Duration = HealthSettings::default().low_lag,
+    #[serde(with = "humantime_serde")]
+    high_lag: Duration = HealthSettings::default().high_lag,
+    #[serde(with = "humantime_serde")]
+    probe_timeout: Duration = HealthSettings::default().probe_timeout,
+    #[serde(with = "humantime_serde")]
+    abandon_after: Duration = HealthSettings::default().abandon_after,
+});
+
+section!(Routing {
+    read_fallback: Vec<TabletType> = Vec::new(),
+    cross_shard_transactions: bool = true,
+});
+
+section!(Recovery { enabled: bool = true });
+
+#[derive(Debug, Clone, Copy, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum AuthPlugin {
+    CachingSha2Password,
+    MysqlNativePassword,
+}
+
+#[derive(Deserialize)]
+#[serde(
+    untagged,
+    deny_unknown_fields,
+    expecting = "a secret is \"text\", { env = \"NAME\" } or { file = \"PATH\" }"
+)]
+pub enum SecretSource {
+    Inline(String),
+    Env { env: String },
+    File { file: PathBuf },
+}
+
+impl std::fmt::Debug for SecretSource {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("<secret>")
+    }
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ServerTls {
+    pub cert: PathBuf,
+    pub key: PathBuf,
+    #[serde(default)]
+    pub required: bool,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct BackendTls {
+    pub ca: PathBuf,
+    pub server_name: Option<String>,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Login {
+    pub user: String,
+    pub password: SecretSource,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Account {
+    pub user: String,
+    pub password: SecretSource,
+    pub keyspaces: BTreeMap<String, Permission>,
+    pub backend: Option<Login>,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Keyspace {
+    pub name: String,
+    pub sharded: Option<bool>,
+    pub vschema: Option<PathBuf>,
+    #[serde(default)]
+    pub durability: Durability,
+    pub collation: Option<String>,
+    pub tablets_of: Option<String>,
+    #[serde(default)]
+    pub shards: Vec<Shard>,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Shard {
+    pub name: ShardName,
+    pub serving: Option<bool>,
+    #[serde(default)]
+    pub tablets: Vec<Tablet>,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Tablet {
+    pub alias: TabletAlias,
+    pub address: Address,
+    #[serde(rename = "type", default)]
+    pub kind: TabletType,
+}

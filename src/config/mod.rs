@@ -1,0 +1,367 @@
+//! Reads the config file, checks it whole, and fills each service's own settings.
+//! Errors name the line and the cause, and never quote the file: it holds secrets.
+
+mod file;
+
+use std::collections::HashSet;
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context, Error, Result, anyhow, bail, ensure};
+
+use self::file::{AuthPlugin, File, SecretSource};
+use crate::backend::access::{BackendSettings, Credentials, Secret};
+use crate::control::commands::{AddTablet, CreateKeyspace, first_shards};
+use crate::control::declare::Declared;
+use crate::document;
+use crate::gate::GateSettings;
+use crate::gate::accounts::Account;
+use crate::health::HealthSettings;
+use crate::net::tls::{self, ClientTls};
+use crate::routing::vschema::VSchema;
+use crate::topology::ShardId;
+use crate::topology::names::{TabletType, check_keyspace_name};
+use crate::wire::handshake::Plugin;
+
+/// A config file that parses. Secrets and other files are read only when they are needed, so
+/// `shardgate status` works for someone who may not read the backend's password.
+pub struct Config {
+    path: PathBuf,
+    text: String,
+    file: File,
+}
+
+/// All that a gate needs.
+pub struct Settings {
+    pub mysql_listen: SocketAddr,
+    pub admin_listen: SocketAddr,
+    pub admin_token: Option<Secret>,
+    pub topology_dir: PathBuf,
+    pub gate: GateSettings,
+    pub backend: BackendSettings,
+    pub health: HealthSettings,
+    pub repair: bool,
+    pub keyspaces: Vec<Declared>,
+}
+
+impl Config {
+    pub fn read(path: &Path) -> Result<Self> {
+        let place = || path.display().to_string();
+        let bytes =
+            std::fs::read(path).with_context(|| format!("cannot read config file {}", place()))?;
+        let text = document::decode(&bytes).map_err(Error::msg).with_context(place)?;
+        let file = toml::from_str(&text).map_err(|error| {
+            let line =
+                document::line_of(text.as_bytes(), error.span().map_or(0, |span| span.start));
+            anyhow!("{}: line {line}: {}", place(), document::with_suggestion(error.message()))
+        })?;
+        Ok(Self { path: path.into(), text, file })
+    }
+
+    pub fn admin_listen(&self) -> SocketAddr {
+        self.file.admin.listen
+    }
+
+    pub fn admin_token(&self) -> Result<Option<Secret>> {
+        let token = self
+            .file
+            .admin
+            .token
+            .as_ref()
+            .map(|token| self.secret(token))
+            .transpose()
+            .context("admin.token")?;
+        ensure!(
+            token
+                .as_ref()
+                .is_none_or(|token| !token.0.is_empty()
+                    && token.0.bytes().all(|byte| byte.is_ascii_graphic())),
+            "admin.token must be printable ASCII without spaces"
+        );
+        Ok(token)
+    }
+
+    pub fn settings(&self) -> Result<Settings> {
+        self.build().with_context(|| self.path.display().to_string())
+    }
+
+    fn beside(&self, relative: &Path) -> PathBuf {
+        self.path.parent().unwrap_or(Path::new("")).join(relative)
+    }
+
+    fn line(&self, span: std::ops::Range<usize>) -> usize {
+        document::line_of(self.text.as_bytes(), span.start)
+    }
+
+    fn secret(&self, source: &SecretSource) -> Result<Secret> {
+        Ok(Secret(match source {
+            SecretSource::Inline(text) => text.clone(),
+            SecretSource::Env { env } => std::env::var(env)
+                .ok()
+                .with_context(|| format!("environment variable {env} is not set"))?,
+            SecretSource::File { file } => {
+                let path = self.beside(file);
+                let bytes = std::fs::read(&path)
+                    .with_context(|| format!("cannot read {}", path.display()))?;
+                document::decode(&bytes).map_err(Error::msg)?.trim_end_matches(['\r', '\n']).into()
+            }
+        }))
+    }
+
+    fn login(&self, user: &str, password: &SecretSource) -> Result<Credentials> {
+        Ok(Credentials { user: user.into(), password: self.secret(password)? })
+    }
+
+    fn build(&self) -> Result<Settings> {
+        let File { cell, mysql, topology, health, recovery, .. } = &self.file;
+        ensure!(
+            health.low_lag <= health.high_lag,
+            "health.low_lag must not be above health.high_lag"
+        );
+        let file::Health { low_lag, high_lag, probe_timeout, abandon_after } = *health;
+        let (backend, limits) = (&self.file.backend, &self.file.limits);
+        for (key, timeout) in [
+            ("health.probe_timeout", probe_timeout),
+            ("backend.connect_timeout", backend.connect_timeout),
+            ("backend.pool_timeout", backend.pool_timeout),
+            ("limits.login_timeout", limits.login_timeout),
+            ("limits.write_timeout", limits.write_timeout),
+        ] {
+            ensure!(
+                !timeout.is_zero() && timeout.as_secs() <= 86_400,
+                "{key} must be above zero and at most a day"
+            );
+        }
+        Ok(Settings {
+            mysql_listen: mysql.listen,
+            admin_listen: self.admin_listen(),
+            admin_token: self.admin_token()?,
+            topology_dir: self.beside(&topology.dir),
+            gate: self.gate()?,
+            backend: self.backend()?,
+            health: HealthSettings {
+                cell: cell.clone(),
+                low_lag,
+                high_lag,
+                probe_timeout,
+                abandon_after,
+            },
+            repair: recovery.enabled,
+            keyspaces: self.keyspaces()?,
+        })
+    }
+
+    fn gate(&self) -> Result<GateSettings> {
+        let File { mysql, limits, routing, accounts: declared, .. } = &self.file;
+        ensure!(
+            (1 << 10..=1 << 30).contains(&limits.max_packet.0),
+            "limits.max_packet must be between 1 KiB and 1 GiB"
+        );
+        ensure!(
+            !routing.read_fallback.contains(&TabletType::Drained),
+            "routing.read_fallback: a drained tablet takes no reads"
+        );
+        let mut accounts: Vec<Arc<Account>> = Vec::new();
+        for entry in declared {
+            let file::Account { user, password, keyspaces, backend } = entry.get_ref();
+            let read = || {
+                ensure!(
+                    accounts.iter().all(|other| other.credentials.user != *user),
+                    "it is declared twice"
+                );
+                keyspaces
+                    .keys()
+                    .filter(|name| *name != "*")
+                    .try_for_each(|name| check_keyspace_name(name))
+                    .map_err(Error::msg)?;
+                let backend = backend
+                    .as_ref()
+                    .map(|login| self.login(&login.user, &login.password))
+                    .transpose()?;
+                Ok(Account {
+                    credentials: self.login(user, password)?,
+                    keyspaces: keyspaces.clone(),
+                    backend,
+                })
+            };
+            accounts.push(Arc::new(
+                read().with_context(|| {
+                    format!("line {}: account `{user}`", self.line(entry.span()))
+                })?,
+            ));
+        }
+        let tls = mysql
+            .tls
+            .as_ref()
+            .map(|files| tls::acceptor(&self.beside(&files.cert), &self.beside(&files.key)));
+        Ok(GateSettings {
+            accounts,
+            tls: tls.transpose().context("mysql.tls")?,
+            require_tls: mysql.tls.as_ref().is_some_and(|tls| tls.required),
+            auth_plugin: match mysql.auth_plugin {
+                AuthPlugin::CachingSha2Password => Plugin::CachingSha2,
+                AuthPlugin::MysqlNativePassword => Plugin::Native,
+            },
+            threads: mysql
+                .threads
+                .map(Into::into)
+                .or(std::thread::available_parallelism().ok())
+                .map_or(1, usize::from),
+            max_connections: limits.max_connections,
+            max_packet_bytes: limits.max_packet.0 as usize,
+            login_timeout: limits.login_timeout,
+            write_timeout: limits.write_timeout,
+            read_fallback: routing.read_fallback.clone(),
+            cross_shard_transactions: routing.cross_shard_transactions,
+        })
+    }
+
+    fn backend(&self) -> Result<BackendSettings> {
+        let backend = &self.file.backend;
+        let password = backend
+            .password
+            .as_ref()
+            .context("backend.password is missing: the gate needs an account on MySQL")?;
+        let admin = self.login(&backend.user, password).context("backend.password")?;
+        let replication =
+            backend.replication.as_ref().map(|login| self.login(&login.user, &login.password));
+        let replication =
+            replication.transpose().context("backend.replication")?.unwrap_or(admin.clone());
+        ensure!(
+            replication.password.0.len() <= 32,
+            "MySQL replicates with passwords of at most 32 bytes; give backend.replication an account with one"
+        );
+        let secret = backend
+            .keyspace_secret
+            .as_ref()
+            .map(|secret| self.secret(secret))
+            .transpose()
+            .context("backend.keyspace_secret")?;
+        let tls = backend
+            .tls
+            .as_ref()
+            .map(|tls| ClientTls::new(self.beside(&tls.ca), tls.server_name.clone()));
+        Ok(BackendSettings {
+            keyspace_secret: secret.unwrap_or(admin.password.clone()),
+            admin,
+            replication,
+            tls: tls.transpose().context("backend.tls")?,
+            connect_timeout: backend.connect_timeout,
+            pool_size: backend.pool_size.get().into(),
+            pool_timeout: backend.pool_timeout,
+        })
+    }
+
+    fn keyspaces(&self) -> Result<Vec<Declared>> {
+        let mut names = HashSet::new();
+        let read = |entry: &toml::Spanned<file::Keyspace>| {
+            let place =
+                || format!("line {}: keyspace `{}`", self.line(entry.span()), entry.get_ref().name);
+            self.keyspace(entry.get_ref(), &mut names).with_context(place)
+        };
+        self.file.keyspaces.iter().map(read).collect()
+    }
+
+    /// `names` has all that is declared so far.
+    fn keyspace(&self, keyspace: &file::Keyspace, names: &mut HashSet<String>) -> Result<Declared> {
+        let name = &keyspace.name;
+        let mut claim = |what: String| {
+            names.replace(what).map_or(Ok(()), |what| Err(anyhow!("{what} is declared twice")))
+        };
+        check_keyspace_name(name).map_err(Error::msg)?;
+        claim(format!("keyspace {name}"))?;
+        ensure!(
+            keyspace.tablets_of.is_none() || keyspace.shards.is_empty(),
+            "it has tablets_of, so it cannot have shards of its own"
+        );
+        let vschema = match keyspace.vschema.as_ref().map(|path| self.beside(path)) {
+            Some(path) => {
+                let parsed = std::fs::read(&path)
+                    .map_err(Error::from)
+                    .and_then(|bytes| VSchema::parse(&bytes).map_err(Error::msg));
+                parsed.with_context(|| path.display().to_string())?
+            }
+            None => VSchema::empty(keyspace.sharded.unwrap_or(keyspace.shards.len() > 1)),
+        };
+        ensure!(
+            keyspace.sharded.is_none_or(|sharded| sharded == vschema.sharded),
+            "`sharded` contradicts its VSchema"
+        );
+        let serving: Vec<_> = keyspace
+            .shards
+            .iter()
+            .filter(|shard| shard.serving != Some(false))
+            .map(|shard| shard.name.clone())
+            .collect();
+        ensure!(keyspace.shards.is_empty() || !serving.is_empty(), "none of its shards serves");
+        let (serving, mut shards, mut tablets) =
+            (first_shards(&serving, &vschema)?, Vec::new(), Vec::new());
+        for shard in &keyspace.shards {
+            let (id, mut primary) =
+                (ShardId { keyspace: name.clone(), shard: shard.name.clone() }, None);
+            claim(format!("shard {id}"))?;
+            for file::Tablet { alias, address, kind } in &shard.tablets {
+                claim(format!("tablet {alias}")).and(claim(format!("address {address}")))?;
+                if *kind == TabletType::Primary && primary.replace(alias.clone()).is_some() {
+                    bail!("shard {id} has two primaries");
+                }
+                let kind = if *kind == TabletType::Primary { TabletType::Replica } else { *kind };
+                tablets.push(AddTablet {
+                    shard: id.clone(),
+                    alias: alias.clone(),
+                    address: address.clone(),
+                    kind,
+                });
+            }
+            shards.push((id, primary));
+        }
+        let (collation, tablets_of) = (keyspace.collation.clone(), keyspace.tablets_of.clone());
+        let create = CreateKeyspace {
+            keyspace: name.clone(),
+            shards: serving,
+            durability: keyspace.durability,
+            collation,
+            tablets_of,
+        };
+        Ok(Declared { create, vschema, shards, tablets })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn error(text: &str) -> String {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("c.toml");
+        std::fs::write(&path, format!("[backend]\npassword = 'hunter2'\n{text}")).unwrap();
+        Config::read(&path)
+            .and_then(|config| config.settings())
+            .err()
+            .map(|error| format!("{error:#}"))
+            .unwrap_or_default()
+    }
+
+    #[test]
+    fn mistakes_are_reported_with_their_line_and_cause() {
+        let shards = |a: &str, b: &str| {
+            format!("[[keyspaces]]\nname = 'k'\nshards = [{{ name = '{a}' }}, {{ name = '{b}' }}]")
+        };
+        assert_eq!(error(&shards("-80", "80-")), "");
+        for (text, expected) in [
+            ("pool_sise = 4".into(), "line 3: unknown key `pool_sise`; did you mean `pool_size`?"),
+            ("pool_timeout = 'soon'".into(), "line 3"),
+            ("keyspace_secret = { env = 'SHARDGATE_UNSET' }".into(), "SHARDGATE_UNSET is not set"),
+            ("keyspace_secret = 'hunter2".into(), "line 3"),
+            (
+                shards("-40", "80-"),
+                "line 3: keyspace `k`: there is a gap: no shard owns the range 40-80",
+            ),
+            (shards("-c0", "80-"), "shards -c0 and 80- overlap"),
+        ] {
+            let error = error(&text);
+            assert!(error.contains(expected) && !error.contains("hunter2"), "{error}");
+        }
+    }
+}

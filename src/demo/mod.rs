@@ -1,0 +1,220 @@
+//! Real MySQL shards and a gate on this machine, on loopback. Tests and benchmarks start their
+//! clusters with it too.
+
+pub mod install;
+pub mod layout;
+mod server;
+mod shop;
+
+use std::fs::{self, File};
+use std::io::Write;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use clap::{Args, Subcommand, value_parser};
+use futures_util::future::{join_all, try_join_all};
+use rustix::process::Signal;
+use tokio::signal::unix::{SignalKind, signal};
+
+use self::install::Mysqld;
+use self::server::Server;
+use crate::config::Config;
+use crate::serve::{self, StopSignals};
+use crate::topology::names::TabletAlias;
+
+pub const CONFIG: &str = "shardgate.toml";
+const KEYSPACE: &str = "commerce";
+/// Marks a folder as a demo's, and is locked while the demo runs.
+const LOCK: &str = "demo.lock";
+/// Present until the sample rows are all in.
+const SHOP_PENDING: &str = "shop.pending";
+
+#[derive(Args)]
+pub struct Arguments {
+    /// Where the data lives; the same folder resumes [default: ~/.local/share/shardgate/demo]
+    #[arg(long, global = true, value_name = "D")]
+    dir: Option<PathBuf>,
+    #[command(subcommand)]
+    action: Option<Action>,
+    #[command(flatten)]
+    options: Options,
+}
+
+#[derive(Subcommand)]
+enum Action {
+    /// Kill a tablet's mysqld with SIGKILL
+    Kill { alias: TabletAlias },
+    /// Shut a tablet's mysqld down cleanly
+    Stop { alias: TabletAlias },
+    /// Start a tablet's mysqld again
+    Start { alias: TabletAlias },
+}
+
+#[derive(Args)]
+pub struct Options {
+    #[arg(long, default_value_t = 2, value_parser = value_parser!(u16).range(1..=64))]
+    shards: u16,
+    /// Replicas of each shard; with two or more, durability is semi_sync
+    #[arg(long, default_value_t = 2, value_parser = value_parser!(u8).range(..=16))]
+    replicas: u8,
+    /// Rdonly tablets of each shard
+    #[arg(long, default_value_t = 0, value_parser = value_parser!(u8).range(..=16))]
+    rdonly: u8,
+    /// Create no sample tables
+    #[arg(long)]
+    empty: bool,
+    /// The port for MySQL clients [default: 15306]
+    #[arg(long, value_parser = value_parser!(u16).range(1..))]
+    port: Option<u16>,
+    /// The port for commands and metrics [default: 15000]
+    #[arg(long, value_parser = value_parser!(u16).range(1..))]
+    admin_port: Option<u16>,
+    /// Reserved for change streams; nothing listens on it
+    #[arg(long, hide = true)]
+    grpc_port: Option<u16>,
+    /// Cells to spread each shard's tablets over; the gate is in the first
+    #[arg(long, value_delimiter = ',', default_value = "zone1", value_parser = cell)]
+    cells: Vec<String>,
+    /// Replicas that lag more are read only when there is no other [default: 30s]
+    #[arg(long)]
+    low_lag: Option<humantime::Duration>,
+    /// Replicas that lag more are never read [default: 2h]
+    #[arg(long)]
+    high_lag: Option<humantime::Duration>,
+    /// Leave a replica stopped when someone has stopped it
+    #[arg(long)]
+    no_recovery: bool,
+}
+
+fn cell(name: &str) -> Result<String, String> {
+    format!("{name}-0")
+        .parse()
+        .map(|alias: TabletAlias| alias.cell)
+        .map_err(|_| "use letters, digits, `_` and `-`".into())
+}
+
+pub fn default_dir() -> Result<PathBuf> {
+    Ok(install::home("XDG_DATA_HOME", ".local/share")?.join("demo"))
+}
+
+pub async fn run(Arguments { dir, action, options }: Arguments) -> Result<()> {
+    let dir = dir.map_or_else(default_dir, Ok)?;
+    let Some(action) = action else { return run_in_foreground(&dir, &options).await };
+    let (Action::Kill { alias } | Action::Stop { alias } | Action::Start { alias }) = &action;
+    let folder = dir.join(alias.to_string()).canonicalize();
+    let server = Server {
+        folder: folder
+            .ok()
+            .with_context(|| format!("the demo in {} has no tablet {alias}", dir.display()))?,
+    };
+    match action {
+        Action::Kill { .. } => server.stop(Signal::KILL).await,
+        Action::Stop { .. } => server.stop(Signal::TERM).await,
+        Action::Start { .. } => server.start(&Mysqld::find().await?).await.map(drop),
+    }
+}
+
+async fn run_in_foreground(dir: &Path, options: &Options) -> Result<()> {
+    let (mut signals, mut hangup) = (StopSignals::new()?, signal(SignalKind::hangup())?);
+    fs::create_dir_all(dir).with_context(|| format!("cannot create {}", dir.display()))?;
+    let dir = &dir.canonicalize()?;
+    ensure!(
+        dir.join(LOCK).exists() || fs::read_dir(dir)?.next().is_none(),
+        "{} has other files in it; choose an empty --dir",
+        dir.display()
+    );
+    fs::set_permissions(dir, fs::Permissions::from_mode(0o700))?;
+    let lock = File::create(dir.join(LOCK))?;
+    ensure!(lock.try_lock().is_ok(), "a demo is running in {} already", dir.display());
+    let in_use = File::open(dir.join("topology/lock")).is_ok_and(|store| store.try_lock().is_err());
+    ensure!(!in_use, "a gate is serving the demo in {}; stop it first", dir.display());
+    let outcome = tokio::select! {
+        outcome = bring_up(dir, options) => outcome,
+        () = signals.received() => Ok(()),
+        _ = hangup.recv() => Ok(()),
+    };
+    drop(writeln!(std::io::stderr(), "stopping MySQL; the data stays in {}", dir.display()));
+    let stopped = join_all(Server::all(dir).iter().map(|server| server.stop(Signal::TERM))).await;
+    outcome.and(stopped.into_iter().collect())
+}
+
+fn save(path: &Path, text: &str) -> Result<()> {
+    let draft = path.with_extension("draft");
+    fs::write(&draft, text)
+        .and_then(|()| fs::rename(&draft, path))
+        .with_context(|| format!("cannot write {}", path.display()))
+}
+
+async fn bring_up(dir: &Path, options: &Options) -> Result<()> {
+    let (mysqld, path) = (Mysqld::find().await?, dir.join(CONFIG));
+    if path.exists() {
+        eprintln!("resuming the demo in {} with the shards and data that it has", dir.display());
+        Config::read(&path)?;
+        save(&path, &layout::with_options(&fs::read_to_string(&path)?, options)?)?;
+        try_join_all(Server::all(dir).iter().map(|server| server.start(&mysqld))).await?;
+    } else {
+        eprintln!("starting MySQL {} in {}", mysqld.version, dir.display());
+        ensure!(
+            !dir.join("topology").exists(),
+            "{} is missing; restore it, or delete the folder to start anew",
+            path.display()
+        );
+        // The config is written last, so servers without one are from a start that was cut short.
+        for server in Server::all(dir) {
+            server.stop(Signal::KILL).await?;
+            fs::remove_dir_all(&server.folder)?;
+        }
+        let layout = layout::create(dir, &mysqld.template().await?, options)?;
+        try_join_all(
+            layout.servers.iter().map(|server| {
+                server.start_first(&mysqld, layout::ADMIN_USER, &layout.admin_password)
+            }),
+        )
+        .await?;
+        if !options.empty {
+            File::create(dir.join(SHOP_PENDING))?;
+        }
+        save(&path, &layout::with_options(&layout.config, options)?)?;
+    }
+    let settings = Config::read(&path)?.settings()?;
+    let (address, admin) = (settings.mysql_listen, settings.admin_listen);
+    let mut gate = serve::start(settings).await?;
+    let snapshot = gate.directory.topology.snapshot();
+    let shards = snapshot
+        .shards
+        .iter()
+        .filter(|(id, record)| id.keyspace == KEYSPACE && record.primary.is_some());
+    try_join_all(shards.clone().map(|(id, record)| {
+        gate.controller.settle(id, record.primary.as_ref(), Duration::from_secs(60))
+    }))
+    .await?;
+    if dir.join(SHOP_PENDING).exists() {
+        shop::fill(&gate.controller, address).await.context("cannot create the sample tables")?;
+        fs::remove_file(dir.join(SHOP_PENDING))?;
+    }
+    for late in
+        join_all(shards.map(|(id, _)| gate.controller.catch_up(id, Duration::from_secs(10))))
+            .await
+            .into_iter()
+            .filter_map(Result::err)
+    {
+        eprintln!("warning: {late:#}");
+    }
+    let program = std::env::args().next().unwrap_or("shardgate".into());
+    let config = if default_dir().is_ok_and(|default| default == dir) {
+        String::new()
+    } else {
+        format!(" --config {}", path.display())
+    };
+    let (client, port) = (mysqld.client(), address.port());
+    let next = format!(
+        "ready: keyspace {KEYSPACE} on {address}, user app, password app; metrics at http://{admin}/metrics\n\n\
+         Try, in another terminal:\n  {} -h127.0.0.1 -P{port} -uapp -papp {KEYSPACE}\n    SHOW TABLES;\n    SHOW VITESS_SHARDS;\n  \
+         {program}{config} status\n\nCtrl-C stops everything.",
+        client.display()
+    );
+    drop(writeln!(std::io::stdout(), "{next}"));
+    gate.failure().await
+}

@@ -1,0 +1,263 @@
+//! AUTO_INCREMENT for tables that lie on several shards. Ids come in blocks that are stored as
+//! taken before the first is used, so none can repeat after a crash.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use dashmap::DashMap;
+use tokio::sync::Mutex;
+
+use super::directory::{Directory, Keyspace};
+use crate::backend::failure::Failure;
+use crate::routing::insert::IdColumn;
+use crate::sql::quote;
+use crate::topology::names::TabletType;
+use crate::topology::records::{Counter, counter_key};
+use crate::wire::error::Code;
+
+const BLOCK: u64 = 1000;
+/// How long a look at the shards' highest ids is trusted. Rows can be written behind the gate.
+const SURVEY_INTERVAL: Duration = Duration::from_secs(10);
+
+/// `auto_increment_increment` and `auto_increment_offset`.
+#[derive(Debug, Clone, Copy)]
+pub struct Stride {
+    pub step: u64,
+    pub offset: u64,
+}
+
+/// The ids of one table that this gate may hand out.
+#[derive(Debug, Default)]
+struct Block {
+    next: u128,
+    end: u128,
+    surveyed: Option<Instant>,
+    fetching: bool,
+}
+
+impl Block {
+    /// The first of `count` ids, if they fit.
+    fn take(&mut self, count: u64, Stride { step, offset }: Stride) -> Option<u128> {
+        let (step, offset) =
+            (u128::from(step.max(1)), u128::from(if offset > step { 1 } else { offset }));
+        let first = self.next.saturating_sub(offset).next_multiple_of(step) + offset;
+        let after = first + u128::from(count.saturating_sub(1)) * step + 1;
+        (after <= self.end).then(|| self.next = after).map(|()| first)
+    }
+
+    fn absorb(&mut self, reserved: Range<u128>) {
+        if reserved.start > self.end {
+            self.next = self.next.max(reserved.start);
+        }
+        if reserved.start >= self.end {
+            self.end = reserved.end;
+        }
+    }
+}
+
+#[derive(Clone)]
+struct Sequence {
+    directory: Arc<Directory>,
+    keyspace: Arc<str>,
+    column: IdColumn,
+    key: String,
+}
+
+impl Sequence {
+    /// A small type gets small blocks, since a restart skips the rest of one.
+    fn block_size(&self) -> u128 {
+        (self.column.max / 10_000).clamp(1, BLOCK).into()
+    }
+
+    async fn reserve(&self, at_least: u128, count: u128) -> Result<Range<u128>> {
+        let reserve = |counter: &mut Option<Counter>| {
+            let start = counter.map_or(1, |counter| counter.next).max(at_least);
+            *counter = Some(Counter { next: start + count });
+            Ok(start..start + count)
+        };
+        self.directory
+            .topology
+            .edit(&self.key, reserve)
+            .await
+            .context("cannot reserve AUTO_INCREMENT ids")
+    }
+
+    /// The lowest id above every row. Once a counter is stored, a shard that is down is left out.
+    async fn survey(&self) -> Result<u128> {
+        let stored = self.directory.topology.get::<Counter>(&self.key).await?.is_some();
+        let IdColumn { table, name, .. } = &self.column;
+        let sql = format!(
+            "SELECT CAST(GREATEST(IFNULL((SELECT MAX({}) + 1.0 FROM {}.{}), 1), IFNULL(auto_increment, 1)) AS DECIMAL(30)) \
+             FROM information_schema.tables WHERE table_schema = {} AND table_name = {}",
+            quote::name(name),
+            quote::name(&self.keyspace),
+            quote::name(table),
+            quote::text(&self.keyspace),
+            quote::text(table),
+        );
+        let (view, mut floor) = (self.directory.view(), 1);
+        for shard in view
+            .keyspaces
+            .get(&self.keyspace)
+            .iter()
+            .flat_map(|keyspace| &keyspace.serving(TabletType::Primary).shards)
+        {
+            match async {
+                anyhow::Ok(
+                    self.directory
+                        .primary(shard)
+                        .await?
+                        .row::<String>(&sql)
+                        .await?
+                        .parse::<u128>()?,
+                )
+            }
+            .await
+            {
+                Ok(next) => floor = floor.max(next),
+                Err(_) if stored => {}
+                Err(error) => {
+                    return Err(error.context(format!("cannot find the highest id of `{table}`")));
+                }
+            }
+        }
+        Ok(floor)
+    }
+
+    async fn fetch_ahead(self, block: Arc<Mutex<Block>>, survey: bool) {
+        let floor = if survey { self.survey().await.ok() } else { None };
+        let reserved = self.reserve(floor.unwrap_or(1), self.block_size()).await;
+        let mut block = block.lock().await;
+        block.fetching = false;
+        block.surveyed = block.surveyed.map(|then| floor.map_or(then, |_| Instant::now()));
+        block.next = block.next.max(floor.unwrap_or(1));
+        reserved.into_iter().for_each(|reserved| block.absorb(reserved));
+    }
+}
+
+pub struct Ids {
+    directory: Arc<Directory>,
+    blocks: DashMap<String, Arc<Mutex<Block>>>,
+}
+
+impl Ids {
+    pub fn new(directory: Arc<Directory>) -> Self {
+        Self { directory, blocks: DashMap::new() }
+    }
+
+    /// Fills each `None` of one statement with a new id, and raises the counter past each given id.
+    pub async fn assign(
+        &self,
+        keyspace: &Keyspace,
+        column: &IdColumn,
+        ids: &mut [Option<i128>],
+        stride: Stride,
+    ) -> Result<(), Failure> {
+        let key = counter_key(&keyspace.name, self.counter(keyspace, &column.table).await?);
+        let shared = self.blocks.entry(key.clone()).or_default().clone();
+        let sequence = Sequence {
+            directory: self.directory.clone(),
+            keyspace: keyspace.name.clone(),
+            column: column.clone(),
+            key,
+        };
+        let (mut block, size) = (shared.lock().await, sequence.block_size());
+        if block.surveyed.is_none() {
+            block.next = block.next.max(sequence.survey().await?);
+            block.surveyed = Some(Instant::now());
+        }
+        for run in ids.chunk_by_mut(|a, b| a.is_none() == b.is_none()) {
+            let count = run.len() as u64;
+            if run.iter().any(Option::is_some) {
+                let highest =
+                    run.iter().flatten().filter(|id| (1..=column.max.into()).contains(*id)).max();
+                block.next = block.next.max(highest.map_or(0, |id| *id as u128 + 1));
+                continue;
+            }
+            let first = loop {
+                if let Some(first) = block.take(count, stride) {
+                    break first;
+                }
+                let reserved = sequence
+                    .reserve(block.next, u128::from(count) * u128::from(stride.step) + size)
+                    .await?;
+                block.absorb(reserved);
+            };
+            if block.next - 1 > column.max.into() {
+                return Err(Code::NO_MORE_IDS
+                    .with(format!(
+                        "`{}`.`{}` has no ids left; widen the column",
+                        column.table, column.name
+                    ))
+                    .into());
+            }
+            (0..).zip(run).for_each(|(index, id)| {
+                *id = Some((first + index * u128::from(stride.step)) as i128)
+            });
+        }
+        if block.next > block.end {
+            let reserved = sequence.reserve(block.next, size).await?;
+            block.absorb(reserved);
+        }
+        if block.end - block.next < size / 2 && !std::mem::replace(&mut block.fetching, true) {
+            let survey = block.surveyed.is_some_and(|then| then.elapsed() > SURVEY_INTERVAL);
+            tokio::spawn(sequence.fetch_ahead(shared.clone(), survey));
+        }
+        Ok(())
+    }
+
+    async fn counter(&self, keyspace: &Keyspace, table: &str) -> Result<u64> {
+        if let Some(number) = keyspace.record.counters.get(table) {
+            return Ok(*number);
+        }
+        let topology = &self.directory.topology;
+        topology
+            .edit_keyspace(&keyspace.name, |record| {
+                Ok(*record.counters.entry(table.into()).or_insert_with(|| {
+                    record.last_counter += 1;
+                    record.last_counter
+                }))
+            })
+            .await
+    }
+
+    /// Makes the next id come after a new look at the table, which DDL may have changed.
+    pub async fn resurvey(&self, keyspace: &str, counter: u64) {
+        if let Some(block) =
+            self.blocks.get(&counter_key(keyspace, counter)).map(|block| block.clone())
+        {
+            block.lock().await.surveyed = None;
+        }
+    }
+
+    /// Forgets the counter of a table that is gone.
+    pub async fn retire(&self, keyspace: &str, counter: u64) -> Result<()> {
+        let key = counter_key(keyspace, counter);
+        self.blocks.remove(&key);
+        self.directory
+            .topology
+            .edit(&key, |counter: &mut Option<Counter>| Ok(counter.take()))
+            .await
+            .map(drop)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_block_hands_out_only_what_was_reserved() {
+        let (mut block, one) = (Block::default(), Stride { step: 1, offset: 1 });
+        block.absorb(1..4);
+        assert_eq!((block.take(2, one), block.take(2, one)), (Some(1), None));
+        block.absorb(4..8);
+        assert_eq!(block.take(2, one), Some(3), "adjoining blocks leave no gap");
+        block.absorb(100..200);
+        block.absorb(8..100);
+        assert_eq!(block.take(2, Stride { step: 10, offset: 5 }), Some(105));
+        assert_eq!(block.take(1, one), Some(116));
+    }
+}

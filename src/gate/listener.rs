@@ -1,0 +1,63 @@
+//! Accepts clients and spreads them over single-threaded runtimes. A client and the backend
+//! connections that it uses stay on one thread, so a query wakes no other.
+
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::net::{TcpListener, TcpStream};
+use tokio::runtime::{Builder, Handle};
+use tokio::sync::oneshot;
+
+use super::{Gate, login};
+
+struct Worker {
+    runtime: Handle,
+    /// Each of its clients holds a clone.
+    load: Arc<()>,
+    /// The thread ends when this is dropped.
+    _stop: oneshot::Sender<()>,
+}
+
+impl Worker {
+    fn start(number: usize) -> io::Result<Self> {
+        let runtime = Builder::new_current_thread().enable_all().build()?;
+        let (stop, stopped) = oneshot::channel();
+        let worker = Self { runtime: runtime.handle().clone(), load: Arc::new(()), _stop: stop };
+        std::thread::Builder::new()
+            .name(format!("gate-{number}"))
+            .stack_size(8 << 20)
+            .spawn(move || runtime.block_on(stopped))?;
+        Ok(worker)
+    }
+}
+
+pub async fn serve(gate: Arc<Gate>, listener: TcpListener) -> io::Result<()> {
+    let workers =
+        (0..gate.settings.threads.max(1)).map(Worker::start).collect::<io::Result<Vec<_>>>()?;
+    loop {
+        let (socket, peer) =
+            match listener.accept().await.and_then(|(socket, peer)| Ok((socket.into_std()?, peer)))
+            {
+                Ok(accepted) => accepted,
+                Err(error) => {
+                    tracing::warn!(%error, "cannot accept a client");
+                    tokio::time::sleep(Duration::from_millis(100)).await;
+                    continue;
+                }
+            };
+        let Some(worker) = workers.iter().min_by_key(|worker| Arc::strong_count(&worker.load))
+        else {
+            return Ok(());
+        };
+        let (gate, load) = (gate.clone(), worker.load.clone());
+        worker.runtime.spawn(async move {
+            if let Ok(socket) = TcpStream::from_std(socket)
+                && let Some(mut session) = Box::pin(login::greet(gate, socket, peer)).await
+            {
+                session.serve().await;
+            }
+            drop(load);
+        });
+    }
+}

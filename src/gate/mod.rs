@@ -1,0 +1,79 @@
+//! Serves MySQL clients: logs them in, routes their statements, and relays the replies.
+
+pub mod accounts;
+mod client;
+pub mod directory;
+mod ids;
+pub mod listener;
+mod login;
+mod registry;
+mod session;
+mod target;
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use metrics::{Counter, Histogram, counter, histogram};
+use tokio_rustls::TlsAcceptor;
+
+use self::accounts::Account;
+use self::directory::Directory;
+use self::ids::Ids;
+use self::registry::Registry;
+use crate::topology::names::TabletType;
+use crate::wire::handshake::Plugin;
+
+pub struct GateSettings {
+    pub accounts: Vec<Arc<Account>>,
+    pub tls: Option<TlsAcceptor>,
+    pub require_tls: bool,
+    pub auth_plugin: Plugin,
+    pub threads: usize,
+    pub max_connections: usize,
+    pub max_packet_bytes: usize,
+    pub login_timeout: Duration,
+    pub write_timeout: Duration,
+    /// Where a replica or rdonly read goes when its own type has no healthy tablet.
+    pub read_fallback: Vec<TabletType>,
+    pub cross_shard_transactions: bool,
+}
+
+/// Handles are resolved once, so that counting a query costs no look-up.
+struct Meters {
+    statements: Counter,
+    shard_statements: Counter,
+    errors: Counter,
+    seconds: Histogram,
+}
+
+pub struct Gate {
+    settings: GateSettings,
+    directory: Arc<Directory>,
+    ids: Ids,
+    registry: Registry,
+    meters: Meters,
+    started: Instant,
+}
+
+impl Gate {
+    pub fn new(settings: GateSettings, directory: Arc<Directory>) -> Arc<Self> {
+        let meters = Meters {
+            statements: counter!("shardgate_statements_total"),
+            shard_statements: counter!("shardgate_shard_statements_total"),
+            errors: counter!("shardgate_statement_errors_total"),
+            seconds: histogram!("shardgate_request_duration_seconds"),
+        };
+        Arc::new(Self {
+            settings,
+            ids: Ids::new(directory.clone()),
+            directory,
+            registry: Registry::default(),
+            meters,
+            started: Instant::now(),
+        })
+    }
+
+    pub fn clients(&self) -> usize {
+        self.registry.len()
+    }
+}

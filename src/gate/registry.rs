@@ -1,0 +1,145 @@
+//! The connected clients, and `KILL`. A kill must never reach a backend connection after it has
+//! moved on to another statement or another client.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::{Duration, Instant};
+
+use dashmap::{DashMap, Entry};
+use futures_util::future::join_all;
+use parking_lot::Mutex;
+
+use crate::backend::access::Identity;
+use crate::backend::pool::{Lease, Pool};
+use crate::net::Interrupt;
+
+#[derive(Debug, Default)]
+pub struct Activity {
+    pub user: String,
+    pub database: Option<String>,
+    /// When the request under way began.
+    pub busy_since: Option<Instant>,
+    pub killed: bool,
+    running: Vec<(Arc<Pool>, Arc<Identity>, u32)>,
+}
+
+#[derive(Debug)]
+pub struct Handle {
+    pub id: u32,
+    pub peer: SocketAddr,
+    pub activity: Mutex<Activity>,
+    interrupt: Arc<Interrupt>,
+    /// Held while `KILL QUERY` is on its way to the shards.
+    killing: tokio::sync::Mutex<()>,
+}
+
+impl Handle {
+    /// Notes that the client's statement is about to run here. False if it has been killed.
+    pub fn starts(&self, lease: &Lease) -> bool {
+        let mut activity = self.activity.lock();
+        if !activity.killed {
+            activity.running.push((lease.pool().clone(), lease.identity.clone(), lease.thread_id));
+        }
+        !activity.killed
+    }
+
+    /// Notes that it has ended here. If true, call [`Self::outlast_kill`] before using the lease.
+    pub fn stops(&self, lease: &Lease) -> bool {
+        let mut activity = self.activity.lock();
+        activity.running.retain(|(pool, _, thread)| {
+            *thread != lease.thread_id || !Arc::ptr_eq(pool, lease.pool())
+        });
+        activity.killed
+    }
+
+    pub async fn outlast_kill(&self) {
+        drop(self.killing.lock().await);
+    }
+
+    /// Stops the client's statement, and with `connection` the client too.
+    pub async fn kill(self: Arc<Self>, connection: bool) {
+        self.activity.lock().killed = true;
+        if connection {
+            self.interrupt.raise();
+        }
+        if self.kill_running().await {
+            // A kill that overtakes its statement on the way to MySQL is lost, so say it again.
+            tokio::spawn(async move {
+                for _ in 0..5 {
+                    tokio::time::sleep(Duration::from_millis(200)).await;
+                    if !self.kill_running().await {
+                        break;
+                    }
+                }
+            });
+        }
+    }
+
+    /// Returns whether anything was running.
+    async fn kill_running(&self) -> bool {
+        let _killing = self.killing.lock().await;
+        let running = Some(self.activity.lock())
+            .filter(|activity| activity.killed)
+            .map(|activity| activity.running.clone());
+        let kills = running.iter().flatten().map(|(pool, identity, thread)| async move {
+            let kill = async { pool.connect(identity).await?.execute(format!("KILL QUERY {thread}")).await };
+            if let Ok(Err(failure)) = tokio::time::timeout(Duration::from_secs(10), kill).await {
+                tracing::warn!(tablet = %pool.alias, code = failure.error.code.0, "cannot stop a statement");
+            }
+        });
+        !join_all(kills).await.is_empty()
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct Registry {
+    clients: Arc<DashMap<u32, Arc<Handle>>>,
+    last_id: AtomicU32,
+}
+
+/// A client's place in the registry, which it leaves when this is dropped.
+#[derive(Debug)]
+pub struct Registered {
+    pub handle: Arc<Handle>,
+    clients: Arc<DashMap<u32, Arc<Handle>>>,
+}
+
+impl Drop for Registered {
+    fn drop(&mut self) {
+        self.clients.remove(&self.handle.id);
+    }
+}
+
+impl Registry {
+    pub fn len(&self) -> usize {
+        self.clients.len()
+    }
+
+    pub fn register(&self, peer: SocketAddr, interrupt: Arc<Interrupt>) -> Registered {
+        loop {
+            let id = self.last_id.fetch_add(1, Ordering::Relaxed).wrapping_add(1).max(1);
+            if let Entry::Vacant(place) = self.clients.entry(id) {
+                let handle = Arc::new(Handle {
+                    id,
+                    peer,
+                    activity: Mutex::default(),
+                    interrupt,
+                    killing: Default::default(),
+                });
+                place.insert(handle.clone());
+                return Registered { handle, clients: self.clients.clone() };
+            }
+        }
+    }
+
+    pub fn get(&self, id: u32) -> Option<Arc<Handle>> {
+        self.clients.get(&id).map(|handle| handle.clone())
+    }
+
+    pub fn all(&self) -> Vec<Arc<Handle>> {
+        let mut all: Vec<_> = self.clients.iter().map(|handle| handle.clone()).collect();
+        all.sort_by_key(|handle| handle.id);
+        all
+    }
+}

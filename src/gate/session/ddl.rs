@@ -1,0 +1,366 @@
+//! DDL: runs it on every shard, and keeps the VSchema and the id counters true afterwards.
+
+use std::sync::Arc;
+
+use super::ddl_checks::{self, UnlessEmpty};
+use super::relay::Rows;
+use super::request::Request;
+use super::scatter::total;
+use super::{Outcome, Session};
+use crate::backend::failure::{Failure, Progress};
+use crate::health::shard::Shard;
+use crate::routing::key::ShardKey;
+use crate::routing::model::Model;
+use crate::routing::plan::Route;
+use crate::routing::planner::Temporary;
+use crate::sql::ddl::{Alteration, CreateTable, Ddl};
+use crate::sql::text::Text;
+use crate::topology::records::KeyspaceRecord;
+use crate::wire::error::{Code, unsupported};
+
+const MAX_TEMPORARY_TABLES: usize = 1024;
+
+impl Session {
+    pub(super) async fn ddl(&mut self, request: &Request<'_>) -> Outcome {
+        let ddl = Ddl::of(request.text);
+        if self.is_temporary(request, &ddl)? {
+            return self.temporary_ddl(request, &ddl).await;
+        }
+        if let Ddl::Database(name) = &ddl
+            && (request.text.is(0, "DROP")
+                || (request.text.is(0, "CREATE")
+                    && name.as_deref() != Some(&request.keyspace.name)))
+        {
+            let message =
+                "Access denied; a database is a keyspace here: see `shardgate keyspace create`";
+            return Err(Code::DATABASE_DENIED.with(message).into());
+        }
+        self.require_write(request)?;
+        self.commit_before(request).await?;
+        let (directory, name) = (self.gate.directory.clone(), &request.keyspace.name);
+        let managed = request.keyspace.record.vschema.sharded && request.targeted.is_none();
+        let changes_vschema = matches!(ddl, Ddl::CreateTable(_) | Ddl::DropTables { .. })
+            || !ddl.renames().is_empty();
+        let _lock = if managed && changes_vschema {
+            Some(directory.vschema_lock.lock().await)
+        } else {
+            None
+        };
+        if managed {
+            directory.refresh(name).await?;
+        }
+        let before = self.model(name)?;
+        if managed && let Err(refusal) = self.check_ddl(request, &ddl, &before).await {
+            self.check_syntax(request).await?;
+            return Err(refusal);
+        }
+        let shards = match request.plan.route {
+            Route::All => request.serving().shards.iter().collect(),
+            _ => vec![self.any_shard(request)],
+        };
+        let mut outcome = self
+            .ddl_on_shards(&Request { transactional: false, ..request.clone() }, &shards)
+            .await?;
+        let warnings = match self.record_ddl(request, &ddl, &before, managed).await {
+            Ok(warnings) => warnings,
+            Err(error) if managed => {
+                return Err(Code::GENERAL.with(format!("the DDL ran, but the VSchema is not updated ({error:#}); check it with `shardgate vschema show`")).into());
+            }
+            Err(_) => Vec::new(),
+        };
+        for warning in warnings {
+            self.state.diagnostics.raise("Warning", &Code::GENERAL.with(warning));
+            outcome
+                .iter_mut()
+                .for_each(|ending| ending.ok.warnings = ending.ok.warnings.saturating_add(1));
+        }
+        outcome
+    }
+
+    fn model(&self, keyspace: &str) -> anyhow::Result<Model> {
+        self.gate
+            .directory
+            .view()
+            .catalog
+            .get(keyspace)
+            .cloned()
+            .ok_or_else(|| anyhow::anyhow!("there is no keyspace `{keyspace}`"))
+    }
+
+    async fn check_ddl(
+        &self,
+        request: &Request<'_>,
+        ddl: &Ddl,
+        model: &Model,
+    ) -> Result<(), Failure> {
+        let Some(schema) = &model.schema else { return Ok(()) };
+        match ddl_checks::check(request.text, ddl, model, schema)? {
+            Some(UnlessEmpty { table, error })
+                if self.gate.directory.has_rows(request.keyspace, &table).await? =>
+            {
+                Err(error.into())
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// The outer error means that no shard has changed. The first shard goes alone, so that a
+    /// mistake in the statement stops there; the others then go at once.
+    async fn ddl_on_shards(
+        &mut self,
+        request: &Request<'_>,
+        shards: &[&Arc<Shard>],
+    ) -> Result<Outcome, Failure> {
+        let (statement, mut indices) = (request.whole(), Vec::new());
+        for shard in shards {
+            indices.push(
+                self.acquire(request, shard, &mut Vec::new())
+                    .await
+                    .map_err(|failure| self.explain_loss(failure))?,
+            );
+        }
+        let (mut endings, mut done, mut failures, mut warnings) =
+            (Vec::new(), Vec::new(), Vec::new(), None);
+        let (first, rest) = indices.split_at(1);
+        for wave in [first, rest] {
+            let mut sent = Vec::new();
+            for &index in wave {
+                sent.push(self.send(request, index, &statement, &mut Rows::relayed()).await);
+            }
+            for (&index, sent) in wave.iter().zip(sent) {
+                let outcome = match sent {
+                    Ok(()) => self.receive(request, index, &mut Rows::relayed()).await,
+                    Err(failure) => Err(failure),
+                };
+                match outcome {
+                    Ok(ending) => {
+                        endings.push(ending);
+                        done.push(self.held[index].name());
+                    }
+                    Err(failure)
+                        if done.is_empty()
+                            && (failure.progress != Progress::OutcomeUnknown
+                                || rest.is_empty()) =>
+                    {
+                        return Err(failure);
+                    }
+                    Err(failure) if done.is_empty() => {
+                        return Err(Failure {
+                            error: failure.error.noting("no other shard has the DDL"),
+                            ..failure
+                        });
+                    }
+                    Err(failure) => failures.push((self.held[index].name(), failure)),
+                }
+                let conditions = &mut self.state.diagnostics.new_conditions;
+                conditions.truncate(*warnings.get_or_insert(conditions.len()));
+            }
+        }
+        let Some((_, Failure { progress, error })) = failures.first() else {
+            let warnings = endings.first().map_or(0, |first| first.ok.warnings);
+            let mut ending = total(request, endings);
+            ending.ok.warnings = warnings;
+            return Ok(Ok(ending));
+        };
+        let failed: Vec<&str> = failures.iter().map(|(name, _)| name.as_str()).collect();
+        let (done, failed) = (done.join(", "), failed.join(", "));
+        let note = format!(
+            "the DDL is applied on {done} but failed on {failed}; finish it there after USE `keyspace:shard`"
+        );
+        Ok(Err(Failure { progress: *progress, error: error.clone().noting(note) }))
+    }
+
+    /// Returns warnings for what the DDL has newly made unenforceable.
+    async fn record_ddl(
+        &self,
+        request: &Request<'_>,
+        ddl: &Ddl,
+        before: &Model,
+        managed: bool,
+    ) -> anyhow::Result<Vec<String>> {
+        let (directory, keyspace) = (&self.gate.directory, &request.keyspace.name);
+        directory.refresh(keyspace).await?;
+        if !managed {
+            return Ok(Vec::new());
+        }
+        let after = self.model(keyspace)?;
+        let retired = directory
+            .topology
+            .edit_keyspace(keyspace, |record| Ok(follow_ddl(record, ddl, before, &after)))
+            .await?;
+        for counter in retired {
+            self.gate.ids.retire(keyspace, counter).await?;
+        }
+        directory.refresh(keyspace).await?;
+        let (after, mut warnings) = (self.model(keyspace)?, Vec::new());
+        for table in ddl.objects().into_iter().map(|object| &object.name) {
+            if let Some(counter) = request.keyspace.record.counters.get(table) {
+                self.gate.ids.resurvey(keyspace, *counter).await;
+            }
+            let known = before.warnings(table);
+            warnings.extend(
+                after
+                    .warnings(table)
+                    .into_iter()
+                    .filter(|warning| after.spread && !known.contains(warning)),
+            );
+            let found = after.schema.as_ref().and_then(|schema| schema.find(&schema.tables, table));
+            warnings.extend(found.and_then(|(name, table)| after.distribution(name, table).err()));
+        }
+        Ok(warnings)
+    }
+
+    fn temporary_index(&self, request: &Request<'_>, name: &str) -> Option<usize> {
+        self.state
+            .temporary
+            .iter()
+            .position(|table| table.keyspace == request.keyspace.name && table.name == name)
+    }
+
+    fn is_temporary(&self, request: &Request<'_>, ddl: &Ddl) -> Result<bool, Failure> {
+        if let Ddl::CreateTable(CreateTable { temporary, .. })
+        | Ddl::DropTables { temporary: temporary @ true, .. } = ddl
+        {
+            return Ok(*temporary);
+        }
+        let objects = ddl.objects();
+        match objects
+            .iter()
+            .filter(|object| self.temporary_index(request, &object.name).is_some())
+            .count()
+        {
+            0 => Ok(false),
+            count if count == objects.len() || !request.keyspace.record.vschema.sharded => Ok(true),
+            _ => Err(unsupported("temporary and sharded tables in one DDL statement").into()),
+        }
+    }
+
+    /// A temporary table lives on one shard, on a connection that the session then keeps.
+    async fn temporary_ddl(&mut self, request: &Request<'_>, ddl: &Ddl) -> Outcome {
+        if let Ddl::CreateTable(create) = ddl {
+            if self.state.temporary.len() >= MAX_TEMPORARY_TABLES {
+                return Err(Code::LIMIT_REACHED
+                    .with("a session may have 1,024 temporary tables")
+                    .into());
+            }
+            if let Some(query) = create.query.filter(|_| matches!(request.plan.route, Route::All)) {
+                let query = Text {
+                    tokens: request.text.tokens.get(query..).unwrap_or_default(),
+                    ..*request.text
+                };
+                let local = match &self.plan(&query).await?.1.route {
+                    Route::Keyed(keyed) => keyed.groups.iter().all(|group| matches!(group, crate::routing::plan::Reach::At(id) if request.serving().map.find(id) == 0)),
+                    route => matches!(route, Route::Any),
+                };
+                if !local {
+                    return Err(unsupported(
+                        "filling a temporary table from a sharded table; insert the rows as values",
+                    )
+                    .into());
+                }
+            }
+        } else if !matches!(ddl, Ddl::DropTables { .. }) {
+            self.commit_before(request).await?;
+        }
+        let serving = request.serving();
+        let known = ddl
+            .objects()
+            .into_iter()
+            .find_map(|object| self.temporary_index(request, &object.name));
+        let home = known.map_or(0, |index| serving.map.find(&self.state.temporary[index].at));
+        let shard = request.targeted.unwrap_or(&serving.shards[home]);
+        let ending = self.on_shard(request, shard, &request.whole(), &mut Rows::relayed()).await?;
+        let Some(index) = self.find_held(request, shard) else { return Ok(ending) };
+        let (keyspace, at) = (&request.keyspace.name, self.held[index].place());
+        let tables = &mut self.state.temporary;
+        let (mut gone, mut made): (Vec<&str>, Vec<&str>) = ddl.renames().into_iter().unzip();
+        match ddl {
+            Ddl::CreateTable(create) => made.push(&create.table.name),
+            Ddl::DropTables { tables, .. } => {
+                gone.extend(tables.iter().map(|table| table.name.as_str()))
+            }
+            _ => {}
+        }
+        tables.retain(|table| {
+            table.keyspace != *keyspace
+                || table.at != at
+                || !gone.iter().chain(&made).any(|name| *name == table.name)
+        });
+        tables.extend(made.into_iter().map(|name| Temporary {
+            keyspace: keyspace.clone(),
+            name: name.into(),
+            at: at.clone(),
+        }));
+        let held = &mut self.held[index];
+        held.pins.temporary_tables =
+            tables.iter().any(|table| table.keyspace == *keyspace && table.at == at);
+        held.lease.residue = Some(self.state.token);
+        Ok(ending)
+    }
+}
+
+/// Brings the record in line with DDL that has run. Returns the counters that are now unused.
+fn follow_ddl(record: &mut KeyspaceRecord, ddl: &Ddl, before: &Model, after: &Model) -> Vec<u64> {
+    let mut retired = Vec::new();
+    let existed =
+        |name: &str| before.schema.as_ref().is_some_and(|schema| schema.table(name).is_some());
+    match ddl {
+        // A table that was there before may have rows anywhere, so it gets no entry unasked.
+        Ddl::CreateTable(create) if !existed(&create.table.name) => {
+            let found = after
+                .schema
+                .as_ref()
+                .and_then(|schema| schema.find(&schema.tables, &create.table.name));
+            if let Some((name, table)) =
+                found.filter(|(name, _)| !record.vschema.tables.contains_key(*name))
+            {
+                match (
+                    create.like.as_ref().and_then(|like| record.vschema.tables.get(&like.name)),
+                    table.first_primary_column(),
+                ) {
+                    (Some(spec), _) => {
+                        drop(record.vschema.tables.insert(name.clone(), spec.clone()))
+                    }
+                    (None, Some(key)) => record.vschema.add_table(
+                        name,
+                        &key.name,
+                        ShardKey::default_vindex(&key.kind),
+                    ),
+                    (None, None) => return retired,
+                }
+                record.automatic_tables.insert(name.clone());
+            }
+        }
+        Ddl::DropTables { tables, .. } => {
+            for table in tables {
+                retired.extend(record.counters.remove(&table.name));
+                if record.automatic_tables.remove(&table.name) {
+                    record.vschema.tables.remove(&table.name);
+                }
+            }
+        }
+        Ddl::AlterTable(table, changes) => {
+            for change in changes {
+                if let Alteration::Column { old, new, .. } = change {
+                    record.vschema.rename_column(&table.name, old, new);
+                }
+            }
+        }
+        _ => {}
+    }
+    for (from, to) in ddl.renames().into_iter().filter(|(from, to)| from != to) {
+        if let Some(spec) = record.vschema.tables.remove(from) {
+            record.vschema.tables.insert(to.into(), spec);
+        }
+        if record.automatic_tables.remove(from) {
+            record.automatic_tables.insert(to.into());
+        }
+        retired.extend(
+            record
+                .counters
+                .remove(from)
+                .and_then(|counter| record.counters.insert(to.into(), counter)),
+        );
+    }
+    retired
+}

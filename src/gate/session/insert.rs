@@ -1,0 +1,364 @@
+//! An INSERT into a table that lies on several shards: gives its rows ids, finds each row's
+//! shard, and sends every shard its own rows.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use super::evaluate::Question;
+use super::request::Request;
+use super::scatter::{Part, total};
+use super::{Outcome, Session};
+use crate::backend::failure::Failure;
+use crate::gate::client::Ending;
+use crate::gate::ids::Stride;
+use crate::health::shard::Shard;
+use crate::routing::insert::{Cell, Destination, Fill, Fills, IdColumn, InsertPlan, encoded};
+use crate::routing::key::{Placement, Purpose, ShardKey};
+use crate::routing::plan::{Route, across_shards};
+use crate::routing::range::KeyspaceId;
+use crate::routing::schema::ColumnType;
+use crate::sql::expr::Constant;
+use crate::sql::quote;
+use crate::sql::value::{self, Value};
+use crate::wire::error::{Code, unsupported};
+
+/// Row numbers by shard, in shard order.
+type Groups<'a> = Vec<(&'a Arc<Shard>, Vec<usize>)>;
+
+impl Session {
+    pub(super) async fn insert(&mut self, request: &Request<'_>, plan: &InsertPlan) -> Outcome {
+        self.require_write(request)?;
+        let mut fills = vec![Fills::default(); plan.rows.len()];
+        let ids = match &plan.id {
+            Some(column) => self.give_ids(request, plan, column, &mut fills).await?,
+            None => Vec::new(),
+        };
+        let groups = self.group_rows(request, plan, &ids, &mut fills).await?;
+        if groups.len() > 1
+            && !request.plan.scan.effects.assigns.is_empty()
+            && !matches!(request.plan.route, Route::Copies(_))
+        {
+            return Err(across_shards("assigning a user variable").into());
+        }
+        let request = &if groups.len() > 1 && request.settings.is_none() {
+            self.with_one_clock(request).await?
+        } else {
+            request.clone()
+        };
+        let part = |rows: &[usize]| {
+            let mut splice = request.splice();
+            plan.write(
+                &mut splice,
+                rows.iter().map(|&row| (&plan.rows[row], &fills[row])),
+                request.bindings.is_binary() && plan.rows.len() == 1,
+            );
+            splice.finish()
+        };
+        let parts: Vec<Part<'_>> =
+            groups.iter().map(|(shard, rows)| (*shard, part(rows))).collect();
+        let endings = self.write(request, &parts).await?;
+        let sizes = groups.iter().map(|(_, rows)| rows.len());
+        let duplicates = count_duplicates(
+            plan,
+            sizes.zip(&endings).take(if matches!(request.plan.route, Route::Copies(_)) {
+                1
+            } else {
+                usize::MAX
+            }),
+        );
+        let mut ending = total(request, endings);
+        if plan.rows.len() > 1 {
+            ending.ok.info = format!(
+                "Records: {}  Duplicates: {duplicates}  Warnings: {}",
+                plan.rows.len(),
+                ending.ok.warnings
+            )
+            .as_bytes()
+            .into();
+        }
+        let generated =
+            |fills: &Fills| if let Some(Fill::Id(id)) = fills.id { Some(id) } else { None };
+        let generated: Vec<u64> = fills.iter().filter_map(generated).collect();
+        let first_inserted = match generated.as_slice() {
+            [] => None,
+            [first, ..] if !(plan.ignore || plan.upsert) => Some(*first),
+            [only] if plan.rows.len() == 1 => Some(*only).filter(|id| *id == ending.ok.insert_id),
+            _ => self.first_present(request, plan, &groups, &generated).await,
+        };
+        match (first_inserted, ids.last()) {
+            (Some(id), ..) => (self.state.insert_id, ending.ok.insert_id) = (id, id),
+            (None, Some(Some(last))) if groups.len() > 1 && duplicates == 0 => {
+                ending.ok.insert_id = *last as u64
+            }
+            _ => {}
+        }
+        Ok(ending)
+    }
+
+    fn stride(&self) -> Stride {
+        let setting = |name| self.state.number(name).unwrap_or(1);
+        Stride {
+            step: setting("auto_increment_increment"),
+            offset: setting("auto_increment_offset"),
+        }
+    }
+
+    /// Keeps generated ids above those that an UPDATE sets.
+    pub(super) async fn raise_counters(
+        &mut self,
+        request: &Request<'_>,
+        new_ids: &[(IdColumn, Constant)],
+    ) -> Result<(), Failure> {
+        for (column, constant) in new_ids {
+            self.require_write(request)?;
+            let id = whole_number(&request.value(*constant, &self.state));
+            let id = id.ok_or_else(|| {
+                unsupported(format_args!(
+                    "setting AUTO_INCREMENT column `{}` to anything but an integer",
+                    column.name
+                ))
+            })?;
+            self.gate.ids.assign(request.keyspace, column, &mut [Some(id)], self.stride()).await?;
+        }
+        Ok(())
+    }
+
+    /// The id of every row, given or generated.
+    async fn give_ids(
+        &mut self,
+        request: &Request<'_>,
+        plan: &InsertPlan,
+        column: &IdColumn,
+        fills: &mut [Fills],
+    ) -> Result<Vec<Option<i128>>, Failure> {
+        let mut ids = vec![None; plan.rows.len()];
+        let mut unknown = Vec::new();
+        for (index, row) in plan.rows.iter().enumerate() {
+            if let Cell::Given(_, constant) = row.id {
+                let value = constant
+                    .map_or(Value::Unknown, |constant| request.value(constant, &self.state));
+                ids[index] = whole_number(&value);
+                unknown.extend((ids[index].is_none() && value != Value::Null).then_some(index));
+            }
+        }
+        if !unknown.is_empty() {
+            let cells = unknown.iter().map(|&row| &plan.rows[row].id).collect();
+            let select = "CAST(v AS BINARY)".into();
+            let question = Question {
+                table: &plan.table,
+                column: &column.name,
+                cells,
+                ignore: plan.ignore,
+                null_as_zero: true,
+                select,
+            };
+            for (&row, answer) in
+                unknown.iter().zip(self.store_and_read(request, question).await?.rows)
+            {
+                ids[row] = answer
+                    .into_iter()
+                    .flatten()
+                    .next()
+                    .and_then(|digits| value::integer(&digits))
+                    .filter(|id| *id != 0);
+                // An expression is evaluated once; a constant stays, with any warning that it earns.
+                if matches!(plan.rows[row].id, Cell::Given(_, None)) {
+                    fills[row].id = ids[row].map(|id| Fill::Sql(id.to_string()));
+                }
+            }
+        }
+        if !self
+            .state
+            .settings
+            .get("sql_mode")
+            .unwrap_or_default()
+            .contains("NO_AUTO_VALUE_ON_ZERO")
+        {
+            ids.iter_mut().for_each(|id| *id = id.filter(|id| *id != 0));
+        }
+        let generated: Vec<usize> = (0..ids.len()).filter(|&row| ids[row].is_none()).collect();
+        self.gate.ids.assign(request.keyspace, column, &mut ids, self.stride()).await?;
+        for row in generated {
+            fills[row].id = ids[row].map(|id| Fill::Id(id as u64));
+        }
+        Ok(ids)
+    }
+
+    async fn group_rows<'a>(
+        &mut self,
+        request: &Request<'a>,
+        plan: &InsertPlan,
+        ids: &[Option<i128>],
+        fills: &mut [Fills],
+    ) -> Result<Groups<'a>, Failure> {
+        let (serving, all) = (request.serving(), || (0..plan.rows.len()).collect::<Vec<_>>());
+        let places = match &plan.destination {
+            Destination::Everywhere => {
+                let shards =
+                    request.targeted.map_or(serving.shards.as_slice(), std::slice::from_ref);
+                return Ok(shards.iter().map(|shard| (shard, all())).collect());
+            }
+            Destination::At(id) => return Ok(vec![(&serving.shards[serving.map.find(id)], all())]),
+            Destination::Keyed(key) => self.place_rows(request, plan, key, ids, fills).await?,
+        };
+        if let Some(shard) = request.targeted {
+            return match places.iter().position(|id| !shard.id.shard.contains(id)) {
+                None => Ok(vec![(shard, all())]),
+                Some(row) => Err(Code::GENERAL
+                    .with(format!(
+                        "row {} does not belong on shard {}; insert it through the keyspace",
+                        row + 1,
+                        shard.id
+                    ))
+                    .into()),
+            };
+        }
+        let mut groups = BTreeMap::<usize, Vec<usize>>::new();
+        places
+            .iter()
+            .enumerate()
+            .for_each(|(row, id)| groups.entry(serving.map.find(id)).or_default().push(row));
+        Ok(groups.into_iter().map(|(index, rows)| (&serving.shards[index], rows)).collect())
+    }
+
+    async fn place_rows(
+        &mut self,
+        request: &Request<'_>,
+        plan: &InsertPlan,
+        key: &ShardKey,
+        ids: &[Option<i128>],
+        fills: &mut [Fills],
+    ) -> Result<Vec<KeyspaceId>, Failure> {
+        let key_is_id = plan.key_is_id();
+        let place = |(index, row): (usize, &crate::routing::insert::Row)| {
+            let value = match (&row.key, ids.get(index)) {
+                (_, Some(Some(id))) if key_is_id => Value::Integer(*id),
+                (Cell::Given(_, Some(constant)), _) => request.value(*constant, &self.state),
+                _ => Value::Unknown,
+            };
+            key.place(&value, Purpose::Store, self.state.charsets())
+        };
+        let mut placements: Vec<Placement> = plan.rows.iter().enumerate().map(place).collect();
+        let weights = self.weigh(request, &placements).await?;
+        for placement in &mut placements {
+            if let Placement::Weigh(sql) = placement {
+                *placement =
+                    weights.get(sql).map_or(Placement::Unsure, |weights| key.by_weights(weights));
+            }
+        }
+        let unsure: Vec<usize> =
+            (0..placements.len()).filter(|&row| placements[row] == Placement::Unsure).collect();
+        if !unsure.is_empty() {
+            let printed = if key.column.kind == ColumnType::Printed {
+                "CONVERT(v USING utf8mb4)"
+            } else {
+                "v"
+            };
+            let select = format!("{}, CAST({printed} AS BINARY)", key.stored_sql("v"));
+            let cells = unsure.iter().map(|&row| &plan.rows[row].key).collect();
+            let question = Question {
+                table: &plan.table,
+                column: &key.column.name,
+                cells,
+                ignore: plan.ignore,
+                null_as_zero: key_is_id,
+                select,
+            };
+            for (&row, answer) in
+                unsure.iter().zip(self.store_and_read(request, question).await?.rows)
+            {
+                let cell = |column: usize| answer.get(column).and_then(Option::as_deref);
+                placements[row] = key.place_stored(cell(0));
+                if !key_is_id && !matches!(plan.rows[row].key, Cell::Given(_, Some(_))) {
+                    fills[row].key = Some(Fill::Sql(literal(&key.column.kind, cell(1))));
+                }
+            }
+        }
+        let keyspace_id = |(row, placement)| match placement {
+            Placement::At(id) => Ok(id),
+            _ => {
+                let (vindex, column) = (key.vindex.name(), &key.column.name);
+                Err(Code::GENERAL
+                    .with(format!(
+                        "vindex `{vindex}` has no shard for the value of `{column}` in row {row}"
+                    ))
+                    .into())
+            }
+        };
+        (1..).zip(placements).map(keyspace_id).collect()
+    }
+
+    /// The first generated id whose row was not ignored or merged into another.
+    /// The write is done by now, so a failure here must not fail the statement.
+    async fn first_present(
+        &mut self,
+        request: &Request<'_>,
+        plan: &InsertPlan,
+        groups: &Groups<'_>,
+        generated: &[u64],
+    ) -> Option<u64> {
+        let (table, id) = (
+            encoded(request.text, &plan.table).ok()?,
+            encoded(request.text, &plan.id.as_ref()?.name).ok()?,
+        );
+        let list = generated.iter().map(u64::to_string).collect::<Vec<_>>().join(",");
+        let sql = [
+            b"SELECT CAST(MIN(",
+            &*id,
+            b") AS BINARY) FROM ",
+            &table,
+            b" WHERE ",
+            &id,
+            b" IN (",
+            list.as_bytes(),
+            b") LIMIT 1",
+        ]
+        .concat();
+        let mut present = Vec::new();
+        for (shard, _) in groups {
+            let Some(index) =
+                self.find_held(request, shard).filter(|&index| !self.held[index].lease.busy)
+            else {
+                continue;
+            };
+            present.extend(
+                self.held[index]
+                    .lease
+                    .query(&sql)
+                    .await
+                    .map_or(generated.first().copied(), |(rows, _)| rows.number(0)),
+            );
+        }
+        present.into_iter().min()
+    }
+}
+
+fn whole_number(value: &Value<'_>) -> Option<i128> {
+    match value {
+        Value::Integer(number) | Value::Whole(number) => Some(*number),
+        Value::Text(digits, _) => value::integer(digits),
+        _ => None,
+    }
+}
+
+/// SQL for a value that was read back from its column.
+fn literal(kind: &ColumnType, stored: Option<&[u8]>) -> String {
+    match (kind, stored) {
+        (_, None) => "NULL".into(),
+        (ColumnType::Text { charset, .. }, Some(bytes)) => quote::bytes(charset, bytes),
+        (ColumnType::Binary { .. }, Some(bytes)) => quote::bytes("binary", bytes),
+        (_, Some(text)) => quote::bytes("utf8mb4", text),
+    }
+}
+
+/// A part of one row has no info text, but its count of rows tells the same.
+fn count_duplicates<'a>(
+    plan: &InsertPlan,
+    parts: impl Iterator<Item = (usize, &'a Ending)>,
+) -> u64 {
+    let duplicates = |(rows, Ending { ok, .. }): (usize, &Ending)| match rows {
+        1 => u64::from(ok.affected_rows > 1 || (plan.ignore && ok.affected_rows == 0)),
+        _ => ok.info_counts().get(1).copied().unwrap_or(0),
+    };
+    parts.map(duplicates).sum()
+}

@@ -1,0 +1,346 @@
+//! `SHOW` for what only the gate knows, and `VEXPLAIN PLAN`. An account sees only its keyspaces.
+
+use std::sync::Arc;
+
+use super::Session;
+use super::request::{Bindings, Request};
+use super::state::is_error;
+use crate::backend::failure::Failure;
+use crate::gate::directory::{Keyspace, View};
+use crate::health::shard::Shard;
+use crate::routing::insert::{Cell, Destination, Fills, InsertPlan};
+use crate::routing::key::{Placement, Purpose};
+use crate::routing::model::SYSTEM_SCHEMAS;
+use crate::routing::plan::Route;
+use crate::routing::planner::no_database;
+use crate::routing::vschema::VindexSpec;
+use crate::sql::control::{Show, Verb, syntax_error};
+use crate::sql::quote::like;
+use crate::sql::text::Text;
+use crate::wire::error::{Code, ServerError, unsupported};
+use crate::wire::field;
+use crate::wire::rows::{Column, Rows, number};
+
+pub fn vexplain_rows(rows: Vec<Vec<String>>) -> Rows {
+    Rows::of_text(&["Keyspace", "Route", "Shard", "Query"], rows)
+}
+
+impl Session {
+    fn visible<'a>(&'a self, view: &'a View) -> impl Iterator<Item = &'a Keyspace> {
+        view.keyspaces.values().filter(|keyspace| self.account.permission(&keyspace.name).is_some())
+    }
+
+    pub(super) fn show(
+        &mut self,
+        show: Show,
+        text: &Text<'_>,
+        view: &View,
+    ) -> Result<Rows, ServerError> {
+        let names = self
+            .visible(view)
+            .map(|keyspace| keyspace.name.to_string())
+            .collect::<Vec<_>>()
+            .into_iter();
+        let (mut rows, filtered_by) = match show {
+            Show::Warnings { errors_only } => return self.show_warnings(errors_only, text),
+            Show::Count { errors_only } => {
+                let diagnostics = &mut self.state.diagnostics;
+                diagnostics.keep();
+                let (name, count) = if errors_only {
+                    ("@@session.error_count", diagnostics.errors())
+                } else {
+                    ("@@session.warning_count", diagnostics.count)
+                };
+                return Ok(Rows {
+                    columns: vec![Column::number(name, field::LONGLONG, 21)],
+                    rows: vec![vec![Some(count.to_string().into())]],
+                });
+            }
+            Show::Processlist => return Ok(self.show_processlist()),
+            Show::Databases => {
+                let mut all: Vec<String> = names.chain(SYSTEM_SCHEMAS.map(String::from)).collect();
+                all.sort();
+                (Rows::of_text(&["Database"], all.into_iter().map(|name| vec![name])), 0)
+            }
+            Show::Keyspaces => (Rows::of_text(&["Database"], names.map(|name| vec![name])), 0),
+            Show::Shards => {
+                let shards = self.visible(view).flat_map(|keyspace| {
+                    keyspace
+                        .serving(self.target.kind)
+                        .map
+                        .names()
+                        .iter()
+                        .map(|shard| vec![format!("{}/{shard}", keyspace.name)])
+                });
+                (Rows::of_text(&["Shards"], shards), 0)
+            }
+            Show::Tablets => (self.show_tablets(view), 6),
+            Show::VSchemaTables => {
+                let tables = self.selected(view)?.record.vschema.tables.keys();
+                (Rows::of_text(&["Tables"], tables.map(|name| vec![name.clone()])), 0)
+            }
+            Show::VSchemaVindexes => return self.show_vindexes(text, view),
+        };
+        match (2..text.len()).find(|&at| text.is_any(at, &["LIKE", "WHERE"])) {
+            Some(at) => {
+                let pattern =
+                    text.string(at + 1).filter(|_| text.is(at, "LIKE") && text.len() == at + 2);
+                let pattern =
+                    pattern.ok_or_else(|| unsupported("this filter here; use LIKE 'pattern'"))?;
+                rows.rows.retain(|row| {
+                    row.get(filtered_by)
+                        .and_then(Option::as_deref)
+                        .is_some_and(|cell| like(&pattern, cell))
+                });
+            }
+            None if text.len() > 2 + usize::from(show == Show::VSchemaTables) => {
+                return Err(syntax_error(text, text.len() - 1));
+            }
+            None => {}
+        }
+        Ok(rows)
+    }
+
+    fn selected<'a>(&self, view: &'a View) -> Result<&'a Keyspace, ServerError> {
+        self.target
+            .database
+            .as_deref()
+            .and_then(|name| view.keyspaces.get(name))
+            .ok_or_else(no_database)
+    }
+
+    fn show_warnings(&mut self, errors_only: bool, text: &Text<'_>) -> Result<Rows, ServerError> {
+        let count = |at| {
+            number(text.bytes(at)).map(|count| count as usize).ok_or_else(|| syntax_error(text, at))
+        };
+        let (skip, take) = match (text.len(), text.is(2, "LIMIT")) {
+            (2, _) => (0, usize::MAX),
+            (4, true) => (0, count(3)?),
+            (6, true) if text.is(4, ",") => (count(3)?, count(5)?),
+            (6, true) if text.is(4, "OFFSET") => (count(5)?, count(3)?),
+            _ => return Err(syntax_error(text, 2)),
+        };
+        self.state.diagnostics.keep();
+        let conditions = self
+            .state
+            .diagnostics
+            .conditions
+            .iter()
+            .filter(|condition| !errors_only || is_error(condition));
+        let columns = vec![
+            Column::text("Level", 7),
+            Column::number("Code", field::LONG, 5),
+            Column::text("Message", 512),
+        ];
+        Ok(Rows { columns, rows: conditions.skip(skip).take(take).cloned().collect() })
+    }
+
+    fn show_processlist(&self) -> Rows {
+        let row = |handle: Arc<crate::gate::registry::Handle>| {
+            let activity = handle.activity.lock();
+            let command = if activity.busy_since.is_some() { "Query" } else { "Sleep" };
+            let seconds =
+                activity.busy_since.map_or(0, |since| since.elapsed().as_secs()).to_string();
+            let cells = [
+                Some(handle.id.to_string()),
+                Some(activity.user.clone()),
+                Some(handle.peer.to_string()),
+                activity.database.clone(),
+                Some(command.into()),
+                Some(seconds),
+                Some(String::new()),
+                None,
+            ];
+            (activity.user == self.account.credentials.user)
+                .then(|| cells.map(|cell| cell.map(String::into_bytes)).into())
+        };
+        let mut rows =
+            Rows::of_text(&["Id", "User", "Host", "db", "Command", "Time", "State", "Info"], []);
+        (rows.columns[0], rows.columns[5]) =
+            (Column::number("Id", field::LONGLONG, 21), Column::number("Time", field::LONG, 7));
+        rows.rows = self.gate.registry.all().into_iter().filter_map(row).collect();
+        rows
+    }
+
+    fn show_tablets(&self, view: &View) -> Rows {
+        let mut rows = Vec::new();
+        for keyspace in self.visible(view) {
+            for (name, shard) in &keyspace.shards {
+                for tablet in shard.tablets() {
+                    let serves = keyspace
+                        .record
+                        .shards
+                        .get(name)
+                        .is_some_and(|kinds| kinds.contains(&tablet.kind));
+                    let state =
+                        if serves && tablet.verdict.is_ok() { "SERVING" } else { "NOT_SERVING" };
+                    let (alias, kind) = (&tablet.pool.alias, tablet.kind.name().to_uppercase());
+                    let record = view
+                        .snapshot
+                        .shards
+                        .get(&shard.id)
+                        .filter(|record| record.primary.as_ref() == Some(alias));
+                    let since =
+                        record.and_then(|record| record.primary_since.clone()).unwrap_or_default();
+                    let host = tablet.pool.address.host.clone();
+                    rows.push(vec![
+                        alias.cell.clone(),
+                        keyspace.name.to_string(),
+                        name.to_string(),
+                        kind,
+                        state.into(),
+                        alias.to_string(),
+                        host,
+                        since,
+                    ]);
+                }
+            }
+        }
+        Rows::of_text(
+            &[
+                "Cell",
+                "Keyspace",
+                "Shard",
+                "TabletType",
+                "State",
+                "Alias",
+                "Hostname",
+                "PrimaryTermStartTime",
+            ],
+            rows,
+        )
+    }
+
+    fn show_vindexes(&self, text: &Text<'_>, view: &View) -> Result<Rows, ServerError> {
+        let row = |first: String, name: &String, spec: &VindexSpec| {
+            let params: Vec<String> =
+                spec.params.iter().map(|(key, value)| format!("{key}={value}")).collect();
+            vec![first, name.clone(), spec.kind.clone(), params.join("; "), spec.owner.clone()]
+        };
+        if text.len() == 3 {
+            let rows = self.visible(view).flat_map(|keyspace| {
+                keyspace
+                    .record
+                    .vschema
+                    .vindexes
+                    .iter()
+                    .map(|(name, spec)| row(keyspace.name.to_string(), name, spec))
+            });
+            return Ok(Rows::of_text(&["Keyspace", "Name", "Type", "Params", "Owner"], rows));
+        }
+        let (table, _) = text
+            .object(4)
+            .filter(|(_, end)| text.is(3, "ON") && *end == text.len())
+            .ok_or_else(|| syntax_error(text, 3))?;
+        let database = table
+            .database
+            .as_deref()
+            .or(self.target.database.as_deref())
+            .ok_or_else(no_database)?;
+        self.account.require(database)?;
+        let missing = || {
+            Code::NO_SUCH_TABLE
+                .with(format!("Table '{database}.{}' is not in the VSchema", table.name))
+        };
+        let vschema = &view.keyspaces.get(database).ok_or_else(missing)?.record.vschema;
+        let entries = vschema.tables.get(&table.name).ok_or_else(missing)?.column_vindexes.iter();
+        let rows = entries.filter_map(|entry| {
+            Some(row(entry.columns().join(", "), &entry.name, vschema.vindexes.get(&entry.name)?))
+        });
+        Ok(Rows::of_text(&["Columns", "Name", "Type", "Params", "Owner"], rows))
+    }
+
+    /// Says where the statement from token `start` on would go. It runs nothing and takes no id.
+    pub(super) async fn vexplain(
+        &mut self,
+        outer: &Text<'_>,
+        start: usize,
+        bindings: Bindings<'_>,
+    ) -> Result<Rows, Failure> {
+        let tokens = outer.tokens.get(start..).unwrap_or_default();
+        let first = tokens.first().ok_or_else(|| syntax_error(outer, start))?;
+        let text = Text { tokens, start: first.start as usize, ..*outer };
+        let (view, plan) = self.plan(&text).await?;
+        if matches!(plan.verb, Verb::Control(_)) {
+            return Ok(vexplain_rows(vec![vec![
+                String::new(),
+                "gate".into(),
+                String::new(),
+                String::from_utf8_lossy(text.sql()).into(),
+            ]]));
+        }
+        let mut request = self.request(&text, bindings, &plan, &view)?;
+        let serving = request.serving();
+        let (route, shards): (_, Vec<&Arc<Shard>>) = match &plan.route {
+            Route::Insert(insert) => return Ok(self.explain_insert(&request, insert)),
+            Route::Unreadable => return Err(syntax_error(&text, 0).into()),
+            Route::Any
+                if request.targeted.is_some()
+                    || !request.model().is_some_and(|model| model.spread) =>
+            {
+                ("pass-through", vec![self.any_shard(&request)])
+            }
+            Route::Any => ("any shard", vec![self.any_shard(&request)]),
+            Route::At(id) => ("one shard", vec![&serving.shards[serving.map.find(id)]]),
+            Route::All | Route::Copies(_) => ("every shard", serving.shards.iter().collect()),
+            Route::Keyed(keyed) => match self.keyed_shards(&request, keyed).await?.as_slice() {
+                [only] => ("one shard", vec![&serving.shards[*only]]),
+                several => {
+                    request = self.with_limit(&request)?.0;
+                    ("scatter", several.iter().map(|&index| &serving.shards[index]).collect())
+                }
+            },
+        };
+        let sql = String::from_utf8_lossy(&request.whole().sql).into_owned();
+        let row = |shard: &Arc<Shard>| {
+            vec![
+                request.keyspace.name.to_string(),
+                route.into(),
+                shard.id.shard.to_string(),
+                sql.clone(),
+            ]
+        };
+        Ok(vexplain_rows(shards.into_iter().map(row).collect()))
+    }
+
+    fn explain_insert(&self, request: &Request<'_>, plan: &InsertPlan) -> Rows {
+        let (map, mut groups) =
+            (&request.serving().map, std::collections::BTreeMap::<_, Vec<_>>::new());
+        for row in &plan.rows {
+            let placement = match (&plan.destination, &row.key) {
+                (Destination::At(id), _) => Placement::At(id.clone()),
+                (Destination::Keyed(key), Cell::Given(_, Some(value))) => key.place(
+                    &request.value(*value, &self.state),
+                    Purpose::Store,
+                    self.state.charsets(),
+                ),
+                _ => Placement::Unsure,
+            };
+            let shard = if let Placement::At(id) = placement { Some(map.find(&id)) } else { None };
+            groups.entry(shard).or_default().push(row);
+        }
+        let later = |absent: bool| absent.then(|| crate::routing::insert::Fill::Sql("?".into()));
+        let first = plan.rows.first();
+        let fills = Fills {
+            id: later(plan.id.is_some() && first.is_some_and(|row| row.id == Cell::Absent)),
+            key: later(
+                plan.key().is_some()
+                    && !plan.key_is_id()
+                    && first.is_some_and(|row| row.key == Cell::Absent),
+            ),
+        };
+        let row = |(shard, rows): (Option<usize>, Vec<_>)| {
+            let mut splice = request.splice();
+            plan.write(&mut splice, rows.into_iter().map(|row| (row, &fills)), false);
+            let shard =
+                shard.map_or("known when it runs".into(), |index| map.names()[index].to_string());
+            vec![
+                request.keyspace.name.to_string(),
+                "by row".into(),
+                shard,
+                String::from_utf8_lossy(splice.finish().sql.trim_ascii()).into(),
+            ]
+        };
+        vexplain_rows(groups.into_iter().map(row).collect())
+    }
+}

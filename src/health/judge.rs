@@ -1,0 +1,136 @@
+//! From what a probe saw to whether, and how gladly, a tablet is used. Pure.
+
+use std::time::Duration;
+
+use super::HealthSettings;
+use super::probe::{Mode, Observation};
+use crate::topology::names::TabletType;
+
+/// Lower is better. A tablet is used only when none of a lower rank will do.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Rank {
+    freshness: Freshness,
+    remote: bool,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Freshness {
+    Fresh,
+    Lagging,
+    Unknown,
+}
+
+impl Rank {
+    pub const BEST: Self = Self { freshness: Freshness::Fresh, remote: false };
+}
+
+/// The tablet's rank, or why it is unhealthy.
+pub fn judge(
+    kind: TabletType,
+    cell: &str,
+    seen: &Observation,
+    lag: Option<Duration>,
+    settings: &HealthSettings,
+) -> Result<Rank, String> {
+    if kind == TabletType::Primary {
+        return match seen.mode {
+            Mode::SuperReadOnly => Err("not open for writes".into()),
+            _ => Ok(Rank::BEST),
+        };
+    }
+    let replication = seen.replication.as_ref().ok_or("replication is not set up")?;
+    if !(replication.receiving && replication.applying) {
+        return Err(match replication.error {
+            0 => "replication is stopped".into(),
+            number => format!("replication stopped with error {number}; see SHOW REPLICA STATUS"),
+        });
+    }
+    let freshness = match lag {
+        None => Freshness::Unknown,
+        Some(lag) if lag <= settings.low_lag => Freshness::Fresh,
+        Some(lag) if lag <= settings.high_lag => Freshness::Lagging,
+        Some(_) => return Err("its lag is over health.high_lag".into()),
+    };
+    Ok(Rank { freshness, remote: cell != settings.cell })
+}
+
+/// The least loaded of the best-ranked candidates, which must be sorted by rank.
+/// `turn` rotates among equals.
+pub fn pick<T>(
+    candidates: &[(Rank, T)],
+    turn: usize,
+    usable: impl Fn(&T) -> bool,
+    load: impl Fn(&T) -> usize,
+) -> Option<&T> {
+    candidates.chunk_by(|a, b| a.0 == b.0).find_map(|equals| {
+        let rotated = equals.iter().cycle().skip(turn % equals.len()).take(equals.len());
+        rotated
+            .map(|(_, tablet)| tablet)
+            .filter(|tablet| usable(tablet))
+            .min_by_key(|tablet| load(tablet))
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::health::probe::Replication;
+
+    fn rank(cell: &str, lag: Option<u64>, applying: bool) -> Result<Rank, String> {
+        let replication = Replication {
+            source: "a:1".parse().unwrap(),
+            receiving: true,
+            connected: true,
+            applying,
+            retrieved: Default::default(),
+            reported_lag: None,
+            error: 0,
+        };
+        let seen = Observation {
+            uuid: String::new(),
+            executed: Default::default(),
+            mode: Mode::SuperReadOnly,
+            replication: Some(replication),
+        };
+        judge(
+            TabletType::Replica,
+            cell,
+            &seen,
+            lag.map(Duration::from_secs),
+            &HealthSettings::default(),
+        )
+    }
+
+    #[test]
+    fn freshness_comes_before_nearness_and_unknown_lag_comes_last() {
+        let order = [
+            ("zone1", Some(1)),
+            ("zone2", Some(0)),
+            ("zone1", Some(600)),
+            ("zone2", Some(31)),
+            ("zone1", None),
+        ];
+        assert!(order.map(|(cell, lag)| rank(cell, lag, true).unwrap()).is_sorted_by(|a, b| a < b));
+        assert!(rank("zone1", Some(7201), true).unwrap_err().contains("high_lag"));
+        assert_eq!(rank("zone1", Some(0), false).unwrap_err(), "replication is stopped");
+    }
+
+    #[test]
+    fn equals_share_the_load_and_a_worse_tablet_is_the_last_resort() {
+        let worse = rank("zone1", Some(600), true).unwrap();
+        let tablets = [
+            (Rank::BEST, ("a", 2)),
+            (Rank::BEST, ("b", 1)),
+            (Rank::BEST, ("c", 1)),
+            (worse, ("d", 0)),
+        ];
+        let choose = |turn, failed: &str| {
+            pick(&tablets, turn, |tablet| !failed.contains(tablet.0), |tablet| tablet.1)
+                .map(|tablet| tablet.0)
+        };
+        assert_eq!(
+            [choose(1, ""), choose(2, ""), choose(0, "bc"), choose(0, "abc"), choose(0, "abcd")],
+            [Some("b"), Some("c"), Some("a"), Some("d"), None]
+        );
+    }
+}

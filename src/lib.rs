@@ -1,0 +1,47 @@
+//! shardgate makes many stock MySQL servers look like one. It is a program, not a library: its
+//! interfaces are its command line, its config file, SQL and HTTP.
+
+mod admin;
+mod backend;
+mod cli;
+mod config;
+mod control;
+mod demo;
+mod document;
+mod gate;
+mod gtid;
+mod health;
+mod net;
+mod routing;
+mod serve;
+mod sql;
+mod topology;
+mod wire;
+
+/// Runs the `shardgate` command with this process's arguments.
+pub fn main() -> std::process::ExitCode {
+    cli::main()
+}
+
+/// For this crate's own tests and benchmarks. Anything here may change in any release.
+#[cfg(feature = "internals")]
+#[doc(hidden)]
+pub mod internals {
+    pub use crate::backend::access::{BackendSettings, Credentials, Secret};
+    pub use crate::backend::pool::Pool;
+    pub use crate::demo::install::Mysqld;
+    pub use crate::demo::layout::reserve_port;
+    pub use crate::health::HealthSettings;
+    pub use crate::health::probe::{Mode, Observation, Replication};
+    pub use crate::health::shard::Shard;
+    pub use crate::routing::cache::PlanCache;
+    pub use crate::routing::key::Charsets;
+    pub use crate::routing::plan::Route;
+    pub use crate::routing::planner::Context;
+    pub use crate::routing::range::{ShardMap, ShardName};
+    pub use crate::routing::sample::catalog;
+    pub use crate::sql::lexer::Dialect;
+    pub use crate::sql::split::next_statement;
+    pub use crate::sql::value::Value;
+    pub use crate::topology::names::TabletType;
+}

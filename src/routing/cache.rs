@@ -1,0 +1,68 @@
+//! Plans by shape of statement, within a fixed amount of memory.
+
+use std::sync::Arc;
+
+use quick_cache::Weighter;
+use quick_cache::sync::Cache;
+
+use super::plan::Plan;
+use super::planner::{Context, PlanError, plan};
+use crate::sql::text::Text;
+
+const CAPACITY_BYTES: u64 = 32 << 20;
+/// Longer shapes are bulk statements: they seldom repeat, and cost MySQL far more than their plan.
+const MAX_SHAPE_BYTES: usize = 16 << 10;
+
+#[derive(Debug, Clone)]
+struct BySize;
+
+impl Weighter<Box<[u8]>, Arc<Plan>> for BySize {
+    /// An upper estimate: what a plan holds grows with the text that it was made from.
+    fn weight(&self, shape: &Box<[u8]>, _: &Arc<Plan>) -> u64 {
+        1536 + 12 * shape.len() as u64
+    }
+}
+
+/// The plans for one catalog. A new catalog gets a new cache.
+#[derive(Debug)]
+pub struct PlanCache(Cache<Box<[u8]>, Arc<Plan>, BySize>);
+
+impl Default for PlanCache {
+    fn default() -> Self {
+        Self(Cache::with_weighter(4096, CAPACITY_BYTES, BySize))
+    }
+}
+
+impl PlanCache {
+    /// `shape` is scratch space, so that a hit allocates nothing.
+    pub fn plan(
+        &self,
+        text: &Text<'_>,
+        context: Context<'_>,
+        shape: &mut Vec<u8>,
+    ) -> Result<Arc<Plan>, PlanError> {
+        if !context.temporary.is_empty() || text.len() > MAX_SHAPE_BYTES / 2 {
+            return plan(text, context).map(Arc::new);
+        }
+        let dialect = text.dialect;
+        shape.clear();
+        shape.extend([
+            dialect.charset as u8,
+            dialect.ansi_quotes.into(),
+            dialect.backslash_escapes.into(),
+            context.targeted.into(),
+        ]);
+        shape.extend(dialect.version.to_le_bytes());
+        shape.extend_from_slice(context.database.unwrap_or_default().as_bytes());
+        shape.push(0);
+        text.shape(shape);
+        if let Some(plan) = self.0.get(shape.as_slice()) {
+            return Ok(plan);
+        }
+        let plan = Arc::new(plan(text, context)?);
+        if shape.len() <= MAX_SHAPE_BYTES {
+            self.0.insert(shape.as_slice().into(), plan.clone());
+        }
+        Ok(plan)
+    }
+}

@@ -1,0 +1,19 @@
+//! Decides which shards a statement needs. A plan is data: it is made once for a shape of
+//! statement, holds no value and no shard, and can be made again at any time.
+
+pub mod cache;
+mod colocate;
+pub mod insert;
+pub mod key;
+pub mod model;
+pub mod plan;
+pub mod planner;
+pub mod range;
+pub mod schema;
+pub mod vindex;
+pub mod vschema;
+
+#[cfg(any(test, feature = "internals"))]
+pub mod sample;
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,180 @@
+//! A keyspace as the planner sees it: its VSchema joined with what MySQL says of its tables.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use super::key::ShardKey;
+use super::range::KeyspaceId;
+use super::schema::{Column, ColumnType, Program, Schema, Table, same_column};
+use super::vindex::Vindex;
+use super::vschema::{Layout, VSchema};
+
+pub const SYSTEM_SCHEMAS: [&str; 4] = ["information_schema", "mysql", "performance_schema", "sys"];
+
+pub fn is_system_schema(name: &str) -> bool {
+    SYSTEM_SCHEMAS.iter().any(|system| system.eq_ignore_ascii_case(name))
+}
+
+#[derive(Debug, Clone)]
+pub struct Model {
+    pub name: Arc<str>,
+    /// Whether its rows are spread over several shards. If not, every statement passes through.
+    pub spread: bool,
+    pub vschema: VSchema,
+    /// `None` until it has been read from a tablet.
+    pub schema: Option<Arc<Schema>>,
+}
+
+/// Every keyspace, by name.
+pub type Catalog = BTreeMap<Arc<str>, Model>;
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum Distribution {
+    Reference,
+    Pinned(KeyspaceId),
+    Keyed(Arc<ShardKey>),
+}
+
+impl Model {
+    /// How a table's rows are spread, or why that is not known.
+    pub fn distribution(&self, name: &str, table: &Table) -> Result<Distribution, String> {
+        let (column, vindex) = match self.vschema.layout(name) {
+            Some(Layout::Reference) => return Ok(Distribution::Reference),
+            Some(Layout::Pinned(id)) => return Ok(Distribution::Pinned(id)),
+            Some(Layout::Keyed { column, vindex }) => (column, vindex),
+            None => {
+                return Err(format!(
+                    "table `{name}` has no VSchema entry; add one with `shardgate vschema apply`"
+                ));
+            }
+        };
+        let column = table
+            .column(&column)
+            .ok_or_else(|| format!("table `{name}` lacks its shard key `{column}`"))?;
+        let weights = match (&column.kind, vindex) {
+            _ if column.computed || column.kind == ColumnType::Unfit => {
+                return Err(format!(
+                    "column `{}` of `{name}` cannot be a shard key: {UNFIT_KEY}",
+                    column.name
+                ));
+            }
+            (ColumnType::Text { collation, .. }, Vindex::CollationXxhash) => {
+                let known = self.schema.as_ref().and_then(|schema| schema.weights.get(collation));
+                Some(known.cloned().ok_or_else(|| {
+                    format!("the weights of collation {collation} are not loaded yet")
+                })?)
+            }
+            _ => None,
+        };
+        let exact_spelling = self.vschema.exact_spelling(name);
+        Ok(Distribution::Keyed(Arc::new(ShardKey {
+            column: column.clone(),
+            vindex,
+            exact_spelling,
+            weights,
+        })))
+    }
+
+    /// The column for which the gate makes ids.
+    pub fn id_column<'a>(&self, name: &str, table: &'a Table) -> Option<&'a Column> {
+        let declared = self.vschema.tables.get(name).and_then(|spec| spec.auto_increment.as_ref());
+        declared
+            .and_then(|auto| table.column(&auto.column))
+            .or(table.columns.iter().find(|column| column.auto_increment))
+    }
+
+    /// Why a stored program would give a wrong result on one shard alone.
+    pub fn needs_all_shards(&self, program: &Program) -> Option<String> {
+        if program.dynamic {
+            return Some("runs SQL that the gate cannot read".into());
+        }
+        let tables = self.schema.iter().flat_map(|schema| schema.tables.keys());
+        tables
+            .filter(|name| {
+                !program.tables.is_empty() && program.tables.contains(&name.to_lowercase())
+            })
+            .find_map(|name| match self.vschema.layout(name) {
+                Some(Layout::Reference) => {
+                    program.writes.then(|| format!("may write reference table `{name}`"))
+                }
+                _ => Some(format!("uses sharded table `{name}`")),
+            })
+    }
+
+    /// What MySQL cannot enforce, or the gate cannot route, on a table spread over shards.
+    pub fn warnings(&self, name: &str) -> Vec<String> {
+        let distribution = |name: &str| {
+            let table = self.schema.as_ref()?.tables.get(name)?;
+            Some((table, self.distribution(name, table).ok()?))
+        };
+        let Some((table, own)) = distribution(name) else { return Vec::new() };
+        let mut warnings = Vec::new();
+        if let Distribution::Keyed(key) = &own {
+            let column = &key.column.name;
+            if !key.keeps_equals_together() && !key.vindex.takes_numbers() {
+                warnings.push(format!(
+                    "vindex `{}` places `{name}`.`{column}` by its bytes, so equal keys can lie on different shards and \
+                     reads scatter; use collation_xxhash, or set the vindex parameter exact_spelling",
+                    key.vindex.name()
+                ));
+            }
+            let id = self.id_column(name, table).map_or("", |id| &id.name);
+            for (index, parts) in &table.unique_keys {
+                let covers = |wanted: &str| {
+                    parts.iter().any(|part| !part.prefix_only && same_column(&part.column, wanted))
+                };
+                if !covers(column) {
+                    let caveat = if covers(id) { " for explicit ids" } else { "" };
+                    warnings.push(format!(
+                        "unique key `{index}` of `{name}` is enforced only within each shard{caveat}, because it lacks the shard key `{column}`"
+                    ));
+                }
+            }
+        }
+        for (constraint, foreign) in &table.foreign_keys {
+            let enforced = match (&own, distribution(&foreign.parent).map(|(_, parent)| parent)) {
+                (_, Some(Distribution::Reference)) => true,
+                (Distribution::Keyed(child), Some(Distribution::Keyed(parent))) => {
+                    let joins_keys = |(ours, theirs): &(String, String)| {
+                        same_column(ours, &child.column.name)
+                            && same_column(theirs, &parent.column.name)
+                    };
+                    child.colocated_with(&parent) && foreign.columns.iter().any(joins_keys)
+                }
+                (own, parent) => Some(own) == parent.as_ref(),
+            };
+            if !enforced {
+                warnings.push(format!(
+                    "foreign key `{constraint}` of `{name}` cannot be enforced across shards: a row is refused when its \
+                     parent in `{}` lies on another shard; shard both tables by the columns of the key",
+                    foreign.parent
+                ));
+            }
+        }
+        warnings
+    }
+
+    /// Whether a cascade from table `parent` can rewrite another table's shard key.
+    pub fn cascades_into_key(&self, parent: &str) -> bool {
+        self.schema.iter().flat_map(|schema| &schema.tables).any(|(name, table)| {
+            table
+                .foreign_keys
+                .values()
+                .filter(|foreign| foreign.rewrites_columns && foreign.parent == parent)
+                .any(|foreign| {
+                    let Some(Layout::Keyed { column, .. }) = self.vschema.layout(name) else {
+                        return false;
+                    };
+                    let parent_key = match self.vschema.layout(parent) {
+                        Some(Layout::Keyed { column, .. }) => column,
+                        _ => String::new(),
+                    };
+                    foreign.columns.iter().any(|(ours, theirs)| {
+                        same_column(ours, &column) && !same_column(theirs, &parent_key)
+                    })
+                })
+        })
+    }
+}
+
+pub const UNFIT_KEY: &str = "FLOAT, DOUBLE, BIT, SET, JSON, spatial, generated and ON UPDATE columns do not place a row reliably";

@@ -1,0 +1,146 @@
+//! A plan, and the step from a plan and a statement's values to shards.
+
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use super::insert::{IdColumn, InsertPlan};
+use super::key::{Placement, Purpose, ShardKey};
+use super::range::{KeyspaceId, ShardMap};
+use crate::sql::control::Verb;
+use crate::sql::effects::Scan;
+use crate::sql::expr::Constant;
+use crate::sql::text::Span;
+use crate::wire::error::{ServerError, unsupported};
+
+#[derive(Debug, Clone)]
+pub struct Plan {
+    pub verb: Verb,
+    /// The keyspace that it runs in; `None` when it names no table and none is selected.
+    pub keyspace: Option<Arc<str>>,
+    pub route: Route,
+    pub scan: Scan,
+    /// Entries of a select list that need their own text as an alias once a fact is spliced in.
+    pub unnamed_items: Vec<Span>,
+    pub insert_id: InsertId,
+    /// Whether running it twice does no more than running it once.
+    pub reads_only: bool,
+    pub uses_tables: bool,
+    /// Whether it names only system schemas.
+    pub reads_metadata: bool,
+}
+
+#[derive(Debug, Clone)]
+pub enum Route {
+    /// Every shard gives the same answer, or there is only one.
+    Any,
+    /// The shard that holds this keyspace id.
+    At(KeyspaceId),
+    /// The shards that its keys lead to.
+    Keyed(Keyed),
+    /// Each row to its own shard.
+    Insert(Box<InsertPlan>),
+    /// Every shard, with the same effect on each; rows are counted once.
+    Copies(Option<Box<InsertPlan>>),
+    /// Every shard, each for its own rows.
+    All,
+    /// The gate could not read it; MySQL may be able to say why.
+    Unreadable,
+}
+
+/// How to learn `LAST_INSERT_ID()` after a statement for which MySQL makes the ids.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum InsertId {
+    Unchanged,
+    FromReply,
+    /// The reply names explicit ids too, so it depends on what is given for the column.
+    ByValues(Vec<Constant>),
+    Ask,
+}
+
+/// What limits the rows of one table that a statement can touch.
+#[derive(Debug, Clone)]
+pub enum Reach {
+    Values(Arc<ShardKey>, Vec<Constant>),
+    At(KeyspaceId),
+    All,
+}
+
+#[derive(Debug, Clone)]
+pub struct Keyed {
+    /// One entry for each group of tables whose rows lie together.
+    pub groups: Vec<Reach>,
+    /// Values that an UPDATE gives to shard keys.
+    pub new_keys: Vec<(Arc<ShardKey>, Constant)>,
+    /// Values that an UPDATE gives to AUTO_INCREMENT columns.
+    pub new_ids: Vec<(IdColumn, Constant)>,
+    /// Why it cannot run on several shards with their results put end to end.
+    pub single_shard_only: Option<String>,
+    pub limit: Option<Limit>,
+}
+
+#[derive(Debug, Clone)]
+pub struct Limit {
+    pub span: Span,
+    pub offset: Option<Constant>,
+    pub count: Constant,
+}
+
+/// Indices into a [`ShardMap`], ascending.
+pub type Shards = SmallVec<[usize; 4]>;
+
+impl Keyed {
+    /// The shards to run on. There is always one, since even an empty answer has columns.
+    pub fn shards(
+        &self,
+        map: &ShardMap,
+        mut place: impl FnMut(&ShardKey, Constant, Purpose) -> Placement,
+    ) -> Result<Shards, ServerError> {
+        let mut shards = Shards::new();
+        let mut everywhere = false;
+        for group in &self.groups {
+            match group {
+                Reach::All => everywhere = true,
+                Reach::At(id) => shards.push(map.find(id)),
+                Reach::Values(key, values) => {
+                    for value in values {
+                        match place(key, *value, Purpose::Compare) {
+                            Placement::At(id) => shards.push(map.find(&id)),
+                            Placement::Nowhere => {}
+                            Placement::Weigh(_) | Placement::Unsure => everywhere = true,
+                        }
+                    }
+                }
+            }
+        }
+        if everywhere {
+            shards = (0..map.names().len()).collect();
+        }
+        shards.sort_unstable();
+        shards.dedup();
+        for (key, value) in &self.new_keys {
+            let stays = matches!(place(key, *value, Purpose::Store), Placement::At(id) if shards.iter().all(|shard| *shard == map.find(&id)));
+            if !stays {
+                return Err(moves_row(&key.column.name));
+            }
+        }
+        match (&self.single_shard_only, shards.len()) {
+            (_, 0) => shards.push(0),
+            (Some(reason), 2..) => return Err(across_shards(reason)),
+            _ => {}
+        }
+        Ok(shards)
+    }
+}
+
+pub fn across_shards(feature: &str) -> ServerError {
+    unsupported(format_args!(
+        "{feature} across shards; add an equality on the shard key, or target one shard with USE `keyspace:shard`"
+    ))
+}
+
+pub fn moves_row(column: &str) -> ServerError {
+    unsupported(format_args!(
+        "changing shard key `{column}`, which could move the row; delete it and insert it again"
+    ))
+}

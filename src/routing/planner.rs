@@ -1,0 +1,569 @@
+//! Makes the plan for a statement. It looks at no literal's value, so the plan holds for every
+//! statement of the same shape. What it cannot plan correctly it refuses.
+
+use std::sync::Arc;
+
+use super::colocate::{Colocation, Source};
+use super::insert::{self, Destination, IdColumn, InsertPlan};
+use super::model::{Catalog, Distribution, Model, is_system_schema};
+use super::plan::{InsertId, Keyed, Limit, Plan, Route, across_shards, moves_row};
+use super::range::KeyspaceId;
+use super::schema::{Program, Schema, same_column};
+use crate::sql::MAX_DEPTH;
+use crate::sql::control::{Verb, classify};
+use crate::sql::ddl::Ddl;
+use crate::sql::effects::{self, Effects, Scan, SessionFact};
+use crate::sql::expr;
+use crate::sql::outline::{self, Assignment, Change, Insert, Outline, Unreadable};
+use crate::sql::text::{ObjectName, Span, Text};
+use crate::wire::error::{Code, ServerError, unsupported};
+
+/// A temporary table of the session, and a keyspace id of the shard that has it.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Temporary {
+    pub keyspace: Arc<str>,
+    pub name: String,
+    pub at: KeyspaceId,
+}
+
+/// What a plan depends on besides the statement.
+#[derive(Debug, Clone, Copy)]
+pub struct Context<'a> {
+    pub catalog: &'a Catalog,
+    pub database: Option<&'a str>,
+    /// Whether the session has named one shard of `database`.
+    pub targeted: bool,
+    pub temporary: &'a [Temporary],
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum PlanError {
+    Refused(ServerError),
+    /// The error stands unless a fresh look at this keyspace's schema changes things.
+    Stale(Arc<str>, ServerError),
+}
+
+impl From<ServerError> for PlanError {
+    fn from(error: ServerError) -> Self {
+        Self::Refused(error)
+    }
+}
+
+pub fn no_database() -> ServerError {
+    Code::NO_DATABASE.with("No database selected")
+}
+
+pub fn plan(text: &Text<'_>, context: Context<'_>) -> Result<Plan, PlanError> {
+    let verb = classify(text)?;
+    let mut plan = Plan {
+        reads_only: matches!(verb, Verb::Query | Verb::Describe | Verb::Set | Verb::Do),
+        verb,
+        keyspace: None,
+        route: Route::Any,
+        scan: Scan::of(text),
+        unnamed_items: Vec::new(),
+        insert_id: InsertId::Unchanged,
+        uses_tables: false,
+        reads_metadata: false,
+    };
+    let outline = match plan.verb {
+        Verb::Control(_) => return Ok(plan),
+        Verb::Query | Verb::Write | Verb::Set | Verb::Do | Verb::Call => Outline::of(text),
+        _ => {
+            plan.scan.facts.clear();
+            Ok(Outline::default())
+        }
+    };
+    let tables =
+        outline.iter().flat_map(|outline| &outline.tables).filter_map(|table| table.name.clone());
+    let named: Vec<ObjectName> = tables.chain(named_objects(text, &plan)).collect();
+    let model = keyspace_of(&named, context)?;
+    plan.keyspace = model.map(|model| model.name.clone());
+    plan.uses_tables = !named.is_empty() || outline.is_err();
+    plan.reads_metadata = plan.uses_tables
+        && named.iter().all(|object| {
+            object.database.as_deref().or(context.database).is_some_and(is_system_schema)
+        });
+    if !plan.reads_metadata
+        && plan.keyspace.is_some()
+        && plan.keyspace.as_deref() == context.database
+    {
+        plan.scan.facts.retain(|(_, fact)| *fact != SessionFact::Database);
+    }
+    if let Ok(outline) = &outline {
+        let has_fact =
+            |item: &&Span| plan.scan.facts.iter().any(|(span, _)| item.contains(&span.start));
+        plan.unnamed_items = outline
+            .items
+            .iter()
+            .filter(has_fact)
+            .filter(|item| !effects::has_alias(text, item))
+            .cloned()
+            .collect();
+    }
+    if let Some(model) = model {
+        Planner { text, context, model, named: &named, plan: &mut plan }.route(outline)?;
+    }
+    Ok(plan)
+}
+
+/// The objects named by statements that have no outline.
+fn named_objects(text: &Text<'_>, plan: &Plan) -> Vec<ObjectName> {
+    let object = |at| text.object(at).map(|(object, _)| object);
+    let database = |at| Some(ObjectName { database: Some(text.name(at)?), name: String::new() });
+    let after = |words: &[&str]| {
+        (0..text.len()).filter(|&at| text.is_any(at, words)).map(|at| at + 1).collect::<Vec<_>>()
+    };
+    match &plan.verb {
+        Verb::Call => object(1).into_iter().collect(),
+        Verb::Ddl => match Ddl::of(text) {
+            Ddl::Database(name) => vec![ObjectName {
+                database: name.filter(|name| !is_database_option(name)),
+                name: String::new(),
+            }],
+            ddl => ddl.objects().into_iter().cloned().collect(),
+        },
+        Verb::Load => after(&["TABLE"]).into_iter().take(1).filter_map(object).collect(),
+        Verb::Direct if text.is(0, "HANDLER") => object(1).into_iter().collect(),
+        Verb::Maintain | Verb::LockTables | Verb::Direct => {
+            after(&["TABLE", "TABLES", ","]).into_iter().filter_map(object).collect()
+        }
+        Verb::Describe if text.is(0, "SHOW") => {
+            let filter = (0..text.len())
+                .find(|&at| text.is_any(at, &["WHERE", "LIKE"]))
+                .unwrap_or(text.len());
+            let sources: Vec<usize> =
+                after(&["FROM", "IN"]).into_iter().filter(|&at| at < filter).collect();
+            let of_table = (1..4)
+                .any(|at| text.is_any(at, &["COLUMNS", "FIELDS", "INDEX", "INDEXES", "KEYS"]));
+            match sources.as_slice() {
+                [] if text.is(1, "CREATE") && text.is_any(2, &["DATABASE", "SCHEMA"]) => {
+                    database(text.len() - 1)
+                }
+                [] if text.is(1, "CREATE") => object(3),
+                [] if (1..4)
+                    .any(|at| text.is_any(at, &["TABLES", "TRIGGERS", "EVENTS", "TABLE"])) =>
+                {
+                    Some(ObjectName { database: None, name: String::new() })
+                }
+                [table] if of_table => object(*table),
+                [.., last] => database(*last),
+                [] => None,
+            }
+            .into_iter()
+            .collect()
+        }
+        Verb::Describe if text.is_any(0, &["DESCRIBE", "DESC", "EXPLAIN"]) => {
+            let explains = (1..text.len()).any(|at| {
+                text.is_any(at, &["SELECT", "INSERT", "REPLACE", "UPDATE", "DELETE", "TABLE"])
+            });
+            let places =
+                if explains { after(&["FROM", "JOIN", "INTO", "UPDATE"]) } else { vec![1] };
+            places.into_iter().take(1).filter_map(object).collect()
+        }
+        _ => Vec::new(),
+    }
+}
+
+fn is_database_option(word: &str) -> bool {
+    ["default", "character", "charset", "collate", "encryption", "read"]
+        .contains(&word.to_lowercase().as_str())
+}
+
+fn keyspace_of<'a>(
+    named: &[ObjectName],
+    context: Context<'a>,
+) -> Result<Option<&'a Model>, ServerError> {
+    let mut chosen: Option<&Model> = None;
+    for object in named {
+        let database = object.database.as_deref().or(context.database).ok_or_else(no_database)?;
+        // MySQL refuses a database that is no keyspace, since no backend account may use it.
+        let Some(model) = context.catalog.get(database) else { continue };
+        if let Some(other) = chosen.replace(model).filter(|other| other.name != model.name) {
+            return Err(unsupported(format_args!(
+                "one statement over keyspaces `{}` and `{}`",
+                other.name, model.name
+            )));
+        }
+    }
+    Ok(chosen.or_else(|| context.catalog.get(context.database?)))
+}
+
+struct Planner<'a> {
+    text: &'a Text<'a>,
+    context: Context<'a>,
+    model: &'a Model,
+    named: &'a [ObjectName],
+    plan: &'a mut Plan,
+}
+
+impl<'a> Planner<'a> {
+    fn stale(&self, error: ServerError) -> PlanError {
+        PlanError::Stale(self.model.name.clone(), error)
+    }
+
+    fn is_ours(&self, object: &ObjectName) -> bool {
+        object.database.as_deref().or(self.context.database) == Some(&self.model.name)
+    }
+
+    fn temporary(&self, object: &ObjectName) -> Option<&'a Temporary> {
+        let is_it =
+            |table: &&Temporary| table.keyspace == self.model.name && table.name == object.name;
+        self.context.temporary.iter().find(is_it).filter(|_| self.is_ours(object))
+    }
+
+    fn route(&mut self, outline: Result<Outline, Unreadable>) -> Result<(), PlanError> {
+        let Some(schema) = self.model.schema.as_deref() else {
+            return Err(self.stale(Code::GENERAL.with(format!(
+                "the schema of keyspace `{}` cannot be read yet; see `shardgate status`",
+                self.model.name
+            ))));
+        };
+        let programs = self.programs(schema)?;
+        let targeted = self.context.targeted && self.context.database == Some(&self.model.name);
+        if targeted || !self.model.spread {
+            return self.pass_through(schema, outline.ok());
+        }
+        let outline = match outline {
+            Ok(outline) => outline,
+            Err(Unreadable::TooDeep) => {
+                return Err(unsupported(format_args!(
+                    "more than {MAX_DEPTH} levels of nesting or 4096 tables on a sharded keyspace"
+                ))
+                .into());
+            }
+            Err(Unreadable::Syntax) => {
+                self.plan.route = Route::Unreadable;
+                return Ok(());
+            }
+        };
+        let temporary = self.named.iter().find_map(|object| self.temporary(object));
+        self.plan.route = match self.plan.verb {
+            Verb::Ddl => Route::All,
+            Verb::Describe | Verb::Maintain | Verb::Direct | Verb::Load if temporary.is_some() => {
+                Route::At(temporary.map(|table| table.at.clone()).unwrap_or_default())
+            }
+            Verb::Describe => Route::Any,
+            Verb::Maintain | Verb::LockTables => Route::All,
+            Verb::Direct => return Err(across_shards(&self.text.keyword(0)).into()),
+            Verb::Load => {
+                return Err(unsupported("LOAD DATA on a sharded keyspace; use INSERT").into());
+            }
+            _ => {
+                if let Some(reason) = self.model.needs_all_shards(&programs) {
+                    return Err(unsupported(format_args!(
+                        "a routine, view or trigger that {reason}, unless one shard is targeted with USE `keyspace:shard`"
+                    )).into());
+                }
+                self.spread(schema, &outline)?
+            }
+        };
+        Ok(())
+    }
+
+    /// Adds the effects of the stored programs that the statement runs, and returns them as one.
+    fn programs(&mut self, schema: &Schema) -> Result<Program, PlanError> {
+        let mut programs = Program::default();
+        if self.plan.verb == Verb::Ddl && crate::sql::ddl::defines_program(self.text) {
+            self.plan.scan.effects = Effects::default();
+        }
+        if matches!(self.plan.verb, Verb::Ddl | Verb::Describe | Verb::LockTables | Verb::Maintain)
+        {
+            return Ok(programs);
+        }
+        let writes = matches!(self.plan.verb, Verb::Write | Verb::Load);
+        for object in self
+            .named
+            .iter()
+            .filter(|object| self.is_ours(object) && self.temporary(object).is_none())
+        {
+            let triggers =
+                schema.table(&object.name).filter(|_| writes).map(|table| &table.triggers);
+            triggers
+                .or(schema.find(&schema.views, &object.name).map(|(_, view)| view))
+                .inspect(|found| programs.merge(found));
+            if self.plan.verb == Verb::Call
+                && self.named.last() == Some(object)
+                && !schema.routines.contains_key(&object.name.to_lowercase())
+            {
+                let message =
+                    format!("PROCEDURE {}.{} does not exist", self.model.name, object.name);
+                return Err(self.stale(Code::DOES_NOT_EXIST.with(message)));
+            }
+        }
+        programs.calls.extend(self.plan.scan.calls.iter().map(|call| call.name.to_lowercase()));
+        let programs = schema.reach(programs);
+        self.plan.uses_tables |= programs.dynamic || !programs.tables.is_empty();
+        let effects = &mut self.plan.scan.effects;
+        effects.merge(&programs.effects);
+        effects.sets_insert_id |=
+            self.plan.verb == Verb::Call && (programs.writes || programs.dynamic);
+        self.plan.reads_only &= !(programs.writes || effects.opaque || effects.changes_locks);
+        Ok(programs)
+    }
+
+    fn pass_through(&mut self, schema: &Schema, outline: Option<Outline>) -> Result<(), PlanError> {
+        let first = self.named.first().filter(|object| self.temporary(object).is_none());
+        let table = first.and_then(|object| schema.find(&schema.tables, &object.name));
+        self.plan.insert_id =
+            match (&self.plan.verb, outline.as_ref().map(|outline| &outline.change)) {
+                (_, Some(Change::Insert(insert))) => {
+                    insert::native_insert_id(self.text, insert, table.map(|(_, table)| table))
+                }
+                (Verb::Load, _) | (Verb::Write, None) => InsertId::Ask,
+                _ => InsertId::Unchanged,
+            };
+        let (Some((name, table)), Some(Change::Insert(insert))) =
+            (table, outline.as_ref().map(|outline| &outline.change))
+        else {
+            return Ok(());
+        };
+        let id = self.model.id_column(name, table);
+        let destination = match self.model.distribution(name, table) {
+            // With one shard named, the gate still makes the ids and refuses rows of other shards.
+            Ok(Distribution::Keyed(key)) if self.model.spread => Destination::Keyed(key),
+            // The VSchema asks for ids that MySQL would not make.
+            _ if id.is_some_and(|id| !id.auto_increment) => Destination::Everywhere,
+            _ => return Ok(()),
+        };
+        if !matches!(insert.source, outline::Source::Query) {
+            let plan = InsertPlan::new(self.text, insert, (name, table), destination, id);
+            self.plan.route = Route::Insert(Box::new(plan.map_err(|error| self.stale(error))?));
+            self.plan.insert_id = InsertId::Unchanged;
+        }
+        Ok(())
+    }
+
+    fn source(
+        &self,
+        schema: &'a Schema,
+        object: Option<&ObjectName>,
+    ) -> Result<Source<'a>, PlanError> {
+        let unknown = |distribution| Ok(Source { name: "", table: None, distribution });
+        let Some(object) = object else { return unknown(None) };
+        if let Some(temporary) = self.temporary(object) {
+            return unknown(Some(Distribution::Pinned(temporary.at.clone())));
+        }
+        if object.database.as_deref().is_some_and(is_system_schema) {
+            return unknown(Some(Distribution::Pinned(KeyspaceId::default())));
+        }
+        if !self.is_ours(object) || schema.find(&schema.views, &object.name).is_some() {
+            return unknown(None);
+        }
+        let Some((name, table)) = schema.find(&schema.tables, &object.name) else {
+            let message = format!("Table '{}.{}' doesn't exist", self.model.name, object.name);
+            return Err(self.stale(Code::NO_SUCH_TABLE.with(message)));
+        };
+        let distribution = self
+            .model
+            .distribution(name, table)
+            .map_err(|why| self.stale(Code::NOT_SUPPORTED.with(why)))?;
+        Ok(Source { name, table: Some(table), distribution: Some(distribution) })
+    }
+
+    fn spread(&mut self, schema: &'a Schema, outline: &Outline) -> Result<Route, PlanError> {
+        let sources = outline.tables.iter().map(|table| self.source(schema, table.name.as_ref()));
+        let sources = sources.collect::<Result<Vec<_>, _>>()?;
+        let written = written(outline, &sources);
+        for source in written.iter().map(|&index| &sources[index]) {
+            if source.distribution.is_none() && self.named.iter().all(|object| self.is_ours(object))
+            {
+                return Err(unsupported("writing through a view on a sharded keyspace").into());
+            }
+            if !matches!(outline.change, Change::Insert(_))
+                && self.model.cascades_into_key(source.name)
+            {
+                return Err(unsupported(format_args!(
+                    "changing `{}`, whose foreign keys cascade into a shard key",
+                    source.name
+                ))
+                .into());
+            }
+        }
+        if written.iter().any(|&index| sources[index].distribution == Some(Distribution::Reference))
+        {
+            return self.copies(outline, &sources, &written);
+        }
+        if let (Change::Insert(insert), [first, others @ ..]) =
+            (&outline.change, sources.as_slice())
+        {
+            match (first.table, &first.distribution) {
+                (Some(_), _)
+                    if others.iter().any(Source::is_spread)
+                        && !matches!(insert.source, outline::Source::Query) =>
+                {
+                    return Err(unsupported("a subquery over a sharded table in an INSERT").into());
+                }
+                (Some(_), _) => {
+                    return self.insert(insert, first).map(|plan| Route::Insert(Box::new(plan)));
+                }
+                (None, _) => self.plan.insert_id = InsertId::Ask,
+            }
+        }
+        if !sources.iter().any(Source::is_spread) {
+            return Ok(Route::Any);
+        }
+        Ok(Route::Keyed(self.keyed(outline, &sources)?))
+    }
+
+    fn keyed(&self, outline: &Outline, sources: &[Source<'_>]) -> Result<Keyed, ServerError> {
+        let (groups, together) = Colocation::new(self.text, outline, sources).groups();
+        let effects = &self.plan.scan.effects;
+        let limit = outline.limit.clone().and_then(|span| limit(self.text, span));
+        let reason = [
+            (!together)
+                .then_some("a join or subquery whose tables are not joined on their shard keys"),
+            outline.combines_rows,
+            (outline.limit.is_some() && self.plan.verb == Verb::Write)
+                .then_some("LIMIT in a write"),
+            (outline.limit.is_some() && limit.is_none()).then_some("this LIMIT"),
+            (!effects.assigns.is_empty()).then_some("assigning a user variable"),
+            effects.sets_insert_id.then_some("LAST_INSERT_ID with an argument"),
+        ];
+        let (mut new_keys, mut new_ids) = (Vec::new(), Vec::new());
+        let assignments = match &outline.change {
+            Change::Update(assignments) => assignments.as_slice(),
+            _ => &[],
+        };
+        for Assignment { column, value } in assignments {
+            for index in outline.candidates(0, 0..sources.len(), column) {
+                let source = &sources[index];
+                let id = source.table.and_then(|table| self.model.id_column(source.name, table));
+                let unchanged = expr::column(self.text, value.clone()).as_ref() == Some(column);
+                let constant = expr::constant(self.text, value.clone());
+                if let Some(key) = source
+                    .key()
+                    .filter(|key| !unchanged && same_column(&key.column.name, &column.name))
+                {
+                    new_keys.push((key.clone(), constant.ok_or_else(|| moves_row(&column.name))?));
+                }
+                if let Some(id) = id.filter(|id| !unchanged && same_column(&id.name, &column.name))
+                {
+                    let computed = || {
+                        unsupported(format_args!(
+                            "computing a new value for AUTO_INCREMENT column `{}`",
+                            id.name
+                        ))
+                    };
+                    new_ids.push((IdColumn::new(source.name, id)?, constant.ok_or_else(computed)?));
+                }
+            }
+        }
+        Ok(Keyed {
+            groups,
+            new_keys,
+            new_ids,
+            single_shard_only: reason.into_iter().flatten().next().map(Into::into),
+            limit,
+        })
+    }
+
+    fn insert(&self, insert: &Insert, source: &Source<'_>) -> Result<InsertPlan, PlanError> {
+        let table = source.table.ok_or_else(no_database)?;
+        let destination = match &source.distribution {
+            Some(Distribution::Keyed(key)) => Destination::Keyed(key.clone()),
+            Some(Distribution::Pinned(id)) => Destination::At(id.clone()),
+            _ => Destination::Everywhere,
+        };
+        for Assignment { column, value } in &insert.on_duplicate {
+            // The key of the row that is there, or of the new row, belongs on this shard.
+            let text = self.text;
+            let inner = if text.is_any(value.start, &["VALUES", "LAST_INSERT_ID"]) {
+                value.start + 1..value.end
+            } else {
+                value.clone()
+            };
+            let stays =
+                expr::column(text, inner).is_some_and(|from| same_column(&from.name, &column.name));
+            if !stays && source.key().is_some_and(|key| same_column(&key.column.name, &column.name))
+            {
+                return Err(moves_row(&column.name).into());
+            }
+        }
+        let id = self.model.id_column(source.name, table);
+        InsertPlan::new(self.text, insert, (source.name, table), destination, id).map_err(|error| {
+            match error {
+                error if error.is(Code::VALUE_COUNT) => self.stale(error),
+                error => error.into(),
+            }
+        })
+    }
+
+    /// A write to a reference table must do the very same on every shard.
+    fn copies(
+        &self,
+        outline: &Outline,
+        sources: &[Source<'_>],
+        written: &[usize],
+    ) -> Result<Route, PlanError> {
+        let refuse = |what: &str| {
+            Err(unsupported(format_args!(
+                "{what} in a write to a reference table, whose copies would differ"
+            ))
+            .into())
+        };
+        let effects = &self.plan.scan.effects;
+        let ordered = |at| self.text.is(at, "ORDER");
+        if sources.iter().any(Source::is_spread) {
+            return refuse("a sharded or temporary table");
+        } else if effects.random || effects.locks {
+            return refuse("RAND, UUID, SYSDATE or a named lock");
+        } else if (0..self.text.len()).any(|at| self.text.is(at, "LIMIT"))
+            && !(0..self.text.len()).any(ordered)
+        {
+            return refuse("LIMIT without ORDER BY");
+        }
+        let (Change::Insert(insert), Some(source)) =
+            (&outline.change, written.first().map(|&index| &sources[index]))
+        else {
+            return Ok(Route::Copies(None));
+        };
+        let table = source.table.ok_or_else(no_database)?;
+        if table.columns.iter().any(|column| {
+            column.random_default && insert::uses_default(self.text, insert, table, &column.name)
+        }) {
+            return refuse("a default made by RAND or UUID");
+        }
+        if self.model.id_column(source.name, table).is_none() {
+            return Ok(Route::Copies(None));
+        }
+        Ok(Route::Copies(Some(Box::new(self.insert(insert, source)?))))
+    }
+}
+
+/// The entries of the outline's tables whose rows the statement changes.
+fn written(outline: &Outline, sources: &[Source<'_>]) -> Vec<usize> {
+    let outermost = (0..sources.len()).filter(|&index| outline.tables[index].block == 0);
+    match &outline.change {
+        Change::None => Vec::new(),
+        Change::Insert(_) => vec![0],
+        Change::Delete(aliases) => outermost
+            .filter(|&index| aliases.is_empty() || aliases.contains(&outline.tables[index].alias))
+            .collect(),
+        Change::Update(assignments) => {
+            let assigned = |&index: &usize| {
+                assignments.iter().any(|Assignment { column, .. }| {
+                    outline.tables[index].name.is_some()
+                        && outline.candidates(0, index..index + 1, column).next().is_some()
+                        && sources[index]
+                            .table
+                            .is_none_or(|table| table.column(&column.name).is_some())
+                })
+            };
+            outermost.filter(assigned).collect()
+        }
+    }
+}
+
+fn limit(text: &Text<'_>, span: Span) -> Option<Limit> {
+    let number = |at| expr::constant(text, at..at + 1);
+    let (offset, count) = match span.len() {
+        1 => (None, number(span.start)?),
+        3 if text.is(span.start + 1, ",") => (Some(number(span.start)?), number(span.start + 2)?),
+        3 if text.is(span.start + 1, "OFFSET") => {
+            (Some(number(span.start + 2)?), number(span.start)?)
+        }
+        _ => return None,
+    };
+    Some(Limit { span, offset, count })
+}

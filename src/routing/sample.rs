@@ -1,0 +1,51 @@
+//! A small catalog for the planner's tests and benchmarks.
+
+use std::sync::Arc;
+
+use super::model::{Catalog, Model};
+use super::schema::{Column, ColumnType, Program, Schema, Table};
+use super::vschema::VSchema;
+use crate::sql::lexer::Dialect;
+
+/// `shop`, with `item` and `sale` sharded by `id` and `item_id` and a reference table `color`;
+/// and `plain`, which is unsharded.
+pub fn catalog() -> Catalog {
+    let table = |names: &[&str]| {
+        let kind = ColumnType::integer("bigint", false).unwrap_or_default();
+        let column =
+            |name: &&str| Column { name: (*name).into(), kind: kind.clone(), ..Column::default() };
+        Table { columns: names.iter().map(column).collect(), ..Table::default() }
+    };
+    let program = |body| Program::read(Some(body), Dialect::default());
+    let schema = Schema {
+        tables: [
+            ("item", table(&["id", "qty"])),
+            ("sale", table(&["sale_id", "item_id", "n"])),
+            ("color", table(&["code", "shade"])),
+        ]
+        .map(|(name, table)| (name.to_owned(), table))
+        .into(),
+        views: [("stock".to_owned(), program("select qty from item"))].into(),
+        routines: [
+            ("total".to_owned(), program("return (select sum(n) from sale)")),
+            ("twice".to_owned(), program("return x * 2")),
+        ]
+        .into(),
+        ..Schema::default()
+    };
+    let vschema = br#"{"sharded": true, "vindexes": {"h": {"type": "hash"}}, "tables": {
+        "item": {"column_vindexes": [{"column": "id", "name": "h"}]},
+        "sale": {"column_vindexes": [{"column": "item_id", "name": "h"}]},
+        "color": {"type": "reference"}}}"#;
+    let model = |name: &str, vschema: VSchema| {
+        let model = Model {
+            name: name.into(),
+            spread: vschema.sharded,
+            vschema,
+            schema: Some(Arc::new(schema.clone())),
+        };
+        (model.name.clone(), model)
+    };
+    [model("shop", VSchema::parse(vschema).unwrap_or_default()), model("plain", VSchema::default())]
+        .into()
+}

@@ -1,0 +1,301 @@
+//! A keyspace's VSchema, in Vitess's JSON: which column and which function place each table's rows.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::range::KeyspaceId;
+use super::vindex::Vindex;
+use crate::document;
+
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "a VSchema object")]
+pub struct VSchema {
+    pub sharded: bool,
+    pub vindexes: BTreeMap<String, VindexSpec>,
+    pub tables: BTreeMap<String, TableSpec>,
+    #[serde(alias = "requireExplicitRouting", skip_serializing_if = "is_default")]
+    require_explicit_routing: bool,
+    #[serde(alias = "foreignKeyMode", skip_serializing_if = "is_default")]
+    foreign_key_mode: String,
+    #[serde(alias = "multiTenantSpec", skip_serializing_if = "is_default")]
+    multi_tenant_spec: Value,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "a vindex object")]
+pub struct VindexSpec {
+    #[serde(rename = "type")]
+    pub kind: String,
+    #[serde(skip_serializing_if = "is_default")]
+    pub params: BTreeMap<String, String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub owner: String,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "a table object")]
+pub struct TableSpec {
+    #[serde(rename = "type", skip_serializing_if = "is_default")]
+    kind: String,
+    #[serde(alias = "columnVindexes", skip_serializing_if = "is_default")]
+    pub column_vindexes: Vec<ColumnVindex>,
+    #[serde(alias = "autoIncrement", skip_serializing_if = "is_default")]
+    pub auto_increment: Option<AutoIncrement>,
+    /// Kept for Vitess. The gate reads columns from MySQL.
+    #[serde(skip_serializing_if = "is_default")]
+    columns: Vec<Value>,
+    #[serde(alias = "columnListAuthoritative", skip_serializing_if = "is_default")]
+    column_list_authoritative: bool,
+    #[serde(skip_serializing_if = "is_default")]
+    source: String,
+    #[serde(skip_serializing_if = "is_default")]
+    pinned: String,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "an object with `column` and `name`")]
+pub struct ColumnVindex {
+    #[serde(skip_serializing_if = "is_default")]
+    column: String,
+    #[serde(skip_serializing_if = "is_default")]
+    columns: Vec<String>,
+    pub name: String,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "an object with `column` and `sequence`")]
+pub struct AutoIncrement {
+    pub column: String,
+    #[serde(skip_serializing_if = "is_default")]
+    sequence: String,
+}
+
+/// Where a table's rows lie. Rows that exist would be lost if this changed.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Layout {
+    Reference,
+    Pinned(KeyspaceId),
+    /// The column's name is in lower case.
+    Keyed {
+        column: String,
+        vindex: Vindex,
+    },
+}
+
+impl ColumnVindex {
+    pub fn columns(&self) -> Vec<&str> {
+        std::iter::once(&self.column)
+            .chain(&self.columns)
+            .map(String::as_str)
+            .filter(|name| !name.is_empty())
+            .collect()
+    }
+}
+
+impl VSchema {
+    pub fn empty(sharded: bool) -> Self {
+        Self { sharded, ..Self::default() }
+    }
+
+    pub fn parse(file: &[u8]) -> Result<Self, String> {
+        let text = document::decode(file)?;
+        let mut json = serde_json::Deserializer::from_str(&text);
+        let vschema: Self = serde_path_to_error::deserialize(&mut json).map_err(|error| {
+            let (path, cause) = (error.path().to_string(), error.inner());
+            let message = cause.to_string();
+            let message =
+                document::with_suggestion(message.split(" at line ").next().unwrap_or_default());
+            let path = if path.len() > 1 { format!(" ({path})") } else { String::new() };
+            format!("line {}{path}: {message}", cause.line())
+        })?;
+        json.end().map_err(|error| error.to_string())?;
+        vschema.check()?;
+        Ok(vschema)
+    }
+
+    fn check(&self) -> Result<(), String> {
+        if !["", "unspecified", "disallow", "unmanaged"]
+            .contains(&self.foreign_key_mode.to_lowercase().as_str())
+        {
+            return Err(
+                "foreign_key_mode: MySQL enforces foreign keys within each shard; use `unmanaged`"
+                    .into(),
+            );
+        }
+        for (name, spec) in &self.vindexes {
+            if Vindex::named(&spec.kind).is_none() {
+                let known = Vindex::NAMED.map(|(name, _)| name).join(", ");
+                return Err(format!(
+                    "vindexes.{name}.type: unknown vindex type `{}`; the types are {known}",
+                    spec.kind
+                ));
+            }
+            if let Some((key, _)) = spec
+                .params
+                .iter()
+                .find(|(key, value)| *key != "exact_spelling" || value.parse::<bool>().is_err())
+            {
+                return Err(format!(
+                    "vindexes.{name}.params.{key}: the only parameter is `exact_spelling`, \"true\" or \"false\""
+                ));
+            }
+        }
+        self.tables.iter().try_for_each(|(name, table)| {
+            self.check_table(table).map_err(|why| format!("tables.{name}{why}"))
+        })
+    }
+
+    fn check_table(&self, table: &TableSpec) -> Result<(), String> {
+        let keyed = !table.column_vindexes.is_empty();
+        match (table.kind.to_lowercase().as_str(), self.sharded) {
+            (_, false) if keyed => {
+                return Err(": a table has column_vindexes, so set \"sharded\": true".into());
+            }
+            ("sequence", true) => {
+                return Err(".type: a sequence belongs in an unsharded keyspace".into());
+            }
+            ("reference", _) if keyed => {
+                return Err(": a reference table has no column_vindexes".into());
+            }
+            ("", true) if !keyed && table.pinned.is_empty() => {
+                return Err(": give it column_vindexes, or \"type\": \"reference\"".into());
+            }
+            ("" | "reference" | "sequence", _) => {}
+            (other, _) => {
+                return Err(format!(
+                    ".type: unknown type `{other}`; use `reference`, `sequence` or none"
+                ));
+            }
+        }
+        if hex::decode(&table.pinned).is_err() {
+            return Err(".pinned: it must be a keyspace id in hex".into());
+        }
+        if table.auto_increment.as_ref().is_some_and(|auto| auto.column.is_empty()) {
+            return Err(".auto_increment: it needs a `column`".into());
+        }
+        for (index, entry) in table.column_vindexes.iter().enumerate() {
+            if !self.vindexes.contains_key(&entry.name) {
+                return Err(format!(
+                    ".column_vindexes[{index}].name: `{}` is not under `vindexes`",
+                    entry.name
+                ));
+            }
+            if entry.columns().len() != 1 {
+                return Err(format!(".column_vindexes[{index}]: name exactly one column"));
+            }
+        }
+        Ok(())
+    }
+
+    pub fn layout(&self, table: &str) -> Option<Layout> {
+        let spec = self.tables.get(table).filter(|_| self.sharded)?;
+        if spec.kind.eq_ignore_ascii_case("reference") {
+            return Some(Layout::Reference);
+        }
+        if !spec.pinned.is_empty() {
+            return Some(Layout::Pinned(KeyspaceId::new(&hex::decode(&spec.pinned).ok()?)));
+        }
+        let column = spec.column_vindexes.first()?.columns().first()?.to_lowercase();
+        Some(Layout::Keyed { column, vindex: Vindex::named(&self.primary_vindex(table)?.kind)? })
+    }
+
+    fn primary_vindex(&self, table: &str) -> Option<&VindexSpec> {
+        self.vindexes.get(&self.tables.get(table)?.column_vindexes.first()?.name)
+    }
+
+    /// Whether the application promises always to spell one key of this table the same way.
+    pub fn exact_spelling(&self, table: &str) -> bool {
+        self.primary_vindex(table)
+            .and_then(|spec| spec.params.get("exact_spelling"))
+            .is_some_and(|value| value == "true")
+    }
+
+    /// Shards `table` by `column`.
+    pub fn add_table(&mut self, table: &str, column: &str, vindex: Vindex) {
+        let spec = VindexSpec { kind: vindex.name().into(), ..VindexSpec::default() };
+        let name = self.name_for(spec.kind.clone(), spec);
+        let column_vindexes =
+            vec![ColumnVindex { column: column.into(), name, ..ColumnVindex::default() }];
+        self.tables.insert(table.into(), TableSpec { column_vindexes, ..TableSpec::default() });
+    }
+
+    /// Takes over another VSchema's entry for a table, with its vindex.
+    pub fn copy_table(&mut self, table: &str, from: &Self) {
+        let Some(mut spec) = from.tables.get(table).cloned() else { return };
+        for entry in &mut spec.column_vindexes {
+            entry.name = self.name_for(
+                entry.name.clone(),
+                from.vindexes.get(&entry.name).cloned().unwrap_or_default(),
+            );
+        }
+        self.tables.insert(table.into(), spec);
+    }
+
+    /// Adds a vindex under `name`, or under a longer name if another has that one.
+    fn name_for(&mut self, mut name: String, spec: VindexSpec) -> String {
+        while self.vindexes.get(&name).is_some_and(|taken| *taken != spec) {
+            name.push('_');
+        }
+        self.vindexes.insert(name.clone(), spec);
+        name
+    }
+
+    pub fn rename_column(&mut self, table: &str, old: &str, new: &str) {
+        let Some(spec) = self.tables.get_mut(table) else { return };
+        let keys = spec
+            .column_vindexes
+            .iter_mut()
+            .flat_map(|entry| entry.columns.iter_mut().chain([&mut entry.column]));
+        for name in keys.chain(spec.auto_increment.iter_mut().map(|auto| &mut auto.column)) {
+            if name.to_lowercase() == old.to_lowercase() {
+                *name = new.into();
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn both_spellings_of_protobuf_json_mean_the_same() {
+        let snake = r#"{"sharded":true,"vindexes":{"h":{"type":"hash"}},"tables":{"t":{"column_vindexes":[{"column":"ID","name":"h"}]}}}"#;
+        let camel = format!("\u{feff}{}\r\n", snake.replace("column_vindexes", "columnVindexes"));
+        let vschema = VSchema::parse(camel.as_bytes()).unwrap();
+        assert_eq!(serde_json::to_string(&vschema).unwrap(), snake);
+        assert_eq!(
+            vschema.layout("t"),
+            Some(Layout::Keyed { column: "id".into(), vindex: Vindex::Hash })
+        );
+    }
+
+    #[test]
+    fn mistakes_are_reported_with_their_place() {
+        for (json, expected) in [
+            (
+                "{\n\"shraded\": true}",
+                "line 2 (shraded): unknown key `shraded`; did you mean `sharded`?",
+            ),
+            (
+                r#"{"vindexes":{"v":{"type":"lookup"}}}"#,
+                "vindexes.v.type: unknown vindex type `lookup`",
+            ),
+            (r#"{"sharded":true,"tables":{"t":{}}}"#, "tables.t: give it column_vindexes"),
+            (
+                r#"{"sharded":true,"tables":{"t":{"column_vindexes":[{"column":"a","name":"x"}]}}}"#,
+                "tables.t.column_vindexes[0].name",
+            ),
+            ("{} {}", "trailing characters"),
+        ] {
+            let error = VSchema::parse(json.as_bytes()).unwrap_err();
+            assert!(error.starts_with(expected), "{error}");
+        }
+    }
+}

@@ -1,0 +1,116 @@
+//! Puts a gate together from its settings and runs it.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use metrics_exporter_prometheus::PrometheusBuilder;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tokio::net::{TcpListener, TcpSocket};
+use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::task::JoinSet;
+
+use crate::admin::Admin;
+use crate::config::Settings;
+use crate::control::Controller;
+use crate::gate::directory::Directory;
+use crate::gate::{Gate, listener};
+use crate::health::Monitor;
+use crate::topology::Topology;
+use crate::topology::file::FileStore;
+
+const LATENCY_BUCKETS: [f64; 11] =
+    [0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.01, 0.05, 0.25, 1.0, 5.0, 30.0];
+
+/// A gate that runs until this is dropped.
+pub struct Running {
+    pub directory: Arc<Directory>,
+    pub controller: Arc<Controller>,
+    tasks: JoinSet<std::io::Result<()>>,
+}
+
+pub fn listen(address: SocketAddr, key: &str) -> Result<TcpListener> {
+    let bind = || {
+        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+        socket.set_reuseaddr(true)?;
+        socket.bind(address)?;
+        socket.listen(8192)
+    };
+    bind().with_context(|| format!("cannot listen on {address} ({key})"))
+}
+
+pub async fn start(settings: Settings) -> Result<Running> {
+    // Every client takes a descriptor, and the usual soft limit is 1,024.
+    let limit = getrlimit(Resource::Nofile);
+    if let Err(error) = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit }) {
+        tracing::warn!(%error, limit = limit.current, "cannot raise the limit on open files");
+    }
+    let store = FileStore::open(&settings.topology_dir).with_context(|| {
+        format!("cannot open the topology in {}", settings.topology_dir.display())
+    })?;
+    let (clients, operators) = (
+        listen(settings.mysql_listen, "mysql.listen")?,
+        listen(settings.admin_listen, "admin.listen")?,
+    );
+    let metrics = PrometheusBuilder::new().set_buckets(&LATENCY_BUCKETS)?.install_recorder()?;
+    let topology = Topology::open(store).await?;
+    let directory = Directory::new(
+        topology.clone(),
+        Monitor::new(topology.clone(), Arc::new(settings.backend), settings.health),
+    );
+    let controller = Controller::new(directory.clone(), settings.repair);
+    for difference in controller.declare(&settings.keyspaces).await? {
+        tracing::warn!(difference, "the topology differs from the config file, and stays as it is");
+    }
+    directory.warm_up().await;
+    let gate = Gate::new(settings.gate, directory.clone());
+    let admin = Admin {
+        gate: gate.clone(),
+        directory: directory.clone(),
+        controller: controller.clone(),
+        metrics: metrics.clone(),
+        token: settings.admin_token,
+    };
+    let mut tasks = JoinSet::new();
+    tasks.spawn(endless(topology.follow()));
+    tasks.spawn(endless(directory.clone().follow()));
+    tasks.spawn(endless(controller.clone().run()));
+    tasks.spawn(async move {
+        loop {
+            tokio::time::sleep(Duration::from_secs(1)).await;
+            metrics.run_upkeep();
+        }
+    });
+    tracing::info!(mysql = %clients.local_addr()?, admin = %operators.local_addr()?, "listening");
+    tasks.spawn(listener::serve(gate, clients));
+    tasks.spawn(axum::serve(operators, admin.router()).into_future());
+    Ok(Running { directory, controller, tasks })
+}
+
+async fn endless(task: impl Future<Output = ()>) -> std::io::Result<()> {
+    task.await;
+    Ok(())
+}
+
+impl Running {
+    /// Returns only if a part of the gate has stopped, which none should.
+    pub async fn failure(&mut self) -> Result<()> {
+        self.tasks.join_next().await.transpose()?.transpose()?;
+        bail!("a part of the gate has stopped")
+    }
+}
+
+/// SIGINT and SIGTERM, caught from the moment that this is made.
+pub struct StopSignals([Signal; 2]);
+
+impl StopSignals {
+    pub fn new() -> Result<Self> {
+        Ok(Self([signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?]))
+    }
+
+    pub async fn received(&mut self) {
+        let [interrupt, terminate] = &mut self.0;
+        tokio::select! { _ = interrupt.recv() => {}, _ = terminate.recv() => {} }
+    }
+}

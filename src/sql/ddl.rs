@@ -1,0 +1,218 @@
+//! Reads DDL as far as the gate must: which objects it touches, and what it does to their keys.
+
+use super::text::{ObjectName, Span, Text};
+
+#[derive(Debug, Clone)]
+pub enum Ddl {
+    CreateTable(CreateTable),
+    AlterTable(ObjectName, Vec<Alteration>),
+    DropTables {
+        temporary: bool,
+        tables: Vec<ObjectName>,
+    },
+    RenameTables(Vec<(ObjectName, ObjectName)>),
+    /// The table, and the trigger's body.
+    CreateTrigger(ObjectName, Span),
+    CreateEvent(Option<ObjectName>),
+    /// CREATE, ALTER or DROP DATABASE.
+    Database(Option<String>),
+    /// Anything else, with the object that it names.
+    Other(Option<ObjectName>),
+}
+
+#[derive(Debug, Clone)]
+pub struct CreateTable {
+    pub table: ObjectName,
+    pub temporary: bool,
+    pub like: Option<ObjectName>,
+    /// Where the query of `CREATE TABLE … SELECT` starts.
+    pub query: Option<usize>,
+    /// The first column of the primary key, and its type's keyword.
+    pub key: Option<(String, String)>,
+}
+
+#[derive(Debug, Clone)]
+pub enum Alteration {
+    RenameTo(ObjectName),
+    /// A column gets a name and perhaps a definition.
+    Column {
+        old: String,
+        new: String,
+        definition: Option<Span>,
+    },
+    DropColumn(String),
+    AddAutoIncrement,
+    ConvertCharset,
+    ExchangePartition,
+}
+
+/// The position of the word that says what kind of object a CREATE, ALTER or DROP is about.
+fn object_kind(text: &Text<'_>) -> usize {
+    const KINDS: &[&str] = &[
+        "TABLE",
+        "TABLES",
+        "VIEW",
+        "INDEX",
+        "PROCEDURE",
+        "FUNCTION",
+        "TRIGGER",
+        "EVENT",
+        "DATABASE",
+        "SCHEMA",
+    ];
+    (1..text.len().min(24))
+        .find(|&at| text.is_any(at, KINDS) && !text.follows(at, &["="]))
+        .unwrap_or(0)
+}
+
+/// Whether the statement has a body in which `;` may stand.
+pub fn defines_program(text: &Text<'_>) -> bool {
+    text.is_any(0, &["CREATE", "ALTER"])
+        && text.is_any(object_kind(text), &["PROCEDURE", "FUNCTION", "TRIGGER", "EVENT"])
+}
+
+impl Ddl {
+    pub fn of(text: &Text<'_>) -> Self {
+        let kind =
+            if text.is(0, "TRUNCATE") { text.past(1, &["TABLE"]) - 1 } else { object_kind(text) };
+        let at = text.past(text.past(kind + 1, &["IF", "EXISTS"]), &["IF", "NOT", "EXISTS"]);
+        let temporary = text.is(1, "TEMPORARY");
+        let object = |at| text.object(at).map(|(object, _)| object);
+        let after_on =
+            || (at..text.len()).find(|&at| text.is(at, "ON")).and_then(|on| text.object(on + 1));
+        let read = || match (text.keyword(0).as_str(), text.keyword(kind).as_str()) {
+            (_, "DATABASE" | "SCHEMA") => Some(Self::Database(text.name(at))),
+            ("CREATE", "TABLE") => create_table(text, at, temporary).map(Self::CreateTable),
+            ("ALTER", "TABLE") => {
+                let (table, after) = text.object(at)?;
+                let parts = text.list(after..text.len()).into_iter();
+                Some(Self::AlterTable(
+                    table,
+                    parts.filter_map(|part| alteration(text, part)).collect(),
+                ))
+            }
+            ("DROP", "TABLE" | "TABLES") => {
+                let tables = text.list(at..text.len()).into_iter().map(|part| object(part.start));
+                Some(Self::DropTables { temporary, tables: tables.collect::<Option<_>>()? })
+            }
+            ("RENAME", "TABLE" | "TABLES") => {
+                let pair = |part: Span| {
+                    let (from, to) = text.object(part.start)?;
+                    Some((from, object(to + 1)?))
+                };
+                text.list(at..text.len())
+                    .into_iter()
+                    .map(pair)
+                    .collect::<Option<_>>()
+                    .map(Self::RenameTables)
+            }
+            ("CREATE", "TRIGGER") => {
+                after_on().map(|(table, body)| Self::CreateTrigger(table, body..text.len()))
+            }
+            ("CREATE" | "ALTER", "EVENT") => Some(Self::CreateEvent(object(at))),
+            (_, "INDEX") => Some(Self::Other(after_on().map(|(table, _)| table))),
+            _ => None,
+        };
+        read().unwrap_or_else(|| Self::Other(object(at)))
+    }
+
+    /// The objects that the statement is about.
+    pub fn objects(&self) -> Vec<&ObjectName> {
+        match self {
+            Self::CreateTable(CreateTable { table, .. })
+            | Self::AlterTable(table, _)
+            | Self::CreateTrigger(table, _) => {
+                vec![table]
+            }
+            Self::DropTables { tables, .. } => tables.iter().collect(),
+            Self::RenameTables(pairs) => pairs.iter().flat_map(|(from, to)| [from, to]).collect(),
+            Self::CreateEvent(object) | Self::Other(object) => object.iter().collect(),
+            Self::Database(_) => Vec::new(),
+        }
+    }
+
+    /// The tables that get new names, in order.
+    pub fn renames(&self) -> Vec<(&str, &str)> {
+        match self {
+            Self::RenameTables(pairs) => {
+                pairs.iter().map(|(from, to)| (&*from.name, &*to.name)).collect()
+            }
+            Self::AlterTable(table, changes) => changes
+                .iter()
+                .filter_map(|change| match change {
+                    Alteration::RenameTo(to) => Some((&*table.name, &*to.name)),
+                    _ => None,
+                })
+                .collect(),
+            _ => Vec::new(),
+        }
+    }
+}
+
+fn create_table(text: &Text<'_>, at: usize, temporary: bool) -> Option<CreateTable> {
+    let (table, at) = text.object(at)?;
+    let like = text.past(at, &["("]);
+    let like =
+        text.is(like, "LIKE").then(|| text.object(like + 1)).flatten().map(|(object, _)| object);
+    let starts_query = |at| {
+        text.is_any(text.past_any(at, &["("]), &["SELECT", "WITH", "TABLE"])
+            || text.are(at, &["VALUES", "ROW"])
+    };
+    let query = text.outermost(at..text.len()).find(|&at| starts_query(at));
+    let definitions = text
+        .inside(at)
+        .filter(|_| query != Some(at))
+        .map(|list| text.list(list))
+        .unwrap_or_default();
+    let key_name = definitions.iter().find_map(|part| {
+        const CONSTRAINTS: &[&str] = &[
+            "CONSTRAINT",
+            "PRIMARY",
+            "UNIQUE",
+            "KEY",
+            "INDEX",
+            "FOREIGN",
+            "FULLTEXT",
+            "SPATIAL",
+            "CHECK",
+        ];
+        let mut words = text.outermost(part.clone());
+        if text.is_any(part.start, CONSTRAINTS) {
+            words.find(|&at| text.is(at, "PRIMARY"))?;
+            return text.name(words.find(|&at| text.is(at, "("))? + 1);
+        }
+        // On a column, KEY alone means PRIMARY KEY.
+        words.find(|&at| text.is(at, "KEY") && !text.follows(at, &["UNIQUE"]))?;
+        text.name(part.start)
+    });
+    let key = key_name.map(|name| {
+        let is_it = |part: &&Span| {
+            text.name(part.start).is_some_and(|other| other.eq_ignore_ascii_case(&name))
+        };
+        let kind = definitions.iter().find(is_it).map(|part| text.keyword(part.start + 1));
+        (name, kind.unwrap_or_default())
+    });
+    Some(CreateTable { table, temporary, like, query, key })
+}
+
+fn alteration(text: &Text<'_>, part: Span) -> Option<Alteration> {
+    let at = text.past(part.start + 1, &["COLUMN"]);
+    let column = |old, new, definition| {
+        Some(Alteration::Column { old: text.name(old)?, new: text.name(new)?, definition })
+    };
+    match text.keyword(part.start).as_str() {
+        "MODIFY" => column(at, at, Some(at + 1..part.end)),
+        "CHANGE" => column(at, at + 1, Some(at + 2..part.end)),
+        "RENAME" if text.follows(at, &["COLUMN"]) => column(at, at + 2, None),
+        "RENAME" if !text.is_any(at, &["INDEX", "KEY"]) => {
+            text.object(text.past_any(at, &["TO", "AS"])).map(|(to, _)| Alteration::RenameTo(to))
+        }
+        "DROP" => text.name(at).map(Alteration::DropColumn),
+        "ADD" if part.clone().any(|at| text.is_any(at, &["AUTO_INCREMENT", "SERIAL"])) => {
+            Some(Alteration::AddAutoIncrement)
+        }
+        "CONVERT" => Some(Alteration::ConvertCharset),
+        "EXCHANGE" => Some(Alteration::ExchangePartition),
+        _ => None,
+    }
+}

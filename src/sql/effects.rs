@@ -1,0 +1,177 @@
+//! What a statement reads or leaves in its session, found in its tokens.
+//! MySQL's session tracking does not name these, and a pooled connection must not keep them.
+
+use std::collections::BTreeSet;
+
+use super::lexer::Kind;
+use super::text::{ObjectName, Span, Text};
+
+/// Something that only the gate knows about its client.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum SessionFact {
+    ConnectionId,
+    RowCount,
+    FoundRows,
+    User,
+    CurrentUser,
+    Database,
+    WarningCount,
+    ErrorCount,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Effects {
+    /// Every user variable that is named.
+    pub variables: BTreeSet<String>,
+    pub assigns: BTreeSet<String>,
+    pub reads_insert_id: bool,
+    pub sets_insert_id: bool,
+    /// Uses a named lock in any way.
+    pub locks: bool,
+    /// May take or release one.
+    pub changes_locks: bool,
+    pub counts_found_rows: bool,
+    pub reads_clock: bool,
+    /// Has a function whose value differs from server to server.
+    pub random: bool,
+    /// May leave state that cannot be read back, as a routine with dynamic SQL can.
+    pub opaque: bool,
+}
+
+/// The effects of a statement, and where it has what the gate must look at again.
+#[derive(Debug, Clone, Default)]
+pub struct Scan {
+    pub effects: Effects,
+    pub facts: Vec<(Span, SessionFact)>,
+    /// The first argument of each `GET_LOCK`.
+    pub lock_names: Vec<Span>,
+    /// Everything that is called like a function or a procedure.
+    pub calls: Vec<ObjectName>,
+    /// The position of each `?`.
+    pub placeholders: Vec<usize>,
+}
+
+impl Effects {
+    pub fn merge(&mut self, other: &Self) {
+        self.variables.extend(other.variables.iter().cloned());
+        self.assigns.extend(other.assigns.iter().cloned());
+        self.reads_insert_id |= other.reads_insert_id;
+        self.sets_insert_id |= other.sets_insert_id;
+        self.locks |= other.locks;
+        self.changes_locks |= other.changes_locks;
+        self.reads_clock |= other.reads_clock;
+        self.random |= other.random;
+        self.opaque |= other.opaque;
+    }
+}
+
+impl Scan {
+    pub fn of(text: &Text<'_>) -> Self {
+        let mut scan = Self::default();
+        let mut called = BTreeSet::new();
+        let mut after_into = text.is_any(0, &["CALL", "LOAD"]);
+        for at in 0..text.len() {
+            match text.kind(at) {
+                Some(Kind::Placeholder) => scan.placeholders.push(at),
+                Some(Kind::UserVariable) => scan.user_variable(text, at, after_into),
+                Some(Kind::SystemVariable) => scan.system_variable(text, at),
+                Some(Kind::Word | Kind::Name) => {
+                    after_into |=
+                        text.is(at, "INTO") && text.kind(at + 1) == Some(Kind::UserVariable);
+                    scan.word(text, at);
+                    let start = if text.follows(at, &["."]) { at.saturating_sub(2) } else { at };
+                    if (text.is(at + 1, "(") || text.follows(start, &["CALL"]))
+                        && !text.is(at + 1, ".")
+                        && called.insert(text.source(start..at + 1))
+                    {
+                        scan.calls.extend(text.object(start).map(|(object, _)| object));
+                    }
+                }
+                _ => {}
+            }
+        }
+        scan
+    }
+
+    fn user_variable(&mut self, text: &Text<'_>, at: usize, after_into: bool) {
+        let Some(name) = text.variable(at) else {
+            self.effects.opaque = true;
+            return;
+        };
+        let in_set = text.is(0, "SET") && text.is(at + 1, "=") && text.follows(at, &["SET", ","]);
+        if after_into || in_set || text.is(at + 1, ":=") {
+            self.effects.assigns.insert(name.clone());
+        }
+        self.effects.variables.insert(name);
+    }
+
+    fn system_variable(&mut self, text: &Text<'_>, at: usize) {
+        let name = text.variable(at).unwrap_or_default();
+        match name.trim_start_matches("session.").trim_start_matches("local.") {
+            "warning_count" => self.facts.push((at..at + 1, SessionFact::WarningCount)),
+            "error_count" => self.facts.push((at..at + 1, SessionFact::ErrorCount)),
+            "last_insert_id" | "identity" => self.effects.reads_insert_id = true,
+            _ => {}
+        }
+    }
+
+    fn word(&mut self, text: &Text<'_>, at: usize) {
+        let (call, bare_call) = (text.is(at + 1, "("), text.are(at + 1, &["(", ")"]));
+        // MySQL finds a built-in function by a quoted name too.
+        let name = match text.name(at) {
+            Some(name) if call && !text.follows(at, &["."]) => name.to_ascii_uppercase(),
+            _ => text.keyword(at),
+        };
+        let mut fact = |fact| self.facts.push((at..at + if bare_call { 3 } else { 1 }, fact));
+        let effects = &mut self.effects;
+        match name.as_str() {
+            "CONNECTION_ID" if bare_call => fact(SessionFact::ConnectionId),
+            "ROW_COUNT" if bare_call => fact(SessionFact::RowCount),
+            "FOUND_ROWS" if bare_call => fact(SessionFact::FoundRows),
+            "USER" | "SESSION_USER" | "SYSTEM_USER" if bare_call => fact(SessionFact::User),
+            "CURRENT_USER" => fact(SessionFact::CurrentUser),
+            "DATABASE" | "SCHEMA" if bare_call => fact(SessionFact::Database),
+            "LAST_INSERT_ID" if call => {
+                effects.reads_insert_id = true;
+                effects.sets_insert_id |= !bare_call;
+            }
+            "GET_LOCK" | "RELEASE_LOCK" | "RELEASE_ALL_LOCKS" if call => {
+                (effects.locks, effects.changes_locks) = (true, true);
+                if name == "GET_LOCK" {
+                    let end = (at + 2..text.len()).take(4).find(|&at| text.is(at, ","));
+                    self.lock_names.push(at + 2..end.unwrap_or(at + 2));
+                }
+            }
+            "IS_USED_LOCK" | "IS_FREE_LOCK" if call => effects.locks = true,
+            "SQL_CALC_FOUND_ROWS" => effects.counts_found_rows = true,
+            "CURRENT_TIMESTAMP" | "CURRENT_DATE" | "CURRENT_TIME" | "LOCALTIME"
+            | "LOCALTIMESTAMP" | "UTC_TIMESTAMP" | "UTC_DATE" | "UTC_TIME" => {
+                effects.reads_clock = true
+            }
+            "NOW" | "CURDATE" | "CURTIME" | "UNIX_TIMESTAMP" if call => effects.reads_clock = true,
+            "UUID" | "UUID_SHORT" | "RAND" | "RANDOM_BYTES" | "SYSDATE" if call => {
+                effects.random = true
+            }
+            _ => {}
+        }
+    }
+}
+
+/// Whether an entry of a select list ends in an alias.
+pub fn has_alias(text: &Text<'_>, item: &Span) -> bool {
+    const OPERATORS: &[&str] = &[
+        "AND", "OR", "XOR", "NOT", "IS", "LIKE", "REGEXP", "RLIKE", "DIV", "MOD", "COLLATE",
+        "BINARY", "ESCAPE",
+    ];
+    let Some(last) = item.end.checked_sub(1).filter(|last| *last > item.start) else {
+        return false;
+    };
+    let ends_operand = text.is(last - 1, ")")
+        || (text.kind(last - 1) != Some(Kind::Symbol) && !text.is_any(last - 1, OPERATORS));
+    let is_unit =
+        text.outermost(item.clone()).any(|at| text.is(at, "INTERVAL")) && !text.is(last - 1, "AS");
+    (text.is_name(last) || text.kind(last) == Some(Kind::String))
+        && ends_operand
+        && !is_unit
+        && !text.is(last, "END")
+}

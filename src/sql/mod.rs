@@ -1,0 +1,18 @@
+//! Reads SQL as far as routing needs. It never prints SQL from a tree: every rewrite splices the
+//! client's own bytes.
+
+pub mod charset;
+pub mod control;
+pub mod ddl;
+pub mod effects;
+pub mod expr;
+pub mod lexer;
+pub mod outline;
+pub mod quote;
+pub mod splice;
+pub mod split;
+pub mod text;
+pub mod value;
+
+/// How deep subqueries and brackets are followed. MySQL stops at 63 nested SELECTs.
+pub const MAX_DEPTH: usize = 64;

@@ -1,0 +1,341 @@
+//! The outline of a query or a write: its tables, the conditions on them, and its clauses.
+//! Expressions stay opaque runs of tokens, so no operator or function is unknown to it.
+//! It must find every table or fail; a condition that it misses only widens a route.
+
+use std::ops::Range;
+
+use super::MAX_DEPTH;
+use super::expr::{self, ColumnName};
+use super::text::{ObjectName, Span, Text};
+
+mod from;
+mod write;
+
+pub use write::{Assignment, Insert, Source};
+
+/// Why a statement has no outline.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Unreadable {
+    TooDeep,
+    Syntax,
+}
+
+type Parsed<T = ()> = Result<T, Unreadable>;
+
+/// One use of a table.
+#[derive(Debug, Clone)]
+pub struct TableUse {
+    /// The query block that it stands in. Block 0 is the outermost.
+    pub block: usize,
+    /// `None` for a derived table, a common table expression or a table function.
+    pub name: Option<ObjectName>,
+    pub alias: String,
+    /// Whether an outer join may put NULLs in its place.
+    pub optional: bool,
+}
+
+#[derive(Debug, Clone)]
+pub enum Test {
+    Expression(Span),
+    /// `USING`: the columns, and the first table of the join's right side.
+    Using(Vec<String>, usize),
+}
+
+/// A `WHERE`, `ON` or `USING`. The ranges index [`Outline::tables`].
+#[derive(Debug, Clone)]
+pub struct Condition {
+    pub block: usize,
+    pub test: Test,
+    /// The tables whose columns it can name.
+    pub sees: Range<usize>,
+    /// The tables whose rows play no part unless they pass it.
+    pub filters: Range<usize>,
+}
+
+#[derive(Debug, Clone, Default)]
+pub enum Change {
+    #[default]
+    None,
+    Insert(Insert),
+    Update(Vec<Assignment>),
+    /// The aliases that rows are deleted from; empty when there is only one table.
+    Delete(Vec<String>),
+}
+
+#[derive(Debug, Clone, Default)]
+pub struct Outline {
+    pub change: Change,
+    pub tables: Vec<TableUse>,
+    pub conditions: Vec<Condition>,
+    /// For each block, the block whose tables it can name as a correlated subquery.
+    pub outer: Vec<Option<usize>>,
+    /// The entries of every select list.
+    pub items: Vec<Span>,
+    /// A feature of the outermost block that needs the rows of all shards in one place.
+    pub combines_rows: Option<&'static str>,
+    /// What follows the outermost block's `LIMIT`.
+    pub limit: Option<Span>,
+}
+
+impl Outline {
+    pub fn of(text: &Text<'_>) -> Parsed<Self> {
+        let mut parser = Parser { text, outline: Self::default(), ctes: Vec::new(), depth: 0 };
+        parser.statement()?;
+        Ok(parser.outline)
+    }
+
+    /// The tables of `block`, among `range`, that `column` may belong to by its qualifier.
+    pub fn candidates<'a>(
+        &'a self,
+        block: usize,
+        range: Range<usize>,
+        column: &'a ColumnName,
+    ) -> impl Iterator<Item = usize> + 'a {
+        range.filter(move |&index| {
+            self.tables.get(index).is_some_and(|table| {
+                table.block == block
+                    && column.table.as_ref().is_none_or(|name| *name == table.alias)
+            })
+        })
+    }
+}
+
+const SET_OPERATORS: &[&str] = &["UNION", "INTERSECT", "EXCEPT"];
+const SELECT_OPTIONS: &[&str] = &[
+    "ALL",
+    "DISTINCT",
+    "DISTINCTROW",
+    "HIGH_PRIORITY",
+    "STRAIGHT_JOIN",
+    "SQL_SMALL_RESULT",
+    "SQL_BIG_RESULT",
+    "SQL_BUFFER_RESULT",
+    "SQL_NO_CACHE",
+    "SQL_CALC_FOUND_ROWS",
+];
+/// Bounds the work of planning, which compares tables in pairs.
+const MAX_TABLES: usize = 4096;
+
+struct Parser<'a> {
+    text: &'a Text<'a>,
+    outline: Outline,
+    ctes: Vec<String>,
+    depth: usize,
+}
+
+impl Parser<'_> {
+    fn statement(&mut self) -> Parsed {
+        let (text, block) = (self.text, self.block(None));
+        let start = self.with(0)?;
+        let rest = start + 1..text.len();
+        match text.keyword(start).as_str() {
+            "INSERT" | "REPLACE" => self.insert(rest),
+            "UPDATE" => self.update(rest),
+            "DELETE" => self.delete(rest),
+            "SET" | "DO" | "CALL" => {
+                self.combines(block, "a subquery in SET, DO or CALL");
+                self.subqueries(rest, None)
+            }
+            _ => self.query(start..text.len(), block),
+        }
+    }
+
+    fn block(&mut self, outer: Option<usize>) -> usize {
+        self.outline.outer.push(outer);
+        self.outline.outer.len() - 1
+    }
+
+    fn combines(&mut self, block: usize, feature: &'static str) {
+        if block == 0 {
+            self.outline.combines_rows.get_or_insert(feature);
+        }
+    }
+
+    fn nested<T>(&mut self, parse: impl FnOnce(&mut Self) -> Parsed<T>) -> Parsed<T> {
+        if self.depth >= MAX_DEPTH || self.outline.tables.len() > MAX_TABLES {
+            return Err(Unreadable::TooDeep);
+        }
+        self.depth += 1;
+        let parsed = parse(self);
+        self.depth -= 1;
+        parsed
+    }
+
+    fn inside(&self, at: usize) -> Parsed<Span> {
+        self.text.inside(at).ok_or(Unreadable::Syntax)
+    }
+
+    fn name(&self, at: usize) -> Parsed<String> {
+        self.text.name(at).ok_or(Unreadable::Syntax)
+    }
+
+    /// Reads a `WITH` clause if one stands at `at`, and returns the position after it.
+    fn with(&mut self, mut at: usize) -> Parsed<usize> {
+        let text = self.text;
+        if !text.is(at, "WITH") {
+            return Ok(at);
+        }
+        let recursive = text.is(at + 1, "RECURSIVE");
+        at += usize::from(recursive);
+        loop {
+            let name = self.name(at + 1)?;
+            at = if text.is(at + 2, "(") { text.step(at + 2) } else { at + 2 };
+            let body = self.inside(text.past(at, &["AS"]))?;
+            at = body.end + 1;
+            if recursive {
+                self.ctes.push(name.clone());
+            }
+            self.subquery(body, None)?;
+            self.ctes.push(name);
+            if !text.is(at, ",") {
+                return Ok(at);
+            }
+        }
+    }
+
+    fn subquery(&mut self, span: Span, outer: Option<usize>) -> Parsed {
+        let block = self.block(outer);
+        self.nested(|parser| parser.query(span, block))
+    }
+
+    fn query(&mut self, span: Span, block: usize) -> Parsed {
+        let (text, known) = (self.text, self.ctes.len());
+        let mut start = self.with(span.start)?;
+        let mut term = block;
+        for operator in text.outermost(start..span.end).filter(|&at| text.is_any(at, SET_OPERATORS))
+        {
+            self.combines(block, "UNION, INTERSECT or EXCEPT");
+            self.term(start..operator, term)?;
+            start = text.past_any(operator + 1, &["ALL", "DISTINCT"]);
+            term = self.block(self.outline.outer.get(block).copied().flatten());
+        }
+        self.term(start..span.end, term)?;
+        self.ctes.truncate(known);
+        Ok(())
+    }
+
+    fn term(&mut self, span: Span, block: usize) -> Parsed {
+        let text = self.text;
+        if let Some(inner) = text.inside(span.start) {
+            let tail = inner.end + 1..span.end;
+            if !tail.is_empty() {
+                self.combines(block, "clauses after a query in brackets");
+            }
+            self.nested(|parser| parser.query(inner, block))?;
+            return self.subqueries(tail, None);
+        }
+        let body = span.start + 1..self.next_clause(span.start + 1..span.end);
+        let first = self.outline.tables.len();
+        match text.keyword(span.start).as_str() {
+            "SELECT" => self.select_list(body.clone(), block)?,
+            "TABLE" => self.table_list(body.clone(), block)?,
+            "VALUES" => self.subqueries(body.clone(), None)?,
+            _ => return Err(Unreadable::Syntax),
+        }
+        self.clauses(body.end..span.end, block, first)
+    }
+
+    fn select_list(&mut self, span: Span, block: usize) -> Parsed {
+        let text = self.text;
+        let items = text.past_any(span.start, SELECT_OPTIONS)..span.end;
+        for at in span.start..items.start {
+            match text.keyword(at).as_str() {
+                "DISTINCT" | "DISTINCTROW" => self.combines(block, "DISTINCT"),
+                "SQL_CALC_FOUND_ROWS" => self.combines(block, "SQL_CALC_FOUND_ROWS"),
+                _ => {}
+            }
+        }
+        // An aggregate inside a subquery can belong to the query around it, so those count too.
+        if block == 0 && items.clone().any(|at| expr::is_aggregate(text, at)) {
+            self.combines(block, "an aggregate or window function");
+        }
+        self.outline.items.extend(text.list(items.clone()));
+        self.subqueries(items, Some(block))
+    }
+
+    fn next_clause(&self, span: Span) -> usize {
+        let text = self.text;
+        let starts_clause = |&at: &usize| match text.keyword(at).as_str() {
+            "WHERE" | "HAVING" | "WINDOW" | "LIMIT" | "INTO" | "LOCK" => true,
+            "FROM" => !(text.is_any(at + 1, &["FIRST", "LAST"]) && text.is(at + 2, "OVER")),
+            "GROUP" | "ORDER" => !text.follows(at, &["FOR"]),
+            "FOR" => text.is_any(at + 1, &["UPDATE", "SHARE"]),
+            _ => false,
+        };
+        text.outermost(span.clone()).find(starts_clause).unwrap_or(span.end)
+    }
+
+    /// Reads the clauses of a block whose tables start at index `first`.
+    fn clauses(&mut self, span: Span, block: usize, first: usize) -> Parsed {
+        let mut at = span.start;
+        while at < span.end {
+            let body = at + 1..self.next_clause(at + 1..span.end);
+            let keyword = self.text.keyword(at);
+            at = body.end;
+            match keyword.as_str() {
+                "FROM" => {
+                    self.table_list(body, block)?;
+                    continue;
+                }
+                "WHERE" => {
+                    let all = first..self.outline.tables.len();
+                    let test = Test::Expression(body.clone());
+                    self.outline.conditions.push(Condition {
+                        block,
+                        test,
+                        sees: all.clone(),
+                        filters: all,
+                    });
+                }
+                "GROUP" => self.combines(block, "GROUP BY"),
+                "HAVING" => self.combines(block, "HAVING"),
+                "WINDOW" => self.combines(block, "a window"),
+                "ORDER" => self.combines(block, "ORDER BY"),
+                "INTO" => self.combines(block, "SELECT INTO"),
+                "LIMIT" if block == 0 => self.outline.limit = Some(body.clone()),
+                _ => {}
+            }
+            self.subqueries(body, (keyword == "WHERE").then_some(block))?;
+        }
+        Ok(())
+    }
+
+    /// Whether a query starts at `at`, as opposed to an expression or a join.
+    fn is_query(&self, at: usize) -> bool {
+        let text = self.text;
+        let first = text.past_any(at, &["("]);
+        if first - at > MAX_DEPTH
+            || !(text.is_any(first, &["SELECT", "WITH", "TABLE"])
+                || text.are(first, &["VALUES", "ROW"]))
+        {
+            return false;
+        }
+        (at..first).all(|open| {
+            let after = text.step(open);
+            after == text.len()
+                || text.is_any(after, SET_OPERATORS)
+                || text.is_any(after, &[")", "ORDER", "LIMIT"])
+        })
+    }
+
+    /// Reads every subquery in a run of expressions.
+    fn subqueries(&mut self, span: Span, outer: Option<usize>) -> Parsed {
+        let text = self.text;
+        let mut at = span.start;
+        while at < span.end {
+            if text.is(at, "(") {
+                // Only the last brackets of a long run can open a query that is shallow enough.
+                at = at.max(text.past_any(at, &["("]).saturating_sub(MAX_DEPTH));
+                if self.is_query(at + 1) {
+                    let inner = self.inside(at)?;
+                    at = inner.end;
+                    self.subquery(inner, outer)?;
+                }
+            } else if text.is_any(at, &["SELECT", "TABLE"]) {
+                return Err(Unreadable::Syntax);
+            }
+            at += 1;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,111 @@
+//! Tables and joins.
+
+use super::{Condition, MAX_TABLES, Parsed, Parser, TableUse, Test, Unreadable};
+use crate::sql::lexer::Kind;
+use crate::sql::text::{ObjectName, Span};
+
+const JOIN_PREFIXES: &[&str] = &["NATURAL", "INNER", "CROSS", "LEFT", "RIGHT", "OUTER"];
+const INDEX_HINTS: &[&str] = &["USE", "IGNORE", "FORCE"];
+
+impl Parser<'_> {
+    pub(super) fn table_list(&mut self, span: Span, block: usize) -> Parsed {
+        if span.len() == 1 && self.text.is(span.start, "DUAL") {
+            return Ok(());
+        }
+        self.text.list(span).into_iter().try_for_each(|part| self.joins(part, block))
+    }
+
+    pub(super) fn add_table(
+        &mut self,
+        block: usize,
+        name: Option<ObjectName>,
+        alias: String,
+    ) -> Parsed {
+        if self.outline.tables.len() >= MAX_TABLES {
+            return Err(Unreadable::TooDeep);
+        }
+        self.outline.tables.push(TableUse { block, name, alias, optional: false });
+        Ok(())
+    }
+
+    /// The position after the join operator that stands at `at`.
+    fn past_join(&self, at: usize) -> Option<usize> {
+        let last = (at..at + 4).find(|&at| !self.text.is_any(at, JOIN_PREFIXES))?;
+        self.text.is_any(last, &["JOIN", "STRAIGHT_JOIN"]).then_some(last + 1)
+    }
+
+    fn joins(&mut self, span: Span, block: usize) -> Parsed {
+        let (text, first) = (self.text, self.outline.tables.len());
+        let mut at = self.factor(span.clone(), block)?;
+        while at < span.end {
+            let right = self.past_join(at).ok_or(Unreadable::Syntax)?;
+            let says = |word| (at..right).any(|at| text.is(at, word));
+            let (keeps_left, keeps_right) = (says("LEFT"), says("RIGHT"));
+            let middle = self.outline.tables.len();
+            at = self.factor(right..span.end, block)?;
+            let sees = first..self.outline.tables.len();
+            let filters = match (keeps_left, keeps_right) {
+                (true, _) => middle..sees.end,
+                (_, true) => first..middle,
+                _ => sees.clone(),
+            };
+            for table in self.outline.tables.get_mut(filters.clone()).unwrap_or_default() {
+                table.optional |= keeps_left || keeps_right;
+            }
+            let test = if at < span.end && text.is(at, "ON") {
+                let ends =
+                    |&at: &usize| text.is_any(at, &["ON", "USING"]) || self.past_join(at).is_some();
+                let body = at + 1..text.outermost(at + 1..span.end).find(ends).unwrap_or(span.end);
+                at = body.end;
+                self.subqueries(body.clone(), None)?;
+                Test::Expression(body)
+            } else if at < span.end && text.is(at, "USING") {
+                let columns = self.inside(at + 1)?;
+                at = columns.end + 1;
+                Test::Using(columns.filter_map(|at| text.name(at)).collect(), middle)
+            } else {
+                continue;
+            };
+            self.outline.conditions.push(Condition { block, test, sees, filters });
+        }
+        Ok(())
+    }
+
+    /// Reads one operand of a join, and returns the position after it.
+    fn factor(&mut self, span: Span, block: usize) -> Parsed<usize> {
+        let text = self.text;
+        let mut at = text.past(span.start, &["LATERAL"]);
+        let mut name = None;
+        if let Some(inner) = text.inside(at) {
+            at = inner.end + 1;
+            if !self.is_query(inner.start) {
+                self.nested(|parser| parser.table_list(inner, block))?;
+                return Ok(at);
+            }
+            self.subquery(inner, None)?;
+        } else if text.are(at, &["JSON_TABLE", "("]) {
+            let arguments = self.inside(at + 1)?;
+            at = arguments.end + 1;
+            self.subqueries(arguments, None)?;
+        } else {
+            let (object, after) = text.object(at).ok_or(Unreadable::Syntax)?;
+            at = if text.is(after, "PARTITION") { text.step(after + 1) } else { after };
+            name = Some(object);
+        }
+        let mut alias = name.as_ref().map(|object| object.name.clone()).unwrap_or_default();
+        at = text.past(at, &["AS"]);
+        let reserved = text.is_any(at, &["ON", "USING"]) || text.is_any(at, INDEX_HINTS);
+        if at < span.end && text.is_name(at) && !reserved && self.past_join(at).is_none() {
+            alias = self.name(at)?;
+            at = if name.is_none() && text.is(at + 1, "(") { text.step(at + 1) } else { at + 1 };
+        }
+        while at < span.end && text.is_any(at, INDEX_HINTS) {
+            let list = (at..span.end).find(|&at| text.kind(at) == Some(Kind::Symbol));
+            at = text.step(list.ok_or(Unreadable::Syntax)?);
+        }
+        let name =
+            name.filter(|object| object.database.is_some() || !self.ctes.contains(&object.name));
+        self.add_table(block, name, alias)?;
+        Ok(at)
+    }
+}

@@ -1,0 +1,108 @@
+//! Turns names and values into SQL that means the same under every `sql_mode`, and back.
+
+use std::borrow::Cow;
+
+use super::charset::Charset;
+
+pub fn name(name: &str) -> String {
+    format!("`{}`", name.replace('`', "``"))
+}
+
+/// Quotes a name that is in a client's character set.
+pub fn name_bytes(name: &[u8], charset: Charset) -> Vec<u8> {
+    let mut quoted = vec![b'`'];
+    let mut rest = name;
+    while let Some(at) = charset.find(rest, b'`', b'`') {
+        let (head, tail) = rest.split_at(at + 1);
+        quoted.extend_from_slice(head);
+        quoted.push(b'`');
+        rest = tail;
+    }
+    quoted.extend_from_slice(rest);
+    quoted.push(b'`');
+    quoted
+}
+
+/// A string in the given character set.
+pub fn bytes(charset: &str, bytes: &[u8]) -> String {
+    format!("_{charset} X'{}'", hex::encode(bytes))
+}
+
+/// A string for the places that take no hex literal, on a connection with backslash escapes.
+pub fn text(text: &str) -> String {
+    format!("'{}'", text.replace('\\', "\\\\").replace('\'', "''"))
+}
+
+/// The content of a quoted string or name.
+pub fn unquote(token: &[u8], charset: Charset, backslash_escapes: bool) -> Cow<'_, [u8]> {
+    let [quote, body @ .., _] = token else { return Cow::Borrowed(token) };
+    let escape = if backslash_escapes { b'\\' } else { *quote };
+    let mut rest = body;
+    let mut content = Vec::new();
+    while let Some(at) = charset.find(rest, *quote, escape) {
+        let (head, [mark, escaped, tail @ ..]) = rest.split_at(at) else { break };
+        content.extend_from_slice(head);
+        match (mark, escaped) {
+            (b'\\', b'0') => content.push(0),
+            (b'\\', b'b') => content.push(0x08),
+            (b'\\', b'n') => content.push(b'\n'),
+            (b'\\', b'r') => content.push(b'\r'),
+            (b'\\', b't') => content.push(b'\t'),
+            (b'\\', b'Z') => content.push(0x1a),
+            (b'\\', b'%' | b'_') => content.extend([b'\\', *escaped]),
+            _ => content.push(*escaped),
+        }
+        rest = tail;
+    }
+    if content.is_empty() {
+        return Cow::Borrowed(rest);
+    }
+    content.extend_from_slice(rest);
+    Cow::Owned(content)
+}
+
+/// SQL's `LIKE`, without regard to ASCII case.
+pub fn like(pattern: &[u8], text: &[u8]) -> bool {
+    let (mut p, mut t) = (0, 0);
+    let mut retry = None;
+    while let Some(byte) = text.get(t) {
+        let width = match pattern.get(p..).unwrap_or_default() {
+            [b'%', ..] => {
+                p += 1;
+                retry = Some((p, t));
+                continue;
+            }
+            [b'_', ..] => Some(1),
+            [b'\\', wanted, ..] => wanted.eq_ignore_ascii_case(byte).then_some(2),
+            [wanted, ..] => wanted.eq_ignore_ascii_case(byte).then_some(1),
+            [] => None,
+        };
+        match (width, retry) {
+            (Some(width), _) => (p, t) = (p + width, t + 1),
+            (None, Some((after_percent, from))) => {
+                (p, t) = (after_percent, from + 1);
+                retry = Some((p, t));
+            }
+            (None, None) => return false,
+        }
+    }
+    pattern.iter().skip(p).all(|byte| *byte == b'%')
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn escapes_follow_the_sql_mode() {
+        assert_eq!(*unquote(br"'a''b\n\%\x'", Charset::Utf8, true), *b"a'b\n\\%x");
+        assert_eq!(*unquote(br"'a''b\n'", Charset::Utf8, false), *br"a'b\n");
+    }
+
+    #[test]
+    fn like_backtracks_and_honours_escapes() {
+        assert!(like(br"my\_ks/%0", b"MY_KS/80-c0"));
+        assert!(!like(br"my\_ks/%", b"myxks/-80"));
+        assert!(!like(b"a_", b"a"));
+    }
+}

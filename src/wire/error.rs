@@ -1,0 +1,118 @@
+//! ERR packets, and the MySQL error codes that the gate raises or acts on.
+
+use std::fmt;
+
+use bytes::BufMut;
+
+use super::codec::{Malformed, Outbox, Reader};
+
+/// A MySQL error number with its SQLSTATE.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Code(pub u16, pub [u8; 5]);
+
+impl Code {
+    pub const TOO_MANY_CONNECTIONS: Self = Self(1040, *b"08004");
+    pub const BAD_HANDSHAKE: Self = Self(1043, *b"08S01");
+    pub const DATABASE_DENIED: Self = Self(1044, *b"42000");
+    pub const ACCESS_DENIED: Self = Self(1045, *b"28000");
+    pub const NO_DATABASE: Self = Self(1046, *b"3D000");
+    pub const UNKNOWN_COMMAND: Self = Self(1047, *b"08S01");
+    pub const UNKNOWN_DATABASE: Self = Self(1049, *b"42000");
+    pub const SYNTAX: Self = Self(1064, *b"42000");
+    pub const EMPTY_QUERY: Self = Self(1065, *b"42000");
+    pub const NO_SUCH_THREAD: Self = Self(1094, *b"HY000");
+    pub const KILL_DENIED: Self = Self(1095, *b"HY000");
+    pub const GENERAL: Self = Self(1105, *b"HY000");
+    pub const VALUE_COUNT: Self = Self(1136, *b"21S01");
+    pub const COMMAND_DENIED: Self = Self(1142, *b"42000");
+    pub const NO_SUCH_TABLE: Self = Self(1146, *b"42S02");
+    pub const PACKET_TOO_LARGE: Self = Self(1153, *b"08S01");
+    pub const READ_TIMEOUT: Self = Self(1159, *b"08S01");
+    pub const NEEDS_PRIMARY_KEY: Self = Self(1173, *b"42000");
+    pub const DURING_COMMIT: Self = Self(1180, *b"HY000");
+    pub const WRONG_ARGUMENTS: Self = Self(1210, *b"HY000");
+    pub const LIMIT_REACHED: Self = Self(1226, *b"42000");
+    pub const PRIVILEGE_NEEDED: Self = Self(1227, *b"42000");
+    pub const NOT_SUPPORTED: Self = Self(1235, *b"42000");
+    pub const UNKNOWN_STATEMENT: Self = Self(1243, *b"HY000");
+    pub const READ_ONLY: Self = Self(1290, *b"HY000");
+    pub const NOT_PREPARABLE: Self = Self(1295, *b"HY000");
+    pub const DOES_NOT_EXIST: Self = Self(1305, *b"42000");
+    pub const INTERRUPTED: Self = Self(1317, *b"70100");
+    pub const NO_OPEN_CURSOR: Self = Self(1421, *b"HY000");
+    pub const TOO_MANY_STATEMENTS: Self = Self(1461, *b"42000");
+    pub const NO_MORE_IDS: Self = Self(1467, *b"HY000");
+    pub const IN_TRANSACTION: Self = Self(1568, *b"25001");
+    pub const MALFORMED_PACKET: Self = Self(1835, *b"HY000");
+    pub const TLS_REQUIRED: Self = Self(3159, *b"HY000");
+    pub const LOCAL_FILES_OFF: Self = Self(3948, *b"42000");
+
+    pub fn with(self, message: impl Into<Vec<u8>>) -> ServerError {
+        ServerError { code: self, message: message.into() }
+    }
+}
+
+/// What an ERR packet holds. The message is in the character set of the connection's results.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct ServerError {
+    pub code: Code,
+    pub message: Vec<u8>,
+}
+
+impl ServerError {
+    pub fn parse(payload: &[u8]) -> Result<Self, Malformed> {
+        let mut reader = Reader(payload);
+        reader.u8()?;
+        let number = reader.u16()?;
+        Ok(match reader.0.split_first_chunk::<6>() {
+            Some(([b'#', state @ ..], message)) => Code(number, *state).with(message),
+            _ => Code(number, *b"HY000").with(reader.0),
+        })
+    }
+
+    pub fn write(&self, out: &mut Outbox) {
+        out.packet(|out| {
+            out.put_u8(0xff);
+            out.put_u16_le(self.code.0);
+            out.put_u8(b'#');
+            out.put_slice(&self.code.1);
+            out.put_slice(&self.message);
+        });
+    }
+
+    pub fn is(&self, code: Code) -> bool {
+        self.code.0 == code.0
+    }
+
+    /// Whether the server hangs up after this error: it is shutting down (1053), the connection
+    /// was killed (1152, 1184, 3169), the packet was too large (1153), the network failed (1154 to
+    /// 1161), the server went offline (3032) or the connection idled out (4031).
+    pub fn ends_connection(&self) -> bool {
+        matches!(self.code.0, 1053 | 1152..=1161 | 1184 | 3032 | 3169 | 4031)
+    }
+
+    /// Adds the gate's own words after the server's.
+    pub fn noting(mut self, note: impl fmt::Display) -> Self {
+        self.message.extend_from_slice(format!(" ({note})").as_bytes());
+        self
+    }
+}
+
+impl fmt::Display for ServerError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "error {}: {}", self.code.0, String::from_utf8_lossy(&self.message))
+    }
+}
+
+impl std::error::Error for ServerError {}
+
+impl From<Malformed> for ServerError {
+    fn from(_: Malformed) -> Self {
+        Code::MALFORMED_PACKET.with("Malformed communication packet.")
+    }
+}
+
+/// Error 1235, for what the gate will not run rather than run wrongly.
+pub fn unsupported(reason: impl fmt::Display) -> ServerError {
+    Code::NOT_SUPPORTED.with(format!("shardgate does not support {reason}"))
+}
