@@ -1,0 +1,47 @@
+//! The cluster under test, and ways into it.
+
+use mysql_async::{Conn, OptsBuilder};
+
+use crate::demo::Demo;
+
+pub const ROWS: usize = 10_000;
+
+pub struct Tablet {
+    pub alias: String,
+    pub port: u16,
+}
+
+/// Two shards without replicas, behind a gate that runs as `shardgate serve`.
+pub fn start() -> Demo {
+    let mut demo = Demo::start(&["--shards", "2", "--replicas", "0", "--empty"]);
+    restart_gate(&mut demo);
+    demo
+}
+
+pub fn restart_gate(demo: &mut Demo) {
+    demo.restart_gate(|config| config);
+    for tablet in tablets(demo) {
+        demo.wait_for_tablet(&tablet.alias, |entry| entry["healthy"] == true);
+    }
+}
+
+pub fn tablets(demo: &Demo) -> Vec<Tablet> {
+    let tablet = |entry: &serde_json::Value| Tablet {
+        alias: entry["alias"].as_str().unwrap().into(),
+        port: entry["address"].as_str().unwrap().rsplit_once(':').unwrap().1.parse().unwrap(),
+    };
+    demo.status()["tablets"].as_array().unwrap().iter().map(tablet).collect()
+}
+
+/// A client of the gate.
+pub async fn client(port: u16) -> mysql_async::Result<Conn> {
+    let server = OptsBuilder::default().ip_or_hostname("127.0.0.1").tcp_port(port);
+    let account = server.user(Some("app")).pass(Some("app")).db_name(Some("commerce"));
+    Conn::new(account.prefer_socket(false)).await
+}
+
+/// The administrator of one mysqld.
+pub async fn root(demo: &Demo, tablet: &Tablet) -> Conn {
+    let socket = demo.socket(&tablet.alias);
+    Conn::new(OptsBuilder::default().socket(socket.to_str()).user(Some("root"))).await.unwrap()
+}

@@ -1,0 +1,58 @@
+//! Other programs, and what Linux says about them.
+
+use std::collections::HashMap;
+use std::fs;
+use std::process::{Child, Command};
+use std::time::Duration;
+
+/// A process that ends with this value.
+pub struct Running(pub Child);
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        self.0.kill().ok();
+        self.0.wait().ok();
+    }
+}
+
+/// The tool's name and version. It must be installed.
+pub fn require(tool: &str, version_flag: &str) -> String {
+    let output = Command::new(tool).arg(version_flag).output().unwrap_or_else(|error| {
+        panic!("cannot run {tool} ({error}): `apt install {tool}`, and put it on the PATH")
+    });
+    let text = String::from_utf8_lossy(&output.stdout);
+    let version = text.split_whitespace().find(|word| word.starts_with(char::is_numeric));
+    format!("{tool} {}", version.unwrap_or("of an unknown version"))
+}
+
+/// The nanoseconds that each thread of a process has run for, in user and in kernel mode.
+/// They are kept by thread because a thread that ends takes its count with it.
+pub struct CpuTime(HashMap<u32, u64>);
+
+impl CpuTime {
+    pub fn read(pid: u32) -> Self {
+        let threads = fs::read_dir(format!("/proc/{pid}/task")).unwrap().flatten();
+        let time = |thread: fs::DirEntry| {
+            let line = fs::read_to_string(thread.path().join("schedstat")).ok()?;
+            Some((
+                thread.file_name().to_str()?.parse().ok()?,
+                line.split(' ').next()?.parse().ok()?,
+            ))
+        };
+        let times: HashMap<_, _> = threads.filter_map(time).collect();
+        assert!(!times.is_empty(), "this kernel has no /proc/PID/task/*/schedstat");
+        Self(times)
+    }
+
+    pub fn since(&self, earlier: &Self) -> Duration {
+        let spent = |(thread, now): (_, &u64)| now - earlier.0.get(thread).unwrap_or(&0);
+        Duration::from_nanos(self.0.iter().map(spent).sum())
+    }
+}
+
+/// A field of `/proc/PID/status`, such as `VmRSS` or `VmHWM`, in MiB.
+pub fn memory_mib(pid: u32, field: &str) -> f64 {
+    let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
+    let line = status.lines().find(|line| line.starts_with(field)).unwrap();
+    line.split_whitespace().nth(1).unwrap().parse::<f64>().unwrap() / 1024.0
+}
