@@ -1,0 +1,114 @@
+//! Clusters for tests, and a plain MySQL to compare the gate with.
+
+use std::io::{Read, Write};
+
+use crate::client::{APP, Client, Login, Reply};
+use crate::demo::{Demo, wait_for};
+
+/// The primaries of `-80` and `80-`. Under `hash`, keys 1, 2, 3 and 5 lie left; 4 and 6 lie right.
+pub const LEFT: &str = "zone1-0000000100";
+pub const RIGHT: &str = "zone1-0000000200";
+
+impl Demo {
+    pub fn shards(count: u8) -> Self {
+        Self::start(&["--shards", &count.to_string(), "--replicas", "0", "--empty"])
+    }
+
+    /// Two shards with table `t (id, v)`, and rows 1 to 6 in it.
+    pub fn with_table() -> Self {
+        let demo = Self::shards(2);
+        demo.app().ok("create table t (id bigint unsigned primary key, v int)");
+        demo.app().ok("insert into t values (1,0),(2,0),(3,0),(4,0),(5,0),(6,0)");
+        demo
+    }
+
+    pub fn app(&self) -> Client {
+        self.target("commerce")
+    }
+
+    pub fn target(&self, database: &str) -> Client {
+        Client::connect(self.port, Login { database, ..APP }).unwrap()
+    }
+
+    /// Straight to a tablet, past the gate.
+    pub fn root(&self, alias: &str) -> Client {
+        Client::root(&self.socket(alias), APP)
+    }
+
+    /// Restarts the gate with more keys in its `[backend]` table and more tables after the rest.
+    pub fn configure(&mut self, backend: &str, tables: &str) {
+        self.restart_gate(|config| format!("{}\n{tables}\n", config.replace("[backend]", &format!("[backend]\n{backend}"))));
+    }
+
+    /// Returns the path of a new file.
+    pub fn file(&self, name: &str, content: &str) -> String {
+        std::fs::write(self.dir.join(name), content).unwrap();
+        self.dir.join(name).display().to_string()
+    }
+
+    /// Waits until so many of the gate's statements that contain `text` run on a tablet.
+    pub fn wait_for_running(&self, alias: &str, text: &str, count: usize) {
+        let sql = format!("select count(*) from performance_schema.processlist where user like 'sg%' and info like '%{text}%'");
+        let mut root = self.root(alias);
+        wait_for(text, || (root.ok(&sql) == count.to_string()).then_some(()));
+    }
+
+    /// Ends the gate's pooled connections to a tablet.
+    pub fn cut_connections(&self, alias: &str) {
+        let (mut root, ids) = (self.root(alias), "select id from performance_schema.processlist where user like 'sg%'");
+        for id in root.ok(ids).split_whitespace() {
+            root.query(format!("kill {id}"));
+        }
+        wait_for("the connections to end", || root.ok(ids).is_empty().then_some(()));
+    }
+
+    pub fn http(&self, request: &str, body: &str) -> String {
+        let (mut socket, mut answer) = (std::net::TcpStream::connect(("127.0.0.1", self.admin_port)).unwrap(), String::new());
+        let request = format!("{request} HTTP/1.0\r\nContent-Length: {}\r\n\r\n{body}", body.len());
+        socket.write_all(request.as_bytes()).and_then(|()| socket.read_to_string(&mut answer)).unwrap();
+        answer
+    }
+}
+
+/// One connection to the gate and one to a plain MySQL, which must answer alike.
+pub struct Twins {
+    pub gate: Client,
+    pub plain: Client,
+}
+
+/// Leaves out what may differ: the order of rows, and the text of errors.
+fn comparable(mut reply: Reply) -> Reply {
+    reply.rows.sort();
+    if reply.error.is_some() {
+        return Reply { error: reply.error, ..Reply::default() };
+    }
+    reply
+}
+
+impl Twins {
+    pub fn new(sharded: &Demo, plain: &Demo, login: Login<'_>) -> Self {
+        Self { gate: Client::connect(sharded.port, login).unwrap(), plain: Client::root(&plain.socket(LEFT), login) }
+    }
+
+    /// Does the same on both connections, and returns what both answered.
+    #[track_caller]
+    pub fn both(&mut self, what: &str, mut act: impl FnMut(&mut Client) -> Vec<Reply>) -> Vec<Reply> {
+        let (gate, plain) = (act(&mut self.gate), act(&mut self.plain));
+        let [left, right] = [&gate, &plain].map(|replies| replies.iter().cloned().map(comparable).collect::<Vec<_>>());
+        assert!(left == right, "{what:.300}\n gate: {:.900}\nplain: {:.900}", format!("{gate:?}"), format!("{plain:?}"));
+        left
+    }
+
+    #[track_caller]
+    pub fn query(&mut self, sql: impl AsRef<[u8]>) -> Vec<Reply> {
+        self.both(&String::from_utf8_lossy(sql.as_ref()), |client| {
+            client.send(0x03, sql.as_ref());
+            client.replies()
+        })
+    }
+
+    #[track_caller]
+    pub fn prepared(&mut self, sql: &str, params: &[u8]) -> Vec<Reply> {
+        self.both(sql, |client| client.prepare(sql).map_or_else(|error| vec![error], |id| client.execute(id, 0, params)))
+    }
+}

@@ -1,0 +1,73 @@
+//! DDL and AUTO_INCREMENT on a sharded keyspace.
+
+use crate::demo::{Demo, wait_for};
+use crate::harness::{LEFT, RIGHT};
+
+#[test]
+fn ddl_keeps_the_vschema_true_and_says_what_it_cannot_promise() {
+    let demo = Demo::with_table();
+    let mut app = demo.app();
+    assert!(app.fails(1173, "create table keyless (a int)").contains("vschema apply"));
+    app.fails(1064, "create table broken (a int,)");
+    assert_eq!(app.query("create table u (a int, b int, t_id bigint unsigned, primary key (b, a), unique (a), foreign key (t_id) references t (id))").warnings, 2);
+    let warnings = app.ok("show warnings");
+    assert!(warnings.contains("unique key `a`") && warnings.contains("foreign key"), "{warnings}");
+    app.ok("rename table u to w");
+    app.ok("alter table w rename column b to c");
+    assert_eq!(app.ok("show vschema vindexes on w"), "c,hash,hash,,");
+    app.ok("drop table w");
+    assert_eq!(app.ok("show vschema tables"), "t");
+    for harmful in ["alter table t modify id varchar(20)", "alter table t drop id", "create trigger g before insert on t for each row set new.id = 1", "update t set id = 4 where id = 1"] {
+        app.fails(1235, harmful);
+    }
+
+    demo.root(RIGHT).ok("alter table t add extra int");
+    assert!(app.fails(1105, "select * from t").contains("columns differ"));
+    assert!(app.fails(1060, "alter table t add extra int").contains("applied on commerce/-80 but failed on commerce/80-"));
+
+    for tablet in [LEFT, RIGHT] {
+        demo.root(tablet).ok("alter table t modify id bigint unsigned after v");
+        demo.root(tablet).ok("create table behind (id int primary key)");
+    }
+    assert!(app.fails(1235, "select * from behind").contains("no VSchema entry"));
+    app.ok("insert into t values (1, 7, 0)");
+    assert_eq!(app.ok("select v from t where id = 7"), "1");
+    demo.root(LEFT).ok("insert into behind values (4)");
+    let file = demo.file("v.json", r#"{"sharded":true,"vindexes":{"h":{"type":"hash"}},"tables":{"behind":{"column_vindexes":[{"column":"id","name":"h"}]}}}"#);
+    assert!(demo.refused(&["vschema", "apply", "commerce", &file]).contains("does not match the placement"));
+    demo.root(LEFT).ok("update behind set id = 1");
+    assert!(demo.run(&["vschema", "apply", "commerce", &file]).contains("kept the entry"));
+    assert_eq!(wait_for("the entry", || Some(app.ok("select * from behind where id = 1"))), "1");
+}
+
+#[test]
+fn ids_never_repeat_and_stay_above_what_exists() {
+    let mut demo = Demo::shards(2);
+    demo.app().ok("create table n (k int, id bigint auto_increment, primary key (k, id), key (id)) auto_increment = 50");
+    assert_eq!(demo.app().query("insert into n (k) values (1), (4)").insert_id, 50);
+    let mut ids: Vec<u64> = std::thread::scope(|scope| {
+        let writers = [1, 4, 2, 6].map(|key| {
+            let (mut app, sql) = (demo.app(), format!("insert into n (k) values {}", vec![format!("({key})"); 70].join(",")));
+            scope.spawn(move || (0..10).flat_map(|_| (app.query(&sql).insert_id..).take(70)).collect::<Vec<_>>())
+        });
+        writers.into_iter().flat_map(|writer| writer.join().unwrap()).collect()
+    });
+    ids.sort();
+    assert_eq!(ids, (52..52 + 2800).collect::<Vec<_>>());
+    demo.app().ok("insert into n values (1, 100000)");
+    let highest = demo.app().query("insert into n (k) values (4)").insert_id;
+    assert_eq!(highest, 100_001);
+
+    // With the rows gone and the tables' own counters reset, only the stored counter remembers.
+    demo.app().ok("truncate n");
+    demo.restart_gate(|config| config);
+    assert!(demo.app().query("insert into n (k) values (1)").insert_id > highest);
+    demo.root(RIGHT).ok("insert into n values (4, 900000)");
+    demo.restart_gate(|config| config);
+    assert_eq!(demo.app().query("insert into n (k) values (1)").insert_id, 900_001);
+
+    let mut app = demo.app();
+    app.ok("create table tiny (id tinyint auto_increment primary key)");
+    app.ok("insert into tiny values (126), (null)");
+    app.fails(1467, "insert into tiny values (null)");
+}

@@ -1,0 +1,79 @@
+//! Transactions over several shards, and what happens when a shard fails under one.
+
+use crate::demo::Demo;
+use crate::harness::{LEFT, RIGHT};
+
+#[test]
+fn a_failed_later_commit_names_the_shards_that_committed() {
+    let demo = Demo::with_table();
+    let mut app = demo.app();
+    app.ok("begin");
+    app.ok("update t set v = 1 where id in (1, 4)");
+    let mut blocker = demo.root(RIGHT);
+    blocker.ok("flush tables with read lock");
+    app.send(0x03, b"commit");
+    demo.wait_for_running(RIGHT, "COMMIT", 1);
+    demo.cut_connections(RIGHT);
+    let reply = app.reply();
+    assert_eq!(reply.error, Some(1180));
+    assert!(reply.message.contains("Committed on: commerce/-80. Failed on commerce/80-"), "{}", reply.message);
+    blocker.ok("unlock tables");
+    assert_eq!(app.ok("select id from t where v = 1"), "1");
+}
+
+#[test]
+fn a_lost_connection_never_lets_half_a_transaction_or_a_second_write_through() {
+    let demo = Demo::with_table();
+    let mut app = demo.app();
+    demo.cut_connections(LEFT);
+    assert_eq!(app.query("update t set v = 0 where id = 1").error, None, "a closed idle connection is noticed before use");
+
+    app.ok("begin");
+    app.ok("update t set v = 1 where id in (1, 4)");
+    demo.cut_connections(RIGHT);
+    assert!(app.fails(1105, "update t set v = 1 where id = 2").contains("ROLLBACK"));
+    app.fails(1180, "commit");
+    assert_eq!(app.ok("select id from t where v = 1"), "");
+
+    app.send(0x03, b"update t set v = sleep(600) + 2 where id = 1");
+    demo.wait_for_running(LEFT, "sleep(600)", 1);
+    demo.cut_connections(LEFT);
+    let reply = app.reply();
+    assert!(reply.message.contains("outcome unknown"), "{reply:?}");
+    assert_eq!(app.ok("select v from t where id = 1"), "0");
+
+    app.ok("do get_lock('mine', 0)");
+    demo.cut_connections(LEFT);
+    assert!(app.fails(1105, "select v from t where id = 4").contains("locks are lost"));
+    assert_eq!(app.read(), None);
+}
+
+#[test]
+fn a_deadlock_on_one_shard_rolls_back_all() {
+    let demo = Demo::with_table();
+    let (mut light, mut heavy) = (demo.app(), demo.app());
+    for (client, ids) in [(&mut light, "1, 4"), (&mut heavy, "2, 3, 5")] {
+        client.ok("begin");
+        client.ok(&format!("update t set v = 1 where id in ({ids})"));
+    }
+    heavy.send(0x03, b"update t set v = 2 where id = 1");
+    demo.wait_for_running(LEFT, "v = 2", 1);
+    light.fails(1213, "update t set v = 3 where id = 2");
+    assert_eq!(heavy.reply().affected, 1);
+    assert_eq!(light.query("do 0").status & 1, 0);
+    light.ok("commit");
+    assert_eq!(light.ok("select v from t where id = 4"), "0");
+}
+
+#[test]
+fn a_setting_refuses_transactions_that_span_shards() {
+    let mut demo = Demo::with_table();
+    demo.configure("", "[routing]\ncross_shard_transactions = false");
+    let mut app = demo.app();
+    assert!(app.fails(1235, "update t set v = 1").contains("cross_shard_transactions"));
+    app.ok("begin");
+    app.ok("update t set v = 1 where id = 1");
+    app.fails(1235, "update t set v = 1 where id = 4");
+    app.ok("commit");
+    assert_eq!(app.ok("select id from t where v = 1"), "1");
+}

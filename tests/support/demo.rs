@@ -1,0 +1,151 @@
+//! A cluster for a test or a benchmark: the real binary's demo, on free ports, in a folder that
+//! is removed with it.
+
+use std::io::{BufRead, BufReader};
+use std::path::PathBuf;
+use std::process::{Child, Command, Output, Stdio};
+use std::time::{Duration, Instant};
+
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::Value;
+use shardgate::internals::reserve_port;
+
+const BINARY: &str = env!("CARGO_BIN_EXE_shardgate");
+
+pub struct Demo {
+    pub port: u16,
+    pub admin_port: u16,
+    pub dir: PathBuf,
+    gate: Child,
+    _folder: tempfile::TempDir,
+}
+
+pub fn free_port() -> u16 {
+    reserve_port().unwrap().local_addr().unwrap().port()
+}
+
+/// Polls until `condition` gives a value.
+#[track_caller]
+pub fn wait_for<T>(what: &str, mut condition: impl FnMut() -> Option<T>) -> T {
+    let deadline = Instant::now() + Duration::from_secs(90);
+    loop {
+        if let Some(value) = condition() {
+            return value;
+        }
+        assert!(Instant::now() < deadline, "gave up waiting for {what}");
+        std::thread::sleep(Duration::from_millis(30));
+    }
+}
+
+pub fn signal(pid: u32, signal: Signal) {
+    kill_process(Pid::from_raw(pid as i32).unwrap(), signal).unwrap();
+}
+
+fn run_demo(dir: &std::path::Path, options: &[&str]) -> Child {
+    let mut command = Command::new(BINARY);
+    command.arg("demo").arg("--dir").arg(dir).args(options);
+    let mut demo = command.stdout(Stdio::piped()).spawn().unwrap();
+    let mut lines = BufReader::new(demo.stdout.take().unwrap()).lines();
+    assert!(lines.any(|line| line.unwrap().starts_with("ready")), "the demo did not start");
+    demo
+}
+
+impl Demo {
+    pub fn start(options: &[&str]) -> Self {
+        let folder = tempfile::Builder::new().prefix("sg").tempdir_in("/tmp").unwrap();
+        let (dir, port, admin_port) = (folder.path().join("d"), free_port(), free_port());
+        let ports = [format!("--port={port}"), format!("--admin-port={admin_port}")];
+        let gate = run_demo(&dir, &[options, &[&ports[0], &ports[1]]].concat());
+        Self { port, admin_port, dir, gate, _folder: folder }
+    }
+
+    /// The gate's process.
+    pub fn pid(&self) -> u32 {
+        self.gate.id()
+    }
+
+    pub fn config(&self) -> PathBuf {
+        self.dir.join("shardgate.toml")
+    }
+
+    pub fn socket(&self, alias: &str) -> PathBuf {
+        self.dir.join(alias).join("mysql.sock")
+    }
+
+    pub fn mysqld_pid(&self, alias: &str) -> u32 {
+        std::fs::read_to_string(self.dir.join(alias).join("mysqld.pid")).unwrap().trim().parse().unwrap()
+    }
+
+    pub fn command(&self, arguments: &[&str]) -> Output {
+        Command::new(BINARY).arg("--config").arg(self.config()).args(arguments).output().unwrap()
+    }
+
+    /// Runs a command that must succeed, and returns what it printed.
+    #[track_caller]
+    pub fn run(&self, arguments: &[&str]) -> String {
+        let output = self.command(arguments);
+        assert!(output.status.success(), "{arguments:?}: {}", String::from_utf8_lossy(&output.stderr));
+        String::from_utf8(output.stdout).unwrap()
+    }
+
+    /// Runs a command that must be refused, and returns the reason.
+    #[track_caller]
+    pub fn refused(&self, arguments: &[&str]) -> String {
+        let output = self.command(arguments);
+        assert_eq!(output.status.code(), Some(1), "{arguments:?}");
+        String::from_utf8(output.stderr).unwrap()
+    }
+
+    /// `action` is `kill`, `stop` or `start`.
+    pub fn tablet(&self, action: &str, alias: &str) {
+        self.run(&["demo", action, alias, "--dir", self.dir.to_str().unwrap()]);
+    }
+
+    pub fn status(&self) -> Value {
+        serde_json::from_str(&self.run(&["status", "--json"])).unwrap()
+    }
+
+    /// Waits until a tablet's entry in the status passes `test`, and returns it.
+    #[track_caller]
+    pub fn wait_for_tablet(&self, alias: &str, test: impl Fn(&Value) -> bool) -> Value {
+        let entry = || self.status()["tablets"].as_array()?.iter().find(|tablet| tablet["alias"] == alias).cloned();
+        wait_for(alias, || entry().filter(&test))
+    }
+
+    /// Kills the gate alone, changes its config, and runs `serve` in its place.
+    pub fn restart_gate(&mut self, change: impl FnOnce(String) -> String) {
+        self.gate.kill().unwrap();
+        self.gate.wait().unwrap();
+        std::fs::write(self.config(), change(std::fs::read_to_string(self.config()).unwrap())).unwrap();
+        let mut serve = Command::new(BINARY);
+        serve.arg("--config").arg(self.config()).arg("serve").env("SHARDGATE_LOG", "shardgate=warn");
+        self.gate = serve.spawn().unwrap();
+        wait_for("the gate", || {
+            assert_eq!(self.gate.try_wait().unwrap(), None, "the gate did not start");
+            self.command(&["status"]).status.success().then_some(())
+        });
+    }
+
+    /// Presses Ctrl-C, and returns whether the demo then ended well.
+    pub fn interrupt(&mut self) -> bool {
+        signal(self.pid(), Signal::INT);
+        self.gate.wait().unwrap().success()
+    }
+
+    pub fn resume(&mut self) {
+        self.gate = run_demo(&self.dir, &[]);
+    }
+}
+
+impl Drop for Demo {
+    fn drop(&mut self) {
+        self.gate.kill().ok();
+        self.gate.wait().ok();
+        for tablet in std::fs::read_dir(&self.dir).into_iter().flatten().flatten() {
+            if tablet.path().join("my.cnf").exists() {
+                let mut kill = Command::new(BINARY);
+                kill.args(["demo", "kill", "--dir"]).arg(&self.dir).arg(tablet.file_name()).status().ok();
+            }
+        }
+    }
+}
