@@ -40,8 +40,9 @@ pub mod internals {
     pub use crate::routing::planner::Context;
     pub use crate::routing::range::{ShardMap, ShardName};
     pub use crate::routing::sample::catalog;
-    pub use crate::sql::lexer::Dialect;
+    pub use crate::sql::lexer::{Dialect, Token};
     pub use crate::sql::split::next_statement;
+    pub use crate::sql::text::Text;
     pub use crate::sql::value::Value;
     pub use crate::topology::names::TabletType;
 }

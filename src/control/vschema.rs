@@ -107,7 +107,7 @@ impl Controller {
                     .await
                     .with_context(|| format!("tables.{name}"))?,
                 (before, _) => ensure!(
-                    !self.directory.has_rows(keyspace, name).await?,
+                    !self.directory.has_rows(keyspace, name, "TRUE").await?,
                     "tables.{name}: this would change the placement of rows that exist (now: {}; new: {}); \
                      keep its entry as `shardgate vschema show` prints it, or empty the table first",
                     describe(before),

@@ -281,11 +281,16 @@ impl Directory {
         .await
     }
 
-    /// Whether the table has a row on any shard that serves.
-    pub async fn has_rows(&self, keyspace: &Keyspace, table: &str) -> Result<bool> {
+    /// Whether the table has a row that meets `condition` on any shard that serves.
+    pub async fn has_rows(
+        &self,
+        keyspace: &Keyspace,
+        table: &str,
+        condition: &str,
+    ) -> Result<bool> {
         const NO_SUCH_TABLE_OR_DATABASE: [Option<u16>; 2] = [Some(1146), Some(1049)];
         let sql = format!(
-            "SELECT EXISTS(SELECT 1 FROM {}.{})",
+            "SELECT EXISTS(SELECT 1 FROM {}.{} WHERE {condition})",
             quote::name(&keyspace.name),
             quote::name(table)
         );

@@ -19,7 +19,10 @@ pub struct ClientTls {
     pub server_name: Option<String>,
 }
 
-#[allow(deprecated, reason = "ring lacks post-quantum key exchange, but builds with only a C compiler")]
+#[allow(
+    deprecated,
+    reason = "ring lacks post-quantum key exchange, but builds with only a C compiler"
+)]
 fn provider() -> Arc<CryptoProvider> {
     rustls::crypto::ring::default_provider().into()
 }

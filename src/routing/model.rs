@@ -88,6 +88,9 @@ impl Model {
         if program.dynamic {
             return Some("runs SQL that the gate cannot read".into());
         }
+        if program.defines {
+            return Some("runs DDL".into());
+        }
         let tables = self.schema.iter().flat_map(|schema| schema.tables.keys());
         tables
             .filter(|name| {

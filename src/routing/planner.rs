@@ -8,12 +8,13 @@ use super::insert::{self, Destination, IdColumn, InsertPlan};
 use super::model::{Catalog, Distribution, Model, is_system_schema};
 use super::plan::{InsertId, Keyed, Limit, Plan, Route, across_shards, moves_row};
 use super::range::KeyspaceId;
-use super::schema::{Program, Schema, same_column};
+use super::schema::{Program, Schema, Table, same_column};
 use crate::sql::MAX_DEPTH;
 use crate::sql::control::{Verb, classify};
 use crate::sql::ddl::Ddl;
 use crate::sql::effects::{self, Effects, Scan, SessionFact};
 use crate::sql::expr;
+use crate::sql::lexer::Kind;
 use crate::sql::outline::{self, Assignment, Change, Insert, Outline, Unreadable};
 use crate::sql::text::{ObjectName, Span, Text};
 use crate::wire::error::{Code, ServerError, unsupported};
@@ -243,6 +244,18 @@ impl<'a> Planner<'a> {
             Verb::Describe | Verb::Maintain | Verb::Direct | Verb::Load if temporary.is_some() => {
                 Route::At(temporary.map(|table| table.at.clone()).unwrap_or_default())
             }
+            Verb::Describe
+                if self.text.is(0, "SHOW")
+                    && (0..self.text.len()).any(|at| self.text.is(at, "SELECT")) =>
+            {
+                return Err(across_shards("a subquery in SHOW").into());
+            }
+            Verb::Set if (0..self.text.len()).any(|at| sets_insert_id(self.text, at)) => {
+                return Err(unsupported(
+                    "SET insert_id on a sharded keyspace; give the id in the INSERT",
+                )
+                .into());
+            }
             Verb::Describe => Route::Any,
             Verb::Maintain | Verb::LockTables => Route::All,
             Verb::Direct => return Err(across_shards(&self.text.keyword(0)).into()),
@@ -370,9 +383,8 @@ impl<'a> Planner<'a> {
             {
                 return Err(unsupported("writing through a view on a sharded keyspace").into());
             }
-            if !matches!(outline.change, Change::Insert(_))
-                && self.model.cascades_into_key(source.name)
-            {
+            let only_adds = matches!(&outline.change, Change::Insert(insert) if !insert.replace && insert.on_duplicate.is_empty());
+            if !only_adds && self.model.cascades_into_key(source.name) {
                 return Err(unsupported(format_args!(
                     "changing `{}`, whose foreign keys cascade into a shard key",
                     source.name
@@ -465,22 +477,26 @@ impl<'a> Planner<'a> {
             Some(Distribution::Pinned(id)) => Destination::At(id.clone()),
             _ => Destination::Everywhere,
         };
+        let (text, id) = (self.text, self.model.id_column(source.name, table));
+        // After `AS new (a, b)` a name need not mean the column that it spells.
+        let renames_columns =
+            text.is(insert.tail.start, "AS") && text.is(insert.tail.start + 2, "(");
         for Assignment { column, value } in &insert.on_duplicate {
             // The key of the row that is there, or of the new row, belongs on this shard.
-            let text = self.text;
-            let inner = if text.is_any(value.start, &["VALUES", "LAST_INSERT_ID"]) {
-                value.start + 1..value.end
-            } else {
-                value.clone()
-            };
-            let stays =
-                expr::column(text, inner).is_some_and(|from| same_column(&from.name, &column.name));
-            if !stays && source.key().is_some_and(|key| same_column(&key.column.name, &column.name))
-            {
+            let wrapped = text.is_any(value.start, &["VALUES", "LAST_INSERT_ID"]);
+            let from = expr::column(text, value.start + usize::from(wrapped)..value.end);
+            if !renames_columns && from.is_some_and(|from| same_column(&from.name, &column.name)) {
+                continue;
+            } else if source.key().is_some_and(|key| same_column(&key.column.name, &column.name)) {
                 return Err(moves_row(&column.name).into());
+            } else if id.is_some_and(|id| same_column(&id.name, &column.name)) {
+                return Err(unsupported(format_args!(
+                    "changing AUTO_INCREMENT column `{}` in an upsert",
+                    column.name
+                ))
+                .into());
             }
         }
-        let id = self.model.id_column(source.name, table);
         InsertPlan::new(self.text, insert, (source.name, table), destination, id).map_err(|error| {
             match error {
                 error if error.is(Code::VALUE_COUNT) => self.stale(error),
@@ -503,11 +519,22 @@ impl<'a> Planner<'a> {
             .into())
         };
         let effects = &self.plan.scan.effects;
+        let sets_default = |at| self.text.are(at, &["=", "DEFAULT"]);
+        let has_random_default =
+            |table: &Table| table.columns.iter().any(|column| column.random_default);
         let ordered = |at| self.text.is(at, "ORDER");
         if sources.iter().any(Source::is_spread) {
             return refuse("a sharded or temporary table");
         } else if effects.random || effects.locks {
             return refuse("RAND, UUID, SYSDATE or a named lock");
+        } else if !effects.assigns.is_empty() || effects.sets_insert_id {
+            return refuse("assigning a variable or LAST_INSERT_ID");
+        } else if self.text.tokens.iter().any(|token| token.kind == Kind::SystemVariable) {
+            return refuse("a system variable");
+        } else if (0..self.text.len()).any(sets_default)
+            && written.iter().filter_map(|&index| sources[index].table).any(has_random_default)
+        {
+            return refuse("a default made by RAND or UUID");
         } else if (0..self.text.len()).any(|at| self.text.is(at, "LIMIT"))
             && !(0..self.text.len()).any(ordered)
         {
@@ -553,6 +580,12 @@ fn written(outline: &Outline, sources: &[Source<'_>]) -> Vec<usize> {
             outermost.filter(assigned).collect()
         }
     }
+}
+
+fn sets_insert_id(text: &Text<'_>, at: usize) -> bool {
+    let variable = text.variable(at).filter(|_| text.kind(at) == Some(Kind::SystemVariable));
+    let name = variable.or_else(|| text.name(at)).unwrap_or_default().to_lowercase();
+    name.rsplit('.').next() == Some("insert_id") && text.is_any(at + 1, &["=", ":="])
 }
 
 fn limit(text: &Text<'_>, span: Span) -> Option<Limit> {

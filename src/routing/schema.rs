@@ -133,6 +133,8 @@ pub struct Program {
     pub tables: BTreeSet<String>,
     pub calls: BTreeSet<String>,
     pub writes: bool,
+    /// Has DDL for something other than a temporary table.
+    pub defines: bool,
     /// Runs SQL that is not in its text.
     pub dynamic: bool,
 }
@@ -143,7 +145,7 @@ impl Program {
         match body.and_then(|body| Lexed::whole(body, dialect).ok()) {
             Some(lexed) => Self::of(&lexed.text()),
             None => Self {
-                effects: Effects { opaque: true, ..Effects::default() },
+                effects: Effects { opaque: true, controls_transaction: true, ..Effects::default() },
                 dynamic: true,
                 ..Self::default()
             },
@@ -162,6 +164,18 @@ impl Program {
             "INSERT", "REPLACE", "UPDATE", "DELETE", "TRUNCATE", "CREATE", "ALTER", "DROP",
             "RENAME",
         ]);
+        let defines = (0..text.len()).any(|at| {
+            text.is_any(at, &["CREATE", "ALTER", "DROP", "RENAME", "TRUNCATE"])
+                && !text.is_any(at + 1, &["TEMPORARY", "PREPARE", "("])
+        });
+        let names_autocommit = |at| {
+            text.is(at, "AUTOCOMMIT")
+                || text.variable(at).is_some_and(|name| name.ends_with("autocommit"))
+        };
+        effects.controls_transaction = dynamic
+            || defines
+            || has(&["COMMIT", "ROLLBACK", "TRANSACTION", "SAVEPOINT"])
+            || (0..text.len()).any(names_autocommit);
         effects.assigns = effects.variables.clone();
         effects.opaque |= dynamic
             || effects.changes_locks
@@ -180,7 +194,7 @@ impl Program {
             tables.extend(places.filter_map(|at| text.name(at)).map(|name| name.to_lowercase()));
         }
         let calls = calls.into_iter().map(|call| call.name.to_lowercase()).collect();
-        Self { effects, tables, calls, writes, dynamic }
+        Self { effects, tables, calls, writes, defines, dynamic }
     }
 
     pub fn merge(&mut self, other: &Self) {
@@ -188,6 +202,7 @@ impl Program {
         self.tables.extend(other.tables.iter().cloned());
         self.calls.extend(other.calls.iter().cloned());
         self.writes |= other.writes;
+        self.defines |= other.defines;
         self.dynamic |= other.dynamic;
     }
 }

@@ -246,15 +246,18 @@ impl VSchema {
         name
     }
 
-    pub fn rename_column(&mut self, table: &str, old: &str, new: &str) {
+    /// `renames` are pairs of old and new names that take effect at once, as in one ALTER TABLE.
+    pub fn rename_columns(&mut self, table: &str, renames: &[(&str, &str)]) {
         let Some(spec) = self.tables.get_mut(table) else { return };
         let keys = spec
             .column_vindexes
             .iter_mut()
             .flat_map(|entry| entry.columns.iter_mut().chain([&mut entry.column]));
         for name in keys.chain(spec.auto_increment.iter_mut().map(|auto| &mut auto.column)) {
-            if name.to_lowercase() == old.to_lowercase() {
-                *name = new.into();
+            if let Some((_, new)) =
+                renames.iter().find(|(old, _)| old.to_lowercase() == name.to_lowercase())
+            {
+                *name = (*new).into();
             }
         }
     }

@@ -43,6 +43,7 @@ pub enum Alteration {
     DropColumn(String),
     AddAutoIncrement,
     ConvertCharset,
+    DefaultCollation,
     ExchangePartition,
 }
 
@@ -213,6 +214,13 @@ fn alteration(text: &Text<'_>, part: Span) -> Option<Alteration> {
         }
         "CONVERT" => Some(Alteration::ConvertCharset),
         "EXCHANGE" => Some(Alteration::ExchangePartition),
+        "ADD" => None,
+        _ if part
+            .clone()
+            .any(|at| text.is_any(at, &["CHARSET", "CHARACTER", "CHAR", "COLLATE"])) =>
+        {
+            Some(Alteration::DefaultCollation)
+        }
         _ => None,
     }
 }

@@ -34,6 +34,8 @@ pub struct Effects {
     pub reads_clock: bool,
     /// Has a function whose value differs from server to server.
     pub random: bool,
+    /// Runs a stored program that may begin, end or rewind a transaction.
+    pub controls_transaction: bool,
     /// May leave state that cannot be read back, as a routine with dynamic SQL can.
     pub opaque: bool,
 }
@@ -61,6 +63,7 @@ impl Effects {
         self.changes_locks |= other.changes_locks;
         self.reads_clock |= other.reads_clock;
         self.random |= other.random;
+        self.controls_transaction |= other.controls_transaction;
         self.opaque |= other.opaque;
     }
 }

@@ -35,7 +35,6 @@ impl Code {
     pub const PRIVILEGE_NEEDED: Self = Self(1227, *b"42000");
     pub const NOT_SUPPORTED: Self = Self(1235, *b"42000");
     pub const UNKNOWN_STATEMENT: Self = Self(1243, *b"HY000");
-    pub const READ_ONLY: Self = Self(1290, *b"HY000");
     pub const NOT_PREPARABLE: Self = Self(1295, *b"HY000");
     pub const DOES_NOT_EXIST: Self = Self(1305, *b"42000");
     pub const INTERRUPTED: Self = Self(1317, *b"70100");
@@ -43,6 +42,7 @@ impl Code {
     pub const TOO_MANY_STATEMENTS: Self = Self(1461, *b"42000");
     pub const NO_MORE_IDS: Self = Self(1467, *b"HY000");
     pub const IN_TRANSACTION: Self = Self(1568, *b"25001");
+    pub const READ_ONLY_TRANSACTION: Self = Self(1792, *b"25006");
     pub const MALFORMED_PACKET: Self = Self(1835, *b"HY000");
     pub const TLS_REQUIRED: Self = Self(3159, *b"HY000");
     pub const LOCAL_FILES_OFF: Self = Self(3948, *b"42000");

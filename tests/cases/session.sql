@@ -1,8 +1,9 @@
 -- case: a scatter with an offset, and writes on several shards
 select 1 from item limit 3, 7
 select id, size from item where id in (1, 4, 99) or id = 6
+select found_rows()
 update item set qty = 3 where qty < 8
-select row_count(), found_rows()
+select row_count()
 delete from item where id in (2, 4)
 insert into item (id, qty) values (1, 5), (4, 5), (6, 5), (50, 5) on duplicate key update qty = values(qty)
 insert ignore into item (id) values (1), (2), (6), (51)

@@ -29,13 +29,27 @@ fn sysbench_runs_unchanged_on_two_shards() {
     let demo = Demo::start(&["--replicas", "0", "--empty"]);
     let sysbench = |arguments: &[&str]| {
         let mut command = Command::new("sysbench");
-        command.args(["oltp_point_select", "--mysql-host=127.0.0.1", "--mysql-user=app", "--mysql-password=app", "--mysql-db=commerce"]);
-        succeed(command.arg(format!("--mysql-port={}", demo.port)).args(["--tables=2", "--threads=4", "--events=2000", "--time=0"]).args(arguments))
+        command.args([
+            "oltp_point_select",
+            "--mysql-host=127.0.0.1",
+            "--mysql-user=app",
+            "--mysql-password=app",
+            "--mysql-db=commerce",
+        ]);
+        succeed(
+            command
+                .arg(format!("--mysql-port={}", demo.port))
+                .args(["--tables=2", "--threads=4", "--events=2000", "--time=0"])
+                .args(arguments),
+        )
     };
     sysbench(&["prepare"]);
     for mode in ["--db-ps-mode=disable", "--db-ps-mode=auto"] {
         let report = sysbench(&[mode, "run"]).split_whitespace().collect::<Vec<_>>().join(" ");
-        assert!(report.contains("queries: 2000 ") && report.contains("ignored errors: 0 "), "{report}");
+        assert!(
+            report.contains("queries: 2000 ") && report.contains("ignored errors: 0 "),
+            "{report}"
+        );
     }
     sysbench(&["cleanup"]);
 }

@@ -18,17 +18,42 @@ fn run(cases: &str, shards: u8) {
                 setup.query(format!("drop table {table}"));
             }
             FIXTURE.lines().for_each(|sql| assert_eq!(setup.query(sql)[0].error, None));
-            let mut twins = Twins::new(&sharded, &plain, if binary { Login { flags: 0, ..APP } } else { APP });
+            let mut twins =
+                Twins::new(&sharded, &plain, if binary { Login { flags: 0, ..APP } } else { APP });
             for sql in block.lines().skip(1) {
                 // MySQL prepares neither of these.
-                let text_only = ["show warnings", "select @@warning", "prepare", "execute", "deallocate", "lock", "unlock", "create procedure", "drop procedure", "create trigger", "savepoint", "rollback to", "release"];
-                if binary && !text_only.iter().any(|start| sql.starts_with(start)) && sql != "begin" {
+                let text_only = [
+                    "show warnings",
+                    "select @@warning",
+                    "prepare",
+                    "execute",
+                    "deallocate",
+                    "lock",
+                    "unlock",
+                    "create procedure",
+                    "drop procedure",
+                    "create trigger",
+                    "savepoint",
+                    "rollback to",
+                    "release",
+                    "start transaction",
+                ];
+                if binary && !text_only.iter().any(|start| sql.starts_with(start)) && sql != "begin"
+                {
                     twins.prepared(sql, &[]);
                 } else {
                     twins.query(sql);
                 }
-                assert_eq!(other.query("select @n, @s, last_insert_id(), @@time_zone from empty_one").error, None);
-                assert_eq!(other.ok("select @n, @s, last_insert_id(), @@time_zone"), "99,NULL,0,-03:00");
+                assert_eq!(
+                    other
+                        .query("select @n, @s, last_insert_id(), @@time_zone from empty_one")
+                        .error,
+                    None
+                );
+                assert_eq!(
+                    other.ok("select @n, @s, last_insert_id(), @@time_zone"),
+                    "99,NULL,0,-03:00"
+                );
             }
         }
     }

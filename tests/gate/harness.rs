@@ -37,7 +37,9 @@ impl Demo {
 
     /// Restarts the gate with more keys in its `[backend]` table and more tables after the rest.
     pub fn configure(&mut self, backend: &str, tables: &str) {
-        self.restart_gate(|config| format!("{}\n{tables}\n", config.replace("[backend]", &format!("[backend]\n{backend}"))));
+        self.restart_gate(|config| {
+            format!("{}\n{tables}\n", config.replace("[backend]", &format!("[backend]\n{backend}")))
+        });
     }
 
     /// Returns the path of a new file.
@@ -48,14 +50,19 @@ impl Demo {
 
     /// Waits until so many of the gate's statements that contain `text` run on a tablet.
     pub fn wait_for_running(&self, alias: &str, text: &str, count: usize) {
-        let sql = format!("select count(*) from performance_schema.processlist where user like 'sg%' and info like '%{text}%'");
+        let sql = format!(
+            "select count(*) from performance_schema.processlist where user like 'sg%' and info like '%{text}%'"
+        );
         let mut root = self.root(alias);
         wait_for(text, || (root.ok(&sql) == count.to_string()).then_some(()));
     }
 
     /// Ends the gate's pooled connections to a tablet.
     pub fn cut_connections(&self, alias: &str) {
-        let (mut root, ids) = (self.root(alias), "select id from performance_schema.processlist where user like 'sg%'");
+        let (mut root, ids) = (
+            self.root(alias),
+            "select id from performance_schema.processlist where user like 'sg%'",
+        );
         for id in root.ok(ids).split_whitespace() {
             root.query(format!("kill {id}"));
         }
@@ -63,9 +70,13 @@ impl Demo {
     }
 
     pub fn http(&self, request: &str, body: &str) -> String {
-        let (mut socket, mut answer) = (std::net::TcpStream::connect(("127.0.0.1", self.admin_port)).unwrap(), String::new());
+        let (mut socket, mut answer) =
+            (std::net::TcpStream::connect(("127.0.0.1", self.admin_port)).unwrap(), String::new());
         let request = format!("{request} HTTP/1.0\r\nContent-Length: {}\r\n\r\n{body}", body.len());
-        socket.write_all(request.as_bytes()).and_then(|()| socket.read_to_string(&mut answer)).unwrap();
+        socket
+            .write_all(request.as_bytes())
+            .and_then(|()| socket.read_to_string(&mut answer))
+            .unwrap();
         answer
     }
 }
@@ -87,15 +98,28 @@ fn comparable(mut reply: Reply) -> Reply {
 
 impl Twins {
     pub fn new(sharded: &Demo, plain: &Demo, login: Login<'_>) -> Self {
-        Self { gate: Client::connect(sharded.port, login).unwrap(), plain: Client::root(&plain.socket(LEFT), login) }
+        Self {
+            gate: Client::connect(sharded.port, login).unwrap(),
+            plain: Client::root(&plain.socket(LEFT), login),
+        }
     }
 
     /// Does the same on both connections, and returns what both answered.
     #[track_caller]
-    pub fn both(&mut self, what: &str, mut act: impl FnMut(&mut Client) -> Vec<Reply>) -> Vec<Reply> {
+    pub fn both(
+        &mut self,
+        what: &str,
+        mut act: impl FnMut(&mut Client) -> Vec<Reply>,
+    ) -> Vec<Reply> {
         let (gate, plain) = (act(&mut self.gate), act(&mut self.plain));
-        let [left, right] = [&gate, &plain].map(|replies| replies.iter().cloned().map(comparable).collect::<Vec<_>>());
-        assert!(left == right, "{what:.300}\n gate: {:.900}\nplain: {:.900}", format!("{gate:?}"), format!("{plain:?}"));
+        let [left, right] = [&gate, &plain]
+            .map(|replies| replies.iter().cloned().map(comparable).collect::<Vec<_>>());
+        assert!(
+            left == right,
+            "{what:.300}\n gate: {:.900}\nplain: {:.900}",
+            format!("{gate:?}"),
+            format!("{plain:?}")
+        );
         left
     }
 
@@ -109,6 +133,8 @@ impl Twins {
 
     #[track_caller]
     pub fn prepared(&mut self, sql: &str, params: &[u8]) -> Vec<Reply> {
-        self.both(sql, |client| client.prepare(sql).map_or_else(|error| vec![error], |id| client.execute(id, 0, params)))
+        self.both(sql, |client| {
+            client.prepare(sql).map_or_else(|error| vec![error], |id| client.execute(id, 0, params))
+        })
     }
 }

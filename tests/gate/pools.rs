@@ -13,15 +13,29 @@ fn many_clients_share_few_connections_and_none_sees_anothers_state() {
             let mut app = demo.app();
             scope.spawn(move || {
                 app.ok(&format!("set @me = {number}, group_concat_max_len = {}", 100 + number));
-                let statement = app.prepare("select @me = ? and @@group_concat_max_len = 100 + @me from t where id = ?").unwrap();
+                let statement = app
+                    .prepare(
+                        "select @me = ? and @@group_concat_max_len = 100 + @me from t where id = ?",
+                    )
+                    .unwrap();
                 for round in 0..12 {
-                    let reply = app.execute(statement, 0, &integers(&[number, round % 6 + 1], round == 0)).remove(0);
+                    let reply = app
+                        .execute(statement, 0, &integers(&[number, round % 6 + 1], round == 0))
+                        .remove(0);
                     assert_eq!((reply.message.as_str(), reply.rows[0][2]), ("", 1));
                 }
             });
         }
     });
-    let open = demo.root(LEFT).ok("select count(*) from performance_schema.processlist where user like 'sg%'");
+    let [mut first, mut second] = [demo.target("commerce:80-"), demo.target("commerce:80-")];
+    for sql in ["set optimizer_trace = 'enabled=on'", "select 'secret' from t"] {
+        first.ok(sql);
+    }
+    second.ok("set optimizer_trace = 'enabled=on'");
+    assert!(!second.ok("select query from information_schema.optimizer_trace").contains("secret"));
+    let open = demo
+        .root(LEFT)
+        .ok("select count(*) from performance_schema.processlist where user like 'sg%'");
     assert!((1..=3).contains(&open.parse().unwrap()), "{open}");
 }
 
@@ -35,12 +49,19 @@ fn a_full_pool_queues_until_its_deadline() {
     assert!(waiter.fails(1040, "select v from t where id = 2").contains("pool_timeout"));
     assert_eq!(waiter.ok("select v from t where id = 4"), "0");
     waiter.send(0x03, b"select v from t where id = 1");
-    crate::demo::wait_for("the queue", || demo.http("GET /metrics", "").contains("shardgate_pool_waits_total 2").then_some(()));
+    crate::demo::wait_for("the queue", || {
+        demo.http("GET /metrics", "").contains("shardgate_pool_waits_total 2").then_some(())
+    });
     holder.ok("commit");
     assert_eq!(waiter.reply().text(), "1");
 
     // A released lock and a dropped temporary table give the only connection back.
-    for sql in ["do get_lock('a', 0)", "create temporary table x (a int)", "do release_lock('a')", "drop table x"] {
+    for sql in [
+        "do get_lock('a', 0)",
+        "create temporary table x (a int)",
+        "do release_lock('a')",
+        "drop table x",
+    ] {
         holder.ok(sql);
     }
     assert_eq!(waiter.ok("select v from t where id = 1"), "1");

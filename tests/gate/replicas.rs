@@ -10,27 +10,42 @@ use crate::harness::LEFT;
 /// The server ids that answer reads of this type.
 fn answering(demo: &Demo, target: &str) -> String {
     let mut client = demo.target(target);
-    let ids: BTreeSet<String> = (0..40).map(|_| client.query("select @@server_id").text()).collect();
+    let ids: BTreeSet<String> =
+        (0..40).map(|_| client.query("select @@server_id").text()).collect();
     Vec::from_iter(ids).join(" ")
 }
 
 #[test]
 fn reads_prefer_near_and_fresh_replicas_and_leave_those_that_fail() {
     let (far, near, twin) = ("b-0000000101", "zone1-0000000102", "b-0000000103");
-    let mut demo = Demo::start(&["--shards=1", "--replicas=3", "--cells=zone1,b", "--empty", "--low-lag=2s", "--no-recovery"]);
-    let settle_on = |demo: &Demo, ids: &str| wait_for(ids, || (answering(demo, "commerce@replica") == ids).then_some(()));
+    let mut demo = Demo::start(&[
+        "--shards=1",
+        "--replicas=3",
+        "--cells=zone1,b",
+        "--empty",
+        "--low-lag=2s",
+        "--no-recovery",
+    ]);
+    let settle_on = |demo: &Demo, ids: &str| {
+        wait_for(ids, || (answering(demo, "commerce@replica") == ids).then_some(()))
+    };
     settle_on(&demo, "102");
     assert!(demo.target("commerce@rdonly").fails(1105, "select 1").contains("no rdonly tablet"));
     demo.target("commerce@REPLICA").fails(1290, "create table t (id int primary key)");
 
     demo.root(near).ok("stop replica sql_thread");
     let stopped = demo.wait_for_tablet(near, |tablet| tablet["healthy"] == false);
-    assert_eq!((stopped["reason"].as_str(), stopped["lag_seconds"].as_f64()), (Some("replication is stopped"), None));
+    assert_eq!(
+        (stopped["reason"].as_str(), stopped["lag_seconds"].as_f64()),
+        (Some("replication is stopped"), None)
+    );
     settle_on(&demo, "101 103");
     demo.root(near).ok("change replication source to source_delay = 3600");
     demo.root(near).ok("start replica sql_thread");
     demo.app().ok("create table t (id int primary key)");
-    demo.wait_for_tablet(near, |tablet| tablet["healthy"] == true && tablet["lag_seconds"].as_f64() > Some(2.0));
+    demo.wait_for_tablet(near, |tablet| {
+        tablet["healthy"] == true && tablet["lag_seconds"].as_f64() > Some(2.0)
+    });
     settle_on(&demo, "101 103");
 
     // A read in flight moves to another tablet, in the end to the lagging one.
@@ -42,7 +57,10 @@ fn reads_prefer_near_and_fresh_replicas_and_leave_those_that_fail() {
     demo.tablet("kill", far);
     assert_eq!(reader.reply().text(), "102,0");
 
-    demo.restart_gate(|config| config.replace("[health]", "[health]\nabandon_after = '3s'") + "[routing]\nread_fallback = ['rdonly', 'primary']");
+    demo.restart_gate(|config| {
+        config.replace("[health]", "[health]\nabandon_after = '3s'")
+            + "[routing]\nread_fallback = ['rdonly', 'primary']"
+    });
     let mut reader = demo.target("commerce@replica");
     reader.send(0x03, b"select @@server_id, sleep(if(@@server_id = 102, 600, 0))");
     demo.wait_for_running(near, "sleep(if", 1);
@@ -56,5 +74,9 @@ fn reads_prefer_near_and_fresh_replicas_and_leave_those_that_fail() {
     settle_on(&demo, "101");
     demo.tablet("kill", LEFT);
     demo.wait_for_tablet(LEFT, |tablet| tablet["healthy"] == false);
-    assert_eq!(reader.ok("select count(*), @@server_id from t"), "0,101", "replicas serve while the primary is down");
+    assert_eq!(
+        reader.ok("select count(*), @@server_id from t"),
+        "0,101",
+        "replicas serve while the primary is down"
+    );
 }

@@ -17,13 +17,21 @@ fn ddl_keeps_the_vschema_true_and_says_what_it_cannot_promise() {
     assert_eq!(app.ok("show vschema vindexes on w"), "c,hash,hash,,");
     app.ok("drop table w");
     assert_eq!(app.ok("show vschema tables"), "t");
-    for harmful in ["alter table t modify id varchar(20)", "alter table t drop id", "create trigger g before insert on t for each row set new.id = 1", "update t set id = 4 where id = 1"] {
+    for harmful in [
+        "alter table t modify id varchar(20)",
+        "alter table t drop id",
+        "create trigger g before insert on t for each row set new.id = 1",
+        "update t set id = 4 where id = 1",
+    ] {
         app.fails(1235, harmful);
     }
 
     demo.root(RIGHT).ok("alter table t add extra int");
     assert!(app.fails(1105, "select * from t").contains("columns differ"));
-    assert!(app.fails(1060, "alter table t add extra int").contains("applied on commerce/-80 but failed on commerce/80-"));
+    assert!(
+        app.fails(1060, "alter table t add extra int")
+            .contains("applied on commerce/-80 but failed on commerce/80-")
+    );
 
     for tablet in [LEFT, RIGHT] {
         demo.root(tablet).ok("alter table t modify id bigint unsigned after v");
@@ -34,7 +42,10 @@ fn ddl_keeps_the_vschema_true_and_says_what_it_cannot_promise() {
     assert_eq!(app.ok("select v from t where id = 7"), "1");
     demo.root(LEFT).ok("insert into behind values (4)");
     let file = demo.file("v.json", r#"{"sharded":true,"vindexes":{"h":{"type":"hash"}},"tables":{"behind":{"column_vindexes":[{"column":"id","name":"h"}]}}}"#);
-    assert!(demo.refused(&["vschema", "apply", "commerce", &file]).contains("does not match the placement"));
+    assert!(
+        demo.refused(&["vschema", "apply", "commerce", &file])
+            .contains("does not match the placement")
+    );
     demo.root(LEFT).ok("update behind set id = 1");
     assert!(demo.run(&["vschema", "apply", "commerce", &file]).contains("kept the entry"));
     assert_eq!(wait_for("the entry", || Some(app.ok("select * from behind where id = 1"))), "1");
@@ -47,8 +58,13 @@ fn ids_never_repeat_and_stay_above_what_exists() {
     assert_eq!(demo.app().query("insert into n (k) values (1), (4)").insert_id, 50);
     let mut ids: Vec<u64> = std::thread::scope(|scope| {
         let writers = [1, 4, 2, 6].map(|key| {
-            let (mut app, sql) = (demo.app(), format!("insert into n (k) values {}", vec![format!("({key})"); 70].join(",")));
-            scope.spawn(move || (0..10).flat_map(|_| (app.query(&sql).insert_id..).take(70)).collect::<Vec<_>>())
+            let (mut app, sql) = (
+                demo.app(),
+                format!("insert into n (k) values {}", vec![format!("({key})"); 70].join(",")),
+            );
+            scope.spawn(move || {
+                (0..10).flat_map(|_| (app.query(&sql).insert_id..).take(70)).collect::<Vec<_>>()
+            })
         });
         writers.into_iter().flat_map(|writer| writer.join().unwrap()).collect()
     });
@@ -70,4 +86,55 @@ fn ids_never_repeat_and_stay_above_what_exists() {
     app.ok("create table tiny (id tinyint auto_increment primary key)");
     app.ok("insert into tiny values (126), (null)");
     app.fails(1467, "insert into tiny values (null)");
+}
+
+#[test]
+fn nothing_may_move_a_key_or_split_the_copies_of_a_reference_table() {
+    let demo = Demo::start(&["--replicas", "0"]);
+    let mut app = demo.app();
+    for sql in [
+        "create table pair (a int primary key, b int)",
+        "insert into pair values (0, 0), (1, 4), (4, 1)",
+        "alter table pair rename column a to b, rename column b to a",
+        "create table word (w varchar(20) primary key)",
+        "insert into word values ('a')",
+        "alter table word modify w varchar(30)",
+        "create table tag (sku varchar(20) primary key, foreign key (sku) references product (sku) on update cascade)",
+        "create procedure four(inout x int) set x = 4",
+        "create procedure make() create table made (id int primary key)",
+        "create procedure undo_all() rollback",
+        "alter table product add added datetime(6) default current_timestamp(6), add shelf int",
+        "update customer set id = 9223372036854775807 where id = 9223372036854775807",
+    ] {
+        app.ok(sql);
+    }
+    assert_eq!(app.ok("select * from pair where a = 4"), "1,4");
+    assert_eq!(
+        demo.root(LEFT).ok("select * from product"),
+        demo.root(RIGHT).ok("select * from product")
+    );
+    assert_eq!(app.query("insert into customer (email) values ('x')").insert_id, 21);
+    for sql in [
+        "alter table word default collate utf8mb4_bin, modify w varchar(40)",
+        "alter table pair modify b int auto_increment",
+        "insert into pair values (1, 4) as n (a, b) on duplicate key update b = n.b",
+        "insert into pair (a, b) values (last_insert_id(4), last_insert_id())",
+        "insert into orders values (1, 1, 'tea', 1) on duplicate key update id = 500",
+        "insert into product (sku, name, price) values ('tea', '', 1) on duplicate key update sku = 'x'",
+        "create trigger g before insert on pair for each row call four(new.b)",
+        "call make()",
+        "set insert_id = 500",
+        "show tables where (select count(*) from pair) = 3",
+    ] {
+        app.fails(1235, sql);
+    }
+    app.ok("drop table tag");
+    for value in ["@n := @n + 1", "last_insert_id(1)", "@@server_id"] {
+        app.fails(1235, &format!("update product set shelf = {value}"));
+    }
+    app.ok("begin");
+    app.ok("delete from pair");
+    app.fails(1235, "call undo_all()");
+    app.ok("rollback");
+    assert_eq!(app.query("select * from pair").rows.len(), 3);
 }

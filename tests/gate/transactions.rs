@@ -16,7 +16,11 @@ fn a_failed_later_commit_names_the_shards_that_committed() {
     demo.cut_connections(RIGHT);
     let reply = app.reply();
     assert_eq!(reply.error, Some(1180));
-    assert!(reply.message.contains("Committed on: commerce/-80. Failed on commerce/80-"), "{}", reply.message);
+    assert!(
+        reply.message.contains("Committed on: commerce/-80. Failed on commerce/80-"),
+        "{}",
+        reply.message
+    );
     blocker.ok("unlock tables");
     assert_eq!(app.ok("select id from t where v = 1"), "1");
 }
@@ -26,7 +30,11 @@ fn a_lost_connection_never_lets_half_a_transaction_or_a_second_write_through() {
     let demo = Demo::with_table();
     let mut app = demo.app();
     demo.cut_connections(LEFT);
-    assert_eq!(app.query("update t set v = 0 where id = 1").error, None, "a closed idle connection is noticed before use");
+    assert_eq!(
+        app.query("update t set v = 0 where id = 1").error,
+        None,
+        "a closed idle connection is noticed before use"
+    );
 
     app.ok("begin");
     app.ok("update t set v = 1 where id in (1, 4)");

@@ -91,7 +91,11 @@ impl Reply {
         let mut rest = &packet[1..];
         if packet[0] == 0xff {
             let text = if packet[3] == b'#' { &packet[9..] } else { &packet[3..] };
-            return Self { error: Some(word(packet, 1)), message: String::from_utf8_lossy(text).into(), ..self };
+            return Self {
+                error: Some(word(packet, 1)),
+                message: String::from_utf8_lossy(text).into(),
+                ..self
+            };
         } else if old_eof {
             (self.warnings, self.status) = (word(rest, 0), self.status | word(rest, 2));
         } else {
@@ -121,7 +125,13 @@ impl Client {
     }
 
     fn over(stream: Box<dyn Stream>) -> Self {
-        let mut client = Self { stream: BufReader::new(stream), id: 0, sequence: 0, flags: 0, nonce: Vec::new() };
+        let mut client = Self {
+            stream: BufReader::new(stream),
+            id: 0,
+            sequence: 0,
+            flags: 0,
+            nonce: Vec::new(),
+        };
         let greeting = client.read().unwrap();
         let rest = &greeting[greeting.iter().position(|byte| *byte == 0).unwrap() + 1..];
         client.id = u32::from_le_bytes(rest[..4].try_into().unwrap());
@@ -150,19 +160,26 @@ impl Client {
 
     fn credentials(&self, login: Login<'_>) -> Vec<u8> {
         let proof = self.proof(login);
-        [login.user.as_bytes(), &[0, proof.len() as u8], &proof, login.database.as_bytes(), &[0]].concat()
+        [login.user.as_bytes(), &[0, proof.len() as u8], &proof, login.database.as_bytes(), &[0]]
+            .concat()
     }
 
     fn log_in(mut self, login: Login<'_>) -> Result<Self, Reply> {
         self.flags = login.flags;
-        let head = [&(ALWAYS | login.flags).to_le_bytes()[..], &[0, 0, 0, 64, login.collation], &[0; 23]].concat();
+        let head =
+            [&(ALWAYS | login.flags).to_le_bytes()[..], &[0, 0, 0, 64, login.collation], &[0; 23]]
+                .concat();
         self.write(&[&head, &self.credentials(login), login.plugin.as_bytes(), &[0]].concat());
         let reply = self.finish_login(login);
         if reply.error.is_some() { Err(reply) } else { Ok(self) }
     }
 
     pub fn change_user(&mut self, login: Login<'_>) -> Reply {
-        self.send(0x11, &[&self.credentials(login), &[login.collation, 0][..], login.plugin.as_bytes(), &[0]].concat());
+        self.send(
+            0x11,
+            &[&self.credentials(login), &[login.collation, 0][..], login.plugin.as_bytes(), &[0]]
+                .concat(),
+        );
         self.finish_login(login)
     }
 
@@ -171,9 +188,12 @@ impl Client {
             match self.read().unwrap().as_slice() {
                 [0x01, 0x03] => {}
                 [0xfe, switch @ ..] => {
-                    let (plugin, nonce) = switch.split_at(switch.iter().position(|byte| *byte == 0).unwrap());
+                    let (plugin, nonce) =
+                        switch.split_at(switch.iter().position(|byte| *byte == 0).unwrap());
                     self.nonce = nonce[1..21].to_vec();
-                    self.write(&self.proof(Login { plugin: str::from_utf8(plugin).unwrap(), ..login }));
+                    self.write(
+                        &self.proof(Login { plugin: str::from_utf8(plugin).unwrap(), ..login }),
+                    );
                 }
                 packet => return Reply::default().end(packet, false),
             }
@@ -198,7 +218,9 @@ impl Client {
     }
 
     pub fn write(&mut self, packet: &[u8]) {
-        for frame in packet.chunks(FRAME).chain(packet.len().is_multiple_of(FRAME).then_some(&[][..])) {
+        for frame in
+            packet.chunks(FRAME).chain(packet.len().is_multiple_of(FRAME).then_some(&[][..]))
+        {
             let header = (frame.len() as u32 | u32::from(self.sequence) << 24).to_le_bytes();
             self.stream.get_mut().write_all(&[&header, frame].concat()).unwrap();
             self.sequence = self.sequence.wrapping_add(1);
@@ -284,7 +306,8 @@ impl Client {
             return Err(Reply::default().end(&head, false));
         }
         for count in [word(&head, 7), word(&head, 5)].map(usize::from) {
-            (0..count + usize::from(count > 0 && self.flags & DEPRECATE_EOF == 0)).for_each(|_| drop(self.read()));
+            (0..count + usize::from(count > 0 && self.flags & DEPRECATE_EOF == 0))
+                .for_each(|_| drop(self.read()));
         }
         Ok(head[1..5].try_into().unwrap())
     }

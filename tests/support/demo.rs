@@ -73,7 +73,11 @@ impl Demo {
     }
 
     pub fn mysqld_pid(&self, alias: &str) -> u32 {
-        std::fs::read_to_string(self.dir.join(alias).join("mysqld.pid")).unwrap().trim().parse().unwrap()
+        std::fs::read_to_string(self.dir.join(alias).join("mysqld.pid"))
+            .unwrap()
+            .trim()
+            .parse()
+            .unwrap()
     }
 
     pub fn command(&self, arguments: &[&str]) -> Output {
@@ -84,7 +88,11 @@ impl Demo {
     #[track_caller]
     pub fn run(&self, arguments: &[&str]) -> String {
         let output = self.command(arguments);
-        assert!(output.status.success(), "{arguments:?}: {}", String::from_utf8_lossy(&output.stderr));
+        assert!(
+            output.status.success(),
+            "{arguments:?}: {}",
+            String::from_utf8_lossy(&output.stderr)
+        );
         String::from_utf8(output.stdout).unwrap()
     }
 
@@ -108,7 +116,13 @@ impl Demo {
     /// Waits until a tablet's entry in the status passes `test`, and returns it.
     #[track_caller]
     pub fn wait_for_tablet(&self, alias: &str, test: impl Fn(&Value) -> bool) -> Value {
-        let entry = || self.status()["tablets"].as_array()?.iter().find(|tablet| tablet["alias"] == alias).cloned();
+        let entry = || {
+            self.status()["tablets"]
+                .as_array()?
+                .iter()
+                .find(|tablet| tablet["alias"] == alias)
+                .cloned()
+        };
         wait_for(alias, || entry().filter(&test))
     }
 
@@ -116,9 +130,14 @@ impl Demo {
     pub fn restart_gate(&mut self, change: impl FnOnce(String) -> String) {
         self.gate.kill().unwrap();
         self.gate.wait().unwrap();
-        std::fs::write(self.config(), change(std::fs::read_to_string(self.config()).unwrap())).unwrap();
+        std::fs::write(self.config(), change(std::fs::read_to_string(self.config()).unwrap()))
+            .unwrap();
         let mut serve = Command::new(BINARY);
-        serve.arg("--config").arg(self.config()).arg("serve").env("SHARDGATE_LOG", "shardgate=warn");
+        serve
+            .arg("--config")
+            .arg(self.config())
+            .arg("serve")
+            .env("SHARDGATE_LOG", "shardgate=warn");
         self.gate = serve.spawn().unwrap();
         wait_for("the gate", || {
             assert_eq!(self.gate.try_wait().unwrap(), None, "the gate did not start");
@@ -144,7 +163,11 @@ impl Drop for Demo {
         for tablet in std::fs::read_dir(&self.dir).into_iter().flatten().flatten() {
             if tablet.path().join("my.cnf").exists() {
                 let mut kill = Command::new(BINARY);
-                kill.args(["demo", "kill", "--dir"]).arg(&self.dir).arg(tablet.file_name()).status().ok();
+                kill.args(["demo", "kill", "--dir"])
+                    .arg(&self.dir)
+                    .arg(tablet.file_name())
+                    .status()
+                    .ok();
             }
         }
     }

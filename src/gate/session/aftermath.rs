@@ -7,7 +7,7 @@ use super::state::variables_too_large;
 use super::{Outcome, Session};
 use crate::backend::failure::{Failure, Progress};
 use crate::gate::client::Ending;
-use crate::routing::plan::InsertId;
+use crate::routing::plan::{InsertId, Route};
 use crate::sql::control::Verb;
 use crate::sql::expr;
 use crate::sql::quote;
@@ -122,12 +122,12 @@ impl Session {
         &mut self,
         request: &Request<'_>,
         index: usize,
-        ok: Option<&mut OkPacket>,
+        mut ok: Option<&mut OkPacket>,
         killed: bool,
     ) -> Result<(), Failure> {
         let (plan, failed) = (request.plan, ok.is_none());
         let effects = &plan.scan.effects;
-        let (warnings, mut tracked) = ok.map_or((1, None), |ok| (ok.warnings, ok.tracked.take()));
+        let mut tracked = ok.as_mut().and_then(|ok| ok.tracked.take());
         let lease = &mut self.held[index].lease;
         if killed {
             // A kill that came too late for the statement may hit the next one instead.
@@ -137,10 +137,14 @@ impl Session {
                 .map(drop)
                 .or_else(|failure| if lease.busy { Err(failure) } else { Ok(()) })?;
         }
-        if warnings > 0 {
+        if ok.as_ref().is_none_or(|ok| ok.warnings > 0) {
             // Its end also tells whether an error has left the transaction open.
             let (conditions, end) = lease.query("SHOW WARNINGS").await?;
-            self.state.diagnostics.add(conditions.rows);
+            let repeats = self
+                .state
+                .diagnostics
+                .add_from_shard(conditions.rows, matches!(plan.route, Route::Insert(_)));
+            ok.into_iter().for_each(|ok| ok.warnings = ok.warnings.saturating_sub(repeats));
             tracked = tracked.or(end.tracked);
         }
         if effects.counts_found_rows && !failed {
@@ -201,6 +205,8 @@ impl Session {
                 "insert_id" | "rand_seed1" | "rand_seed2" | "gtid_next" => {
                     self.held[index].pins.opaque = true
                 }
+                // These make the connection record statements, which no other client may read.
+                "profiling" | "optimizer_trace" => self.held[index].pins.opaque = true,
                 // The running clock is reported like a fixed one, but only a fixed one stands still.
                 "timestamp" => {
                     let now = self.ask(index, "@@timestamp").await?;

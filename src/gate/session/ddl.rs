@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::ddl_checks::{self, UnlessEmpty};
+use super::ddl_checks::{self, Hazard};
 use super::relay::Rows;
 use super::request::Request;
 use super::scatter::total;
@@ -58,9 +58,13 @@ impl Session {
             Route::All => request.serving().shards.iter().collect(),
             _ => vec![self.any_shard(request)],
         };
-        let mut outcome = self
-            .ddl_on_shards(&Request { transactional: false, ..request.clone() }, &shards)
-            .await?;
+        let mut request = Request { transactional: false, ..request.clone() };
+        if shards.len() > 1 && matches!(ddl, Ddl::AlterTable(..)) {
+            // A new column's default fills the rows of every copy of a reference table.
+            request = self.with_one_clock(&request).await?;
+        }
+        let request = &request;
+        let mut outcome = self.ddl_on_shards(request, &shards).await?;
         let warnings = match self.record_ddl(request, &ddl, &before, managed).await {
             Ok(warnings) => warnings,
             Err(error) if managed => {
@@ -94,14 +98,12 @@ impl Session {
         model: &Model,
     ) -> Result<(), Failure> {
         let Some(schema) = &model.schema else { return Ok(()) };
-        match ddl_checks::check(request.text, ddl, model, schema)? {
-            Some(UnlessEmpty { table, error })
-                if self.gate.directory.has_rows(request.keyspace, &table).await? =>
-            {
-                Err(error.into())
+        for Hazard { table, rows, error } in ddl_checks::check(request.text, ddl, model, schema)? {
+            if self.gate.directory.has_rows(request.keyspace, &table, &rows).await? {
+                return Err(error.into());
             }
-            _ => Ok(()),
         }
+        Ok(())
     }
 
     /// The outer error means that no shard has changed. The first shard goes alone, so that a
@@ -340,11 +342,11 @@ fn follow_ddl(record: &mut KeyspaceRecord, ddl: &Ddl, before: &Model, after: &Mo
             }
         }
         Ddl::AlterTable(table, changes) => {
-            for change in changes {
-                if let Alteration::Column { old, new, .. } = change {
-                    record.vschema.rename_column(&table.name, old, new);
-                }
-            }
+            let renames = changes.iter().filter_map(|change| match change {
+                Alteration::Column { old, new, .. } => Some((old.as_str(), new.as_str())),
+                _ => None,
+            });
+            record.vschema.rename_columns(&table.name, &renames.collect::<Vec<_>>());
         }
         _ => {}
     }

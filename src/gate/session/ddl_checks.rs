@@ -1,16 +1,18 @@
 //! Refuses the DDL that would leave rows on the wrong shard, or give each shard its own truth.
 
 use crate::routing::model::{Distribution, Model, UNFIT_KEY};
-use crate::routing::schema::{Column, ColumnType, Program, Schema, Table, same_column};
+use crate::routing::schema::{Column, ColumnType, Program, Schema, same_column};
 use crate::routing::vschema::Layout;
 use crate::sql::ddl::{Alteration, CreateTable, Ddl};
+use crate::sql::quote;
 use crate::sql::text::{Span, Text};
 use crate::sql::value;
 use crate::wire::error::{Code, ServerError, unsupported};
 
-/// DDL that is harmless only while this table is empty.
-pub struct UnlessEmpty {
+/// DDL that is harmless only while this table has no row that meets a condition.
+pub struct Hazard {
     pub table: String,
+    pub rows: String,
     pub error: ServerError,
 }
 
@@ -19,7 +21,7 @@ pub fn check(
     ddl: &Ddl,
     model: &Model,
     schema: &Schema,
-) -> Result<Option<UnlessEmpty>, ServerError> {
+) -> Result<Vec<Hazard>, ServerError> {
     for (from, to) in ddl.renames() {
         let layouts = model.vschema.layout(from).zip(model.vschema.layout(to));
         if layouts.is_some_and(|(from, to)| from != to) {
@@ -29,31 +31,51 @@ pub fn check(
         }
     }
     match ddl {
-        Ddl::CreateTable(create) => check_create(create, model, schema).map(|()| None),
-        _ if !model.spread => Ok(None),
+        Ddl::CreateTable(create) => check_create(create, model, schema).map(|()| Vec::new()),
+        _ if !model.spread => Ok(Vec::new()),
         Ddl::CreateEvent(_) => {
             Err(unsupported("events on a sharded keyspace, where each shard would run its own"))
         }
         Ddl::CreateTrigger(table, body) => {
-            check_trigger(text, &table.name, body.clone(), model, schema).map(|()| None)
+            check_trigger(text, &table.name, body.clone(), model, schema).map(|()| Vec::new())
         }
         Ddl::AlterTable(table, changes) => {
             let Some((name, table)) = schema.find(&schema.tables, &table.name) else {
-                return Ok(None);
+                return Ok(Vec::new());
             };
             let distribution = model.distribution(name, table).ok();
             let key = distribution.as_ref().and_then(|found| {
                 if let Distribution::Keyed(key) = found { Some(&key.column) } else { None }
             });
-            let harm = changes.iter().find_map(|change| harm(text, change, table, key));
-            let error = |harm| {
-                unsupported(format_args!(
+            let keeps_default =
+                !changes.iter().any(|change| matches!(change, Alteration::DefaultCollation));
+            let collation = keeps_default.then_some(table.collation.as_str());
+            let hazard = |harm: &str, rows: String| {
+                let error = unsupported(format_args!(
                     "{harm} while `{name}` has rows; create a new table and copy the rows"
-                ))
+                ));
+                Hazard { table: name.clone(), rows, error }
             };
-            Ok(harm.map(|harm| UnlessEmpty { table: name.clone(), error: error(harm) }))
+            let any_row = changes.iter().filter_map(|change| {
+                Some(hazard(harm(text, change, collation, key)?, "TRUE".into()))
+            });
+            let renumbered = changes.iter().filter_map(|change| match change {
+                Alteration::Column { old, definition: Some(definition), .. } => {
+                    let numbers =
+                        definition.clone().any(|at| text.is_any(at, &["AUTO_INCREMENT", "SERIAL"]));
+                    let column =
+                        table.column(old).filter(|column| numbers && !column.auto_increment)?;
+                    let unnumbered = format!("IFNULL({}, 0) = 0", quote::name(&column.name));
+                    Some(hazard(
+                        "letting each shard number the rows that hold 0 or NULL",
+                        unnumbered,
+                    ))
+                }
+                _ => None,
+            });
+            Ok(any_row.chain(renumbered).collect())
         }
-        _ => Ok(None),
+        _ => Ok(Vec::new()),
     }
 }
 
@@ -102,7 +124,9 @@ fn check_trigger(
     let assigned = |at: usize| {
         let is_new = body.name(at).is_some_and(|row| row.eq_ignore_ascii_case("new"))
             && body.is(at + 1, ".");
-        let is_target = body.follows(at, &["INTO"])
+        let statement = (0..at).rev().take_while(|&before| !body.is(before, ";"));
+        let is_target = is_new
+            && statement.into_iter().any(|before| body.is_any(before, &["INTO", "CALL"]))
             || (body.follows(at, &["SET", ","]) && body.is_any(at + 3, &["=", ":="]));
         body.name(at + 2).filter(|_| is_new && is_target)
     };
@@ -120,7 +144,7 @@ fn check_trigger(
 fn harm(
     text: &Text<'_>,
     change: &Alteration,
-    table: &Table,
+    collation: Option<&str>,
     key: Option<&Column>,
 ) -> Option<&'static str> {
     let key_named = |name: &str| key.filter(|key| same_column(&key.name, name));
@@ -134,14 +158,19 @@ fn harm(
             .map(|_| "converting the shard key's collation"),
         Alteration::DropColumn(name) => key_named(name).map(|_| "dropping the shard key"),
         Alteration::Column { old, definition: Some(definition), .. } => key_named(old)
-            .filter(|key| !keeps_values(text, definition.clone(), key, table))
+            .filter(|key| !keeps_values(text, definition.clone(), key, collation))
             .map(|_| "this change of the shard key's type"),
         _ => None,
     }
 }
 
 /// Whether every value of the key is placed as before under its new definition.
-fn keeps_values(text: &Text<'_>, definition: Span, key: &Column, table: &Table) -> bool {
+fn keeps_values(
+    text: &Text<'_>,
+    definition: Span,
+    key: &Column,
+    default_collation: Option<&str>,
+) -> bool {
     let after = |word| {
         definition
             .clone()
@@ -162,8 +191,8 @@ fn keeps_values(text: &Text<'_>, definition: Span, key: &Column, table: &Table) 
             let unnamed = ["SET", "CHARSET", "BINARY", "ASCII", "UNICODE"]
                 .into_iter()
                 .all(|word| after(word).is_none());
-            let new_collation =
-                after("COLLATE").or_else(|| unnamed.then(|| table.collation.clone()));
+            let new_collation = after("COLLATE")
+                .or_else(|| default_collation.filter(|_| unnamed).map(String::from));
             kind == "VARCHAR"
                 && length >= i128::from(*chars)
                 && new_collation.as_ref() == Some(collation)

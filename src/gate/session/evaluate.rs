@@ -86,6 +86,12 @@ impl Session {
             )
             .into());
         }
+        let reads_insert_id = |cell: &&Cell| matches!(cell, Cell::Given(span, _) if span.clone().any(|at| request.text.is(at, "LAST_INSERT_ID")));
+        if request.plan.scan.effects.sets_insert_id && question.cells.iter().any(reads_insert_id) {
+            return Err(
+                unsupported("LAST_INSERT_ID in a shard key while the same INSERT sets it").into()
+            );
+        }
         // Without autocommit the temporary table would start a transaction on a shard of its own.
         let mut request = request.clone();
         if !self.held.iter().any(|held| held.joined) {

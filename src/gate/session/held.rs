@@ -89,7 +89,18 @@ impl Session {
         {
             return Err(unsupported("a named lock in a statement for this shard or tablet; use it in a statement of its own").into());
         }
-        if let Some(index) = self.find_held(request, shard) {
+        let found = self.find_held(request, shard);
+        let elsewhere = |(index, held): (usize, &Held)| held.joined && Some(index) != found;
+        if request.plan.scan.effects.controls_transaction
+            && request.transactional
+            && self.held.iter().enumerate().any(elsewhere)
+        {
+            return Err(unsupported(
+                "a routine that may commit or roll back, in a transaction that spans shards",
+            )
+            .into());
+        }
+        if let Some(index) = found {
             return self.make_ready(request, index).await.map(|()| index);
         }
         let mut last_failure = None;

@@ -103,24 +103,32 @@ impl Session {
         }
     }
 
-    /// Keeps generated ids above those that an UPDATE sets.
-    pub(super) async fn raise_counters(
+    /// An UPDATE that sets AUTO_INCREMENT columns. If it changes a row, later ids stay above its.
+    pub(super) async fn update_ids(
         &mut self,
         request: &Request<'_>,
         new_ids: &[(IdColumn, Constant)],
-    ) -> Result<(), Failure> {
-        for (column, constant) in new_ids {
-            self.require_write(request)?;
-            let id = whole_number(&request.value(*constant, &self.state));
-            let id = id.ok_or_else(|| {
+    ) -> Outcome {
+        let read = |(column, constant): &(IdColumn, Constant)| {
+            let odd = || {
                 unsupported(format_args!(
                     "setting AUTO_INCREMENT column `{}` to anything but an integer",
                     column.name
                 ))
-            })?;
-            self.gate.ids.assign(request.keyspace, column, &mut [Some(id)], self.stride()).await?;
+            };
+            whole_number(&request.value(*constant, &self.state)).ok_or_else(odd)
+        };
+        let ids = new_ids.iter().map(read).collect::<Result<Vec<_>, _>>()?;
+        let ending = self.spread(request).await?;
+        for ((column, _), id) in new_ids.iter().zip(ids).filter(|_| ending.ok.affected_rows > 0) {
+            // The write is done. The next survey of the table makes up for a failure here.
+            if let Err(failure) =
+                self.gate.ids.assign(request.keyspace, column, &mut [Some(id)], self.stride()).await
+            {
+                tracing::warn!(table = column.table, error = %failure.error, "cannot raise the id counter");
+            }
         }
-        Ok(())
+        Ok(ending)
     }
 
     /// The id of every row, given or generated.

@@ -279,7 +279,9 @@ impl Session {
     fn finish(&mut self, outcome: Outcome, more: bool) {
         self.release_free();
         if !self.in_transaction() {
-            self.state.transaction.statement_over();
+            self.state
+                .transaction
+                .statement_over(outcome.as_ref().err().map(|failure| &failure.error));
         }
         self.state.diagnostics.finish(outcome.as_ref().map_err(|failure| &failure.error));
         self.client.status = self.status();

@@ -131,7 +131,8 @@ impl Session {
         let sql = |fact| match fact {
             SessionFact::ConnectionId => unsigned(self.registered.handle.id.into()),
             SessionFact::RowCount => format!("CAST({} AS SIGNED)", diagnostics.row_count),
-            SessionFact::FoundRows => format!("CAST({} AS SIGNED)", diagnostics.found_rows),
+            // The call stays, for the warning that MySQL gives about it.
+            SessionFact::FoundRows => format!("IF(1, {}, FOUND_ROWS())", diagnostics.found_rows),
             SessionFact::WarningCount => unsigned(diagnostics.count),
             SessionFact::ErrorCount => unsigned(diagnostics.errors()),
             SessionFact::User => name(&format!("{user}@{}", self.registered.handle.peer.ip())),

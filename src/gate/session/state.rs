@@ -29,6 +29,8 @@ pub struct State {
     pub settings: Settings,
     pub dialect: Dialect,
     pub autocommit: bool,
+    /// With it, `id IS NULL` would find the last row that anyone inserted on a pooled connection.
+    pub auto_is_null: bool,
     client_charset: String,
     connection_charset: String,
     pub variables: BTreeMap<String, Variable>,
@@ -89,6 +91,7 @@ impl State {
     pub fn adopt(&mut self, settings: Settings) {
         let get = |name| settings.get(name).unwrap_or_default();
         self.autocommit = get("autocommit") == "ON";
+        self.auto_is_null = get("sql_auto_is_null") == "ON";
         self.client_charset = get("character_set_client").into();
         self.connection_charset =
             get("collation_connection").split('_').next().unwrap_or_default().into();
@@ -150,7 +153,29 @@ impl Diagnostics {
         ]]);
     }
 
-    pub fn add(&mut self, conditions: impl IntoIterator<Item = Row>) {
+    /// Adds one shard's conditions, and returns how many were left out as repeats. One that a shard
+    /// raises once, in the words of an earlier shard, is about the statement and not about a row;
+    /// where each shard has `own_rows`, only a deprecation is.
+    pub fn add_from_shard(&mut self, conditions: Vec<Row>, own_rows: bool) -> u16 {
+        let is_repeat = |condition: &Row| {
+            let is_deprecation =
+                condition.get(1).is_some_and(|code| code.as_deref() == Some(b"1287"));
+            (!own_rows || is_deprecation)
+                && self.new_conditions.contains(condition)
+                && conditions.iter().filter(|other| *other == condition).count() == 1
+        };
+        let fresh: Vec<Row> = conditions
+            .iter()
+            .take(MAX_WARNINGS)
+            .filter(|condition| !is_repeat(condition))
+            .cloned()
+            .collect();
+        let repeats = conditions.len().min(MAX_WARNINGS) - fresh.len();
+        self.add(fresh);
+        repeats as u16
+    }
+
+    fn add(&mut self, conditions: impl IntoIterator<Item = Row>) {
         let room = MAX_WARNINGS - self.new_conditions.len();
         self.new_conditions.extend(conditions.into_iter().take(room));
     }

@@ -30,6 +30,12 @@ impl Session {
             return Box::pin(self.control(control, text, bindings, &view)).await;
         }
         self.state.transaction.check_alive()?;
+        if self.state.auto_is_null && (0..text.len()).any(|at| text.are(at, &["IS", "NULL"])) {
+            return Err(unsupported(
+                "IS NULL while sql_auto_is_null is on; turn it off and use LAST_INSERT_ID()",
+            )
+            .into());
+        }
         let request = self.request(text, bindings, &plan, &view)?;
         if self.held.iter().any(|held| held.pins.opaque) {
             Box::pin(self.recover_variables(&request)).await?;
@@ -45,6 +51,9 @@ impl Session {
                     Some(Ok(shards)) if shards.len() == 1 => &request.serving().shards[shards[0]],
                     _ => return Box::pin(self.spread(&request)).await,
                 }
+            }
+            (_, Route::Keyed(keyed)) => {
+                return Box::pin(self.update_ids(&request, &keyed.new_ids)).await;
             }
             _ => return Box::pin(self.spread(&request)).await,
         };
@@ -267,7 +276,7 @@ impl Session {
     }
 
     /// Every route but the plain way to one shard.
-    async fn spread(&mut self, request: &Request<'_>) -> Outcome {
+    pub(super) async fn spread(&mut self, request: &Request<'_>) -> Outcome {
         let serving = request.serving();
         let shards: Vec<&Arc<Shard>> = match &request.plan.route {
             Route::Insert(insert) => return self.insert(request, insert).await,
@@ -287,7 +296,6 @@ impl Session {
             Route::Copies(None) | Route::All => serving.shards.iter().collect(),
             Route::Keyed(keyed) => {
                 let shards = self.keyed_shards(request, keyed).await?;
-                self.raise_counters(request, &keyed.new_ids).await?;
                 shards.iter().map(|&index| &serving.shards[index]).collect()
             }
         };

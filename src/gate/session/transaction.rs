@@ -36,7 +36,11 @@ impl Transaction {
     }
 
     /// A statement outside a transaction was a transaction of its own.
-    pub fn statement_over(&mut self) {
+    pub fn statement_over(&mut self, error: Option<&ServerError>) {
+        // MySQL refuses such a write before its transaction starts.
+        if error.is_some_and(|error| error.is(Code::READ_ONLY_TRANSACTION)) {
+            self.next.append(&mut self.current);
+        }
         self.current.clear();
     }
 
