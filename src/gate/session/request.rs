@@ -125,9 +125,7 @@ impl Session {
     pub(super) fn fact_edits(&self, text: &Text<'_>, plan: &Plan) -> Vec<Edit> {
         let (diagnostics, user) = (&self.state.diagnostics, &self.account.credentials.user);
         let unsigned = |number: u64| format!("CAST({number} AS UNSIGNED)");
-        let name = |name: &str| {
-            format!("CONVERT({} USING utf8mb3)", quote::bytes("utf8mb4", name.as_bytes()))
-        };
+        let name = |name: &str| quote::bytes("utf8mb4", name.as_bytes());
         let sql = |fact| match fact {
             SessionFact::ConnectionId => unsigned(self.registered.handle.id.into()),
             SessionFact::RowCount => format!("CAST({} AS SIGNED)", diagnostics.row_count),
