@@ -91,7 +91,7 @@ fn healthy_shard(name: &ShardName, backend: &Arc<BackendSettings>) -> Shard {
         (Arc::new(Pool::new(&shard.id.to_string(), alias, address(), backend.clone())), kind)
     };
     let tablets: Vec<_> = (100..).zip(kinds).map(tablet).collect();
-    shard.set_tablets(tablets.clone());
+    shard.set_tablets(tablets.clone(), false);
     for (pool, kind) in tablets {
         let is_replica = kind == TabletType::Replica;
         let seen = Observation {

@@ -3,6 +3,7 @@
 
 mod admin;
 mod backend;
+mod buffer;
 mod cli;
 mod config;
 mod control;

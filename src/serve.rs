@@ -23,6 +23,15 @@ use crate::topology::file::FileStore;
 const LATENCY_BUCKETS: [f64; 11] =
     [0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.01, 0.05, 0.25, 1.0, 5.0, 30.0];
 
+/// They are shown from the start, so that an alert sees their first rise.
+const RARE_COUNTERS: [&str; 5] = [
+    "shardgate_partial_commits_total",
+    "shardgate_replays_total",
+    "shardgate_reparents_total",
+    "shardgate_pool_waits_total",
+    "shardgate_pool_timeouts_total",
+];
+
 /// A gate that runs until this is dropped.
 pub struct Running {
     pub directory: Arc<Directory>,
@@ -54,6 +63,9 @@ pub async fn start(settings: Settings) -> Result<Running> {
         listen(settings.admin_listen, "admin.listen")?,
     );
     let metrics = PrometheusBuilder::new().set_buckets(&LATENCY_BUCKETS)?.install_recorder()?;
+    for name in RARE_COUNTERS {
+        metrics::counter!(name).absolute(0);
+    }
     let topology = Topology::open(store).await?;
     let directory = Directory::new(
         topology.clone(),

@@ -66,7 +66,7 @@ impl Admin {
             true => Ok(()),
             false => Err(Refusal(
                 StatusCode::UNAUTHORIZED,
-                "a change needs the header `Authorization: Bearer` with admin.token".into(),
+                "the token is missing or wrong: send the gate's admin.token as `Authorization: Bearer`".into(),
             )),
         }
     }

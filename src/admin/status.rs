@@ -58,6 +58,11 @@ impl Status {
                 else {
                     continue;
                 };
+                let Some((state, cause, waiting)) =
+                    directory.monitor.shard(&id).map(|shard| shard.buffer.status())
+                else {
+                    continue;
+                };
                 status.shards.push(Shard {
                     keyspace: keyspace.clone(),
                     shard: name.to_string(),
@@ -65,8 +70,11 @@ impl Status {
                     epoch: shard.epoch,
                     durability: owner.durability,
                     serving: serving.iter().copied().collect(),
-                    // The gate holds no requests: a shard that is down fails them at once.
-                    buffer: Buffer { state: "open".into(), cause: None, waiting: 0 },
+                    buffer: Buffer {
+                        state: state.into(),
+                        cause: cause.map(|cause| cause.label().into()),
+                        waiting,
+                    },
                 });
                 let tablets = directory
                     .monitor

@@ -54,6 +54,12 @@ enum Command {
     /// Add, remove or change a MySQL server
     #[command(subcommand)]
     Tablet(Tablet),
+    /// Change a shard's primary
+    #[command(subcommand)]
+    Reparent(Reparent),
+    /// Pause or resume automatic failover and repair
+    #[command(subcommand)]
+    Recovery(Recovery),
 }
 
 fn keyspace_name(name: &str) -> Result<String, String> {
@@ -101,6 +107,22 @@ enum Tablet {
     Remove(commands::NamedTablet),
     /// Make a tablet a replica, rdonly or drained
     ChangeType(commands::ChangeType),
+}
+
+#[derive(Subcommand)]
+enum Reparent {
+    /// Hand over from a healthy primary to a replica, holding requests meanwhile
+    Planned(commands::PlannedReparent),
+    /// Replace a primary that may be dead
+    Emergency(commands::EmergencyReparent),
+}
+
+#[derive(Subcommand)]
+enum Recovery {
+    /// Leave a shard's primary and stopped replicas as they are, for a while
+    Pause(commands::PauseRecovery),
+    /// End a pause
+    Resume(commands::NamedShard),
 }
 
 pub fn main() -> ExitCode {
@@ -183,6 +205,10 @@ fn run(Cli { config, command }: Cli) -> Result<Option<String>> {
         Command::Shard(Shard::Add(shard)) => Change::ShardAdd(shard),
         Command::Shard(Shard::Init(init)) => Change::ShardInit(init),
         Command::Shard(Shard::Remove(shard)) => Change::ShardRemove(shard),
+        Command::Reparent(Reparent::Planned(reparent)) => Change::ReparentPlanned(reparent),
+        Command::Reparent(Reparent::Emergency(reparent)) => Change::ReparentEmergency(reparent),
+        Command::Recovery(Recovery::Pause(pause)) => Change::RecoveryPause(pause),
+        Command::Recovery(Recovery::Resume(shard)) => Change::RecoveryResume(shard),
         Command::Tablet(Tablet::Add(add)) => Change::TabletAdd(add),
         Command::Tablet(Tablet::Remove(tablet)) => Change::TabletRemove(tablet),
         Command::Tablet(Tablet::ChangeType(change)) => Change::TabletChangeType(change),

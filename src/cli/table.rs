@@ -23,6 +23,9 @@ pub fn status(status: &Status) -> String {
             shard.epoch.0.to_string(),
             shard.durability.to_string(),
             if serving.is_empty() { "nothing".into() } else { serving.join(",") },
+            shard.buffer.cause.as_ref().map_or(shard.buffer.state.clone(), |cause| {
+                format!("{} for {cause}, {} waiting", shard.buffer.state, shard.buffer.waiting)
+            }),
         ]
     });
     let tablets = status.tablets.iter().map(|tablet| {
@@ -36,7 +39,7 @@ pub fn status(status: &Status) -> String {
             tablet.reason.as_ref().map_or(health.into(), |reason| format!("{health}: {reason}")),
         ]
     });
-    let shards = table(["SHARD", "PRIMARY", "EPOCH", "DURABILITY", "SERVING"], shards);
+    let shards = table(["SHARD", "PRIMARY", "EPOCH", "DURABILITY", "SERVING", "BUFFER"], shards);
     format!(
         "{shards}\n\n{}",
         table(["TABLET", "SHARD", "TYPE", "ADDRESS", "LAG", "HEALTH"], tablets)

@@ -10,6 +10,7 @@ use serde::Deserialize;
 use toml::Spanned;
 
 use crate::backend::access::Permission;
+use crate::buffer::{DEFAULT_BYTES, DEFAULT_LIMITS};
 use crate::health::HealthSettings;
 use crate::routing::range::ShardName;
 use crate::topology::names::{Address, Durability, TabletAlias, TabletType};
@@ -37,6 +38,7 @@ section!(File {
     backend: Backend = Backend::default(),
     limits: Limits = Limits::default(),
     health: Health = Health::default(),
+    buffer: Buffer = Buffer::default(),
     routing: Routing = Routing::default(),
     recovery: Recovery = Recovery::default(),
     accounts: Vec<Spanned<Account>> = Vec::new(),
@@ -88,6 +90,15 @@ section!(Health {
     probe_timeout: Duration = HealthSettings::default().probe_timeout,
     #[serde(with = "humantime_serde")]
     abandon_after: Duration = HealthSettings::default().abandon_after,
+});
+
+section!(Buffer {
+    #[serde(with = "humantime_serde")]
+    request_timeout: Duration = DEFAULT_LIMITS.request_timeout,
+    #[serde(with = "humantime_serde")]
+    max_outage: Duration = DEFAULT_LIMITS.max_outage,
+    max_requests: usize = DEFAULT_LIMITS.max_requests,
+    max_bytes: ByteSize = ByteSize(DEFAULT_BYTES.into()),
 });
 
 section!(Routing {

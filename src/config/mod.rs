@@ -12,6 +12,8 @@ use anyhow::{Context, Error, Result, anyhow, bail, ensure};
 
 use self::file::{AuthPlugin, File, SecretSource};
 use crate::backend::access::{BackendSettings, Credentials, Secret};
+use crate::buffer::BufferSettings;
+use crate::buffer::machine::Limits;
 use crate::control::commands::{AddTablet, CreateKeyspace, first_shards};
 use crate::control::declare::Declared;
 use crate::document;
@@ -121,7 +123,15 @@ impl Config {
         );
         let file::Health { low_lag, high_lag, probe_timeout, abandon_after } = *health;
         let (backend, limits) = (&self.file.backend, &self.file.limits);
+        let file::Buffer { request_timeout, max_outage, max_requests, max_bytes } =
+            self.file.buffer;
+        let max_bytes =
+            max_bytes.0.try_into().ok().context("buffer.max_bytes must be under 4 GiB")?;
+        let buffer =
+            BufferSettings::new(Limits { request_timeout, max_outage, max_requests }, max_bytes);
         for (key, timeout) in [
+            ("buffer.request_timeout", request_timeout),
+            ("buffer.max_outage", max_outage),
             ("health.probe_timeout", probe_timeout),
             ("backend.connect_timeout", backend.connect_timeout),
             ("backend.pool_timeout", backend.pool_timeout),
@@ -146,6 +156,7 @@ impl Config {
                 high_lag,
                 probe_timeout,
                 abandon_after,
+                buffer,
             },
             repair: recovery.enabled,
             keyspaces: self.keyspaces()?,

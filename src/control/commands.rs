@@ -1,13 +1,15 @@
 //! What operators can change. Each command is the CLI's arguments and the admin API's body at once.
 
-use std::time::Duration;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use anyhow::{Context, Error, Result, bail, ensure};
 use clap::Args;
 use serde::{Deserialize, Serialize};
 
 use super::Controller;
+use super::decide::Step;
 use super::tablet::Tablet;
+use crate::health::probe::Observation;
 use crate::routing::range::{ShardMap, ShardName};
 use crate::routing::vschema::VSchema;
 use crate::topology::ShardId;
@@ -20,6 +22,9 @@ use crate::topology::records::{
 
 /// How long a command waits for the servers to follow its record.
 const SETTLE: Duration = Duration::from_secs(30);
+/// The shards, or single tablets of them, whose servers a command waits for.
+type Awaited = Vec<(ShardId, Option<TabletAlias>)>;
+
 pub const DEFAULT_COLLATION: &str = "utf8mb4_0900_ai_ci";
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -30,6 +35,10 @@ pub enum Command {
     ShardAdd(NamedShard),
     ShardInit(InitShard),
     ShardRemove(NamedShard),
+    ReparentPlanned(PlannedReparent),
+    ReparentEmergency(EmergencyReparent),
+    RecoveryPause(PauseRecovery),
+    RecoveryResume(NamedShard),
     TabletAdd(AddTablet),
     TabletRemove(NamedTablet),
     TabletChangeType(ChangeType),
@@ -109,6 +118,44 @@ pub struct ChangeType {
     pub kind: TabletType,
 }
 
+#[derive(Debug, Args, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct PlannedReparent {
+    #[arg(value_name = "KEYSPACE/SHARD")]
+    pub shard: ShardId,
+    /// The new primary [default: the healthy replica with the least lag]
+    #[arg(long, value_name = "ALIAS")]
+    pub to: Option<TabletAlias>,
+}
+
+#[derive(Debug, Args, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct EmergencyReparent {
+    #[arg(value_name = "KEYSPACE/SHARD")]
+    pub shard: ShardId,
+    /// The new primary [default: the most advanced replica]
+    #[arg(long, value_name = "ALIAS")]
+    pub to: Option<TabletAlias>,
+    /// Go on without these tablets, and without any write that only they have
+    #[arg(long, value_name = "A,B", value_delimiter = ',')]
+    #[serde(default)]
+    pub ignore_replicas: Vec<TabletAlias>,
+    /// How long a replica may take to apply what it has received [default: 15s]
+    #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration)]
+    #[serde(default, with = "humantime_serde")]
+    pub wait_replicas_timeout: Option<Duration>,
+}
+
+#[derive(Debug, Args, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct PauseRecovery {
+    #[arg(value_name = "KEYSPACE/SHARD")]
+    pub shard: ShardId,
+    #[arg(long = "for", value_name = "DURATION", default_value = "1h", value_parser = humantime::parse_duration)]
+    #[serde(rename = "for", with = "humantime_serde")]
+    pub length: Duration,
+}
+
 /// The shards of a keyspace with this VSchema, checked.
 pub fn first_shards(shards: &[ShardName], vschema: &VSchema) -> Result<Vec<ShardName>> {
     let map =
@@ -121,41 +168,76 @@ pub fn first_shards(shards: &[ShardName], vschema: &VSchema) -> Result<Vec<Shard
     Ok(map.names().to_vec())
 }
 
-#[expect(clippy::disallowed_methods, reason = "the time is only shown to people")]
-pub fn first_primary(record: &mut ShardRecord, alias: &TabletAlias) {
-    record.primary_since =
-        Some(humantime::format_rfc3339_seconds(std::time::SystemTime::now()).to_string());
+#[expect(
+    clippy::disallowed_methods,
+    reason = "it orders nothing: it is shown to people, and ends their pauses"
+)]
+pub fn wall_clock() -> SystemTime {
+    SystemTime::now()
+}
+
+pub fn promote(record: &mut ShardRecord, alias: &TabletAlias) {
+    record.primary_since = Some(humantime::format_rfc3339_seconds(wall_clock()).to_string());
     (record.primary, record.epoch) = (Some(alias.clone()), Epoch(record.epoch.0 + 1));
 }
 
 impl Controller {
     /// Returns what to tell the operator.
     pub async fn execute(&self, command: Command) -> Result<String> {
-        let _one_at_a_time = self.commands.lock().await;
+        // A reparent takes only its shard's lock, so that no other command can delay it.
+        let urgent = matches!(command, Command::ReparentPlanned(_) | Command::ReparentEmergency(_));
+        let one_at_a_time = if urgent { None } else { Some(self.commands.lock().await) };
         self.remember().await?;
+        let awaited = &mut Awaited::new();
         let outcome = match command {
-            Command::KeyspaceCreate(create) => self.create_and_open(&create).await,
-            Command::KeyspaceSetDurability(set) => self.set_durability(set).await,
+            Command::KeyspaceCreate(create) => self.create_and_open(&create, awaited).await,
+            Command::KeyspaceSetDurability(set) => self.set_durability(set, awaited).await,
             Command::ShardAdd(NamedShard { shard }) => self
                 .add_shard(&shard)
                 .await
                 .map(|()| format!("added shard {shard}; it serves no traffic")),
-            Command::ShardInit(init) => self.init_shard(init).await,
+            Command::ShardInit(init) => self.init_shard(init, awaited).await,
             Command::ShardRemove(NamedShard { shard }) => self.remove_shard(&shard).await,
-            Command::TabletAdd(add) => self.add_and_attach(&add).await,
-            Command::TabletRemove(NamedTablet { alias }) => self.retype(&alias, None).await,
+            Command::ReparentPlanned(reparent) => self.reparent_planned(reparent).await,
+            Command::ReparentEmergency(reparent) => self.reparent_in_emergency(&reparent).await,
+            Command::RecoveryPause(PauseRecovery { shard, length }) => {
+                self.pause(&shard, Some(length)).await
+            }
+            Command::RecoveryResume(NamedShard { shard }) => self.pause(&shard, None).await,
+            Command::TabletAdd(add) => self.add_and_attach(&add, awaited).await,
+            Command::TabletRemove(NamedTablet { alias }) => {
+                self.retype(&alias, None, awaited).await
+            }
             Command::TabletChangeType(ChangeType { alias, kind }) => {
-                self.retype(&alias, Some(kind)).await
+                self.retype(&alias, Some(kind), awaited).await
             }
         };
         self.directory.rebuild();
+        drop(one_at_a_time);
+        for (id, only) in awaited.iter() {
+            self.settle(id, only.as_ref(), SETTLE)
+                .await
+                .context("the change is recorded and the gate keeps working on it")?;
+        }
         outcome
     }
 
-    async fn settle_recorded(&self, id: &ShardId, only: Option<&TabletAlias>) -> Result<()> {
-        self.settle(id, only, SETTLE)
-            .await
-            .context("the change is recorded and the gate keeps working on it")
+    async fn pause(&self, id: &ShardId, length: Option<Duration>) -> Result<String> {
+        ensure!(
+            length.is_none_or(|length| length.as_secs() <= 366 * 86_400),
+            "a pause lasts a year at most"
+        );
+        let now = wall_clock().duration_since(UNIX_EPOCH)?;
+        let until = length.map(|length| (now + length).as_secs());
+        self.directory
+            .topology
+            .edit_shard(id, |record| {
+                Ok(std::mem::replace(&mut record.recovery_paused_until, until))
+            })
+            .await?;
+        Ok(length.map_or(format!("recovery of {id} is resumed"), |length| {
+            format!("recovery of {id} is paused for {}", humantime::format_duration(length))
+        }))
     }
 
     pub(super) async fn create_keyspace(
@@ -181,7 +263,7 @@ impl Controller {
                 && record.shards.len() == 1;
             ensure!(
                 plain,
-                "only unsharded keyspaces share tablets, and `{owner}` must have its own"
+                "`{owner}` is sharded or lives on another's tablets; only an unsharded keyspace can lend its own"
             );
             shards = record.shards.keys().cloned().collect();
         }
@@ -204,7 +286,11 @@ impl Controller {
             .map(drop)
     }
 
-    async fn create_and_open(&self, create: &CreateKeyspace) -> Result<String> {
+    async fn create_and_open(
+        &self,
+        create: &CreateKeyspace,
+        awaited: &mut Awaited,
+    ) -> Result<String> {
         let name = &create.keyspace;
         self.create_keyspace(create, VSchema::empty(!create.shards.is_empty())).await?;
         let Some(owner) = &create.tablets_of else {
@@ -220,7 +306,7 @@ impl Controller {
             .iter()
             .filter(|(id, record)| id.keyspace == *owner && record.primary.is_some())
         {
-            self.settle_recorded(id, record.primary.as_ref()).await?;
+            awaited.push((id.clone(), record.primary.clone()));
         }
         Ok(format!("created keyspace {name} on the tablets of {owner}"))
     }
@@ -228,6 +314,7 @@ impl Controller {
     async fn set_durability(
         &self,
         SetDurability { keyspace, durability }: SetDurability,
+        awaited: &mut Awaited,
     ) -> Result<String> {
         let snapshot = self.directory.topology.snapshot();
         let shards = || {
@@ -250,7 +337,7 @@ impl Controller {
         };
         self.directory.topology.edit_keyspace(&keyspace, set).await?;
         for (id, record) in shards() {
-            self.settle_recorded(id, record.primary.as_ref()).await?;
+            awaited.push((id.clone(), record.primary.clone()));
         }
         Ok(format!("keyspace {keyspace} now has durability {durability}"))
     }
@@ -302,7 +389,11 @@ impl Controller {
             .with_context(|| format!("tablet {alias} at {address}"))
     }
 
-    async fn init_shard(&self, InitShard { shard: id, primary }: InitShard) -> Result<String> {
+    async fn init_shard(
+        &self,
+        InitShard { shard: id, primary }: InitShard,
+        awaited: &mut Awaited,
+    ) -> Result<String> {
         let snapshot = self.directory.topology.snapshot();
         let mut record =
             snapshot.shards.get(&id).with_context(|| format!("there is no shard {id}"))?.clone();
@@ -319,8 +410,12 @@ impl Controller {
             tablet.kind
         );
         if record.primary.is_none() {
-            let executed =
-                self.connect(&primary, &tablet.address).await?.facts().await?.seen.executed;
+            let Observation { executed, replication, .. } =
+                self.connect(&primary, &tablet.address).await?.facts().await?.seen;
+            ensure!(
+                replication.is_none(),
+                "{primary} is set up as another server's replica; run STOP REPLICA and RESET REPLICA ALL on it"
+            );
             for (alias, other) in record
                 .tablets
                 .iter()
@@ -338,7 +433,7 @@ impl Controller {
                     "{alias} has transactions that {primary} lacks ({extra})"
                 );
             }
-            first_primary(&mut record, &primary);
+            promote(&mut record, &primary);
             let durability = snapshot
                 .keyspaces
                 .get(&id.keyspace)
@@ -353,7 +448,7 @@ impl Controller {
                 .edit_shard(&id, |stored| Ok(std::mem::replace(stored, record.clone())))
                 .await?;
         }
-        self.settle_recorded(&id, None).await?;
+        awaited.push((id.clone(), None));
         Ok(format!("shard {id} is open with primary {primary}"))
     }
 
@@ -387,7 +482,7 @@ impl Controller {
             .map(drop)
     }
 
-    async fn add_and_attach(&self, add: &AddTablet) -> Result<String> {
+    async fn add_and_attach(&self, add: &AddTablet, awaited: &mut Awaited) -> Result<String> {
         let AddTablet { shard, alias, address, .. } = add;
         let facts = self.connect(alias, address).await?.facts().await?;
         let snapshot = self.directory.monitor.sync();
@@ -420,13 +515,18 @@ impl Controller {
         }
         self.add_tablet(add).await?;
         if primary.is_some() {
-            self.settle_recorded(shard, Some(alias)).await?;
+            awaited.push((shard.clone(), Some(alias.clone())));
         }
         Ok(format!("added tablet {alias} to shard {shard}"))
     }
 
     /// Changes a tablet's type, or with `None` removes it.
-    async fn retype(&self, alias: &TabletAlias, kind: Option<TabletType>) -> Result<String> {
+    async fn retype(
+        &self,
+        alias: &TabletAlias,
+        kind: Option<TabletType>,
+        awaited: &mut Awaited,
+    ) -> Result<String> {
         ensure!(kind != Some(TabletType::Primary), "change-type does not make a primary");
         let snapshot = self.directory.monitor.sync();
         let (id, before) =
@@ -451,6 +551,10 @@ impl Controller {
             "the primary of {id} is down, so {alias} may hold the only copy of a write"
         );
         let change = |record: &mut ShardRecord| {
+            ensure!(
+                record.epoch == before.epoch,
+                "the primary of {id} has just changed; try again"
+            );
             let tablet = record
                 .tablets
                 .remove(alias)
@@ -464,21 +568,28 @@ impl Controller {
             );
             Ok(tablet.address)
         };
+        let no_reparent = self.lock_shard(id).await;
         let address = self.directory.topology.edit_shard(id, change).await?;
+        drop(no_reparent);
         let Some(kind) = kind else {
             // Outside the topology nobody would look for a write that only it had acknowledged.
             self.reconcile(id).await;
-            let stopped =
-                async { self.connect(alias, &address).await?.stop_receiving().await }.await;
+            let stopped = async {
+                self.connect(alias, &address)
+                    .await?
+                    .apply(&Step::StopReceiving, &self.directory.monitor.backend)
+                    .await
+            }
+            .await;
             let note = if stopped.is_ok() {
-                "its replication is stopped"
+                "it no longer receives from the primary"
             } else {
                 "it is unreachable: do not let it replicate again"
             };
             return Ok(format!("removed tablet {alias}; {note}"));
         };
         if before.primary.is_some() {
-            self.settle_recorded(id, Some(alias)).await?;
+            awaited.push((id.clone(), Some(alias.clone())));
         }
         Ok(format!("tablet {alias} is now {kind}"))
     }

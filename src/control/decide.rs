@@ -35,12 +35,16 @@ pub enum Step {
     WaitForAcks(bool),
     Follow(Address),
     Start,
+    /// Closes a server that is not the primary, whatever is running on it.
+    Fence,
+    StopReceiving,
 }
 
 impl fmt::Display for Step {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
-            Self::SetMode(_) => "set read_only",
+            Self::SetMode(_) | Self::Fence => "set read_only",
+            Self::StopReceiving => "stop replication",
             Self::Acknowledge(_) => {
                 "set semi-sync on the replica (it needs the plugin semisync_replica.so)"
             }
@@ -100,7 +104,13 @@ fn attach(
         goal.record.type_of(alias) == TabletType::Drained,
     );
     if tablet.seen.mode != Mode::SuperReadOnly && !drained {
-        steps.push(Step::SetMode(Mode::SuperReadOnly));
+        // Commits that were waiting may finish now, so it is compared only in the next pass.
+        steps.push(Step::Fence);
+        return Ok(());
+    }
+    // A former primary's applier would wait for acknowledgements that nobody sends.
+    if tablet.waits_for_acks && !drained {
+        steps.push(Step::WaitForAcks(false));
     }
     // A replica goes on acknowledging until the primary has stopped waiting for it.
     let still_needed =
@@ -120,6 +130,15 @@ fn attach(
             let primary = primary.ok_or("waiting for the primary")?;
             let errant = tablet.received().minus(&primary.seen.executed);
             if !errant.is_empty() {
+                // Stopped, it counts as unhealthy and serves no reads.
+                steps.extend(
+                    tablet
+                        .seen
+                        .replication
+                        .iter()
+                        .filter(|threads| threads.receiving)
+                        .map(|_| Step::StopReceiving),
+                );
                 return Err(format!(
                     "it has transactions that the primary lacks ({errant}); give it a copy of the primary's data"
                 ));
@@ -161,7 +180,10 @@ fn open_primary(
             .as_ref()
             .is_some_and(|threads| threads.receiving || threads.applying)
         {
-            return Err("it stays closed while it replicates from another server".into());
+            return Err(
+                "it stays closed while it is another server's replica; run STOP REPLICA on it"
+                    .into(),
+            );
         }
         for (alias, tablet) in all {
             let lost =

@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 use anyhow::Result;
 
 use super::Controller;
-use super::commands::{AddTablet, CreateKeyspace, first_primary};
+use super::commands::{AddTablet, CreateKeyspace, promote};
 use crate::routing::vschema::VSchema;
 use crate::topology::names::TabletAlias;
 use crate::topology::records::{HELD, Held};
@@ -77,7 +77,7 @@ impl Controller {
                     if let Some(alias) = primary.as_ref().filter(|alias| {
                         record.primary.is_none() && record.tablets.contains_key(alias)
                     }) {
-                        first_primary(record, alias);
+                        promote(record, alias);
                     }
                     Ok(())
                 };

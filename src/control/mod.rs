@@ -3,6 +3,9 @@
 pub mod commands;
 mod decide;
 pub mod declare;
+mod election;
+mod emergency;
+mod reparent;
 mod tablet;
 mod vschema;
 
@@ -12,14 +15,14 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use dashmap::DashMap;
-use tokio::sync::Mutex;
+use tokio::sync::{Mutex, OwnedMutexGuard};
 use tokio::task::{AbortHandle, JoinSet};
 
 use self::decide::{Goal, Step};
 use self::tablet::Tablet;
 use crate::gate::directory::Directory;
 use crate::health::probe::{Mode, observe};
-use crate::health::shard::TabletHealth;
+use crate::health::shard::{NOT_PROBED, TabletHealth};
 use crate::topology::ShardId;
 use crate::topology::names::{TabletAlias, TabletType};
 
@@ -35,7 +38,7 @@ struct Work {
 
 pub struct Controller {
     directory: Arc<Directory>,
-    /// Whether a replica that someone or something stopped is started again.
+    /// Whether a lost primary is replaced, and a stopped replica started again.
     repair: bool,
     work: DashMap<ShardId, Arc<Mutex<Work>>>,
     /// Why a tablet is not yet as its record says.
@@ -87,18 +90,33 @@ impl Controller {
         else {
             return;
         };
+        let mut watchdog = election::Watchdog::default();
         loop {
-            let pause = if self.reconcile(&id).await { INTERVAL } else { INTERVAL / 10 };
+            if let Err(error) = self.recover(&id, &mut watchdog).await {
+                tracing::error!(shard = %id, error = format!("{error:#}"), "cannot replace a lost primary");
+            }
+            let settled = self.reconcile(&id).await;
+            let awaited = self
+                .directory
+                .monitor
+                .shard(&id)
+                .is_some_and(|shard| shard.buffer.status().0 == "holding");
+            let pause = if settled && !awaited { INTERVAL } else { INTERVAL / 20 };
             if let Ok(Err(_)) = tokio::time::timeout(pause, health.changed()).await {
                 tokio::time::sleep(INTERVAL).await;
             }
         }
     }
 
+    async fn lock_shard(&self, id: &ShardId) -> OwnedMutexGuard<Work> {
+        // A statement of its own, so that the map's guard is gone before the wait.
+        let work = self.work.entry(id.clone()).or_default().clone();
+        work.lock_owned().await
+    }
+
     /// One pass over a shard. False if it changed something, so that another should follow soon.
     async fn reconcile(&self, id: &ShardId) -> bool {
-        let work = self.work.entry(id.clone()).or_default().clone();
-        let (mut work, mut notes) = (work.lock().await, BTreeMap::new());
+        let (mut work, mut notes) = (self.lock_shard(id).await, BTreeMap::new());
         let settled = self.pass(id, &mut work, &mut notes).await.unwrap_or(true);
         let before = self.notes.insert(id.clone(), notes.clone()).unwrap_or_default();
         for (alias, reason) in
@@ -118,8 +136,18 @@ impl Controller {
         let (snapshot, backend) = (self.directory.monitor.sync(), &self.directory.monitor.backend);
         let (record, keyspace) = (snapshot.shards.get(id)?, snapshot.keyspaces.get(&id.keyspace)?);
         let primary = record.primary.as_ref()?;
+        // A reparent holds this shard's lock throughout, so this one was cut short before it promoted.
+        if record.reparenting {
+            self.directory
+                .topology
+                .edit_shard(id, |record| Ok(std::mem::take(&mut record.reparenting)))
+                .await
+                .ok()?;
+            return Some(false);
+        }
         let mut reachable = self.directory.monitor.shard(id)?.tablets();
-        reachable.retain(|tablet| tablet.seen.is_some());
+        reachable
+            .retain(|tablet| tablet.seen.is_some() || tablet.verdict == Err(NOT_PROBED.into()));
         // The primary is read last, so that it has all that a replica can have got from it.
         reachable.sort_by_key(|tablet| tablet.kind == TabletType::Primary);
         let (mut kept, mut facts) = (std::mem::take(&mut work.connections), BTreeMap::new());
@@ -145,7 +173,7 @@ impl Controller {
         let serves = keyspace.shards.get(&id.shard)?.contains(&TabletType::Primary);
         let mode = if serves { Mode::Writable } else { Mode::ReadOnly };
         let steps = decide::steps(
-            &Goal { record, durability: keyspace.durability, mode, repair: self.repair },
+            &Goal { record, durability: keyspace.durability, mode, repair: self.repairs(record) },
             &facts,
             notes,
         );
@@ -184,6 +212,9 @@ impl Controller {
                     work.connections.remove(primary);
                 }
             }
+        }
+        if opening {
+            self.directory.monitor.shard(id)?.probe_now().await;
         }
         Some(settled)
     }
@@ -235,7 +266,7 @@ impl Controller {
         while let Some(reason) = self.unready(id, only).await {
             (tokio::time::Instant::now() < deadline)
                 .then_some(())
-                .with_context(|| format!("shard {id} is not ready: {reason}"))?;
+                .with_context(|| format!("a tablet of shard {id} is not ready: {reason}"))?;
             tokio::time::sleep(INTERVAL / 10).await;
         }
         Ok(())

@@ -1,13 +1,14 @@
 //! The SQL with which the controller reads and changes one server. Every step can be repeated.
 
 use std::collections::HashMap;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 
 use super::decide::{Facts, Step};
 use crate::backend::access::{BackendSettings, Permission};
 use crate::backend::admin::Admin;
+use crate::gtid::GtidSet;
 use crate::health::probe::{Mode, observe};
 use crate::sql::quote;
 use crate::topology::names::Address;
@@ -17,7 +18,7 @@ const DEADLINE: Duration = Duration::from_secs(10);
 const ACK_TIMEOUT_MS: &str = "4294967295000";
 /// MySQL's default takes a minute to notice a dead source. A restart forgets this value, which
 /// tells a restarted replica from one that an operator has stopped.
-const NET_TIMEOUT_SECONDS: &str = "7";
+const NET_TIMEOUT_SECONDS: &str = "3";
 
 const READ_WRITE: &str = "SELECT, INSERT, UPDATE, DELETE, CREATE, DROP, REFERENCES, INDEX, ALTER, CREATE TEMPORARY TABLES, \
     LOCK TABLES, EXECUTE, CREATE VIEW, SHOW VIEW, CREATE ROUTINE, ALTER ROUTINE, EVENT, TRIGGER";
@@ -61,7 +62,9 @@ impl Tablet {
     pub async fn apply(&mut self, step: &Step, backend: &BackendSettings) -> Result<()> {
         let admin = &mut self.admin;
         match step {
-            Step::SetMode(Mode::Writable) => admin.run("SET GLOBAL read_only = OFF").await,
+            Step::SetMode(Mode::Writable) => {
+                admin.run("SET GLOBAL offline_mode = OFF, GLOBAL read_only = OFF").await
+            }
             Step::SetMode(Mode::ReadOnly) => {
                 admin.run("SET GLOBAL read_only = ON, GLOBAL super_read_only = OFF").await
             }
@@ -106,16 +109,56 @@ impl Tablet {
                 self.start().await
             }
             Step::Start => self.start().await,
+            Step::Fence => self.fence().await,
+            // It now looks restarted, so the next pass starts it again if it is still wanted.
+            Step::StopReceiving => {
+                admin.run("SET GLOBAL replica_net_timeout = DEFAULT; STOP REPLICA IO_THREAD").await
+            }
         }
     }
 
     async fn start(&mut self) -> Result<()> {
-        self.admin.run("START REPLICA").await?;
-        self.admin.run(format!("SET GLOBAL replica_net_timeout = {NET_TIMEOUT_SECONDS}")).await
+        self.admin
+            .run(format!("SET GLOBAL replica_net_timeout = {NET_TIMEOUT_SECONDS}; START REPLICA"))
+            .await
     }
 
-    pub async fn stop_receiving(&mut self) -> Result<()> {
-        self.admin.run("STOP REPLICA IO_THREAD").await
+    /// Waits for these transactions to be applied.
+    pub async fn wait_for(&mut self, position: &GtidSet, limit: Duration) -> Result<()> {
+        let began = Instant::now();
+        while self
+            .admin
+            .row(format!("SELECT WAIT_FOR_EXECUTED_GTID_SET('{position}', 0.5)"))
+            .await?
+        {
+            ensure!(began.elapsed() < limit, "it is still behind after {limit:?}");
+        }
+        Ok(())
+    }
+
+    pub async fn apply_relay_log(&mut self, received: &GtidSet, limit: Duration) -> Result<()> {
+        if observe(&mut self.admin).await?.replication.is_some() {
+            self.admin.run("START REPLICA SQL_THREAD").await?;
+        }
+        self.wait_for(received, limit).await
+    }
+
+    /// Closes a server that may have commits waiting for an acknowledgement. Turning semi-sync off
+    /// tells their clients "committed", so the clients are disconnected first.
+    async fn fence(&mut self) -> Result<()> {
+        let Facts { seen, waits_for_acks, .. } = self.facts().await?;
+        if seen.mode == Mode::SuperReadOnly {
+            return Ok(());
+        }
+        let semi_sync_off =
+            if waits_for_acks { "SET GLOBAL rpl_semi_sync_source_enabled = OFF;" } else { "" };
+        self.admin.run(format!("SET GLOBAL offline_mode = ON; {semi_sync_off} SET GLOBAL super_read_only = ON; SET GLOBAL offline_mode = OFF")).await
+    }
+
+    /// Ends its replication for good. Only for a server that has applied all that it received.
+    pub async fn detach(&mut self) -> Result<()> {
+        self.admin.run("STOP REPLICA").await?;
+        self.admin.run("RESET REPLICA ALL").await
     }
 
     /// Creates a keyspace's database and its two accounts. It writes nothing if they are in order.

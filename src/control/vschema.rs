@@ -48,6 +48,12 @@ impl Controller {
                     || vschema.layout(table) == old.vschema.layout(table))
         });
         let mut lines = vec![format!("applied the VSchema of {name}")];
+        if vschema.sharded != old.vschema.sharded {
+            lines.push(format!(
+                "{name} is now {}",
+                if vschema.sharded { "sharded" } else { "unsharded" }
+            ));
+        }
         for table in &automatic {
             if !vschema.tables.contains_key(table) {
                 vschema.copy_table(table, &old.vschema);

@@ -83,7 +83,7 @@ pub struct Options {
     /// Replicas that lag more are never read [default: 2h]
     #[arg(long)]
     high_lag: Option<humantime::Duration>,
-    /// Leave a replica stopped when someone has stopped it
+    /// Do not replace a lost primary or start a stopped replica
     #[arg(long)]
     no_recovery: bool,
 }

@@ -18,6 +18,7 @@ use self::shard::Shard;
 use crate::backend::access::BackendSettings;
 use crate::backend::admin::Admin;
 use crate::backend::pool::Pool;
+use crate::buffer::{self, BufferSettings};
 use crate::topology::{ShardId, Snapshot, Topology};
 
 pub const PROBE_INTERVAL: Duration = Duration::from_millis(250);
@@ -31,6 +32,7 @@ pub struct HealthSettings {
     pub probe_timeout: Duration,
     /// How long a tablet may be silent before the requests that wait on it fail.
     pub abandon_after: Duration,
+    pub buffer: BufferSettings,
 }
 
 impl Default for HealthSettings {
@@ -41,6 +43,7 @@ impl Default for HealthSettings {
             high_lag: Duration::from_secs(2 * 3600),
             probe_timeout: Duration::from_secs(2),
             abandon_after: Duration::from_secs(10),
+            buffer: BufferSettings::new(buffer::DEFAULT_LIMITS, buffer::DEFAULT_BYTES),
         }
     }
 }
@@ -129,7 +132,7 @@ impl Monitor {
                 tablets.push((entry.pool.clone(), record.type_of(alias)));
                 watched.push(entry);
             }
-            shard.set_tablets(tablets);
+            shard.set_tablets(tablets, record.reparenting);
         }
         *matched = snapshot.clone();
         snapshot
@@ -144,9 +147,11 @@ async fn probe_forever(
 ) {
     let mut ticks = tokio::time::interval(PROBE_INTERVAL);
     ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
+    let mut requests = shard.probe_requests.subscribe();
     let (mut connection, mut last_answer) = (None, Instant::now());
     loop {
-        ticks.tick().await;
+        tokio::select! { _ = ticks.tick() => {}, _ = requests.changed() => {} }
+        let request = *requests.borrow_and_update();
         let probe: anyhow::Result<_> = async {
             let mut admin = match connection.take() {
                 Some(admin) => admin,
@@ -171,5 +176,6 @@ async fn probe_forever(
             Instant::now(),
             probe.map_err(|error| format!("{error:#}")),
         );
+        shard.answered(&pool.alias, request);
     }
 }

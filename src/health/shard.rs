@@ -13,6 +13,8 @@ use super::judge::{self, Rank};
 use super::lag::History;
 use super::probe::{Mode, Observation};
 use crate::backend::pool::Pool;
+use crate::buffer::Buffer;
+use crate::buffer::machine::Cause;
 use crate::topology::ShardId;
 use crate::topology::names::{TabletAlias, TabletType};
 
@@ -32,6 +34,7 @@ pub struct TabletHealth {
 struct State {
     tablets: BTreeMap<TabletAlias, TabletHealth>,
     history: History,
+    reparenting: bool,
 }
 
 /// The healthy tablets of each serving type, best first.
@@ -44,11 +47,18 @@ pub struct Shard {
     state: Mutex<State>,
     candidates: ArcSwap<Candidates>,
     changes: watch::Sender<()>,
+    pub buffer: Buffer,
+    /// The number of the last request for a probe out of turn, and of the last that the primary's met.
+    pub(super) probe_requests: watch::Sender<u64>,
+    probe_answers: watch::Sender<u64>,
 }
 
 impl Shard {
     pub fn new(id: ShardId, settings: HealthSettings) -> Self {
         Self {
+            buffer: Buffer::new(id.clone(), &settings.buffer),
+            probe_requests: watch::Sender::new(0),
+            probe_answers: watch::Sender::new(0),
             id,
             settings,
             state: Mutex::default(),
@@ -77,6 +87,46 @@ impl Shard {
         self.changes.subscribe()
     }
 
+    /// Returns when the primary's health is that of a probe which began after this call.
+    pub async fn probe_now(&self) {
+        let mut request = 0;
+        self.probe_requests.send_modify(|last| {
+            *last += 1;
+            request = *last;
+        });
+        let mut answers = self.probe_answers.subscribe();
+        tokio::time::timeout(
+            self.settings.probe_timeout * 2,
+            answers.wait_for(|answered| *answered >= request),
+        )
+        .await
+        .ok();
+    }
+
+    pub(super) fn answered(&self, alias: &TabletAlias, request: u64) {
+        if self
+            .state
+            .lock()
+            .tablets
+            .get(alias)
+            .is_some_and(|tablet| tablet.kind == TabletType::Primary)
+        {
+            self.probe_answers.send_replace(request);
+        }
+    }
+
+    /// Tells the buffer whether the shard's primary takes requests.
+    fn update_buffer(&self, state: &State, now: Instant) {
+        let primary = state.tablets.values().find(|tablet| tablet.kind == TabletType::Primary);
+        let down = |reason: &String| reason != NOT_PROBED || self.buffer.is_closed();
+        let cause = match primary.map(|tablet| &tablet.verdict) {
+            _ if state.reparenting => Some(Cause::Reparent),
+            Some(Err(reason)) if down(reason) => Some(Cause::PrimaryDown),
+            _ => None,
+        };
+        self.buffer.set_condition(now, cause);
+    }
+
     /// Why [`Self::pick`] finds nothing.
     pub fn why_none(&self, kind: TabletType) -> String {
         let of_kind = self.tablets().into_iter().filter(|tablet| tablet.kind == kind);
@@ -94,13 +144,18 @@ impl Shard {
     }
 
     /// Makes these the shard's tablets. One that changes its type is unused until probed again.
-    pub fn set_tablets(&self, tablets: Vec<(Arc<Pool>, TabletType)>) {
+    pub fn set_tablets(&self, tablets: Vec<(Arc<Pool>, TabletType)>, reparenting: bool) {
         let mut state = self.state.lock();
+        state.reparenting = reparenting;
         let mut old = std::mem::take(&mut state.tablets);
         for (pool, kind) in tablets {
-            let known = old
-                .remove(&pool.alias)
-                .filter(|known| Arc::ptr_eq(&known.pool, &pool) && known.kind == kind);
+            let known = old.remove(&pool.alias);
+            // Whatever sessions still have on a former primary must not pass for the shard's truth.
+            known
+                .iter()
+                .filter(|known| known.kind == TabletType::Primary && kind != TabletType::Primary)
+                .for_each(|known| known.pool.abandon());
+            let known = known.filter(|known| Arc::ptr_eq(&known.pool, &pool) && known.kind == kind);
             let fresh = || TabletHealth {
                 pool: pool.clone(),
                 kind,
@@ -111,6 +166,7 @@ impl Shard {
             state.tablets.insert(pool.alias.clone(), known.unwrap_or_else(fresh));
         }
         self.publish(&state);
+        self.update_buffer(&state, Instant::now());
     }
 
     pub fn handle_probe(
@@ -124,7 +180,7 @@ impl Shard {
             .tablets
             .values()
             .any(|tablet| tablet.kind == TabletType::Primary && tablet.seen.is_some());
-        let State { tablets, history } = &mut *state;
+        let State { tablets, history, .. } = &mut *state;
         let Some(tablet) = tablets.get_mut(alias) else { return };
         tablet.lag = probe.as_ref().ok().and_then(|seen| {
             if tablet.kind == TabletType::Primary {
@@ -157,6 +213,7 @@ impl Shard {
         if changed {
             self.publish(&state);
         }
+        self.update_buffer(&state, now);
     }
 
     fn publish(&self, state: &State) {

@@ -66,3 +66,32 @@ impl PlanCache {
         Ok(plan)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::routing::sample;
+    use crate::sql::lexer::Dialect;
+    use crate::sql::split::Lexed;
+
+    #[test]
+    fn shapes_share_a_plan_and_endless_new_ones_do_not_grow_the_cache() {
+        let (catalog, cache) = (sample::catalog(), PlanCache::default());
+        let context =
+            Context { catalog: &catalog, database: Some("shop"), targeted: false, temporary: &[] };
+        let plan = |sql: String| {
+            cache
+                .plan(
+                    &Lexed::new(sql, Dialect::default()).unwrap().text(),
+                    context,
+                    &mut Vec::new(),
+                )
+                .unwrap()
+        };
+        let [one, two, text] =
+            ["1", "22", "'1'"].map(|key| plan(format!("select * from item where id = {key}")));
+        assert!(Arc::ptr_eq(&one, &two) && !Arc::ptr_eq(&one, &text));
+        (0..40_000).for_each(|number| drop(plan(format!("do a{number}"))));
+        assert!((1_000..22_000).contains(&cache.0.len()), "{}", cache.0.len());
+    }
+}

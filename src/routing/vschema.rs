@@ -106,7 +106,7 @@ impl VSchema {
     pub fn parse(file: &[u8]) -> Result<Self, String> {
         let text = document::decode(file)?;
         let mut json = serde_json::Deserializer::from_str(&text);
-        let vschema: Self = serde_path_to_error::deserialize(&mut json).map_err(|error| {
+        let mut vschema: Self = serde_path_to_error::deserialize(&mut json).map_err(|error| {
             let (path, cause) = (error.path().to_string(), error.inner());
             let message = cause.to_string();
             let message =
@@ -115,6 +115,7 @@ impl VSchema {
             format!("line {}{path}: {message}", cause.line())
         })?;
         json.end().map_err(|error| error.to_string())?;
+        vschema.vindexes.values_mut().for_each(|spec| spec.kind.make_ascii_lowercase());
         vschema.check()?;
         Ok(vschema)
     }
@@ -180,6 +181,9 @@ impl VSchema {
             return Err(".auto_increment: it needs a `column`".into());
         }
         for (index, entry) in table.column_vindexes.iter().enumerate() {
+            if entry.name.is_empty() {
+                return Err(format!(".column_vindexes[{index}]: it needs the `name` of a vindex"));
+            }
             if !self.vindexes.contains_key(&entry.name) {
                 return Err(format!(
                     ".column_vindexes[{index}].name: `{}` is not under `vindexes`",

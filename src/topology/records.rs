@@ -71,6 +71,11 @@ pub struct ShardRecord {
     pub epoch: Epoch,
     /// RFC 3339, for people to read. The epoch is what orders primaries.
     pub primary_since: Option<String>,
+    /// Gates hold the shard's requests while this is set.
+    #[serde(default)]
+    pub reparenting: bool,
+    /// In seconds since 1970.
+    pub recovery_paused_until: Option<u64>,
     pub tablets: BTreeMap<TabletAlias, TabletRecord>,
 }
 

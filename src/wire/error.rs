@@ -35,6 +35,7 @@ impl Code {
     pub const PRIVILEGE_NEEDED: Self = Self(1227, *b"42000");
     pub const NOT_SUPPORTED: Self = Self(1235, *b"42000");
     pub const UNKNOWN_STATEMENT: Self = Self(1243, *b"HY000");
+    pub const READ_ONLY: Self = Self(1290, *b"HY000");
     pub const NOT_PREPARABLE: Self = Self(1295, *b"HY000");
     pub const DOES_NOT_EXIST: Self = Self(1305, *b"42000");
     pub const INTERRUPTED: Self = Self(1317, *b"70100");

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 const LAYERS: [&[&str]; 4] = [
     &["sql", "routing", "wire", "gtid", "document"],
-    &["health", "backend", "topology", "net"],
+    &["buffer", "health", "backend", "topology", "net"],
     &["gate", "control"],
     &["cli", "demo", "admin", "config", "serve", "lib", "main"],
 ];

@@ -9,6 +9,7 @@ mod client;
 #[path = "../support/demo.rs"]
 mod demo;
 mod drivers;
+mod failover;
 mod harness;
 mod layers;
 mod operations;

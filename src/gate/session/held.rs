@@ -103,8 +103,19 @@ impl Session {
         if let Some(index) = found {
             return self.make_ready(request, index).await.map(|()| index);
         }
-        let mut last_failure = None;
+        let (to_primary, mut last_failure, mut probes) =
+            (request.kind == TabletType::Primary, None, 0);
         loop {
+            // A failed connection is a reason to probe, and a failed probe a reason to hold.
+            if to_primary && !failed.is_empty() && probes < 3 {
+                probes += 1;
+                Box::pin(shard.probe_now()).await;
+                failed.clear();
+            }
+            if to_primary && shard.buffer.is_closed() {
+                Box::pin(self.hold(request, shard)).await?;
+                failed.clear();
+            }
             let fallback = if request.kind == TabletType::Primary {
                 &[][..]
             } else {
@@ -115,6 +126,9 @@ impl Session {
                 .chain(fallback)
                 .find_map(|kind| shard.pick(*kind, turn, failed))
             else {
+                if to_primary && shard.buffer.is_closed() {
+                    continue;
+                }
                 return Err(last_failure.unwrap_or_else(|| {
                     Failure::not_sent(
                         format_args!("shard {}", shard.id),
@@ -135,6 +149,11 @@ impl Session {
             };
             let wish = Wish { identity, settings: &self.state.settings, session: self.state.token };
             let failure = match pool.lease(wish).await {
+                // A reparent that began meanwhile may have seen the pool empty already.
+                Ok(lease) if to_primary && shard.buffer.is_closed() => {
+                    lease.release();
+                    continue;
+                }
                 Ok(lease) => {
                     let (keyspace, shard, kind, index) = (
                         request.keyspace.name.clone(),

@@ -6,6 +6,7 @@ mod ddl;
 mod ddl_checks;
 mod evaluate;
 mod held;
+mod hold;
 mod insert;
 mod prepared;
 mod relay;
@@ -54,6 +55,9 @@ pub struct Session {
     state: State,
     /// The backend connections in use: for this statement, a transaction, or pinned state.
     held: Vec<Held>,
+    /// The size of the request under way, and when it first had to wait in a buffer.
+    request_bytes: usize,
+    held_since: Option<Instant>,
     /// Scratch space for the plan cache's key.
     shape: Vec<u8>,
 }
@@ -83,6 +87,8 @@ impl Session {
             target,
             state,
             held: Vec::new(),
+            request_bytes: 0,
+            held_since: None,
             shape: Vec::new(),
         }
     }
@@ -133,6 +139,7 @@ impl Session {
             }
             let began = Instant::now();
             self.set_busy(Some(began));
+            (self.request_bytes, self.held_since) = (request.len(), None);
             self.client.status = self.status();
             match request.split_first() {
                 Some((&command::QUERY, sql)) => self.query(sql, &mut tokens).await,

@@ -15,6 +15,7 @@ use crate::health::shard::Shard;
 use crate::sql::control::Verb;
 use crate::sql::quote;
 use crate::sql::splice::{Outbound, Slot};
+use crate::topology::names::TabletType;
 use crate::wire::capability::LOCAL_FILES;
 use crate::wire::codec::{MAX_FRAME, Malformed};
 use crate::wire::error::{Code, ServerError};
@@ -73,6 +74,7 @@ impl Session {
         let mut failed = Vec::new();
         let (mark, before, was_held) =
             (self.client.mark(), rows.clone(), self.find_held(request, shard).is_some());
+        let conditions = self.state.diagnostics.new_conditions.len();
         for attempt in 0.. {
             let index = self
                 .acquire(request, shard, &mut failed)
@@ -83,21 +85,24 @@ impl Session {
                 Err(failure) => Err(failure),
             };
             let Err(failure) = outcome else { return outcome };
-            if failure.progress != Progress::Rejected {
+            // A fenced server has applied nothing, unless a procedure had committed before.
+            let fenced = failure.error.is(Code::READ_ONLY)
+                && request.kind == TabletType::Primary
+                && !matches!(request.plan.verb, Verb::Call | Verb::Load);
+            if failure.progress != Progress::Rejected || fenced {
                 let pool = self.held[index].lease.pool().clone();
                 pool.drop_idle();
-                if !was_held
-                    && attempt < 4
-                    && failure.may_replay(request.plan.reads_only)
-                    && self.client.rewind(mark)
-                {
+                let may_replay = fenced || failure.may_replay(request.plan.reads_only);
+                if !was_held && attempt < 4 && may_replay && self.client.rewind(mark) {
                     metrics::counter!("shardgate_replays_total").increment(1);
                     self.held.remove(index);
-                    // The only tablet gets a second chance: perhaps just this connection was cut.
-                    failed.extend(Some(pool).filter(|pool| {
-                        attempt > 0
-                            || shard.pick(request.kind, 0, std::slice::from_ref(pool)).is_some()
-                    }));
+                    self.state.diagnostics.new_conditions.truncate(conditions);
+                    // The only replica gets a second chance: perhaps just this connection was cut.
+                    let has_other =
+                        || shard.pick(request.kind, 0, std::slice::from_ref(&pool)).is_some();
+                    if request.kind == TabletType::Primary || attempt > 0 || has_other() {
+                        failed.push(pool);
+                    }
                     *rows = before.clone();
                     continue;
                 }

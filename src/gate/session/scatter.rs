@@ -92,6 +92,7 @@ impl Session {
         let (statement, mut endings) = (request.whole(), Vec::new());
         // In a transaction the shards go in turn, so that every client takes its locks in one order.
         self.release_free();
+        self.hold_for_all(&request, shards.to_vec()).await?;
         let at_once = self.held.is_empty() && self.state.autocommit && !self.in_transaction();
         let in_turn = if at_once {
             self.ask_at_once(&request, shards, &statement, &mut rows, &mut endings).await?
@@ -167,6 +168,7 @@ impl Session {
         if !(self.gate.settings.cross_shard_transactions || copies) {
             return Err(spans_shards());
         }
+        self.hold_for_all(request, parts.iter().map(|(shard, _)| *shard).collect()).await?;
         let mut request = request.clone();
         if own && self.held.iter().any(|held| held.pins.locked_tables) {
             request.settings = Some(

@@ -1,0 +1,235 @@
+//! The buffer and planned reparents, under writes that are all checked afterwards.
+
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+
+use rustix::process::Signal;
+use serde_json::json;
+
+use crate::demo::{Demo, signal, wait_for};
+use crate::harness::{LEFT, RIGHT};
+
+fn wait_for_buffer(demo: &Demo, shard: usize, state: &str, waiting: usize) {
+    let expected = json!({ "state": state, "cause": (state != "open").then_some("primary_down"), "waiting": waiting });
+    wait_for(state, || (demo.status()["shards"][shard]["buffer"] == expected).then_some(()));
+}
+
+#[test]
+fn each_shard_holds_its_requests_only_for_its_own_primary() {
+    let mut demo = Demo::with_table();
+    demo.configure("", "[buffer]\nrequest_timeout = '5m'\nmax_outage = '5m'\nmax_requests = 2");
+    let (mut left, mut right) = (demo.app(), demo.app());
+    demo.tablet("kill", RIGHT);
+    right.ok("begin");
+    right.send(0x03, b"update t set v = v + 1 where id = 4");
+    let mut leaver = demo.app();
+    leaver.send(0x03, b"update t set v = v + 100");
+    wait_for_buffer(&demo, 1, "holding", 2);
+    assert!(demo.app().fails(1105, "select v from t where id = 4").contains("buffer.max_requests"));
+    drop(leaver);
+    wait_for_buffer(&demo, 1, "holding", 1);
+
+    // The other shard fails twice while this one stays down, and is held and released both times.
+    for action in ["kill", "stop"] {
+        demo.tablet(action, LEFT);
+        left.send(0x03, b"update t set v = v + 1 where id = 1");
+        wait_for_buffer(&demo, 0, "holding", 1);
+        demo.tablet("start", LEFT);
+        assert_eq!(left.reply().affected, 1);
+        wait_for_buffer(&demo, 0, "open", 0);
+    }
+    demo.tablet("start", RIGHT);
+    assert_eq!(right.reply().affected, 1);
+    right.ok("commit");
+    assert_eq!(left.ok("select id, v from t where v > 0"), "1,2 4,1");
+    assert!(
+        demo.http("GET /metrics", "").contains(
+            r#"shardgate_buffer_requests_total{cause="primary_down",end="client_gone"} 1"#
+        )
+    );
+
+    demo.restart_gate(|config| config.replace("max_outage = '5m'", "max_outage = '1s'"));
+    demo.tablet("kill", LEFT);
+    wait_for_buffer(&demo, 0, "failing", 0);
+    assert!(demo.app().fails(1105, "select v from t where id = 1").contains("buffer.max_outage"));
+}
+
+#[test]
+fn twenty_planned_reparents_give_clients_no_error_and_lose_no_write() {
+    let demo = Demo::start(&["--shards=1", "--empty"]);
+    demo.app()
+        .ok("create table ledger (id bigint auto_increment primary key, entry bigint not null)");
+    let (done, entries) = (AtomicBool::new(false), AtomicU64::new(0));
+    std::thread::scope(|scope| {
+        for in_transaction in [false, true] {
+            let (mut app, done, entries) = (demo.app(), &done, &entries);
+            scope.spawn(move || {
+                while !done.load(Ordering::Relaxed) {
+                    let insert = || {
+                        format!(
+                            "insert into ledger (entry) values ({})",
+                            entries.fetch_add(1, Ordering::Relaxed)
+                        )
+                    };
+                    let statements = if in_transaction {
+                        vec!["begin".into(), insert(), insert(), "commit".into()]
+                    } else {
+                        vec![insert()]
+                    };
+                    statements.iter().for_each(|sql| drop(app.ok(sql)));
+                }
+            });
+        }
+        let aliases = ["zone1-101", "zone1-102", "zone1-100"].into_iter().cycle().take(20);
+        let refusals: Vec<_> = aliases
+            .map(|to| demo.command(&["reparent", "planned", "commerce/0", "--to", to]))
+            .filter(|output| !output.status.success())
+            .collect();
+        done.store(true, Ordering::Relaxed);
+        assert!(refusals.is_empty(), "{refusals:?}");
+    });
+    let (status, total) = (demo.status(), entries.into_inner());
+    assert_eq!(
+        (&status["shards"][0]["primary"], &status["shards"][0]["epoch"]),
+        (&json!("zone1-0000000102"), &json!(21))
+    );
+    for alias in [LEFT, "zone1-0000000101", "zone1-0000000102"] {
+        let mut root = demo.root(alias);
+        wait_for("every write", || {
+            (root.ok("select count(*), count(distinct entry) from ledger")
+                == format!("{total},{total}"))
+            .then_some(())
+        });
+        assert_eq!(root.ok("select @@super_read_only") == "0", alias.ends_with("102"));
+    }
+}
+
+#[test]
+fn a_reparent_that_fails_or_is_cut_short_leaves_the_old_primary_open() {
+    let mut demo = Demo::start(&["--shards=1", "--empty"]);
+    let mut app = demo.app();
+    app.ok("create table t (id int primary key)");
+    let mut blocker = demo.root(LEFT);
+    blocker.ok("lock tables t write");
+    assert!(demo.refused(&["reparent", "planned", "commerce/0"]).contains("cannot fence"));
+    blocker.ok("unlock tables");
+    app.ok("insert into t values (1)");
+
+    // As a gate leaves it that dies after the fence and the detaching of its candidate.
+    let (record, mut old, mut candidate) = (
+        demo.dir.join("topology/cluster/commerce/shards/0.json"),
+        demo.root(LEFT),
+        demo.root("zone1-0000000101"),
+    );
+    demo.restart_gate(|config| {
+        old.ok("set global super_read_only = on");
+        ["stop replica", "reset replica all"].iter().for_each(|sql| drop(candidate.ok(sql)));
+        let text = std::fs::read_to_string(&record).unwrap();
+        std::fs::write(&record, text.replace(r#""reparenting": false"#, r#""reparenting": true"#))
+            .unwrap();
+        config
+    });
+    let mut app = demo.app();
+    app.ok("insert into t values (2)");
+    assert_eq!(demo.status()["shards"][0]["primary"], LEFT);
+
+    // A transaction that outlasts the drain fails whole.
+    demo.wait_for_tablet("zone1-0000000101", |tablet| tablet["healthy"] == true);
+    app.ok("begin");
+    app.ok("insert into t values (3)");
+    demo.run(&["reparent", "planned", "commerce/0", "--to", "zone1-101"]);
+    app.fails(1180, "commit");
+    assert_eq!(app.ok("select id, @@server_id from t"), "1,101 2,101");
+}
+
+#[test]
+fn a_killed_or_frozen_primary_is_replaced_and_nothing_acknowledged_is_lost() {
+    let demo = Demo::start(&["--shards=1", "--replicas=3", "--empty"]);
+    demo.app()
+        .ok("create table ledger (id bigint auto_increment primary key, entry bigint not null)");
+    let primary = || demo.status()["shards"][0]["primary"].as_str().unwrap().to_owned();
+    let (mut app, mut acknowledged, mut entry) = (demo.app(), Vec::new(), 0);
+    for fault in [Signal::KILL, Signal::STOP] {
+        let (old, mut errors) = (primary(), Vec::new());
+        std::thread::scope(|scope| {
+            for round in 0..200 {
+                if round == 50 {
+                    scope.spawn(|| signal(demo.mysqld_pid(&old), fault));
+                }
+                entry += 1;
+                match app.query(format!("insert into ledger (entry) values ({entry})")) {
+                    reply if reply.error.is_none() => acknowledged.push(entry.to_string()),
+                    reply => errors.push(reply.message),
+                }
+            }
+        });
+        assert!(
+            errors.len() <= 1 && errors.iter().all(|error| error.contains("outcome unknown")),
+            "{errors:?}"
+        );
+        assert_ne!(primary(), old);
+        if fault == Signal::STOP {
+            signal(demo.mysqld_pid(&old), Signal::CONT);
+            let mut thawed = demo.root(&old);
+            wait_for("the fence", || (thawed.ok("select @@super_read_only") == "1").then_some(()));
+        } else {
+            demo.run(&["tablet", "remove", &old]);
+        }
+    }
+    assert_eq!(
+        app.ok(&format!("select count(*) from ledger where entry in ({})", acknowledged.join(","))),
+        acknowledged.len().to_string()
+    );
+    assert_eq!(app.ok("select count(*) - count(distinct entry) from ledger"), "0");
+}
+
+#[test]
+fn an_emergency_reparent_keeps_what_was_acknowledged_and_only_that() {
+    let demo = Demo::start(&["--shards=1", "--empty"]);
+    let (first, second, mut app) = ("zone1-0000000101", "zone1-0000000102", demo.app());
+    demo.run(&["recovery", "pause", "commerce/0"]);
+    app.ok("create table t (id int primary key)");
+
+    // The old primary is alive, and stuck in a commit that no replica receives.
+    [first, second].iter().for_each(|alias| drop(demo.root(alias).ok("stop replica io_thread")));
+    app.send(0x03, b"insert into t values (1)");
+    demo.wait_for_running(LEFT, "values (1)", 1);
+    demo.run(&["reparent", "emergency", "commerce/0", "--to", first]);
+    assert!(app.reply().message.contains("outcome unknown"));
+
+    // One replica has acknowledged a write without applying it, and the other lacks it.
+    demo.root(LEFT).ok("stop replica sql_thread");
+    demo.root(second).ok("stop replica io_thread");
+    app.ok("insert into t values (2)");
+    demo.root(LEFT).ok("stop replica io_thread");
+    app.send(0x03, b"insert into t values (3)");
+    let mut root = demo.root(first);
+    wait_for("the commit", || {
+        root.ok("show status like 'Rpl_semi_sync_source_wait_sessions'")
+            .ends_with(",1")
+            .then_some(())
+    });
+    demo.tablet("kill", first);
+    assert!(app.reply().message.contains("outcome unknown"));
+    signal(demo.mysqld_pid(LEFT), Signal::STOP);
+    demo.wait_for_tablet(LEFT, |tablet| {
+        tablet["reason"].as_str().is_some_and(|reason| reason.contains("no answer"))
+    });
+    assert!(
+        demo.refused(&["reparent", "emergency", "commerce/0"])
+            .contains(&format!("--ignore-replicas {LEFT}"))
+    );
+    signal(demo.mysqld_pid(LEFT), Signal::CONT);
+    demo.wait_for_tablet(LEFT, |tablet| tablet["reason"] == "replication is stopped");
+    demo.run(&["reparent", "emergency", "commerce/0", "--to", second]);
+    assert_eq!(app.ok("select id, @@server_id from t where id > 1"), "2,102");
+
+    // The old primary comes back with the write that nobody acknowledged.
+    demo.tablet("start", first);
+    let returned = demo.wait_for_tablet(first, |tablet| {
+        tablet["reason"].as_str().is_some_and(|reason| reason.contains("the primary lacks"))
+    });
+    assert_eq!(
+        (&returned["healthy"], demo.root(first).ok("select @@super_read_only")),
+        (&json!(false), "1".into())
+    );
+}
