@@ -15,7 +15,7 @@ use ureq::http::Method;
 
 use self::client::Client;
 use crate::config::Config;
-use crate::control::commands::{self, Command as Change};
+use crate::control::arguments::{self, Command as Change};
 use crate::routing::vschema::VSchema;
 use crate::topology::names::check_keyspace_name;
 use crate::{demo, serve};
@@ -84,45 +84,45 @@ enum Vschema {
 #[derive(Subcommand)]
 enum Keyspace {
     /// Create a keyspace and its shards
-    Create(commands::CreateKeyspace),
+    Create(arguments::CreateKeyspace),
     /// Choose who must have a write before it is acknowledged
-    SetDurability(commands::SetDurability),
+    SetDurability(arguments::SetDurability),
 }
 
 #[derive(Subcommand)]
 enum Shard {
     /// Add a shard that serves no traffic
-    Add(commands::NamedShard),
+    Add(arguments::NamedShard),
     /// Name a shard's first primary, set up replication and open it
-    Init(commands::InitShard),
+    Init(arguments::InitShard),
     /// Forget a shard that serves no traffic, and its tablets; no data is deleted
-    Remove(commands::NamedShard),
+    Remove(arguments::NamedShard),
 }
 
 #[derive(Subcommand)]
 enum Tablet {
     /// Add a MySQL server to a shard and make it replicate from the primary
-    Add(commands::AddTablet),
+    Add(arguments::AddTablet),
     /// Forget a tablet and stop its replication; no data is deleted
-    Remove(commands::NamedTablet),
+    Remove(arguments::NamedTablet),
     /// Make a tablet a replica, rdonly or drained
-    ChangeType(commands::ChangeType),
+    ChangeType(arguments::ChangeType),
 }
 
 #[derive(Subcommand)]
 enum Reparent {
     /// Hand over from a healthy primary to a replica, holding requests meanwhile
-    Planned(commands::PlannedReparent),
+    Planned(arguments::PlannedReparent),
     /// Replace a primary that may be dead
-    Emergency(commands::EmergencyReparent),
+    Emergency(arguments::EmergencyReparent),
 }
 
 #[derive(Subcommand)]
 enum Recovery {
     /// Leave a shard's primary and stopped replicas as they are, for a while
-    Pause(commands::PauseRecovery),
+    Pause(arguments::PauseRecovery),
     /// End a pause
-    Resume(commands::NamedShard),
+    Resume(arguments::NamedShard),
 }
 
 pub fn main() -> ExitCode {

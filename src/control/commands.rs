@@ -1,21 +1,21 @@
-//! What operators can change. Each command is the CLI's arguments and the admin API's body at once.
+//! Carries out operators' commands: checks, then one write of a record, then a wait for the servers.
 
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use anyhow::{Context, Error, Result, bail, ensure};
-use clap::Args;
-use serde::{Deserialize, Serialize};
 
 use super::Controller;
+use super::arguments::{
+    AddTablet, ChangeType, Command, CreateKeyspace, InitShard, NamedShard, NamedTablet,
+    PauseRecovery, SetDurability,
+};
 use super::decide::Step;
 use super::tablet::Tablet;
 use crate::health::probe::Observation;
 use crate::routing::range::{ShardMap, ShardName};
 use crate::routing::vschema::VSchema;
 use crate::topology::ShardId;
-use crate::topology::names::{
-    Address, Durability, Epoch, TabletAlias, TabletType, check_keyspace_name,
-};
+use crate::topology::names::{Address, Epoch, TabletAlias, TabletType, check_keyspace_name};
 use crate::topology::records::{
     KeyspaceRecord, ShardRecord, TabletRecord, keyspace_key, shard_key,
 };
@@ -26,135 +26,6 @@ const SETTLE: Duration = Duration::from_secs(30);
 type Awaited = Vec<(ShardId, Option<TabletAlias>)>;
 
 pub const DEFAULT_COLLATION: &str = "utf8mb4_0900_ai_ci";
-
-#[derive(Debug, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum Command {
-    KeyspaceCreate(CreateKeyspace),
-    KeyspaceSetDurability(SetDurability),
-    ShardAdd(NamedShard),
-    ShardInit(InitShard),
-    ShardRemove(NamedShard),
-    ReparentPlanned(PlannedReparent),
-    ReparentEmergency(EmergencyReparent),
-    RecoveryPause(PauseRecovery),
-    RecoveryResume(NamedShard),
-    TabletAdd(AddTablet),
-    TabletRemove(NamedTablet),
-    TabletChangeType(ChangeType),
-}
-
-#[derive(Debug, Clone, Default, Args, Serialize, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct CreateKeyspace {
-    pub keyspace: String,
-    /// Ranges that cover all keys, as in -80,80-. Without them the keyspace is unsharded
-    #[arg(long, value_delimiter = ',', allow_hyphen_values = true)]
-    pub shards: Vec<ShardName>,
-    /// none, semi_sync or cross_cell
-    #[arg(long, default_value_t)]
-    pub durability: Durability,
-    /// The database's default collation [default: utf8mb4_0900_ai_ci]
-    #[arg(long)]
-    pub collation: Option<String>,
-    /// Live on the tablets of this unsharded keyspace
-    #[arg(long, value_name = "KEYSPACE", conflicts_with_all = ["shards", "durability"])]
-    pub tablets_of: Option<String>,
-}
-
-#[derive(Debug, Args, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct SetDurability {
-    pub keyspace: String,
-    /// none, semi_sync or cross_cell
-    pub durability: Durability,
-}
-
-#[derive(Debug, Args, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct NamedShard {
-    #[arg(value_name = "KEYSPACE/SHARD")]
-    pub shard: ShardId,
-}
-
-#[derive(Debug, Args, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct InitShard {
-    #[arg(value_name = "KEYSPACE/SHARD")]
-    pub shard: ShardId,
-    /// The tablet that becomes the first primary
-    #[arg(long, value_name = "ALIAS")]
-    pub primary: TabletAlias,
-}
-
-#[derive(Debug, Clone, Args, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct AddTablet {
-    #[arg(value_name = "KEYSPACE/SHARD")]
-    pub shard: ShardId,
-    /// CELL-NUMBER, as in zone1-100
-    pub alias: TabletAlias,
-    #[arg(value_name = "HOST:PORT")]
-    pub address: Address,
-    /// replica, rdonly or drained
-    #[arg(long = "type", value_name = "TYPE", default_value_t)]
-    #[serde(rename = "type", default)]
-    pub kind: TabletType,
-}
-
-#[derive(Debug, Args, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct NamedTablet {
-    pub alias: TabletAlias,
-}
-
-#[derive(Debug, Args, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct ChangeType {
-    pub alias: TabletAlias,
-    /// replica, rdonly or drained
-    #[arg(value_name = "TYPE")]
-    #[serde(rename = "type")]
-    pub kind: TabletType,
-}
-
-#[derive(Debug, Args, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct PlannedReparent {
-    #[arg(value_name = "KEYSPACE/SHARD")]
-    pub shard: ShardId,
-    /// The new primary [default: the healthy replica with the least lag]
-    #[arg(long, value_name = "ALIAS")]
-    pub to: Option<TabletAlias>,
-}
-
-#[derive(Debug, Args, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct EmergencyReparent {
-    #[arg(value_name = "KEYSPACE/SHARD")]
-    pub shard: ShardId,
-    /// The new primary [default: the most advanced replica]
-    #[arg(long, value_name = "ALIAS")]
-    pub to: Option<TabletAlias>,
-    /// Go on without these tablets, and without any write that only they have
-    #[arg(long, value_name = "A,B", value_delimiter = ',')]
-    #[serde(default)]
-    pub ignore_replicas: Vec<TabletAlias>,
-    /// How long a replica may take to apply what it has received [default: 15s]
-    #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration)]
-    #[serde(default, with = "humantime_serde")]
-    pub wait_replicas_timeout: Option<Duration>,
-}
-
-#[derive(Debug, Args, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct PauseRecovery {
-    #[arg(value_name = "KEYSPACE/SHARD")]
-    pub shard: ShardId,
-    #[arg(long = "for", value_name = "DURATION", default_value = "1h", value_parser = humantime::parse_duration)]
-    #[serde(rename = "for", with = "humantime_serde")]
-    pub length: Duration,
-}
 
 /// The shards of a keyspace with this VSchema, checked.
 pub fn first_shards(shards: &[ShardName], vschema: &VSchema) -> Result<Vec<ShardName>> {

@@ -6,7 +6,8 @@ use std::collections::BTreeSet;
 use anyhow::Result;
 
 use super::Controller;
-use super::commands::{AddTablet, CreateKeyspace, promote};
+use super::arguments::{AddTablet, CreateKeyspace};
+use super::commands::promote;
 use crate::routing::vschema::VSchema;
 use crate::topology::names::TabletAlias;
 use crate::topology::records::{HELD, Held};

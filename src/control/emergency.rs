@@ -8,7 +8,8 @@ use anyhow::{Context, Error, Result, ensure};
 use futures_util::future::join_all;
 
 use super::Controller;
-use super::commands::{EmergencyReparent, wall_clock};
+use super::arguments::EmergencyReparent;
+use super::commands::wall_clock;
 use super::decide::Step;
 use super::election::{Ballot, Elected, Watchdog};
 use super::tablet::Tablet;

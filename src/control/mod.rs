@@ -1,5 +1,6 @@
 //! The controller: makes each shard's servers match its record, and carries out operators' commands.
 
+pub mod arguments;
 pub mod commands;
 mod decide;
 pub mod declare;

@@ -8,7 +8,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 
-use super::commands::{PlannedReparent, promote};
+use super::arguments::PlannedReparent;
+use super::commands::promote;
 use super::decide::Step;
 use super::tablet::Tablet;
 use super::{Controller, INTERVAL};

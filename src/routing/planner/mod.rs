@@ -1,21 +1,25 @@
 //! Makes the plan for a statement. It looks at no literal's value, so the plan holds for every
 //! statement of the same shape. What it cannot plan correctly it refuses.
 
+mod objects;
+mod writes;
+
 use std::sync::Arc;
 
+use self::objects::{keyspace_of, named_objects};
+use self::writes::written;
 use super::colocate::{Colocation, Source};
 use super::insert::{self, Destination, IdColumn, InsertPlan};
 use super::model::{Catalog, Distribution, Model, is_system_schema};
 use super::plan::{InsertId, Keyed, Limit, Plan, Route, across_shards, moves_row};
 use super::range::KeyspaceId;
-use super::schema::{Program, Schema, Table, same_column};
+use super::schema::{Program, Schema, same_column};
 use crate::sql::MAX_DEPTH;
 use crate::sql::control::{Verb, classify};
-use crate::sql::ddl::Ddl;
 use crate::sql::effects::{self, Effects, Scan, SessionFact};
 use crate::sql::expr;
 use crate::sql::lexer::Kind;
-use crate::sql::outline::{self, Assignment, Change, Insert, Outline, Unreadable};
+use crate::sql::outline::{self, Assignment, Change, Outline, Unreadable};
 use crate::sql::text::{ObjectName, Span, Text};
 use crate::wire::error::{Code, ServerError, unsupported};
 
@@ -106,88 +110,6 @@ pub fn plan(text: &Text<'_>, context: Context<'_>) -> Result<Plan, PlanError> {
         Planner { text, context, model, named: &named, plan: &mut plan }.route(outline)?;
     }
     Ok(plan)
-}
-
-/// The objects named by statements that have no outline.
-fn named_objects(text: &Text<'_>, plan: &Plan) -> Vec<ObjectName> {
-    let object = |at| text.object(at).map(|(object, _)| object);
-    let database = |at| Some(ObjectName { database: Some(text.name(at)?), name: String::new() });
-    let after = |words: &[&str]| {
-        (0..text.len()).filter(|&at| text.is_any(at, words)).map(|at| at + 1).collect::<Vec<_>>()
-    };
-    match &plan.verb {
-        Verb::Call => object(1).into_iter().collect(),
-        Verb::Ddl => match Ddl::of(text) {
-            Ddl::Database(name) => vec![ObjectName {
-                database: name.filter(|name| !is_database_option(name)),
-                name: String::new(),
-            }],
-            ddl => ddl.objects().into_iter().cloned().collect(),
-        },
-        Verb::Load => after(&["TABLE"]).into_iter().take(1).filter_map(object).collect(),
-        Verb::Direct if text.is(0, "HANDLER") => object(1).into_iter().collect(),
-        Verb::Maintain | Verb::LockTables | Verb::Direct => {
-            after(&["TABLE", "TABLES", ","]).into_iter().filter_map(object).collect()
-        }
-        Verb::Describe if text.is(0, "SHOW") => {
-            let filter = (0..text.len())
-                .find(|&at| text.is_any(at, &["WHERE", "LIKE"]))
-                .unwrap_or(text.len());
-            let sources: Vec<usize> =
-                after(&["FROM", "IN"]).into_iter().filter(|&at| at < filter).collect();
-            let of_table = (1..4)
-                .any(|at| text.is_any(at, &["COLUMNS", "FIELDS", "INDEX", "INDEXES", "KEYS"]));
-            match sources.as_slice() {
-                [] if text.is(1, "CREATE") && text.is_any(2, &["DATABASE", "SCHEMA"]) => {
-                    database(text.len() - 1)
-                }
-                [] if text.is(1, "CREATE") => object(3),
-                [] if (1..4)
-                    .any(|at| text.is_any(at, &["TABLES", "TRIGGERS", "EVENTS", "TABLE"])) =>
-                {
-                    Some(ObjectName { database: None, name: String::new() })
-                }
-                [table] if of_table => object(*table),
-                [.., last] => database(*last),
-                [] => None,
-            }
-            .into_iter()
-            .collect()
-        }
-        Verb::Describe if text.is_any(0, &["DESCRIBE", "DESC", "EXPLAIN"]) => {
-            let explains = (1..text.len()).any(|at| {
-                text.is_any(at, &["SELECT", "INSERT", "REPLACE", "UPDATE", "DELETE", "TABLE"])
-            });
-            let places =
-                if explains { after(&["FROM", "JOIN", "INTO", "UPDATE"]) } else { vec![1] };
-            places.into_iter().take(1).filter_map(object).collect()
-        }
-        _ => Vec::new(),
-    }
-}
-
-fn is_database_option(word: &str) -> bool {
-    ["default", "character", "charset", "collate", "encryption", "read"]
-        .contains(&word.to_lowercase().as_str())
-}
-
-fn keyspace_of<'a>(
-    named: &[ObjectName],
-    context: Context<'a>,
-) -> Result<Option<&'a Model>, ServerError> {
-    let mut chosen: Option<&Model> = None;
-    for object in named {
-        let database = object.database.as_deref().or(context.database).ok_or_else(no_database)?;
-        // MySQL refuses a database that is no keyspace, since no backend account may use it.
-        let Some(model) = context.catalog.get(database) else { continue };
-        if let Some(other) = chosen.replace(model).filter(|other| other.name != model.name) {
-            return Err(unsupported(format_args!(
-                "one statement over keyspaces `{}` and `{}`",
-                other.name, model.name
-            )));
-        }
-    }
-    Ok(chosen.or_else(|| context.catalog.get(context.database?)))
 }
 
 struct Planner<'a> {
@@ -468,117 +390,6 @@ impl<'a> Planner<'a> {
             single_shard_only: reason.into_iter().flatten().next().map(Into::into),
             limit,
         })
-    }
-
-    fn insert(&self, insert: &Insert, source: &Source<'_>) -> Result<InsertPlan, PlanError> {
-        let table = source.table.ok_or_else(no_database)?;
-        let destination = match &source.distribution {
-            Some(Distribution::Keyed(key)) => Destination::Keyed(key.clone()),
-            Some(Distribution::Pinned(id)) => Destination::At(id.clone()),
-            _ => Destination::Everywhere,
-        };
-        let (text, id) = (self.text, self.model.id_column(source.name, table));
-        // After `AS new (a, b)` a name need not mean the column that it spells.
-        let renames_columns =
-            text.is(insert.tail.start, "AS") && text.is(insert.tail.start + 2, "(");
-        for Assignment { column, value } in &insert.on_duplicate {
-            // The key of the row that is there, or of the new row, belongs on this shard.
-            let wrapped = text.is_any(value.start, &["VALUES", "LAST_INSERT_ID"]);
-            let from = expr::column(text, value.start + usize::from(wrapped)..value.end);
-            if !renames_columns && from.is_some_and(|from| same_column(&from.name, &column.name)) {
-                continue;
-            } else if source.key().is_some_and(|key| same_column(&key.column.name, &column.name)) {
-                return Err(moves_row(&column.name).into());
-            } else if id.is_some_and(|id| same_column(&id.name, &column.name)) {
-                return Err(unsupported(format_args!(
-                    "changing AUTO_INCREMENT column `{}` in an upsert",
-                    column.name
-                ))
-                .into());
-            }
-        }
-        InsertPlan::new(self.text, insert, (source.name, table), destination, id).map_err(|error| {
-            match error {
-                error if error.is(Code::VALUE_COUNT) => self.stale(error),
-                error => error.into(),
-            }
-        })
-    }
-
-    /// A write to a reference table must do the very same on every shard.
-    fn copies(
-        &self,
-        outline: &Outline,
-        sources: &[Source<'_>],
-        written: &[usize],
-    ) -> Result<Route, PlanError> {
-        let refuse = |what: &str| {
-            Err(unsupported(format_args!(
-                "{what} in a write to a reference table, whose copies would differ"
-            ))
-            .into())
-        };
-        let effects = &self.plan.scan.effects;
-        let sets_default = |at| self.text.are(at, &["=", "DEFAULT"]);
-        let has_random_default =
-            |table: &Table| table.columns.iter().any(|column| column.random_default);
-        let ordered = |at| self.text.is(at, "ORDER");
-        if sources.iter().any(Source::is_spread) {
-            return refuse("a sharded or temporary table");
-        } else if effects.random || effects.locks {
-            return refuse("RAND, UUID, SYSDATE or a named lock");
-        } else if !effects.assigns.is_empty() || effects.sets_insert_id {
-            return refuse("assigning a variable or LAST_INSERT_ID");
-        } else if self.text.tokens.iter().any(|token| token.kind == Kind::SystemVariable) {
-            return refuse("a system variable");
-        } else if (0..self.text.len()).any(sets_default)
-            && written.iter().filter_map(|&index| sources[index].table).any(has_random_default)
-        {
-            return refuse("a default made by RAND or UUID");
-        } else if (0..self.text.len()).any(|at| self.text.is(at, "LIMIT"))
-            && !(0..self.text.len()).any(ordered)
-        {
-            return refuse("LIMIT without ORDER BY");
-        }
-        let (Change::Insert(insert), Some(source)) =
-            (&outline.change, written.first().map(|&index| &sources[index]))
-        else {
-            return Ok(Route::Copies(None));
-        };
-        let table = source.table.ok_or_else(no_database)?;
-        if table.columns.iter().any(|column| {
-            column.random_default && insert::uses_default(self.text, insert, table, &column.name)
-        }) {
-            return refuse("a default made by RAND or UUID");
-        }
-        if self.model.id_column(source.name, table).is_none() {
-            return Ok(Route::Copies(None));
-        }
-        Ok(Route::Copies(Some(Box::new(self.insert(insert, source)?))))
-    }
-}
-
-/// The entries of the outline's tables whose rows the statement changes.
-fn written(outline: &Outline, sources: &[Source<'_>]) -> Vec<usize> {
-    let outermost = (0..sources.len()).filter(|&index| outline.tables[index].block == 0);
-    match &outline.change {
-        Change::None => Vec::new(),
-        Change::Insert(_) => vec![0],
-        Change::Delete(aliases) => outermost
-            .filter(|&index| aliases.is_empty() || aliases.contains(&outline.tables[index].alias))
-            .collect(),
-        Change::Update(assignments) => {
-            let assigned = |&index: &usize| {
-                assignments.iter().any(|Assignment { column, .. }| {
-                    outline.tables[index].name.is_some()
-                        && outline.candidates(0, index..index + 1, column).next().is_some()
-                        && sources[index]
-                            .table
-                            .is_none_or(|table| table.column(&column.name).is_some())
-                })
-            };
-            outermost.filter(assigned).collect()
-        }
     }
 }
 
