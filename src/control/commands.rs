@@ -11,11 +11,14 @@ use super::arguments::{
 };
 use super::decide::Step;
 use super::tablet::Tablet;
+use crate::gtid::GtidSet;
 use crate::health::probe::Observation;
 use crate::routing::range::{ShardMap, ShardName};
 use crate::routing::vschema::VSchema;
 use crate::topology::ShardId;
-use crate::topology::names::{Address, Epoch, TabletAlias, TabletType, check_keyspace_name};
+use crate::topology::names::{
+    Address, Durability, Epoch, TabletAlias, TabletType, check_keyspace_name,
+};
 use crate::topology::records::{
     KeyspaceRecord, ShardRecord, TabletRecord, keyspace_key, shard_key,
 };
@@ -391,6 +394,49 @@ impl Controller {
         Ok(format!("added tablet {alias} to shard {shard}"))
     }
 
+    /// Ends a replica's acknowledgements, and waits until one that stays has every write that it
+    /// may have acknowledged. A failover would not look for them on it any more.
+    async fn relieve(
+        &self,
+        alias: &TabletAlias,
+        before: &ShardRecord,
+        after: &ShardRecord,
+        durability: Durability,
+    ) -> Result<()> {
+        let open = |alias: &TabletAlias| {
+            let (alias, address) =
+                (alias.clone(), before.tablets.get(alias).map(|tablet| tablet.address.clone()));
+            async move { self.connect(&alias, &address.context("no such tablet")?).await }
+        };
+        let primary = open(before.primary.as_ref().context("the shard has no primary")?).await;
+        let mut primary = primary.with_context(|| {
+            format!("{alias} may hold the only copy of a write while the primary is down")
+        })?;
+        let mut writes = GtidSet::default();
+        if let Ok(mut leaving) = open(alias).await {
+            leaving.apply(&Step::Acknowledge(false), &self.directory.monitor.backend).await?;
+            writes = leaving
+                .facts()
+                .await?
+                .seen
+                .replication
+                .map(|threads| threads.retrieved)
+                .unwrap_or_default();
+        }
+        let writes = writes.union(&primary.facts().await?.seen.executed);
+        for other in after.tablets.keys().filter(|other| after.acknowledges(other, durability)) {
+            if async { open(other).await?.wait_for(&writes, Duration::from_secs(3)).await }
+                .await
+                .is_ok()
+            {
+                return Ok(());
+            }
+        }
+        bail!(
+            "no other acknowledging replica has caught up, so {alias} may hold the only second copy of a write"
+        )
+    }
+
     /// Changes a tablet's type, or with `None` removes it.
     async fn retype(
         &self,
@@ -411,16 +457,9 @@ impl Controller {
             .get(&id.keyspace)
             .map(|keyspace| keyspace.durability)
             .unwrap_or_default();
-        let primary_up = self
-            .directory
-            .monitor
-            .shard(id)
-            .is_some_and(|shard| shard.pick(TabletType::Primary, 0, &[]).is_some());
-        let was_acking = before.primary.is_some() && before.acknowledges(alias, durability);
-        ensure!(
-            primary_up || !was_acking,
-            "the primary of {id} is down, so {alias} may hold the only copy of a write"
-        );
+        let was_acking = before.primary.is_some()
+            && before.acknowledges(alias, durability)
+            && kind != Some(TabletType::Replica);
         let change = |record: &mut ShardRecord| {
             ensure!(
                 record.epoch == before.epoch,
@@ -440,6 +479,11 @@ impl Controller {
             Ok(tablet.address)
         };
         let no_reparent = self.lock_shard(id).await;
+        let mut after = before.clone();
+        change(&mut after)?;
+        if was_acking {
+            self.relieve(alias, before, &after, durability).await?;
+        }
         let address = self.directory.topology.edit_shard(id, change).await?;
         drop(no_reparent);
         let Some(kind) = kind else {

@@ -170,7 +170,7 @@ fn open_primary(
     });
     let is_backed = primary.acking_replicas > 0
         && acking.any(|(_, tablet)| !closed || tablet.received().contains(&primary.seen.executed));
-    if primary.waits_for_acks != semi_sync && (closed || is_backed || !semi_sync) {
+    if primary.waits_for_acks != semi_sync {
         steps.push(Step::WaitForAcks(semi_sync));
     }
     if closed {
@@ -196,13 +196,7 @@ fn open_primary(
         }
     }
     if semi_sync && !is_backed {
-        let state = if closed {
-            "it stays closed until"
-        } else if primary.waits_for_acks {
-            "writes wait until"
-        } else {
-            "it is asynchronous until"
-        };
+        let state = if closed { "it stays closed until" } else { "writes wait until" };
         return Err(format!(
             "{state} a replica that can acknowledge under {} is attached and has caught up",
             goal.durability
@@ -293,6 +287,16 @@ mod tests {
     fn a_primary_that_came_back_with_less_than_it_had_stays_closed() {
         let decision = decide(Durability::None, server("A:1-3", false), server("A:1-5", true));
         assert!(decision.contains(":4-5") && !decision.contains("Writable"), "{decision}");
+    }
+
+    #[test]
+    fn an_open_primary_never_stays_asynchronous_for_want_of_a_replica() {
+        let mut open = server("A:1", false);
+        open.seen.mode = Mode::Writable;
+        assert!(
+            decide(Durability::SemiSync, open, server("A:1", false))
+                .starts_with("[WaitForAcks(true)")
+        );
     }
 
     #[test]

@@ -20,6 +20,8 @@ pub struct Ballot<'a> {
     pub durability: Durability,
     pub wanted: Option<&'a TabletAlias>,
     pub ignored: &'a [TabletAlias],
+    /// Tablets whose applier is stopped. They are relied on only when no other will do.
+    pub stuck: &'a [TabletAlias],
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -32,7 +34,7 @@ pub struct Elected {
 impl Ballot<'_> {
     /// `received` has what each tablet that answered has applied or holds in its relay log.
     pub fn elect(&self, received: &BTreeMap<TabletAlias, GtidSet>) -> Result<Elected, String> {
-        let Self { record, durability, wanted, ignored } = *self;
+        let Self { record, durability, wanted, ignored, stuck } = *self;
         // An old primary that answers has every acknowledged write, and is fenced.
         if !record.primary.as_ref().is_some_and(|old| received.contains_key(old)) {
             let is_missing = |alias: &&TabletAlias| {
@@ -49,7 +51,11 @@ impl Ballot<'_> {
         let all = received.values().fold(GtidSet::default(), |all, set| all.union(set));
         let is_complete =
             |alias: &TabletAlias| received.get(alias).is_some_and(|set| set.contains(&all));
-        let Some(source) = received.keys().find(|alias| is_complete(alias)) else {
+        let Some(source) = received
+            .keys()
+            .filter(|alias| is_complete(alias))
+            .min_by_key(|alias| stuck.contains(alias))
+        else {
             let lacks: Vec<String> = received
                 .iter()
                 .map(|(alias, set)| format!("{alias} lacks {}", all.minus(set)))
@@ -71,7 +77,12 @@ impl Ballot<'_> {
             .filter(can_lead)
             .filter(|alias| wanted.is_none_or(|wanted| wanted == *alias));
         let primary = eligible.min_by_key(|alias| {
-            (old == Some(alias), !is_complete(alias), old.is_some_and(|old| old.cell != alias.cell))
+            (
+                stuck.contains(alias),
+                old == Some(alias),
+                !is_complete(alias),
+                old.is_some_and(|old| old.cell != alias.cell),
+            )
         });
         let primary = primary.ok_or_else(|| {
             let who = wanted.map_or("no tablet can".into(), |alias| format!("{alias} cannot"));
@@ -142,6 +153,7 @@ mod tests {
             durability: Durability::SemiSync,
             wanted: wanted.as_ref(),
             ignored: &ignored,
+            stuck: &[],
         };
         ballot.elect(&received.collect()).map(|elected| (elected.primary.uid, elected.source.uid))
     }

@@ -26,11 +26,15 @@ fn is_lost(tablets: &[TabletHealth]) -> bool {
             && tablet.seen.is_none()
             && tablet.verdict != Err(NOT_PROBED.into())
     };
-    let source = tablets.iter().find(|tablet| is_down(tablet)).map(|tablet| &tablet.pool.address);
-    let views = tablets.iter().filter_map(|tablet| tablet.seen.as_ref()?.replication.as_ref());
-    let mut witnesses =
-        views.filter(|threads| Some(&threads.source) == source && threads.receiving).peekable();
-    witnesses.peek().is_some() && witnesses.all(|threads| !threads.connected)
+    let Some(primary) = tablets.iter().find(|tablet| is_down(tablet)) else { return false };
+    // Whether each tablet is connected to it. One whose receiver was stopped cannot tell.
+    let view = |tablet: &TabletHealth| match &tablet.seen.as_ref()?.replication {
+        Some(threads) if threads.source == primary.pool.address => {
+            threads.receiving.then_some(threads.connected)
+        }
+        _ => (tablet.kind != TabletType::Drained).then_some(false),
+    };
+    tablets.iter().filter_map(view).max() == Some(false)
 }
 
 impl Controller {
@@ -49,11 +53,25 @@ impl Controller {
         for alias in command.to.iter().chain(&command.ignore_replicas) {
             ensure!(record.tablets.contains_key(alias), "it has no tablet {alias}");
         }
+        let is_stuck = |tablet: &TabletHealth| {
+            tablet
+                .seen
+                .as_ref()
+                .and_then(|seen| seen.replication.as_ref())
+                .is_some_and(|threads| !threads.applying)
+        };
+        let stuck: Vec<TabletAlias> = shard
+            .tablets()
+            .into_iter()
+            .filter(is_stuck)
+            .map(|tablet| tablet.pool.alias.clone())
+            .collect();
         let ballot = Ballot {
             record: &record,
             durability,
             wanted: command.to.as_ref(),
             ignored: &command.ignore_replicas,
+            stuck: &stuck,
         };
         let takes_part = |tablet: &TabletHealth| {
             tablet.seen.is_some()

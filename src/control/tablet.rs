@@ -150,9 +150,22 @@ impl Tablet {
         if seen.mode == Mode::SuperReadOnly {
             return Ok(());
         }
-        let semi_sync_off =
-            if waits_for_acks { "SET GLOBAL rpl_semi_sync_source_enabled = OFF;" } else { "" };
-        self.admin.run(format!("SET GLOBAL offline_mode = ON; {semi_sync_off} SET GLOBAL super_read_only = ON; SET GLOBAL offline_mode = OFF")).await
+        let semi_sync = |on: bool| {
+            if waits_for_acks {
+                format!("SET GLOBAL rpl_semi_sync_source_enabled = {on};")
+            } else {
+                String::new()
+            }
+        };
+        let close = format!(
+            "SET GLOBAL offline_mode = ON; {} SET GLOBAL super_read_only = ON; SET GLOBAL offline_mode = OFF",
+            semi_sync(false)
+        );
+        let fenced = self.admin.run(close).await;
+        if fenced.is_err() {
+            self.admin.run(format!("{} SET GLOBAL offline_mode = OFF", semi_sync(true))).await?;
+        }
+        fenced
     }
 
     /// Ends its replication for good. Only for a server that has applied all that it received.

@@ -200,6 +200,12 @@ fn an_emergency_reparent_keeps_what_was_acknowledged_and_only_that() {
     demo.root(LEFT).ok("stop replica sql_thread");
     demo.root(second).ok("stop replica io_thread");
     app.ok("insert into t values (2)");
+    assert!(demo.refused(&["tablet", "change-type", LEFT, "drained"]).contains("only second copy"));
+    let mut relieved = demo.root(LEFT);
+    wait_for("its role", || {
+        (relieved.ok("select @@rpl_semi_sync_replica_enabled") == "1").then_some(())
+    });
+    demo.run(&["keyspace", "set-durability", "commerce", "semi_sync"]);
     demo.root(LEFT).ok("stop replica io_thread");
     app.send(0x03, b"insert into t values (3)");
     let mut root = demo.root(first);
