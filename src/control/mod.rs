@@ -23,7 +23,7 @@ use self::decide::{Goal, Step};
 use self::tablet::Tablet;
 use crate::gate::directory::Directory;
 use crate::health::probe::{Mode, observe};
-use crate::health::shard::{NOT_PROBED, TabletHealth};
+use crate::health::shard::TabletHealth;
 use crate::topology::ShardId;
 use crate::topology::names::{TabletAlias, TabletType};
 
@@ -147,8 +147,7 @@ impl Controller {
             return Some(false);
         }
         let mut reachable = self.directory.monitor.shard(id)?.tablets();
-        reachable
-            .retain(|tablet| tablet.seen.is_some() || tablet.verdict == Err(NOT_PROBED.into()));
+        reachable.retain(|tablet| tablet.seen.is_some());
         // The primary is read last, so that it has all that a replica can have got from it.
         reachable.sort_by_key(|tablet| tablet.kind == TabletType::Primary);
         let (mut kept, mut facts) = (std::mem::take(&mut work.connections), BTreeMap::new());
@@ -163,7 +162,12 @@ impl Controller {
                 };
                 anyhow::Ok((tablet.facts().await?, tablet))
             };
-            match read.await {
+            // A tablet that froze since its last probe must not hold up the others for long.
+            match tokio::time::timeout(INTERVAL * 3, read)
+                .await
+                .context("it does not answer")
+                .flatten()
+            {
                 Ok((found, tablet)) => {
                     facts.insert(pool.alias.clone(), found);
                     work.connections.insert(pool.alias.clone(), tablet);

@@ -112,7 +112,7 @@ impl Tablet {
             Step::Fence => self.fence().await,
             // It now looks restarted, so the next pass starts it again if it is still wanted.
             Step::StopReceiving => {
-                admin.run("SET GLOBAL replica_net_timeout = DEFAULT; STOP REPLICA IO_THREAD").await
+                admin.run("STOP REPLICA IO_THREAD; SET GLOBAL replica_net_timeout = DEFAULT").await
             }
         }
     }

@@ -155,15 +155,19 @@ impl Shard {
                 .iter()
                 .filter(|known| known.kind == TabletType::Primary && kind != TabletType::Primary)
                 .for_each(|known| known.pool.abandon());
-            let known = known.filter(|known| Arc::ptr_eq(&known.pool, &pool) && known.kind == kind);
-            let fresh = || TabletHealth {
-                pool: pool.clone(),
-                kind,
-                seen: None,
-                lag: None,
-                verdict: Err(NOT_PROBED.into()),
+            let tablet = match known.filter(|known| Arc::ptr_eq(&known.pool, &pool)) {
+                Some(known) if known.kind == kind || known.seen.is_none() => {
+                    TabletHealth { kind, ..known }
+                }
+                known => TabletHealth {
+                    pool,
+                    kind,
+                    seen: known.and_then(|known| known.seen),
+                    lag: None,
+                    verdict: Err(NOT_PROBED.into()),
+                },
             };
-            state.tablets.insert(pool.alias.clone(), known.unwrap_or_else(fresh));
+            state.tablets.insert(tablet.pool.alias.clone(), tablet);
         }
         self.publish(&state);
         self.update_buffer(&state, Instant::now());

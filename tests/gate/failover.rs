@@ -143,7 +143,8 @@ fn a_reparent_that_fails_or_is_cut_short_leaves_the_old_primary_open() {
 
 #[test]
 fn a_killed_or_frozen_primary_is_replaced_and_nothing_acknowledged_is_lost() {
-    let demo = Demo::start(&["--shards=1", "--replicas=3", "--empty"]);
+    let mut demo = Demo::start(&["--shards=1", "--replicas=3", "--empty"]);
+    demo.configure("", "[buffer]\nrequest_timeout = '1m'\nmax_outage = '1m'");
     demo.app()
         .ok("create table ledger (id bigint auto_increment primary key, entry bigint not null)");
     let primary = || demo.status()["shards"][0]["primary"].as_str().unwrap().to_owned();
