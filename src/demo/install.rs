@@ -22,10 +22,15 @@ pub fn home(variable: &str, default: &str) -> Result<PathBuf> {
         .join("shardgate"))
 }
 
-/// The cache folder, and a lock that keeps two processes from filling it at once.
-async fn locked_cache() -> Result<(PathBuf, File)> {
+pub fn cache() -> Result<PathBuf> {
     let cache = home("XDG_CACHE_HOME", ".cache")?;
     fs::create_dir_all(&cache).with_context(|| format!("cannot create {}", cache.display()))?;
+    Ok(cache)
+}
+
+/// The cache folder, and a lock that keeps two processes from filling it at once.
+async fn locked_cache() -> Result<(PathBuf, File)> {
+    let cache = cache()?;
     let lock = File::create(cache.join("lock"))?;
     Ok((cache, tokio::task::spawn_blocking(move || lock.lock().map(|()| lock)).await??))
 }

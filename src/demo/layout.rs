@@ -1,13 +1,15 @@
 //! Lays out a new demo: its servers and its config file.
 
 use std::fmt::Write;
+use std::fs::{self, File};
 use std::net::TcpListener;
+use std::ops::Range;
 use std::path::Path;
 
 use anyhow::{Context, Result};
 
 use super::server::Server;
-use super::{KEYSPACE, Options};
+use super::{KEYSPACE, Options, install};
 use crate::routing::range::ShardName;
 use crate::topology::names::{Durability, TabletAlias, TabletType};
 
@@ -23,16 +25,24 @@ fn random_secret() -> String {
     hex::encode(rand::random::<[u8; 16]>())
 }
 
-/// Holds a free port. It is below those of outgoing connections, so it stays free across restarts.
-pub fn reserve_port() -> Result<TcpListener> {
-    let mut tries =
-        (0..1000).map(|_| TcpListener::bind(("127.0.0.1", rand::random_range(20_000..32_000))));
-    tries.find_map(Result::ok).context("there is no free port between 20000 and 32000")
+/// A free port that no other demo of this user has been given lately, even one that has yet to
+/// bind it. It is below those of outgoing connections, so it stays free across restarts.
+pub fn reserve_port() -> Result<u16> {
+    const PORTS: Range<u16> = 20_000..32_000;
+    let path = install::cache()?.join("last-port");
+    let lock = File::create(path.with_extension("lock"))?;
+    lock.lock()?;
+    let last = fs::read_to_string(&path).ok().and_then(|text| text.parse().ok()).unwrap_or(0);
+    let mut ports = PORTS.filter(|port| *port > last).chain(PORTS);
+    let port = ports.find(|port| TcpListener::bind(("127.0.0.1", *port)).is_ok());
+    let port = port.context("there is no free port between 20000 and 32000")?;
+    fs::write(path, port.to_string())?;
+    Ok(port)
 }
 
 pub fn create(dir: &Path, template: &Path, options: &Options) -> Result<Layout> {
     let Options { cells, replicas, rdonly, .. } = options;
-    let (admin_password, mut servers, mut ports) = (random_secret(), Vec::new(), Vec::new());
+    let (admin_password, mut servers) = (random_secret(), Vec::new());
     let durability = if *replicas >= 2 { Durability::SemiSync } else { Durability::None };
     let (cell, token) = (cells.first().context("--cells needs a cell")?, random_secret());
     let mut config = format!(
@@ -52,16 +62,15 @@ pub fn create(dir: &Path, template: &Path, options: &Options) -> Result<Layout> 
         let kinds =
             counts.into_iter().flat_map(|(kind, count)| std::iter::repeat_n(kind, count.into()));
         for ((uid, kind), cell) in (number * 100..).zip(kinds).zip(cells.iter().cycle()) {
-            let (alias, reserved) = (TabletAlias { cell: cell.clone(), uid }, reserve_port()?);
+            let (alias, port) = (TabletAlias { cell: cell.clone(), uid }, reserve_port()?);
             let (server, address) =
-                (Server { folder: dir.join(alias.to_string()) }, reserved.local_addr()?);
-            server.create(template, uid, address.port())?;
+                (Server { folder: dir.join(alias.to_string()) }, format!("127.0.0.1:{port}"));
+            server.create(template, uid, port)?;
             writeln!(
                 config,
                 "    {{ alias = \"{alias}\", address = \"{address}\", type = \"{kind}\" }},"
             )?;
             servers.push(server);
-            ports.push(reserved);
         }
         config.push_str("]\n");
     }

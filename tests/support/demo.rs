@@ -21,7 +21,7 @@ pub struct Demo {
 }
 
 pub fn free_port() -> u16 {
-    reserve_port().unwrap().local_addr().unwrap().port()
+    reserve_port().unwrap()
 }
 
 /// Polls until `condition` gives a value.
