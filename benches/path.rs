@@ -7,9 +7,9 @@ use std::time::{Duration, Instant};
 
 use criterion::{BenchmarkId, Criterion, Throughput, criterion_group, criterion_main};
 use shardgate::internals::{
-    BackendSettings, Charsets, Context, Credentials, Dialect, HealthSettings, Mode, Observation,
-    PlanCache, Pool, Replication, Route, Secret, Shard, ShardMap, ShardName, TabletType, Text,
-    Token, Value, catalog, next_statement,
+    BackendSettings, Charsets, Context, Credentials, Dialect, Duty, HealthSettings, Mode,
+    Observation, PlanCache, Pool, Replication, Route, Secret, Shard, ShardMap, ShardName,
+    TabletType, Text, Token, Value, catalog, next_statement,
 };
 
 const SHARD_COUNTS: [u16; 5] = [1, 2, 16, 256, 1024];
@@ -88,16 +88,17 @@ fn healthy_shard(name: &ShardName, backend: &Arc<BackendSettings>) -> Shard {
     let kinds = [TabletType::Primary, TabletType::Replica, TabletType::Replica];
     let tablet = |(uid, kind)| {
         let alias = format!("zone1-{uid}").parse().unwrap();
-        (Arc::new(Pool::new(&shard.id.to_string(), alias, address(), backend.clone())), kind)
+        (Arc::new(Pool::new(&shard.id.to_string(), alias, address(), backend.clone())), kind, None)
     };
     let tablets: Vec<_> = (100..).zip(kinds).map(tablet).collect();
-    shard.set_tablets(tablets.clone(), false);
-    for (pool, kind) in tablets {
+    shard.set_tablets(tablets.clone(), Duty { serves: true, hold: None });
+    for (pool, kind, _) in tablets {
         let is_replica = kind == TabletType::Replica;
         let seen = Observation {
             uuid: pool.alias.to_string(),
             executed: Default::default(),
             mode: if is_replica { Mode::SuperReadOnly } else { Mode::Writable },
+            offline: false,
             replication: is_replica.then(|| Replication {
                 source: address(),
                 receiving: true,

@@ -5,7 +5,8 @@ use std::fmt;
 use std::str::FromStr;
 
 /// A set such as `uuid:1-5:9,uuid:tag:1-3`.
-#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[serde(try_from = "String", into = "String")]
 pub struct GtidSet {
     /// Sorted, disjoint, non-adjacent, inclusive intervals by source (`uuid` or `uuid:tag`).
     sources: BTreeMap<String, Vec<(u64, u64)>>,
@@ -18,6 +19,10 @@ pub struct BadGtidSet(String);
 impl GtidSet {
     pub fn is_empty(&self) -> bool {
         self.sources.is_empty()
+    }
+
+    pub fn count(&self) -> u128 {
+        self.sources.values().flatten().map(|(from, to)| u128::from(to - from) + 1).sum()
     }
 
     pub fn contains(&self, other: &Self) -> bool {
@@ -117,6 +122,20 @@ impl FromStr for GtidSet {
             }
         }
         Ok(set)
+    }
+}
+
+impl TryFrom<String> for GtidSet {
+    type Error = BadGtidSet;
+
+    fn try_from(text: String) -> Result<Self, BadGtidSet> {
+        text.parse()
+    }
+}
+
+impl From<GtidSet> for String {
+    fn from(set: GtidSet) -> Self {
+        set.to_string()
     }
 }
 

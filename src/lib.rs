@@ -30,11 +30,11 @@ pub fn main() -> std::process::ExitCode {
 pub mod internals {
     pub use crate::backend::access::{BackendSettings, Credentials, Secret};
     pub use crate::backend::pool::Pool;
-    pub use crate::demo::install::Mysqld;
+    pub use crate::demo::install::{Mysqld, find_etcd};
     pub use crate::demo::layout::reserve_port;
     pub use crate::health::HealthSettings;
     pub use crate::health::probe::{Mode, Observation, Replication};
-    pub use crate::health::shard::Shard;
+    pub use crate::health::shard::{Duty, Shard};
     pub use crate::routing::cache::PlanCache;
     pub use crate::routing::key::Charsets;
     pub use crate::routing::plan::Route;

@@ -13,12 +13,16 @@ use tokio::task::JoinSet;
 
 use crate::admin::Admin;
 use crate::config::Settings;
-use crate::control::Controller;
+use crate::config::store::StoreSettings;
+use crate::control::declare::declare;
+use crate::control::office::Office;
 use crate::gate::directory::Directory;
-use crate::gate::{Gate, listener};
+use crate::gate::{Gate, listener, presence};
 use crate::health::Monitor;
 use crate::topology::Topology;
+use crate::topology::etcd::EtcdStore;
 use crate::topology::file::FileStore;
+use crate::topology::store::Store;
 
 const LATENCY_BUCKETS: [f64; 11] =
     [0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.01, 0.05, 0.25, 1.0, 5.0, 30.0];
@@ -35,7 +39,7 @@ const RARE_COUNTERS: [&str; 5] = [
 /// A gate that runs until this is dropped.
 pub struct Running {
     pub directory: Arc<Directory>,
-    pub controller: Arc<Controller>,
+    pub office: Arc<Office>,
     tasks: JoinSet<std::io::Result<()>>,
 }
 
@@ -55,9 +59,15 @@ pub async fn start(settings: Settings) -> Result<Running> {
     if let Err(error) = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit }) {
         tracing::warn!(%error, limit = limit.current, "cannot raise the limit on open files");
     }
-    let store = FileStore::open(&settings.topology_dir).with_context(|| {
-        format!("cannot open the topology in {}", settings.topology_dir.display())
-    })?;
+    let store: Box<dyn Store> = match settings.store {
+        StoreSettings::Folder(folder) => Box::new(
+            FileStore::open(&folder)
+                .with_context(|| format!("cannot open the topology in {}", folder.display()))?,
+        ),
+        StoreSettings::Etcd(etcd) => {
+            Box::new(EtcdStore::open(etcd).await.context("cannot open the topology")?)
+        }
+    };
     let (clients, operators) = (
         listen(settings.mysql_listen, "mysql.listen")?,
         listen(settings.admin_listen, "admin.listen")?,
@@ -66,28 +76,28 @@ pub async fn start(settings: Settings) -> Result<Running> {
     for name in RARE_COUNTERS {
         metrics::counter!(name).absolute(0);
     }
-    let topology = Topology::open(store).await?;
+    let topology = Topology::open(store)?;
+    for difference in declare(&topology, &settings.keyspaces).await? {
+        tracing::warn!(difference, "the topology differs from the config file, and stays as it is");
+    }
     let directory = Directory::new(
         topology.clone(),
         Monitor::new(topology.clone(), Arc::new(settings.backend), settings.health),
     );
-    let controller = Controller::new(directory.clone(), settings.repair);
-    for difference in controller.declare(&settings.keyspaces).await? {
-        tracing::warn!(difference, "the topology differs from the config file, and stays as it is");
-    }
+    let (office, mut tasks) = (Office::new(directory.clone(), settings.recovery), JoinSet::new());
+    tasks.spawn(endless(topology.follow()));
+    tasks.spawn(endless(presence::report(directory.clone())));
     directory.warm_up().await;
     let gate = Gate::new(settings.gate, directory.clone());
     let admin = Admin {
         gate: gate.clone(),
         directory: directory.clone(),
-        controller: controller.clone(),
+        office: office.clone(),
         metrics: metrics.clone(),
         token: settings.admin_token,
     };
-    let mut tasks = JoinSet::new();
-    tasks.spawn(endless(topology.follow()));
     tasks.spawn(endless(directory.clone().follow()));
-    tasks.spawn(endless(controller.clone().run()));
+    tasks.spawn(endless(office.clone().run()));
     tasks.spawn(async move {
         loop {
             tokio::time::sleep(Duration::from_secs(1)).await;
@@ -97,7 +107,7 @@ pub async fn start(settings: Settings) -> Result<Running> {
     tracing::info!(mysql = %clients.local_addr()?, admin = %operators.local_addr()?, "listening");
     tasks.spawn(listener::serve(gate, clients));
     tasks.spawn(axum::serve(operators, admin.router()).into_future());
-    Ok(Running { directory, controller, tasks })
+    Ok(Running { directory, office, tasks })
 }
 
 async fn endless(task: impl Future<Output = ()>) -> std::io::Result<()> {
@@ -110,6 +120,12 @@ impl Running {
     pub async fn failure(&mut self) -> Result<()> {
         self.tasks.join_next().await.transpose()?.transpose()?;
         bail!("a part of the gate has stopped")
+    }
+
+    /// Gives up the lease, so that another gate becomes the controller at once.
+    pub async fn stop(mut self) {
+        self.tasks.shutdown().await;
+        self.directory.topology.close().await;
     }
 }
 

@@ -16,7 +16,8 @@ use subtle::ConstantTimeEq;
 
 use self::status::Status;
 use crate::backend::access::Secret;
-use crate::control::Controller;
+use crate::control::office::Office;
+use crate::control::vschema;
 use crate::gate::Gate;
 use crate::gate::directory::Directory;
 use crate::routing::vschema::VSchema;
@@ -26,7 +27,7 @@ const MAX_BODY_BYTES: usize = 16 << 20;
 pub struct Admin {
     pub gate: Arc<Gate>,
     pub directory: Arc<Directory>,
-    pub controller: Arc<Controller>,
+    pub office: Arc<Office>,
     pub metrics: PrometheusHandle,
     pub token: Option<Secret>,
 }
@@ -81,13 +82,13 @@ async fn finish(change: impl Future<Output = anyhow::Result<String>> + Send + 's
 }
 
 async fn metrics(State(admin): State<Arc<Admin>>) -> String {
-    Status::gather(&admin.directory, &admin.controller).set_gauges();
+    Status::gather(&admin.directory).set_gauges();
     metrics::gauge!("shardgate_client_connections").set(admin.gate.clients() as f64);
     admin.metrics.render()
 }
 
 async fn status(State(admin): State<Arc<Admin>>) -> Json<Status> {
-    Json(Status::gather(&admin.directory, &admin.controller))
+    Json(Status::gather(&admin.directory))
 }
 
 async fn show_vschema(
@@ -112,7 +113,7 @@ async fn apply_vschema(
     file: Bytes,
 ) -> Answer {
     admin.authorize(&headers)?;
-    finish(async move { admin.controller.apply_vschema(&keyspace, &file).await }).await
+    finish(async move { vschema::apply(&admin.directory, &keyspace, &file).await }).await
 }
 
 async fn command(
@@ -125,5 +126,5 @@ async fn command(
     let command = serde_json::from_slice(&body)
         .and_then(|arguments: Value| serde_json::from_value(json!({ name: arguments })));
     let command = command.map_err(|error| Refusal(StatusCode::BAD_REQUEST, error.to_string()))?;
-    finish(async move { admin.controller.execute(command).await }).await
+    finish(async move { admin.office.execute(&command).await }).await
 }

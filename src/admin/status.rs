@@ -3,14 +3,27 @@
 use metrics::gauge;
 use serde::{Deserialize, Serialize};
 
-use crate::control::Controller;
+use crate::backend::pool::STALLED;
 use crate::gate::directory::Directory;
+use crate::health::shard::TabletHealth;
+use crate::topology::live::{CONTROLLER, GATES, Holder, Notes, Presence, notes_key};
 use crate::topology::names::{Address, Durability, Epoch, TabletAlias, TabletType};
 
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Status {
     pub tablets: Vec<Tablet>,
     pub shards: Vec<Shard>,
+    pub gates: Vec<Gate>,
+    /// False while this gate serves from the last topology that it saw.
+    pub store_reachable: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Gate {
+    pub name: String,
+    pub controller: bool,
+    /// Whether it is the one that gave this status.
+    pub answering: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -47,9 +60,31 @@ pub struct Buffer {
     pub waiting: usize,
 }
 
+/// The controller's note says more than a probe, except about a server that does not answer.
+fn reason(tablet: &TabletHealth, note: Option<&String>) -> Option<String> {
+    match (&tablet.verdict, note) {
+        (Err(failure), Some(note))
+            if tablet.seen.is_none() && tablet.kind == TabletType::Primary =>
+        {
+            Some(format!("{failure}; {note}"))
+        }
+        (_, Some(note)) if tablet.seen.is_some() && tablet.aside.is_none() => Some(note.clone()),
+        (Err(failure), _) => Some(failure.clone()),
+        _ => tablet.pool.is_stalled().then(|| STALLED.into()),
+    }
+}
+
 impl Status {
-    pub fn gather(directory: &Directory, controller: &Controller) -> Self {
+    pub fn gather(directory: &Directory) -> Self {
         let (snapshot, mut status) = (directory.monitor.sync(), Self::default());
+        let topology = &directory.topology;
+        let controller = topology.peek::<Holder>(CONTROLLER).map(|holder| holder.gate);
+        status.store_reachable = topology.is_reachable();
+        status.gates.extend(topology.peek_all::<Presence>(GATES).into_keys().map(|name| Gate {
+            controller: controller.as_ref() == Some(&name),
+            answering: name == topology.gate(),
+            name,
+        }));
         for (keyspace, record) in &snapshot.keyspaces {
             for (name, serving) in &record.shards {
                 let id = snapshot.owner(keyspace, name);
@@ -81,23 +116,19 @@ impl Status {
                     .shard(&id)
                     .filter(|_| record.tablets_of.is_none())
                     .map(|shard| shard.tablets());
-                status.tablets.extend(tablets.into_iter().flatten().map(|tablet| {
-                    Tablet {
-                        alias: tablet.pool.alias.clone(),
-                        keyspace: keyspace.clone(),
-                        shard: name.to_string(),
-                        cell: tablet.pool.alias.cell.clone(),
-                        kind: tablet.kind,
-                        address: tablet.pool.address.clone(),
-                        healthy: tablet.verdict.is_ok(),
-                        lag_seconds: tablet.lag.map(|lag| lag.as_millis() as f64 / 1000.0),
-                        reason: controller
-                            .note(&id, &tablet.pool.alias)
-                            .filter(|_| tablet.seen.is_some())
-                            .or(tablet.verdict.err()),
-                        connections_in_use: tablet.pool.in_use(),
-                        connections_idle: tablet.pool.idle(),
-                    }
+                let Notes(notes) = topology.peek(&notes_key(&id)).unwrap_or_default();
+                status.tablets.extend(tablets.into_iter().flatten().map(|tablet| Tablet {
+                    alias: tablet.pool.alias.clone(),
+                    keyspace: keyspace.clone(),
+                    shard: name.to_string(),
+                    cell: tablet.pool.alias.cell.clone(),
+                    kind: tablet.kind,
+                    address: tablet.pool.address.clone(),
+                    healthy: tablet.verdict.is_ok(),
+                    lag_seconds: tablet.lag.map(|lag| lag.as_millis() as f64 / 1000.0),
+                    reason: reason(&tablet, notes.get(&tablet.pool.alias)),
+                    connections_in_use: tablet.pool.in_use(),
+                    connections_idle: tablet.pool.idle(),
                 }));
             }
         }

@@ -15,7 +15,7 @@ const ON_CONNECT: &str = "SET NAMES utf8mb4, sql_mode='', autocommit=1, lock_wai
 
 pub struct Admin {
     connection: Conn,
-    deadline: Duration,
+    pub deadline: Duration,
 }
 
 async fn within<T>(

@@ -10,6 +10,8 @@ use crate::wire::error::{Code, ServerError};
 pub enum Progress {
     /// MySQL never had the whole request.
     NotSent,
+    /// It was not sent, because its shard no longer serves. It must be planned again.
+    Rerouted,
     /// MySQL or the gate answered with an error.
     Rejected,
     /// MySQL had the request and did not answer. A write must never be sent again.

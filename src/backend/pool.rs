@@ -1,6 +1,7 @@
 //! A tablet's connections, shared by all clients. A full pool queues fairly, with a deadline.
 
 use std::ops::{Deref, DerefMut};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Weak};
 use std::thread::ThreadId;
 
@@ -20,6 +21,8 @@ use crate::wire::error::Code;
 /// Buffers up to this size stay with an idle connection.
 const IDLE_BUFFER_BYTES: usize = 128 << 10;
 
+pub const STALLED: &str = "no replica has acknowledged its writes for health.ack_timeout";
+
 thread_local! {
     static THIS_THREAD: ThreadId = std::thread::current().id();
 }
@@ -34,6 +37,9 @@ pub struct Pool {
     /// Most recently used last, each with the thread whose reactor has its socket.
     idle: Mutex<Vec<(Box<Connection>, ThreadId)>>,
     open: Mutex<Vec<Weak<Interrupt>>>,
+    /// How many of those in use are only kept for a session's state, with nothing under way.
+    parked: AtomicUsize,
+    stalled: AtomicBool,
 }
 
 impl std::fmt::Debug for Pool {
@@ -65,11 +71,34 @@ impl Pool {
             backend,
             idle: Mutex::default(),
             open: Mutex::default(),
+            parked: AtomicUsize::new(0),
+            stalled: AtomicBool::new(false),
         }
     }
 
     pub fn in_use(&self) -> usize {
         self.backend.pool_size - self.permits.available_permits()
+    }
+
+    /// Whether no statement and no transaction is under way.
+    pub fn is_drained(&self) -> bool {
+        self.in_use() <= self.parked.load(Ordering::SeqCst)
+    }
+
+    pub fn is_stalled(&self) -> bool {
+        self.stalled.load(Ordering::Relaxed)
+    }
+
+    /// While the tablet can commit nothing, whoever has written there stops waiting for it.
+    pub fn set_stalled(&self, stalled: bool) {
+        self.stalled.store(stalled, Ordering::Relaxed);
+        if stalled {
+            self.open
+                .lock()
+                .iter()
+                .filter_map(Weak::upgrade)
+                .for_each(|link| link.raise_if_marked());
+        }
     }
 
     pub fn idle(&self) -> usize {
@@ -81,7 +110,7 @@ impl Pool {
             Ok(permit) => permit.forget(),
             Err(_) => Box::pin(self.queue()).await?,
         }
-        let permit = Permit(self.clone());
+        let permit = Permit { pool: self.clone(), parked: false };
         let connection = match self.take_idle(wish) {
             Some(connection) => connection,
             None => Box::new(Box::pin(self.connect(wish.identity)).await?),
@@ -179,11 +208,25 @@ impl Pool {
 }
 
 #[derive(Debug)]
-struct Permit(Arc<Pool>);
+struct Permit {
+    pool: Arc<Pool>,
+    parked: bool,
+}
+
+impl Permit {
+    fn set_parked(&mut self, parked: bool) {
+        match (std::mem::replace(&mut self.parked, parked), parked) {
+            (false, true) => drop(self.pool.parked.fetch_add(1, Ordering::SeqCst)),
+            (true, false) => drop(self.pool.parked.fetch_sub(1, Ordering::SeqCst)),
+            _ => {}
+        }
+    }
+}
 
 impl Drop for Permit {
     fn drop(&mut self) {
-        self.0.permits.add_permits(1);
+        self.set_parked(false);
+        self.pool.permits.add_permits(1);
     }
 }
 
@@ -197,14 +240,24 @@ pub struct Lease {
 
 impl Lease {
     pub fn pool(&self) -> &Arc<Pool> {
-        &self.permit.0
+        &self.permit.pool
+    }
+
+    pub fn is_parked(&self) -> bool {
+        self.permit.parked
+    }
+
+    /// A parked connection does not hold up a drain.
+    pub fn set_parked(&mut self, parked: bool) {
+        self.permit.set_parked(parked);
     }
 
     pub fn release(self) {
         let Self { mut connection, permit } = self;
         if !connection.busy && !connection.in_transaction() {
             connection.link.shrink(IDLE_BUFFER_BYTES);
-            permit.0.idle.lock().push((connection, THIS_THREAD.with(|id| *id)));
+            connection.link.interrupt.mark(false);
+            permit.pool.idle.lock().push((connection, THIS_THREAD.with(|id| *id)));
         }
     }
 }

@@ -16,6 +16,7 @@ pub struct Limits {
 pub enum Cause {
     Reparent,
     PrimaryDown,
+    Cutover,
 }
 
 impl Cause {
@@ -23,6 +24,7 @@ impl Cause {
         match self {
             Self::Reparent => "reparent",
             Self::PrimaryDown => "primary_down",
+            Self::Cutover => "cutover",
         }
     }
 }

@@ -77,6 +77,11 @@ impl Buffer {
         self.closed.load(Ordering::SeqCst)
     }
 
+    /// Whether there is an outage that is still being sat out.
+    pub fn is_holding(&self) -> bool {
+        self.is_closed() && self.status().0 == "holding"
+    }
+
     /// Its state, the cause, and how many requests wait.
     pub fn status(&self) -> (&'static str, Option<Cause>, usize) {
         let machine = self.machine.lock();

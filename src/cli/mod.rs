@@ -107,6 +107,8 @@ enum Tablet {
     Remove(arguments::NamedTablet),
     /// Make a tablet a replica, rdonly or drained
     ChangeType(arguments::ChangeType),
+    /// Replace all of a tablet's data with a copy from a healthy one
+    Rebuild(arguments::NamedTablet),
 }
 
 #[derive(Subcommand)]
@@ -175,7 +177,9 @@ fn run(Cli { config, command }: Cli) -> Result<Option<String>> {
             return block_on(async {
                 let mut signals = serve::StopSignals::new()?;
                 let mut gate = serve::start(settings).await?;
-                tokio::select! { failure = gate.failure() => failure, () = signals.received() => Ok(()) }
+                let outcome = tokio::select! { failure = gate.failure() => failure, () = signals.received() => Ok(()) };
+                gate.stop().await;
+                outcome
             });
         }
         Command::Status { json } => {
@@ -210,6 +214,7 @@ fn run(Cli { config, command }: Cli) -> Result<Option<String>> {
         Command::Recovery(Recovery::Pause(pause)) => Change::RecoveryPause(pause),
         Command::Recovery(Recovery::Resume(shard)) => Change::RecoveryResume(shard),
         Command::Tablet(Tablet::Add(add)) => Change::TabletAdd(add),
+        Command::Tablet(Tablet::Rebuild(tablet)) => Change::TabletRebuild(tablet),
         Command::Tablet(Tablet::Remove(tablet)) => Change::TabletRemove(tablet),
         Command::Tablet(Tablet::ChangeType(change)) => Change::TabletChangeType(change),
     };

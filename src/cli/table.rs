@@ -40,8 +40,20 @@ pub fn status(status: &Status) -> String {
         ]
     });
     let shards = table(["SHARD", "PRIMARY", "EPOCH", "DURABILITY", "SERVING", "BUFFER"], shards);
-    format!(
-        "{shards}\n\n{}",
-        table(["TABLET", "SHARD", "TYPE", "ADDRESS", "LAG", "HEALTH"], tablets)
-    )
+    let mut parts =
+        vec![shards, table(["TABLET", "SHARD", "TYPE", "ADDRESS", "LAG", "HEALTH"], tablets)];
+    if status.gates.len() > 1 {
+        let gates = status.gates.iter().map(|gate| {
+            let roles = [(gate.controller, "controller"), (gate.answering, "answering")];
+            let roles: Vec<&str> = roles.iter().filter(|role| role.0).map(|role| role.1).collect();
+            [gate.name.clone(), roles.join(", ")]
+        });
+        parts.push(table(["GATE", "ROLE"], gates));
+    }
+    if !status.store_reachable {
+        parts.push(
+            "The topology store is unreachable: queries go on, but nothing fails over.".into(),
+        );
+    }
+    parts.join("\n\n")
 }

@@ -57,7 +57,17 @@ section!(Admin {
     token: Option<SecretSource> = None,
 });
 
-section!(Topology { dir: PathBuf = "topology".into() });
+section!(Topology { dir: Option<PathBuf> = None, etcd: Option<Etcd> = None });
+
+section!(Etcd {
+    endpoints: Vec<String> = Vec::new(),
+    prefix: String = "/shardgate".into(),
+    user: Option<String> = None,
+    password: Option<SecretSource> = None,
+    tls: Option<EtcdTls> = None,
+    #[serde(with = "humantime_serde")]
+    lease: Duration = Duration::from_secs(5),
+});
 
 section!(Backend {
     user: String = "shardgate".into(),
@@ -90,6 +100,8 @@ section!(Health {
     probe_timeout: Duration = HealthSettings::default().probe_timeout,
     #[serde(with = "humantime_serde")]
     abandon_after: Duration = HealthSettings::default().abandon_after,
+    #[serde(with = "humantime_serde")]
+    ack_timeout: Duration = HealthSettings::default().ack_timeout,
 });
 
 section!(Buffer {
@@ -106,7 +118,7 @@ section!(Routing {
     cross_shard_transactions: bool = true,
 });
 
-section!(Recovery { enabled: bool = true });
+section!(Recovery { enabled: bool = true, promote_without_semi_sync: bool = false });
 
 #[derive(Debug, Clone, Copy, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -151,6 +163,15 @@ pub struct BackendTls {
 
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
+pub struct EtcdTls {
+    pub ca: PathBuf,
+    pub cert: Option<PathBuf>,
+    pub key: Option<PathBuf>,
+    pub server_name: Option<String>,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct Login {
     pub user: String,
     pub password: SecretSource,
@@ -163,6 +184,8 @@ pub struct Account {
     pub password: SecretSource,
     pub keyspaces: BTreeMap<String, Permission>,
     pub backend: Option<Login>,
+    #[serde(default)]
+    pub read_your_writes: bool,
 }
 
 #[derive(Debug, Deserialize)]

@@ -2,6 +2,7 @@
 //! Errors name the line and the cause, and never quote the file: it holds secrets.
 
 mod file;
+pub mod store;
 
 use std::collections::HashSet;
 use std::net::SocketAddr;
@@ -11,12 +12,14 @@ use std::sync::Arc;
 use anyhow::{Context, Error, Result, anyhow, bail, ensure};
 
 use self::file::{AuthPlugin, File, SecretSource};
+use self::store::StoreSettings;
 use crate::backend::access::{BackendSettings, Credentials, Secret};
 use crate::buffer::BufferSettings;
 use crate::buffer::machine::Limits;
+use crate::control::Recovery;
 use crate::control::arguments::{AddTablet, CreateKeyspace};
-use crate::control::commands::first_shards;
 use crate::control::declare::Declared;
+use crate::control::keyspaces::first_shards;
 use crate::document;
 use crate::gate::GateSettings;
 use crate::gate::accounts::Account;
@@ -40,11 +43,11 @@ pub struct Settings {
     pub mysql_listen: SocketAddr,
     pub admin_listen: SocketAddr,
     pub admin_token: Option<Secret>,
-    pub topology_dir: PathBuf,
+    pub store: StoreSettings,
     pub gate: GateSettings,
     pub backend: BackendSettings,
     pub health: HealthSettings,
-    pub repair: bool,
+    pub recovery: Recovery,
     pub keyspaces: Vec<Declared>,
 }
 
@@ -117,12 +120,12 @@ impl Config {
     }
 
     fn build(&self) -> Result<Settings> {
-        let File { cell, mysql, topology, health, recovery, .. } = &self.file;
+        let File { cell, mysql, health, recovery, .. } = &self.file;
         ensure!(
             health.low_lag <= health.high_lag,
             "health.low_lag must not be above health.high_lag"
         );
-        let file::Health { low_lag, high_lag, probe_timeout, abandon_after } = *health;
+        let file::Health { low_lag, high_lag, probe_timeout, abandon_after, ack_timeout } = *health;
         let (backend, limits) = (&self.file.backend, &self.file.limits);
         let file::Buffer { request_timeout, max_outage, max_requests, max_bytes } =
             self.file.buffer;
@@ -134,6 +137,7 @@ impl Config {
             ("buffer.request_timeout", request_timeout),
             ("buffer.max_outage", max_outage),
             ("health.probe_timeout", probe_timeout),
+            ("health.ack_timeout", ack_timeout),
             ("backend.connect_timeout", backend.connect_timeout),
             ("backend.pool_timeout", backend.pool_timeout),
             ("limits.login_timeout", limits.login_timeout),
@@ -148,7 +152,7 @@ impl Config {
             mysql_listen: mysql.listen,
             admin_listen: self.admin_listen(),
             admin_token: self.admin_token()?,
-            topology_dir: self.beside(&topology.dir),
+            store: self.store()?,
             gate: self.gate()?,
             backend: self.backend()?,
             health: HealthSettings {
@@ -157,9 +161,13 @@ impl Config {
                 high_lag,
                 probe_timeout,
                 abandon_after,
+                ack_timeout,
                 buffer,
             },
-            repair: recovery.enabled,
+            recovery: Recovery {
+                enabled: recovery.enabled,
+                without_semi_sync: recovery.promote_without_semi_sync,
+            },
             keyspaces: self.keyspaces()?,
         })
     }
@@ -176,7 +184,8 @@ impl Config {
         );
         let mut accounts: Vec<Arc<Account>> = Vec::new();
         for entry in declared {
-            let file::Account { user, password, keyspaces, backend } = entry.get_ref();
+            let file::Account { user, password, keyspaces, backend, read_your_writes } =
+                entry.get_ref();
             let read = || {
                 ensure!(
                     accounts.iter().all(|other| other.credentials.user != *user),
@@ -195,6 +204,7 @@ impl Config {
                     credentials: self.login(user, password)?,
                     keyspaces: keyspaces.clone(),
                     backend,
+                    read_your_writes: *read_your_writes,
                 })
             };
             accounts.push(Arc::new(

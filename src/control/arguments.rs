@@ -24,6 +24,7 @@ pub enum Command {
     TabletAdd(AddTablet),
     TabletRemove(NamedTablet),
     TabletChangeType(ChangeType),
+    TabletRebuild(NamedTablet),
 }
 
 #[derive(Debug, Clone, Default, Args, Serialize, Deserialize)]

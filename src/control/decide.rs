@@ -7,7 +7,7 @@ use std::fmt;
 use crate::gtid::GtidSet;
 use crate::health::probe::{Mode, Observation};
 use crate::topology::names::{Address, Durability, TabletAlias, TabletType};
-use crate::topology::records::ShardRecord;
+use crate::topology::records::{Aside, ShardRecord};
 
 #[derive(Debug, Clone)]
 pub struct Facts {
@@ -17,6 +17,7 @@ pub struct Facts {
     pub acknowledges: bool,
     /// Whether commits wait for an acknowledgement, and would never give up.
     pub waits_for_acks: bool,
+    pub waiting_commits: u64,
     pub acking_replicas: u64,
 }
 
@@ -31,129 +32,170 @@ impl Facts {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Step {
     SetMode(Mode),
+    /// Closes a server whatever is running on it.
+    Fence,
+    /// Lets clients in again after a fence that was cut short.
+    Admit,
+    EndTransactions,
     Acknowledge(bool),
     WaitForAcks(bool),
+    /// It keeps its relay log.
     Follow(Address),
     Start,
-    /// Closes a server that is not the primary, whatever is running on it.
-    Fence,
+    StartApplying,
+    Reconnect,
     StopReceiving,
+    /// Ends replication for good, and discards the relay log.
+    Detach,
+    /// The one step that changes the shard's record and not the server.
+    SetAside(Option<Aside>),
 }
 
 impl fmt::Display for Step {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::SetMode(_) | Self::Fence => "set read_only",
-            Self::StopReceiving => "stop replication",
+            Self::Admit => "turn offline_mode off",
+            Self::EndTransactions => "end open transactions",
+            Self::StopReceiving | Self::Detach => "stop replication",
             Self::Acknowledge(_) => {
                 "set semi-sync on the replica (it needs the plugin semisync_replica.so)"
             }
             Self::WaitForAcks(_) => {
                 "set semi-sync on the primary (it needs the plugin semisync_source.so)"
             }
-            Self::Follow(_) | Self::Start => "start replication",
+            Self::Follow(_) | Self::Start | Self::StartApplying | Self::Reconnect => {
+                "start replication"
+            }
+            Self::SetAside(_) => "record its state",
         })
     }
 }
 
-pub struct Goal<'a> {
-    pub record: &'a ShardRecord,
+#[derive(Debug, Clone)]
+pub struct Goal {
+    pub record: ShardRecord,
     pub durability: Durability,
     /// The primary's mode once it is open.
     pub mode: Mode,
+    /// Whether replication that someone has stopped or changed is put right.
     pub repair: bool,
 }
 
-/// `facts` has the tablets that answer. `notes` gets the reasons for which a tablet must wait.
-pub fn steps(
-    goal: &Goal<'_>,
-    facts: &BTreeMap<TabletAlias, Facts>,
-    notes: &mut BTreeMap<TabletAlias, String>,
-) -> Vec<(TabletAlias, Step)> {
-    let Some((primary, address)) = goal
-        .record
-        .primary
-        .as_ref()
-        .and_then(|alias| Some((alias, &goal.record.tablets.get(alias)?.address)))
-    else {
-        return Vec::new();
-    };
-    let mut steps = Vec::new();
-    for (alias, tablet) in facts {
-        let mut own = Vec::new();
+impl Goal {
+    pub fn primary(&self) -> Option<(&TabletAlias, &Address)> {
+        let alias = self.record.primary.as_ref()?;
+        Some((alias, &self.record.tablets.get(alias)?.address))
+    }
+}
+
+/// The facts of the tablets that answer.
+pub type Survey = BTreeMap<TabletAlias, Facts>;
+/// For each tablet, its steps in order.
+pub type Steps = BTreeMap<TabletAlias, Vec<Step>>;
+/// Why a tablet must wait.
+pub type Reasons = BTreeMap<TabletAlias, String>;
+
+/// `is_back` is whether the primary has only now begun to answer.
+pub fn steps(goal: &Goal, survey: &Survey, is_back: bool, reasons: &mut Reasons) -> Steps {
+    let Some((primary, address)) = goal.primary() else { return Steps::new() };
+    let mut steps = Steps::new();
+    for (alias, tablet) in survey {
+        let own: &mut Vec<Step> = steps.entry(alias.clone()).or_default();
         let outcome = if alias == primary {
-            open_primary(goal, address, tablet, facts, &mut own)
+            open_primary(goal, address, tablet, survey, own)
         } else {
-            attach(goal, alias, tablet, (address, facts.get(primary)), &mut own)
+            attach(goal, alias, tablet, (address, survey.get(primary), is_back), own)
         };
-        notes.extend(outcome.err().map(|reason| (alias.clone(), reason)));
-        steps.extend(own.into_iter().map(|step| (alias.clone(), step)));
+        reasons.extend(outcome.err().map(|reason| (alias.clone(), reason)));
     }
     steps
 }
 
 fn attach(
-    goal: &Goal<'_>,
+    goal: &Goal,
     alias: &TabletAlias,
     tablet: &Facts,
-    (source, primary): (&Address, Option<&Facts>),
+    (source, primary, is_back): (&Address, Option<&Facts>, bool),
     steps: &mut Vec<Step>,
 ) -> Result<(), String> {
-    let (acknowledges, drained) = (
-        goal.record.acknowledges(alias, goal.durability),
-        goal.record.type_of(alias) == TabletType::Drained,
-    );
-    if tablet.seen.mode != Mode::SuperReadOnly && !drained {
-        // Commits that were waiting may finish now, so it is compared only in the next pass.
-        steps.push(Step::Fence);
-        return Ok(());
+    let (record, replication) = (&goal.record, tablet.seen.replication.as_ref());
+    let (aside, drained) = (record.aside(alias), record.type_of(alias) == TabletType::Drained);
+    match aside {
+        Some(Aside::Cloning) => return Ok(()),
+        // It has the copy only once it has restarted.
+        Some(Aside::Cloned) if tablet.started_by_controller => return Ok(()),
+        _ => {}
     }
-    // A former primary's applier would wait for acknowledgements that nobody sends.
-    if tablet.waits_for_acks && !drained {
-        steps.push(Step::WaitForAcks(false));
+    if !drained {
+        if tablet.seen.mode != Mode::SuperReadOnly {
+            // Commits that were waiting may finish now, so it is compared only in the next pass.
+            steps.push(Step::Fence);
+            return Ok(());
+        }
+        // A former primary's applier would wait for acknowledgements that nobody sends.
+        steps.extend(tablet.waits_for_acks.then_some(Step::WaitForAcks(false)));
+        steps.extend(tablet.seen.offline.then_some(Step::Admit));
     }
     // A replica goes on acknowledging until the primary has stopped waiting for it.
     let still_needed =
         goal.durability == Durability::None && primary.is_none_or(|primary| primary.waits_for_acks);
+    let acknowledges = record.acknowledges(alias, goal.durability);
+    let is_ours =
+        |address: &Address| record.tablets.values().any(|tablet| tablet.address == *address);
+    let by_hand = !goal.repair
+        && tablet.started_by_controller
+        && replication.is_none_or(|threads| !is_ours(&threads.source));
+    let strays = replication
+        .is_some_and(|threads| threads.receiving && (threads.source != *source || aside.is_some()));
+    if strays && !(drained || by_hand) {
+        // It may be acknowledging a former primary, and can be compared only at rest.
+        steps.push(Step::StopReceiving);
+        return Ok(());
+    }
     if tablet.acknowledges != acknowledges && (acknowledges || !still_needed) {
         steps.push(Step::Acknowledge(acknowledges));
     }
-    match &tablet.seen.replication {
-        _ if drained => {}
-        Some(threads) if threads.source == *source => {
+    match (aside, replication) {
+        // A copy has its donor's replication settings, and none of its relay log.
+        (Some(Aside::Cloned), _) => steps.extend([Step::Detach, Step::SetAside(None)]),
+        (Some(Aside::Quarantined(_) | Aside::CloneFailed(_)), _) => {}
+        _ if drained || by_hand => {}
+        (None, Some(threads)) if threads.source == *source => {
             let stopped = !(threads.receiving && threads.applying);
             if (stopped && goal.repair) || !tablet.started_by_controller {
                 steps.push(Step::Start);
+            } else if is_back && threads.receiving && !threads.connected {
+                steps.push(Step::Reconnect);
             }
         }
         _ => {
-            let primary = primary.ok_or("waiting for the primary")?;
-            let errant = tablet.received().minus(&primary.seen.executed);
-            if !errant.is_empty() {
-                // Stopped, it counts as unhealthy and serves no reads.
-                steps.extend(
-                    tablet
-                        .seen
-                        .replication
-                        .iter()
-                        .filter(|threads| threads.receiving)
-                        .map(|_| Step::StopReceiving),
-                );
-                return Err(format!(
-                    "it has transactions that the primary lacks ({errant}); give it a copy of the primary's data"
-                ));
-            }
-            steps.push(Step::Follow(source.clone()));
+            let errant = errant(tablet, primary.ok_or("waiting for the primary")?);
+            steps.push(match aside {
+                _ if !errant.is_empty() => Step::SetAside(Some(Aside::Quarantined(errant))),
+                Some(_) => Step::SetAside(None),
+                None => Step::Follow(source.clone()),
+            });
         }
     }
     Ok(())
 }
 
+/// What a tablet has and a primary lacks, whose facts were read later.
+pub fn errant(tablet: &Facts, primary: &Facts) -> GtidSet {
+    let extra = tablet.received().minus(&primary.seen.executed);
+    match primary.seen.mode {
+        Mode::SuperReadOnly => extra,
+        // An open primary sends a transaction before it has committed it.
+        _ => extra.minus(&extra.of_server(&primary.seen.uuid)),
+    }
+}
+
 fn open_primary(
-    goal: &Goal<'_>,
+    goal: &Goal,
     address: &Address,
     primary: &Facts,
-    all: &BTreeMap<TabletAlias, Facts>,
+    all: &Survey,
     steps: &mut Vec<Step>,
 ) -> Result<(), String> {
     let (semi_sync, closed) =
@@ -185,7 +227,11 @@ fn open_primary(
                     .into(),
             );
         }
-        for (alias, tablet) in all {
+        let lost = goal.record.inherited.minus(&primary.seen.executed);
+        if !lost.is_empty() {
+            return Err(format!("it stays closed: it has lost transactions that it had ({lost})"));
+        }
+        for (alias, tablet) in all.iter().filter(|(alias, _)| goal.record.aside(alias).is_none()) {
             let lost =
                 tablet.received().of_server(&primary.seen.uuid).minus(&primary.seen.executed);
             if !lost.is_empty() {
@@ -202,7 +248,7 @@ fn open_primary(
             goal.durability
         ));
     }
-    if primary.seen.mode != goal.mode {
+    if primary.seen.mode != goal.mode || primary.seen.offline {
         steps.push(Step::SetMode(goal.mode));
     }
     Ok(())
@@ -230,11 +276,13 @@ mod tests {
                 uuid: "00000000-0000-0000-0000-00000000000a".into(),
                 executed: set(executed),
                 mode: Mode::SuperReadOnly,
+                offline: false,
                 replication,
             },
             started_by_controller: following,
             acknowledges: following,
             waits_for_acks: false,
+            waiting_commits: 0,
             acking_replicas: 1,
         }
     }
@@ -247,6 +295,7 @@ mod tests {
                 TabletRecord {
                     address: format!("db:{uid}").parse().unwrap(),
                     kind: TabletType::Replica,
+                    aside: None,
                 },
             )
         };
@@ -255,16 +304,11 @@ mod tests {
             tablets: [tablet(1), tablet(2)].into(),
             ..ShardRecord::default()
         };
-        let (goal, mut notes) = (
-            Goal { record: &record, durability, mode: Mode::Writable, repair: false },
-            BTreeMap::new(),
-        );
-        let steps = steps(&goal, &[(alias(1), primary), (alias(2), replica)].into(), &mut notes);
-        format!(
-            "{:?} {:?}",
-            steps.into_iter().map(|(_, step)| step).collect::<Vec<_>>(),
-            notes.values()
-        )
+        let (goal, mut notes) =
+            (Goal { record, durability, mode: Mode::Writable, repair: false }, BTreeMap::new());
+        let steps =
+            steps(&goal, &[(alias(1), primary), (alias(2), replica)].into(), false, &mut notes);
+        format!("{:?} {:?}", steps.into_values().flatten().collect::<Vec<_>>(), notes.values())
     }
 
     #[test]
@@ -302,9 +346,6 @@ mod tests {
     #[test]
     fn a_server_with_other_data_is_not_attached() {
         let decision = decide(Durability::None, server("A:1", false), server("B:1", false));
-        assert!(
-            decision.contains("the primary lacks") && !decision.contains("Follow"),
-            "{decision}"
-        );
+        assert!(decision.contains("Quarantined") && !decision.contains("Follow"), "{decision}");
     }
 }

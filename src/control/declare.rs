@@ -5,13 +5,15 @@ use std::collections::BTreeSet;
 
 use anyhow::Result;
 
-use super::Controller;
 use super::arguments::{AddTablet, CreateKeyspace};
-use super::commands::promote;
+use super::commands::LAYOUT;
+use super::keyspaces::{add_shard, create_keyspace};
+use super::reparent::promote;
+use super::tablets::add_tablet;
 use crate::routing::vschema::VSchema;
 use crate::topology::names::TabletAlias;
 use crate::topology::records::{HELD, Held};
-use crate::topology::{ShardId, Snapshot};
+use crate::topology::{ShardId, Snapshot, Topology};
 
 #[derive(Debug, Clone)]
 pub struct Declared {
@@ -32,65 +34,63 @@ fn names(snapshot: &Snapshot) -> BTreeSet<String> {
     keyspaces.chain(snapshot.shards.keys().map(|id| format!("shard {id}"))).chain(tablets).collect()
 }
 
-impl Controller {
-    /// Notes all that the store holds now, and returns all that it has ever held.
-    pub(super) async fn remember(&self) -> Result<BTreeSet<String>> {
-        let topology = &self.directory.topology;
-        let remember = |held: &mut Option<Held>| {
-            let held = held.get_or_insert_default();
-            held.names.extend(names(&topology.snapshot()));
-            Ok(held.names.clone())
-        };
-        topology.edit(HELD, remember).await
-    }
+/// Notes all that the store holds now, and returns all that it has ever held.
+pub async fn remember(topology: &Topology) -> Result<BTreeSet<String>> {
+    let remember = |held: &mut Option<Held>| {
+        let held = held.get_or_insert_default();
+        held.names.extend(names(&topology.snapshot()));
+        Ok(held.names.clone())
+    };
+    topology.edit(HELD, remember).await
+}
 
-    /// Returns the differences between the file and the store.
-    pub async fn declare(&self, keyspaces: &[Declared]) -> Result<Vec<String>> {
-        let (topology, held) = (&self.directory.topology, self.remember().await?);
-        let (present, mut differences) = (names(&topology.snapshot()), Vec::new());
-        let mut is_new =
-            |name: String| {
-                let removed = held.contains(&name) && !present.contains(&name);
-                differences.extend(removed.then(|| {
-                    format!("{name} was removed from the topology and is not added again")
-                }));
-                !held.contains(&name)
-            };
-        let (owners, sharers): (Vec<_>, Vec<_>) =
-            keyspaces.iter().partition(|keyspace| keyspace.create.tablets_of.is_none());
-        for Declared { create, vschema, shards, tablets } in owners.into_iter().chain(sharers) {
-            if is_new(format!("keyspace {}", create.keyspace)) {
-                self.create_keyspace(create, vschema.clone()).await?;
-            }
-            for (id, primary) in shards {
-                if is_new(format!("shard {id}")) && !topology.snapshot().shards.contains_key(id) {
-                    self.add_shard(id).await?;
-                }
-                if !topology.snapshot().shards.contains_key(id) {
-                    continue;
-                }
-                for tablet in tablets.iter().filter(|tablet| tablet.shard == *id) {
-                    if is_new(format!("tablet {}", tablet.alias)) {
-                        self.add_tablet(tablet).await?;
-                    }
-                }
-                let open = |record: &mut crate::topology::records::ShardRecord| {
-                    if let Some(alias) = primary.as_ref().filter(|alias| {
-                        record.primary.is_none() && record.tablets.contains_key(alias)
-                    }) {
-                        promote(record, alias);
-                    }
-                    Ok(())
-                };
-                topology.edit_shard(id, open).await?;
-            }
+/// Returns the differences between the file and the store.
+pub async fn declare(topology: &Topology, keyspaces: &[Declared]) -> Result<Vec<String>> {
+    let _lock = topology.lock(LAYOUT).await?;
+    topology.sync().await?;
+    let held = remember(topology).await?;
+    let (present, mut differences) = (names(&topology.snapshot()), Vec::new());
+    let mut is_new = |name: String| {
+        let removed = held.contains(&name) && !present.contains(&name);
+        differences.extend(
+            removed.then(|| format!("{name} was removed from the topology and is not added again")),
+        );
+        !held.contains(&name)
+    };
+    let (owners, sharers): (Vec<_>, Vec<_>) =
+        keyspaces.iter().partition(|keyspace| keyspace.create.tablets_of.is_none());
+    for Declared { create, vschema, shards, tablets } in owners.into_iter().chain(sharers) {
+        if is_new(format!("keyspace {}", create.keyspace)) {
+            create_keyspace(topology, create, vschema.clone()).await?;
         }
-        self.remember().await?;
-        self.directory.rebuild();
-        differences
-            .extend(keyspaces.iter().flat_map(|keyspace| compare(keyspace, &topology.snapshot())));
-        Ok(differences)
+        for (id, primary) in shards {
+            if is_new(format!("shard {id}")) && !topology.snapshot().shards.contains_key(id) {
+                add_shard(topology, id).await?;
+            }
+            if !topology.snapshot().shards.contains_key(id) {
+                continue;
+            }
+            for tablet in tablets.iter().filter(|tablet| tablet.shard == *id) {
+                if is_new(format!("tablet {}", tablet.alias)) {
+                    add_tablet(topology, tablet, None).await?;
+                }
+            }
+            let open = |record: &mut crate::topology::records::ShardRecord| {
+                if let Some(alias) = primary
+                    .as_ref()
+                    .filter(|alias| record.primary.is_none() && record.tablets.contains_key(alias))
+                {
+                    promote(record, alias);
+                }
+                Ok(())
+            };
+            topology.edit_shard(id, open).await?;
+        }
     }
+    remember(topology).await?;
+    differences
+        .extend(keyspaces.iter().flat_map(|keyspace| compare(keyspace, &topology.snapshot())));
+    Ok(differences)
 }
 
 fn compare(

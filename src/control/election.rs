@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use crate::gtid::GtidSet;
 use crate::topology::names::{Durability, TabletAlias, TabletType};
-use crate::topology::records::ShardRecord;
+use crate::topology::records::{Aside, ShardRecord};
 
 /// How long a primary must be unreachable before it is replaced.
 const GRACE: Duration = Duration::from_secs(1);
@@ -29,12 +29,15 @@ pub struct Elected {
     pub primary: TabletAlias,
     /// The tablet that has everything. If it is another, the new primary catches up from it first.
     pub source: TabletAlias,
+    /// The tablets that have nothing more than the source has.
+    pub compared: Vec<TabletAlias>,
 }
 
 impl Ballot<'_> {
     /// `received` has what each tablet that answered has applied or holds in its relay log.
     pub fn elect(&self, received: &BTreeMap<TabletAlias, GtidSet>) -> Result<Elected, String> {
         let Self { record, durability, wanted, ignored, stuck } = *self;
+        let received = &self.counted(received);
         // An old primary that answers has every acknowledged write, and is fenced.
         if !record.primary.as_ref().is_some_and(|old| received.contains_key(old)) {
             let is_missing = |alias: &&TabletAlias| {
@@ -48,7 +51,15 @@ impl Ballot<'_> {
                 ));
             }
         }
-        let all = received.values().fold(GtidSet::default(), |all, set| all.union(set));
+        let all = union(received.values());
+        if let Some(old) = record.primary.as_ref().filter(|old| !ignored.contains(old))
+            && !all.contains(&record.inherited)
+        {
+            return Err(format!(
+                "no tablet that answers has all that {old} was promoted with ({}); bring it back, or pass --ignore-replicas {old}",
+                record.inherited.minus(&all)
+            ));
+        }
         let is_complete =
             |alias: &TabletAlias| received.get(alias).is_some_and(|set| set.contains(&all));
         let Some(source) = received
@@ -68,6 +79,7 @@ impl Ballot<'_> {
         let can_lead = |alias: &&TabletAlias| {
             let mut after = ShardRecord { primary: Some((*alias).clone()), ..record.clone() };
             after.tablets.retain(|other, _| received.contains_key(other));
+            after.tablets.values_mut().for_each(|tablet| tablet.aside = None);
             after.tablets.get(*alias).is_some_and(|tablet| tablet.kind == TabletType::Replica)
                 && after.can_meet(durability)
         };
@@ -91,8 +103,27 @@ impl Ballot<'_> {
         Ok(Elected {
             primary: primary.clone(),
             source: if is_complete(primary) { primary } else { source }.clone(),
+            compared: received.keys().cloned().collect(),
         })
     }
+
+    /// Leaves out a deposed primary that has more than the rest, since nobody acknowledged that;
+    /// unless the rest never caught up with its successor, which then never opened.
+    fn counted(&self, received: &BTreeMap<TabletAlias, GtidSet>) -> BTreeMap<TabletAlias, GtidSet> {
+        let regular = received.iter().filter(|(alias, _)| self.record.aside(alias).is_none());
+        let known = union(regular.map(|(_, set)| set));
+        let mut counted = received.clone();
+        counted.retain(|alias, set| match self.record.aside(alias) {
+            None => true,
+            Some(Aside::Deposed) => known.contains(set) || !known.contains(&self.record.inherited),
+            Some(_) => false,
+        });
+        counted
+    }
+}
+
+fn union<'a>(sets: impl Iterator<Item = &'a GtidSet>) -> GtidSet {
+    sets.fold(GtidSet::default(), |all, set| all.union(set))
 }
 
 /// Decides when the controller replaces a primary by itself.
@@ -107,12 +138,15 @@ impl Watchdog {
     pub fn should_promote(&mut self, now: Instant, lost: bool) -> bool {
         self.promotions.retain(|then| now - *then < PROMOTION_WINDOW);
         self.next_attempt = lost.then(|| self.next_attempt.unwrap_or(now + GRACE));
-        let due = self.next_attempt.is_some_and(|next| now >= next)
-            && self.promotions.len() < MAX_PROMOTIONS;
+        let due = self.next_attempt.is_some_and(|next| now >= next) && !self.has_given_up();
         if due {
             self.next_attempt = Some(now + RETRY);
         }
         due
+    }
+
+    pub fn has_given_up(&self) -> bool {
+        self.promotions.len() >= MAX_PROMOTIONS
     }
 
     pub fn handle_promotion(&mut self, now: Instant) {
@@ -136,7 +170,10 @@ mod tests {
         let alias = |uid| TabletAlias { cell: "z".into(), uid };
         let kind = |uid| if uid == 3 { TabletType::Rdonly } else { TabletType::Replica };
         let tablets = (0..4).map(|uid| {
-            (alias(uid), TabletRecord { address: "db:1".parse().unwrap(), kind: kind(uid) })
+            (
+                alias(uid),
+                TabletRecord { address: "db:1".parse().unwrap(), kind: kind(uid), aside: None },
+            )
         });
         let record = ShardRecord {
             primary: Some(alias(0)),

@@ -1,202 +1,170 @@
-//! The frame of every change of primary, and the planned one.
-//! The write of the shard's record is the one step that promotes:
-//! before it, the controller's ordinary pass reopens the old primary; after it, that pass opens the
-//! new one. So a gate that dies at any point leaves a shard that recovers.
+//! Changes of primary. One write of the shard's record promotes: before it, the controller's
+//! ordinary pass reopens the old primary; after it, that pass opens the new one. So a controller
+//! that dies at any step leaves a shard that recovers.
 
-use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Error, Result, ensure};
 
-use super::arguments::PlannedReparent;
-use super::commands::promote;
-use super::decide::Step;
-use super::tablet::Tablet;
-use super::{Controller, INTERVAL};
+use super::arguments::EmergencyReparent;
+use super::crew::{Crew, Site};
+use super::decide::{Goal, Step, Steps, Survey, errant};
+use super::election::{Ballot, Elected};
+use super::wall_clock;
+use crate::gtid::GtidSet;
 use crate::health::probe::Mode;
-use crate::health::shard::{Shard, TabletHealth};
-use crate::topology::ShardId;
-use crate::topology::names::{Durability, TabletAlias, TabletType};
-use crate::topology::records::ShardRecord;
+use crate::topology::names::{Epoch, TabletAlias, TabletType};
+use crate::topology::records::{Aside, ShardRecord};
 
-/// How long open transactions get to finish. It is well within a held request's patience.
-const DRAIN: Duration = Duration::from_secs(3);
+/// How long a candidate gets to catch up: before requests are held, and while they are.
+const CATCH_UP: Duration = Duration::from_secs(30);
+const LAST_CATCH_UP: Duration = Duration::from_secs(3);
+const WAIT_FOR_REPLICAS: Duration = Duration::from_secs(15);
 
-/// The healthy replica with the least lag, preferably in the old primary's cell.
-fn choose(
-    tablets: &[TabletHealth],
-    record: &ShardRecord,
-    durability: Durability,
-    wanted: Option<&TabletAlias>,
-) -> Result<TabletHealth> {
-    let fitness = |tablet: &TabletHealth| {
-        let alias = &tablet.pool.alias;
-        ensure!(
-            tablet.kind == TabletType::Replica,
-            "{alias} is {}; only a replica can become primary",
-            tablet.kind
-        );
-        tablet
-            .verdict
-            .clone()
-            .map_err(anyhow::Error::msg)
-            .with_context(|| format!("{alias} is unhealthy"))?;
-        let mut after = ShardRecord { primary: Some(alias.clone()), ..record.clone() };
-        after.tablets.retain(|other, _| {
-            tablets.iter().any(|tablet| tablet.pool.alias == *other && tablet.verdict.is_ok())
-        });
-        ensure!(
-            after.can_meet(durability),
-            "no healthy replica could acknowledge the writes of {alias} under {durability}"
-        );
-        Ok(())
-    };
-    if let Some(alias) = wanted {
-        let tablet = tablets
-            .iter()
-            .find(|tablet| tablet.pool.alias == *alias)
-            .with_context(|| format!("the shard has no tablet {alias}"))?;
-        return fitness(tablet).map(|()| tablet.clone());
-    }
-    let is_remote = |tablet: &TabletHealth| {
-        record.primary.as_ref().is_some_and(|old| old.cell != tablet.pool.alias.cell)
-    };
-    let fit = tablets.iter().filter(|tablet| fitness(tablet).is_ok());
-    let best = fit
-        .min_by_key(|tablet| (tablet.lag.map_or(u64::MAX, |lag| lag.as_secs()), is_remote(tablet)));
-    best.cloned()
-        .context("the shard has no healthy replica that can take over; see `shardgate status`")
+pub fn promote(record: &mut ShardRecord, alias: &TabletAlias) {
+    record.primary_since = Some(humantime::format_rfc3339_seconds(wall_clock()).to_string());
+    (record.primary, record.epoch) = (Some(alias.clone()), Epoch(record.epoch.0 + 1));
 }
 
-impl Controller {
-    pub(super) fn live_shard(&self, id: &ShardId) -> Result<Arc<Shard>> {
-        self.directory.monitor.sync();
-        self.directory
-            .monitor
-            .shard(id)
-            .with_context(|| format!("there is no shard {id} with tablets of its own"))
+/// A tablet that is ready to be recorded as the primary.
+pub struct Successor {
+    pub alias: TabletAlias,
+    position: GtidSet,
+    /// The tablets that are known to have nothing that it lacks.
+    compared: Survey,
+}
+
+impl<S: Site> Crew<S> {
+    async fn hold_requests(&mut self) -> Result<u64> {
+        let hold = rand::random::<u32>().into();
+        self.site.edit(&|record| record.reparent_hold = Some(hold)).await.map(|()| hold)
     }
 
-    pub(super) fn record(&self, id: &ShardId) -> Result<(ShardRecord, Durability)> {
-        let snapshot = self.directory.topology.snapshot();
-        let found = snapshot.shards.get(id).zip(snapshot.keyspaces.get(&id.keyspace));
-        found
-            .map(|(shard, keyspace)| (shard.clone(), keyspace.durability))
-            .with_context(|| format!("there is no shard {id}"))
-    }
+    /// Leaves the old primary fenced, and `to` detached with all of its transactions.
+    pub async fn hand_over(&mut self, to: &TabletAlias) -> Result<Successor> {
+        let goal = self.site.goal()?;
+        let (old, address) = goal.primary().context("it has no primary")?;
+        // No earlier controller may be left with a connection to any of them.
+        self.survey(&goal, &self.answering(&goal)).await;
+        let (candidate, primary) = (self.facts(to).await?, self.facts(old).await?);
+        let extra = errant(&candidate, &primary);
+        ensure!(extra.is_empty(), "{to} has transactions that the primary lacks ({extra})");
+        ensure!(
+            primary.seen.mode != Mode::SuperReadOnly,
+            "{old} is not open; see `shardgate status`"
+        );
+        let follows = candidate.seen.replication.is_some_and(|threads| threads.source == *address);
+        ensure!(follows, "{to} does not replicate from {old} yet");
+        self.wait_for(to, &primary.seen.executed, CATCH_UP).await?;
 
-    pub(super) async fn hold_requests(&self, shard: &Shard) -> Result<()> {
-        self.directory
-            .topology
-            .edit_shard(&shard.id, |record| Ok(std::mem::replace(&mut record.reparenting, true)))
-            .await?;
-        self.directory.monitor.sync();
-        Ok(())
-    }
-
-    /// Runs `prepare` while no repair does, and records the tablet that it names as the primary.
-    pub(super) async fn promote_after(
-        &self,
-        shard: &Shard,
-        prepare: impl Future<Output = Result<TabletAlias>>,
-    ) -> Result<TabletAlias> {
-        let work = self.lock_shard(&shard.id).await;
-        let outcome = prepare.await;
-        let finish = |record: &mut ShardRecord| {
-            record.reparenting = false;
-            outcome.iter().for_each(|winner| promote(record, winner));
-            Ok(())
-        };
-        let recorded = self.directory.topology.edit_shard(&shard.id, finish).await;
-        drop(work);
-        self.reconcile(&shard.id).await;
-        let winner = recorded
-            .and(outcome)
-            .with_context(|| format!("the primary of {} is unchanged", shard.id))?;
-        metrics::counter!("shardgate_reparents_total").increment(1);
-        tracing::warn!(shard = %shard.id, primary = %winner, "the shard has a new primary");
-        Ok(winner)
-    }
-
-    /// As [`Self::promote_after`], for an operator who waits until the shard is open.
-    pub(super) async fn change_primary(
-        &self,
-        shard: &Shard,
-        prepare: impl Future<Output = Result<TabletAlias>>,
-    ) -> Result<String> {
-        let (id, winner) = (&shard.id, self.promote_after(shard, prepare).await?);
-        self.settle(id, Some(&winner), INTERVAL * 30).await?;
-        let late = self
-            .settle(id, None, INTERVAL * 3)
-            .await
-            .err()
-            .map(|error| format!("\nwarning: {error}"));
-        Ok(format!("{winner} is now the primary of {id}{}", late.unwrap_or_default()))
-    }
-
-    pub(super) async fn reparent_planned(
-        &self,
-        PlannedReparent { shard: id, to }: PlannedReparent,
-    ) -> Result<String> {
-        let shard = self.live_shard(&id)?;
-        if let Some(alias) =
-            to.as_ref().filter(|_| self.record(&id).is_ok_and(|(record, _)| record.primary == to))
-        {
-            return Ok(format!("{alias} is the primary of {id} already"));
+        let hold = self.hold_requests().await?;
+        let mut close = Step::SetMode(Mode::SuperReadOnly);
+        if !self.site.drain(hold).await {
+            self.apply(old, Step::EndTransactions).await?;
+            // A commit that waits for an acknowledgement outlives its connection, and blocks read_only.
+            if self.facts(old).await?.waiting_commits > 0 {
+                close = Step::Fence;
+            }
         }
-        let prepare = async {
-            let (tablets, (record, durability)) = (shard.tablets(), self.record(&id)?);
-            let old = tablets
-                .iter()
-                .find(|tablet| tablet.kind == TabletType::Primary && tablet.verdict.is_ok());
-            let old = old.with_context(|| {
-                format!(
-                    "{}; see `shardgate reparent emergency`",
-                    shard.why_none(TabletType::Primary)
-                )
-            })?;
-            let new = choose(&tablets, &record, durability, to.as_ref())?;
-            self.hand_over(&shard, old, &new).await.map(|()| new.pool.alias.clone())
-        };
-        self.change_primary(&shard, prepare).await
+        self.apply(old, close).await.context("cannot fence the primary")?;
+        let primary = self.facts(old).await?;
+        let position = primary.seen.executed.clone();
+        self.wait_for(to, &position, LAST_CATCH_UP).await?;
+        self.apply(to, Step::Detach).await?;
+        Ok(Successor { alias: to.clone(), position, compared: [(old.clone(), primary)].into() })
     }
 
-    /// Leaves the old primary fenced, and the new one detached with all of its transactions.
-    async fn hand_over(&self, shard: &Shard, old: &TabletHealth, new: &TabletHealth) -> Result<()> {
-        let (backend, to) = (&self.directory.monitor.backend, &new.pool.alias);
-        let mut primary = Tablet::connect(backend, &old.pool.address).await?;
-        let mut candidate = Tablet::connect(backend, &new.pool.address).await?;
-        let received = candidate.facts().await?.received();
-        let position = primary.facts().await?.seen.executed;
-        // What it has received from the primary may still be waiting for its commit there.
-        let errant =
-            received.minus(&position).minus(&received.of_server(&primary.facts().await?.seen.uuid));
-        ensure!(errant.is_empty(), "{to} has transactions that the primary lacks ({errant})");
-        candidate
-            .wait_for(&position, INTERVAL * 30)
-            .await
-            .with_context(|| format!("{to} does not catch up"))?;
+    /// Replaces a primary that may be dead, frozen or alive. It assumes nothing: each of the
+    /// tablets `asked` that answers is cut off from new writes, and only then are they compared.
+    pub async fn take_over(
+        &mut self,
+        command: &EmergencyReparent,
+        mut asked: Vec<TabletAlias>,
+    ) -> Result<Successor> {
+        let goal = self.site.goal()?;
+        let Goal { record, durability, .. } = &goal;
+        ensure!(record.primary.is_some(), "it has never had a primary; see `shardgate shard init`");
+        for alias in command.to.iter().chain(&command.ignore_replicas) {
+            ensure!(record.tablets.contains_key(alias), "it has no tablet {alias}");
+        }
+        asked.retain(|alias| {
+            record.type_of(alias) != TabletType::Drained
+                && matches!(record.aside(alias), None | Some(Aside::Deposed))
+                && !command.ignore_replicas.contains(alias)
+        });
+        let before = self.survey(&goal, &asked).await;
+        let stuck: Vec<TabletAlias> = before
+            .iter()
+            .filter(|(_, facts)| {
+                facts.seen.replication.as_ref().is_some_and(|threads| !threads.applying)
+            })
+            .map(|(alias, _)| alias.clone())
+            .collect();
+        let (wanted, ignored) = (command.to.as_ref(), &command.ignore_replicas);
+        let ballot = Ballot { record, durability: *durability, wanted, ignored, stuck: &stuck };
+        // What would be refused whatever the tablets hold is refused before anything is touched.
+        let alike = before.keys().map(|alias| (alias.clone(), record.inherited.clone()));
+        ballot.elect(&alike.collect()).map_err(Error::msg)?;
 
-        self.hold_requests(shard).await?;
-        let drained = async {
-            while old.pool.in_use() > 0 {
-                tokio::time::sleep(Duration::from_millis(2)).await;
+        self.hold_requests().await?;
+        let cut_off = before.iter().map(|(alias, facts)| {
+            let stop = facts.seen.replication.as_ref().map(|_| Step::StopReceiving);
+            // An applier that waited for acknowledgements would never catch up.
+            let no_wait = facts.waits_for_acks.then_some(Step::WaitForAcks(false));
+            (alias.clone(), stop.into_iter().chain([Step::Fence]).chain(no_wait).collect())
+        });
+        self.take(&cut_off.collect::<Steps>()).await;
+        asked.retain(|alias| before.contains_key(alias) && self.server(alias).is_ok());
+        let mut survey = self.survey(&goal, &asked).await;
+        let received = survey.iter().map(|(alias, facts)| (alias.clone(), facts.received()));
+        let Elected { primary, source, compared } =
+            ballot.elect(&received.collect()).map_err(Error::msg)?;
+        survey.retain(|alias, _| compared.contains(alias));
+
+        let limit = command.wait_replicas_timeout.unwrap_or(WAIT_FOR_REPLICAS);
+        let (ahead, tablet) =
+            survey.get(&source).zip(record.tablets.get(&source)).context("the source is gone")?;
+        let position = ahead.received();
+        if !ahead.seen.executed.contains(&position) {
+            self.apply(&source, Step::StartApplying).await?;
+            self.wait_for(&source, &position, limit).await?;
+        }
+        if primary != source {
+            self.apply(&primary, Step::Follow(tablet.address.clone())).await?;
+            self.wait_for(&primary, &position, limit).await?;
+        }
+        self.apply(&primary, Step::Detach).await?;
+        Ok(Successor { alias: primary, position, compared: survey })
+    }
+
+    /// Records the successor and opens it; or, if there is none, opens the old primary again.
+    pub async fn conclude(&mut self, successor: Result<Successor>) -> Result<TabletAlias> {
+        let Successor { alias, position, compared } = match successor {
+            Ok(successor) => successor,
+            Err(error) => {
+                // The first pass lifts the hold.
+                for _ in 0..2 {
+                    self.pass(None).await.ok();
+                }
+                return Err(error.context("the primary is unchanged"));
             }
         };
-        if tokio::time::timeout(DRAIN, drained).await.is_err() {
-            old.pool.abandon();
-        }
-        primary
-            .apply(&Step::SetMode(Mode::SuperReadOnly), backend)
+        let record_it = |record: &mut ShardRecord| {
+            // A write that is repeated finds its work done.
+            if record.reparent_hold.take().is_some() {
+                if let Some(old) = record.primary.clone() {
+                    record.set_aside(&old, Some(Aside::Deposed));
+                }
+                compared.keys().for_each(|alias| record.set_aside(alias, None));
+                record.inherited = position.clone();
+                promote(record, &alias);
+            }
+        };
+        self.site
+            .edit(&record_it)
             .await
-            .context("cannot fence the primary")?;
-        // Probes must not take it for open once the hold is lifted.
-        shard.probe_now().await;
-        let last = primary.facts().await?.seen.executed;
-        candidate
-            .wait_for(&last, DRAIN)
-            .await
-            .with_context(|| format!("{to} does not catch up"))?;
-        candidate.detach().await
+            .context("see `shardgate status` for who is the primary now")?;
+        self.open(&compared).await.ok();
+        Ok(alias)
     }
 }

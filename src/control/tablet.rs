@@ -1,19 +1,29 @@
 //! The SQL with which the controller reads and changes one server. Every step can be repeated.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
+use async_trait::async_trait;
+use mysql_async::Row;
 
+use super::crew::Server;
 use super::decide::{Facts, Step};
 use crate::backend::access::{BackendSettings, Permission};
-use crate::backend::admin::Admin;
+use crate::backend::admin::{Admin, cell, error_code};
 use crate::gtid::GtidSet;
 use crate::health::probe::{Mode, observe};
 use crate::sql::quote;
+use crate::topology::Topology;
 use crate::topology::names::Address;
 
 const DEADLINE: Duration = Duration::from_secs(10);
+const CLONE_DEADLINE: Duration = Duration::from_secs(7 * 86_400);
+/// Each control connection holds one of these named locks, by which its successor finds it. There are
+/// several, since a killed connection keeps its lock while its commit waits for an acknowledgement.
+const SEAT: &str = "shardgate controller";
+const SEATS: u8 = 16;
 /// After this wait MySQL would acknowledge a commit that no replica has. It is 136 years.
 const ACK_TIMEOUT_MS: &str = "4294967295000";
 /// MySQL's default takes a minute to notice a dead source. A restart forgets this value, which
@@ -25,162 +35,233 @@ const READ_WRITE: &str = "SELECT, INSERT, UPDATE, DELETE, CREATE, DROP, REFERENC
 /// Without EXECUTE, since a routine runs with its definer's rights and could write.
 const READ_ONLY: &str = "SELECT, SHOW VIEW";
 
+/// A connection that changes nothing.
+pub async fn inspect(backend: &BackendSettings, address: &Address) -> Result<Admin> {
+    let mut admin = Admin::connect(backend, address, DEADLINE).await?;
+    let gtids: bool = admin.row("SELECT @@gtid_mode = 'ON' AND @@log_bin").await?;
+    ensure!(gtids, "it needs gtid_mode=ON, enforce_gtid_consistency=ON and log_bin");
+    Ok(admin)
+}
+
+pub async fn facts(admin: &mut Admin) -> Result<Facts> {
+    let seen = observe(admin).await?;
+    let mut values = HashMap::<String, String>::new();
+    for question in [
+        "SHOW GLOBAL VARIABLES WHERE variable_name = 'replica_net_timeout' OR variable_name LIKE 'rpl_semi_sync%'",
+        "SHOW GLOBAL STATUS LIKE 'Rpl_semi_sync_source%'",
+    ] {
+        values.extend(admin.rows::<(String, String)>(question).await?);
+    }
+    let get = |name| values.get(name).map_or("", String::as_str);
+    Ok(Facts {
+        seen,
+        started_by_controller: get("replica_net_timeout") == NET_TIMEOUT_SECONDS,
+        acknowledges: get("rpl_semi_sync_replica_enabled") == "ON",
+        waits_for_acks: get("rpl_semi_sync_source_enabled") == "ON"
+            && get("rpl_semi_sync_source_timeout").len() >= 10,
+        waiting_commits: get("Rpl_semi_sync_source_wait_sessions").parse().unwrap_or(0),
+        acking_replicas: get("Rpl_semi_sync_source_clients").parse().unwrap_or(0),
+    })
+}
+
+pub async fn wait_for(admin: &mut Admin, position: &GtidSet, limit: Duration) -> Result<()> {
+    let began = Instant::now();
+    while admin.row(format!("SELECT WAIT_FOR_EXECUTED_GTID_SET('{position}', 0.5)")).await? {
+        ensure!(began.elapsed() < limit, "it is still behind after {limit:?}");
+    }
+    Ok(())
+}
+
+pub async fn require_clone_plugin(admin: &mut Admin) -> Result<()> {
+    let sql = "SELECT EXISTS(SELECT 1 FROM information_schema.plugins WHERE plugin_name = 'clone' AND plugin_status = 'ACTIVE')";
+    ensure!(
+        admin.row::<bool>(sql).await?,
+        "it needs `plugin-load-add = mysql_clone.so` in its options"
+    );
+    Ok(())
+}
+
+/// The one connection through which a server is changed.
 pub struct Tablet {
-    pub address: Address,
+    address: Address,
     admin: Admin,
+    backend: Arc<BackendSettings>,
+    term: Arc<Topology>,
+}
+
+#[async_trait]
+impl Server for Tablet {
+    async fn facts(&mut self) -> Result<Facts> {
+        facts(&mut self.admin).await
+    }
+
+    async fn wait_for(&mut self, position: &GtidSet, limit: Duration) -> Result<()> {
+        wait_for(&mut self.admin, position, limit).await
+    }
+
+    async fn apply(&mut self, step: &Step) -> Result<()> {
+        self.term.check_term()?;
+        super::fault::point();
+        let start =
+            format!("SET GLOBAL replica_net_timeout = {NET_TIMEOUT_SECONDS}; START REPLICA");
+        let reconnect = "STOP REPLICA IO_THREAD; START REPLICA IO_THREAD";
+        let sql = match step {
+            Step::SetMode(Mode::Writable) => {
+                "SET GLOBAL offline_mode = OFF, GLOBAL read_only = OFF"
+            }
+            Step::SetMode(Mode::ReadOnly) => {
+                "SET GLOBAL read_only = ON, GLOBAL super_read_only = OFF, GLOBAL offline_mode = OFF"
+            }
+            Step::SetMode(Mode::SuperReadOnly) => "SET GLOBAL super_read_only = ON",
+            Step::Fence => return self.fence().await,
+            Step::Admit => "SET GLOBAL offline_mode = OFF",
+            Step::EndTransactions => return self.end_transactions().await,
+            Step::WaitForAcks(false) => "SET GLOBAL rpl_semi_sync_source_enabled = OFF",
+            Step::WaitForAcks(true) => &format!(
+                "SET GLOBAL rpl_semi_sync_source_timeout = {ACK_TIMEOUT_MS}, \
+                 GLOBAL rpl_semi_sync_source_wait_no_replica = ON, GLOBAL rpl_semi_sync_source_enabled = ON"
+            ),
+            Step::Acknowledge(on) => {
+                // The receiver reads the setting when it connects.
+                let replication = observe(&mut self.admin).await?.replication;
+                let then = if replication.is_some_and(|threads| threads.receiving) {
+                    reconnect
+                } else {
+                    "DO 0"
+                };
+                &format!("SET GLOBAL rpl_semi_sync_replica_enabled = {on}; {then}")
+            }
+            Step::Follow(source) => &format!("{}; {start}", self.change_source(source).await?),
+            Step::Start => &start,
+            Step::StartApplying => "START REPLICA SQL_THREAD",
+            Step::Reconnect => reconnect,
+            // After either it looks restarted, so a pass starts it again if that is still wanted.
+            Step::StopReceiving => {
+                "SET GLOBAL replica_net_timeout = DEFAULT; STOP REPLICA IO_THREAD"
+            }
+            Step::Detach => {
+                "SET GLOBAL replica_net_timeout = DEFAULT; STOP REPLICA; RESET REPLICA ALL"
+            }
+            Step::SetAside(_) => bail!("this is no step for a server"),
+        };
+        self.admin.run(sql).await
+    }
 }
 
 impl Tablet {
-    pub async fn connect(backend: &BackendSettings, address: &Address) -> Result<Self> {
-        let mut admin = Admin::connect(backend, address, DEADLINE).await?;
-        let gtids: bool = admin.row("SELECT @@gtid_mode = 'ON' AND @@log_bin").await?;
-        ensure!(gtids, "it needs gtid_mode=ON, enforce_gtid_consistency=ON and log_bin");
-        Ok(Self { address: address.clone(), admin })
-    }
-
-    pub async fn facts(&mut self) -> Result<Facts> {
-        let seen = observe(&mut self.admin).await?;
-        let variables = "SHOW GLOBAL VARIABLES WHERE variable_name = 'replica_net_timeout' OR variable_name LIKE 'rpl_semi_sync%'";
-        let mut values: HashMap<String, String> =
-            self.admin.rows(variables).await?.into_iter().collect();
-        values.extend(
-            self.admin
-                .rows::<(String, String)>("SHOW GLOBAL STATUS LIKE 'Rpl_semi_sync_source_clients'")
-                .await?,
-        );
-        let get = |name| values.get(name).map_or("", String::as_str);
-        Ok(Facts {
-            seen,
-            started_by_controller: get("replica_net_timeout") == NET_TIMEOUT_SECONDS,
-            acknowledges: get("rpl_semi_sync_replica_enabled") == "ON",
-            waits_for_acks: get("rpl_semi_sync_source_enabled") == "ON"
-                && get("rpl_semi_sync_source_timeout").len() >= 10,
-            acking_replicas: get("Rpl_semi_sync_source_clients").parse().unwrap_or(0),
-        })
-    }
-
-    pub async fn apply(&mut self, step: &Step, backend: &BackendSettings) -> Result<()> {
-        let admin = &mut self.admin;
-        match step {
-            Step::SetMode(Mode::Writable) => {
-                admin.run("SET GLOBAL offline_mode = OFF, GLOBAL read_only = OFF").await
-            }
-            Step::SetMode(Mode::ReadOnly) => {
-                admin.run("SET GLOBAL read_only = ON, GLOBAL super_read_only = OFF").await
-            }
-            Step::SetMode(Mode::SuperReadOnly) => {
-                admin.run("SET GLOBAL super_read_only = ON").await
-            }
-            Step::WaitForAcks(false) => {
-                admin.run("SET GLOBAL rpl_semi_sync_source_enabled = OFF").await
-            }
-            Step::WaitForAcks(true) => {
-                let settings = format!(
-                    "rpl_semi_sync_source_timeout = {ACK_TIMEOUT_MS}, GLOBAL rpl_semi_sync_source_wait_no_replica = ON"
-                );
-                admin
-                    .run(format!("SET GLOBAL {settings}, GLOBAL rpl_semi_sync_source_enabled = ON"))
-                    .await
-            }
-            Step::Acknowledge(on) => {
-                admin.run(format!("SET GLOBAL rpl_semi_sync_replica_enabled = {on}")).await?;
-                // The receiver reads the setting when it connects.
-                if observe(admin).await?.replication.is_some_and(|threads| threads.receiving) {
-                    admin.run("STOP REPLICA IO_THREAD").await?;
-                    admin.run("START REPLICA IO_THREAD").await?;
-                }
-                Ok(())
-            }
-            Step::Follow(source) => {
-                admin.run("STOP REPLICA").await?;
-                let account = &backend.replication;
-                let (host, user, password) = (
-                    quote::text(&source.host),
-                    quote::text(&account.user),
-                    quote::text(&account.password.0),
-                );
-                let (port, tls) = (source.port, u8::from(backend.tls.is_some()));
-                let change = format!(
-                    "CHANGE REPLICATION SOURCE TO SOURCE_HOST = {host}, SOURCE_PORT = {port}, SOURCE_USER = {user}, SOURCE_PASSWORD = {password}, \
-                     SOURCE_SSL = {tls}, GET_SOURCE_PUBLIC_KEY = 1, SOURCE_AUTO_POSITION = 1, SOURCE_HEARTBEAT_PERIOD = 1, \
-                     SOURCE_CONNECT_RETRY = 1, SOURCE_RETRY_COUNT = 1000000000"
-                );
-                admin.run(change).await?;
-                self.start().await
-            }
-            Step::Start => self.start().await,
-            Step::Fence => self.fence().await,
-            // It now looks restarted, so the next pass starts it again if it is still wanted.
-            Step::StopReceiving => {
-                admin.run("STOP REPLICA IO_THREAD; SET GLOBAL replica_net_timeout = DEFAULT").await
-            }
+    /// Connects, and ends the control connection that was there before. The lease is confirmed
+    /// after connecting, so a successor finds this connection or this controller finds its successor.
+    pub async fn connect(
+        term: &Arc<Topology>,
+        backend: &Arc<BackendSettings>,
+        address: &Address,
+    ) -> Result<Self> {
+        let mut admin = inspect(backend, address).await?;
+        admin.run("SET lock_wait_timeout = 2").await?;
+        let holders: Vec<String> =
+            (0..SEATS).map(|seat| format!("IS_USED_LOCK('{SEAT} {seat}')")).collect();
+        let seats: Vec<String> =
+            (0..SEATS).map(|seat| format!("GET_LOCK('{SEAT} {seat}', 0)")).collect();
+        let older: Option<String> =
+            admin.row(format!("SELECT CONCAT_WS(',', {})", holders.join(","))).await?;
+        term.confirm_term().await?;
+        for id in older.unwrap_or_default().split_terminator(',') {
+            kill(&mut admin, id.parse()?).await?;
         }
+        let seated: bool = admin.row(format!("SELECT {}", seats.join(" OR "))).await?;
+        ensure!(seated, "earlier control connections to it do not end");
+        term.confirm_term().await?;
+        Ok(Self { address: address.clone(), admin, backend: backend.clone(), term: term.clone() })
     }
 
-    async fn start(&mut self) -> Result<()> {
-        self.admin
-            .run(format!("SET GLOBAL replica_net_timeout = {NET_TIMEOUT_SECONDS}; START REPLICA"))
-            .await
-    }
-
-    /// Waits for these transactions to be applied.
-    pub async fn wait_for(&mut self, position: &GtidSet, limit: Duration) -> Result<()> {
-        let began = Instant::now();
-        while self
-            .admin
-            .row(format!("SELECT WAIT_FOR_EXECUTED_GTID_SET('{position}', 0.5)"))
-            .await?
-        {
-            ensure!(began.elapsed() < limit, "it is still behind after {limit:?}");
-        }
-        Ok(())
-    }
-
-    pub async fn apply_relay_log(&mut self, received: &GtidSet, limit: Duration) -> Result<()> {
-        if observe(&mut self.admin).await?.replication.is_some() {
-            self.admin.run("START REPLICA SQL_THREAD").await?;
-        }
-        self.wait_for(received, limit).await
+    /// MySQL keeps the relay log only if the applier runs while the source is changed.
+    async fn change_source(&mut self, source: &Address) -> Result<String> {
+        let channels: Vec<Row> = self.admin.rows("SHOW REPLICA STATUS").await?;
+        let (stop, position) = match channels.first().and_then(|row| cell(row, "Auto_Position")) {
+            Some(true) => ("STOP REPLICA IO_THREAD; START REPLICA SQL_THREAD", ""),
+            _ => ("STOP REPLICA", ", SOURCE_AUTO_POSITION = 1"),
+        };
+        let account = &self.backend.replication;
+        let [host, user, password] =
+            [&source.host, &account.user, &account.password.0].map(|text| quote::text(text));
+        let (port, tls) = (source.port, u8::from(self.backend.tls.is_some()));
+        Ok(format!(
+            "{stop}; CHANGE REPLICATION SOURCE TO SOURCE_HOST = {host}, SOURCE_PORT = {port}, SOURCE_USER = {user}, \
+             SOURCE_PASSWORD = {password}, SOURCE_SSL = {tls}, GET_SOURCE_PUBLIC_KEY = 1, SOURCE_HEARTBEAT_PERIOD = 1, \
+             SOURCE_CONNECT_RETRY = 1, SOURCE_RETRY_COUNT = 1000000000{position}"
+        ))
     }
 
     /// Closes a server that may have commits waiting for an acknowledgement. Turning semi-sync off
-    /// tells their clients "committed", so the clients are disconnected first.
+    /// tells their clients "committed", so the clients are disconnected first. If it fails, they
+    /// stay locked out until a later step lets them in.
     async fn fence(&mut self) -> Result<()> {
         let Facts { seen, waits_for_acks, .. } = self.facts().await?;
         if seen.mode == Mode::SuperReadOnly {
             return Ok(());
         }
-        let semi_sync = |on: bool| {
-            if waits_for_acks {
-                format!("SET GLOBAL rpl_semi_sync_source_enabled = {on};")
-            } else {
-                String::new()
-            }
-        };
-        let close = format!(
-            "SET GLOBAL offline_mode = ON; {} SET GLOBAL super_read_only = ON; SET GLOBAL offline_mode = OFF",
-            semi_sync(false)
-        );
-        let fenced = self.admin.run(close).await;
-        if fenced.is_err() {
-            self.admin.run(format!("{} SET GLOBAL offline_mode = OFF", semi_sync(true))).await?;
+        self.admin.run("SET GLOBAL offline_mode = ON").await?;
+        // Administrators' connections are left, and some of them wait too.
+        self.end("state LIKE '%semi-sync ACK%' OR state LIKE 'waiting for handler commit'").await?;
+        if waits_for_acks {
+            self.admin.run("SET GLOBAL rpl_semi_sync_source_enabled = OFF").await?;
         }
-        fenced
+        self.admin.run("SET GLOBAL super_read_only = ON; SET GLOBAL offline_mode = OFF").await
     }
 
-    /// Ends its replication for good. Only for a server that has applied all that it received.
-    pub async fn detach(&mut self) -> Result<()> {
-        self.admin.run("STOP REPLICA").await?;
-        self.admin.run("RESET REPLICA ALL").await
+    async fn end_transactions(&mut self) -> Result<()> {
+        let condition = format!(
+            "user <> {} AND id IN (SELECT trx_mysql_thread_id FROM information_schema.innodb_trx UNION \
+             SELECT processlist_id FROM performance_schema.threads JOIN performance_schema.metadata_locks \
+             ON thread_id = owner_thread_id WHERE lock_type = 'SHARED_NO_READ_WRITE')",
+            quote::text(&self.backend.admin.user)
+        );
+        self.end(&condition).await
+    }
+
+    /// Ends the clients' connections that meet a condition.
+    async fn end(&mut self, condition: &str) -> Result<()> {
+        let sql = format!(
+            "SELECT id FROM information_schema.processlist WHERE user NOT IN ('system user', 'event_scheduler') AND ({condition})"
+        );
+        for id in self.admin.rows(sql).await? {
+            kill(&mut self.admin, id).await?;
+        }
+        Ok(())
+    }
+
+    /// Replaces all of its data with the donor's. MySQL then restarts, or stops if nothing supervises it.
+    pub async fn clone_from(mut self, donor: &Address) -> Result<()> {
+        const NOT_SUPERVISED: u16 = 3707;
+        require_clone_plugin(&mut self.admin).await?;
+        for step in [Step::Fence, Step::Detach, Step::SetMode(Mode::ReadOnly)] {
+            self.apply(&step).await.with_context(|| format!("cannot {step}"))?;
+        }
+        let account = &self.backend.admin;
+        let [host, user, password] =
+            [&donor.host, &account.user, &account.password.0].map(|text| quote::text(text));
+        let (port, tls) = (donor.port, if self.backend.tls.is_some() { "REQUIRE SSL" } else { "" });
+        let donors = quote::text(&format!("{}:{port}", donor.host));
+        // The timeout that a restart forgets shows when it runs on the copy.
+        let settings = format!(
+            "SET GLOBAL clone_valid_donor_list = {donors}, GLOBAL replica_net_timeout = {NET_TIMEOUT_SECONDS}, lock_wait_timeout = 60"
+        );
+        self.admin.run(settings).await?;
+        self.admin.deadline = CLONE_DEADLINE;
+        match self
+            .admin
+            .run(format!("CLONE INSTANCE FROM {user}@{host}:{port} IDENTIFIED BY {password} {tls}"))
+            .await
+        {
+            Err(error) if error_code(&error) != Some(NOT_SUPERVISED) => Err(error),
+            _ => Ok(()),
+        }
     }
 
     /// Creates a keyspace's database and its two accounts. It writes nothing if they are in order.
-    pub async fn provision(
-        &mut self,
-        keyspace: &str,
-        collation: &str,
-        backend: &BackendSettings,
-    ) -> Result<()> {
+    pub async fn provision(&mut self, keyspace: &str, collation: &str) -> Result<()> {
+        self.term.check_term()?;
+        let backend = &self.backend.clone();
         let database = quote::name(keyspace);
         let question = format!(
             "SELECT EXISTS(SELECT 1 FROM information_schema.schemata WHERE schema_name = {}), @@partial_revokes",
@@ -222,5 +303,13 @@ impl Tablet {
             }
         }
         Ok(())
+    }
+}
+
+async fn kill(admin: &mut Admin, id: u64) -> Result<()> {
+    const GONE_ALREADY: u16 = 1094;
+    match admin.run(format!("KILL {id}")).await {
+        Err(error) if error_code(&error) != Some(GONE_ALREADY) => Err(error),
+        _ => Ok(()),
     }
 }

@@ -4,9 +4,8 @@ use std::sync::Arc;
 
 use anyhow::{Context, Error, Result, ensure};
 
-use super::Controller;
 use crate::backend::schema;
-use crate::gate::directory::Keyspace;
+use crate::gate::directory::{Directory, Keyspace};
 use crate::routing::key::Placement;
 use crate::routing::model::{Distribution, Model};
 use crate::routing::vschema::{Layout, VSchema};
@@ -17,154 +16,144 @@ use crate::topology::records::KeyspaceRecord;
 /// How many rows of each shard are checked when a table that has rows gets its first entry.
 const SAMPLE_ROWS: usize = 10_000;
 
-impl Controller {
-    /// Returns what to tell the operator.
-    pub async fn apply_vschema(&self, name: &str, file: &[u8]) -> Result<String> {
-        let mut vschema = VSchema::parse(file).map_err(Error::msg)?;
-        let directory = &self.directory;
-        let _lock = directory.vschema_lock.lock().await;
-        directory.rebuild();
-        let view = directory.view();
-        let keyspace =
-            view.keyspaces.get(name).with_context(|| format!("there is no keyspace `{name}`"))?;
-        let old = &keyspace.record;
-        ensure!(
-            vschema.sharded || old.shards.len() == 1,
-            "sharded: `{name}` has several shards, so this must be true"
-        );
-        let shares = old.tablets_of.is_some()
-            || view
-                .keyspaces
-                .values()
-                .any(|other| other.record.tablets_of.as_deref() == Some(name));
-        ensure!(
-            !(vschema.sharded && shares),
-            "sharded: `{name}` shares its tablets with another keyspace, so this must be false"
-        );
-        let mut automatic = old.automatic_tables.clone();
-        automatic.retain(|table| {
-            vschema.sharded
-                && (!vschema.tables.contains_key(table)
-                    || vschema.layout(table) == old.vschema.layout(table))
-        });
-        let mut lines = vec![format!("applied the VSchema of {name}")];
-        if vschema.sharded != old.vschema.sharded {
-            lines.push(format!(
-                "{name} is now {}",
-                if vschema.sharded { "sharded" } else { "unsharded" }
-            ));
-        }
-        for table in &automatic {
-            if !vschema.tables.contains_key(table) {
-                vschema.copy_table(table, &old.vschema);
-                lines.push(format!("kept the entry that CREATE TABLE made for `{table}`"));
-            }
-        }
-        let is_open = keyspace.shards.values().any(|shard| {
-            view.snapshot.shards.get(&shard.id).is_some_and(|record| record.primary.is_some())
-        });
-        if is_open && view.catalog.get(name).is_some_and(|model| model.spread) {
-            lines.extend(
-                self.check_rows(keyspace, &vschema)
-                    .await?
-                    .into_iter()
-                    .map(|warning| format!("warning: {warning}")),
-            );
-        }
-        let replace = |record: &mut KeyspaceRecord| {
-            ensure!(record.vschema == old.vschema, "the VSchema changed meanwhile; try again");
-            (record.vschema, record.automatic_tables) = (vschema.clone(), automatic.clone());
-            Ok(())
-        };
-        directory.topology.edit_keyspace(name, replace).await?;
-        directory.rebuild();
-        Ok(lines.join("\n"))
+/// Returns what to tell the operator.
+pub async fn apply(directory: &Directory, name: &str, file: &[u8]) -> Result<String> {
+    let mut vschema = VSchema::parse(file).map_err(Error::msg)?;
+    let _lock = directory.lock_vschema().await?;
+    let view = directory.view();
+    let keyspace =
+        view.keyspaces.get(name).with_context(|| format!("there is no keyspace `{name}`"))?;
+    let old = &keyspace.record;
+    ensure!(
+        vschema.sharded || old.shards.len() == 1,
+        "sharded: `{name}` has several shards, so this must be true"
+    );
+    let shares = old.tablets_of.is_some()
+        || view.keyspaces.values().any(|other| other.record.tablets_of.as_deref() == Some(name));
+    ensure!(
+        !(vschema.sharded && shares),
+        "sharded: `{name}` shares its tablets with another keyspace, so this must be false"
+    );
+    let mut automatic = old.automatic_tables.clone();
+    automatic.retain(|table| {
+        vschema.sharded
+            && (!vschema.tables.contains_key(table)
+                || vschema.layout(table) == old.vschema.layout(table))
+    });
+    let mut lines = vec![format!("applied the VSchema of {name}")];
+    if vschema.sharded != old.vschema.sharded {
+        lines.push(format!(
+            "{name} is now {}",
+            if vschema.sharded { "sharded" } else { "unsharded" }
+        ));
     }
-
-    /// Returns warnings about the tables whose entries change.
-    async fn check_rows(&self, keyspace: &Keyspace, vschema: &VSchema) -> Result<Vec<String>> {
-        let shards = &keyspace.serving(TabletType::Primary).shards;
-        let (schema, _) = schema::read(
-            &mut self.directory.primary(&shards[0]).await?,
-            &keyspace.name,
-            vschema,
-            None,
-        )
-        .await?;
-        let schema = Arc::new(schema);
-        let model = Model {
-            name: keyspace.name.clone(),
-            spread: true,
-            vschema: vschema.clone(),
-            schema: Some(schema.clone()),
-        };
-        let mut warnings = Vec::new();
-        for (name, table) in &schema.tables {
-            let (before, after) = (keyspace.record.vschema.layout(name), vschema.layout(name));
-            if before == after {
-                continue;
-            }
-            let distribution = after.as_ref().map(|_| model.distribution(name, table)).transpose();
-            let distribution =
-                distribution.map_err(Error::msg).with_context(|| format!("tables.{name}"))?;
-            match (before, distribution) {
-                (None, Some(distribution)) => self
-                    .check_placement(keyspace, name, &distribution)
-                    .await
-                    .with_context(|| format!("tables.{name}"))?,
-                (before, _) => ensure!(
-                    !self.directory.has_rows(keyspace, name, "TRUE").await?,
-                    "tables.{name}: this would change the placement of rows that exist (now: {}; new: {}); \
-                     keep its entry as `shardgate vschema show` prints it, or empty the table first",
-                    describe(before),
-                    describe(after),
-                ),
-            }
-            warnings.extend(model.warnings(name));
+    for table in &automatic {
+        if !vschema.tables.contains_key(table) {
+            vschema.copy_table(table, &old.vschema);
+            lines.push(format!("kept the entry that CREATE TABLE made for `{table}`"));
         }
-        Ok(warnings)
     }
-
-    async fn check_placement(
-        &self,
-        keyspace: &Keyspace,
-        table: &str,
-        distribution: &Distribution,
-    ) -> Result<()> {
-        let (from, mut copies) =
-            (format!("{}.{}", quote::name(&keyspace.name), quote::name(table)), None);
-        for shard in &keyspace.serving(TabletType::Primary).shards {
-            let mut admin = self.directory.primary(shard).await?;
-            let owns = |id| shard.id.shard.contains(id);
-            let fits = match distribution {
-                Distribution::Reference => {
-                    let (_, checksum): (String, Option<u64>) =
-                        admin.row(format!("CHECKSUM TABLE {from}")).await?;
-                    *copies.get_or_insert(checksum) == checksum
-                }
-                Distribution::Pinned(id) => {
-                    owns(id)
-                        || !admin
-                            .row::<bool>(format!("SELECT EXISTS(SELECT 1 FROM {from})"))
-                            .await?
-                }
-                Distribution::Keyed(key) => {
-                    let sql = format!(
-                        "SELECT {} FROM {from} LIMIT {SAMPLE_ROWS}",
-                        key.stored_sql(&quote::name(&key.column.name))
-                    );
-                    let keys: Vec<Option<Vec<u8>>> = admin.rows(sql).await?;
-                    keys.iter().all(|stored| matches!(key.place_stored(stored.as_deref()), Placement::At(id) if shard.id.shard.contains(&id)))
-                }
-            };
-            ensure!(
-                fits,
-                "this entry does not match the placement of the rows that exist on shard {}",
-                shard.id
-            );
-        }
+    let is_open = keyspace.shards.values().any(|shard| {
+        view.snapshot.shards.get(&shard.id).is_some_and(|record| record.primary.is_some())
+    });
+    if is_open && view.catalog.get(name).is_some_and(|model| model.spread) {
+        lines.extend(
+            check_rows(directory, keyspace, &vschema)
+                .await?
+                .into_iter()
+                .map(|warning| format!("warning: {warning}")),
+        );
+    }
+    let replace = |record: &mut KeyspaceRecord| {
+        ensure!(record.vschema == old.vschema, "the VSchema changed meanwhile; try again");
+        (record.vschema, record.automatic_tables) = (vschema.clone(), automatic.clone());
         Ok(())
+    };
+    directory.topology.edit_keyspace(name, replace).await?;
+    directory.rebuild();
+    Ok(lines.join("\n"))
+}
+
+/// Returns warnings about the tables whose entries change.
+async fn check_rows(
+    directory: &Directory,
+    keyspace: &Keyspace,
+    vschema: &VSchema,
+) -> Result<Vec<String>> {
+    let shards = &keyspace.serving(TabletType::Primary).shards;
+    let (schema, _) =
+        schema::read(&mut directory.primary(&shards[0]).await?, &keyspace.name, vschema, None)
+            .await?;
+    let schema = Arc::new(schema);
+    let model = Model {
+        name: keyspace.name.clone(),
+        spread: true,
+        vschema: vschema.clone(),
+        schema: Some(schema.clone()),
+    };
+    let mut warnings = Vec::new();
+    for (name, table) in &schema.tables {
+        let (before, after) = (keyspace.record.vschema.layout(name), vschema.layout(name));
+        if before == after {
+            continue;
+        }
+        let distribution = after.as_ref().map(|_| model.distribution(name, table)).transpose();
+        let distribution =
+            distribution.map_err(Error::msg).with_context(|| format!("tables.{name}"))?;
+        match (before, distribution) {
+            (None, Some(distribution)) => check_placement(directory, keyspace, name, &distribution)
+                .await
+                .with_context(|| format!("tables.{name}"))?,
+            (before, _) => ensure!(
+                !directory.has_rows(keyspace, name, "TRUE").await?,
+                "tables.{name}: this would change the placement of rows that exist (now: {}; new: {}); \
+                     keep its entry as `shardgate vschema show` prints it, or empty the table first",
+                describe(before),
+                describe(after),
+            ),
+        }
+        warnings.extend(model.warnings(name));
     }
+    Ok(warnings)
+}
+
+async fn check_placement(
+    directory: &Directory,
+    keyspace: &Keyspace,
+    table: &str,
+    distribution: &Distribution,
+) -> Result<()> {
+    let (from, mut copies) =
+        (format!("{}.{}", quote::name(&keyspace.name), quote::name(table)), None);
+    for shard in &keyspace.serving(TabletType::Primary).shards {
+        let mut admin = directory.primary(shard).await?;
+        let owns = |id| shard.id.shard.contains(id);
+        let fits = match distribution {
+            Distribution::Reference => {
+                let (_, checksum): (String, Option<u64>) =
+                    admin.row(format!("CHECKSUM TABLE {from}")).await?;
+                *copies.get_or_insert(checksum) == checksum
+            }
+            Distribution::Pinned(id) => {
+                owns(id)
+                    || !admin.row::<bool>(format!("SELECT EXISTS(SELECT 1 FROM {from})")).await?
+            }
+            Distribution::Keyed(key) => {
+                let sql = format!(
+                    "SELECT {} FROM {from} LIMIT {SAMPLE_ROWS}",
+                    key.stored_sql(&quote::name(&key.column.name))
+                );
+                let keys: Vec<Option<Vec<u8>>> = admin.rows(sql).await?;
+                keys.iter().all(|stored| matches!(key.place_stored(stored.as_deref()), Placement::At(id) if shard.id.shard.contains(&id)))
+            }
+        };
+        ensure!(
+            fits,
+            "this entry does not match the placement of the rows that exist on shard {}",
+            shard.id
+        );
+    }
+    Ok(())
 }
 
 fn describe(layout: Option<Layout>) -> String {

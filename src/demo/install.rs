@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use tokio::process::Command;
 
 #[derive(Debug, Clone)]
@@ -77,7 +77,10 @@ impl Mysqld {
         let (cache, _lock) = locked_cache().await?;
         let prefix = cache.join("mysql-8.4");
         if !["mysqld", "mysql"].iter().all(|program| prefix.join("bin").join(program).exists()) {
-            install(&prefix).await?;
+            let tool = conda().with_context(how_to_get_mysql)?;
+            install(&tool, &prefix, &["mysql-server=8.4", "mysql-client=8.4"])
+                .await
+                .context("set SHARDGATE_MYSQLD to a mysqld of your own")?;
         }
         Self::at(prefix.join("bin/mysqld")).await
     }
@@ -128,21 +131,42 @@ pub fn as_root() -> Option<&'static str> {
     rustix::process::geteuid().is_root().then_some("--user=root")
 }
 
-async fn install(prefix: &Path) -> Result<()> {
-    let Some(tool) = ["micromamba", "mamba", "conda"].into_iter().flat_map(on_path).next() else {
-        let how = if cfg!(target_os = "macos") {
-            "`brew install mysql@8.4` (then put its bin folder on the PATH), or `brew install micromamba`"
-        } else {
-            "`apt install mysql-server-core-8.0 mysql-client-core-8.0` on Ubuntu, `dnf install mysql-server` on Fedora and RHEL, \
-             or micromamba (https://mamba.readthedocs.io) on Debian, whose own package is MariaDB"
-        };
-        bail!(
-            "MySQL's mysqld was not found. Install it with {how}, and run this again; or set SHARDGATE_MYSQLD to its path"
-        );
+fn conda() -> Option<PathBuf> {
+    ["micromamba", "mamba", "conda"].into_iter().flat_map(on_path).next()
+}
+
+fn how_to_get_mysql() -> String {
+    let how = if cfg!(target_os = "macos") {
+        "`brew install mysql@8.4` (then put its bin folder on the PATH), or `brew install micromamba`"
+    } else {
+        "`apt install mysql-server-core-8.0 mysql-client-core-8.0` on Ubuntu, `dnf install mysql-server` on Fedora and RHEL, \
+         or micromamba (https://mamba.readthedocs.io) on Debian, whose own package is MariaDB"
     };
-    eprintln!("installing MySQL 8.4 from conda-forge into {}", prefix.display());
+    format!(
+        "MySQL's mysqld was not found. Install it with {how}, and run this again; or set SHARDGATE_MYSQLD to its path; \
+         or run `docker compose up`"
+    )
+}
+
+/// Finds etcd for tests, or installs it.
+#[cfg(feature = "internals")]
+pub async fn find_etcd() -> Result<PathBuf> {
+    if let Some(path) = on_path("etcd").into_iter().next() {
+        return Ok(path);
+    }
+    let (cache, _lock) = locked_cache().await?;
+    let (prefix, program) = (cache.join("etcd"), cache.join("etcd/bin/etcd"));
+    if !program.exists() {
+        let how = "etcd was not found; install it (`apt install etcd-server etcd-client`, `brew install etcd`) or micromamba";
+        install(&conda().context(how)?, &prefix, &["etcd"]).await?;
+    }
+    Ok(program)
+}
+
+async fn install(tool: &Path, prefix: &Path, packages: &[&str]) -> Result<()> {
+    eprintln!("installing {} from conda-forge into {}", packages.join(" and "), prefix.display());
     drop(fs::remove_dir_all(prefix));
-    let mut create = Command::new(&tool);
+    let mut create = Command::new(tool);
     create
         .args([
             "create",
@@ -154,15 +178,7 @@ async fn install(prefix: &Path) -> Result<()> {
             "--prefix",
         ])
         .arg(prefix);
-    create
-        .args(["mysql-server=8.4", "mysql-client=8.4"])
-        .stdin(Stdio::null())
-        .stdout(std::io::stderr())
-        .kill_on_drop(true);
-    ensure!(
-        create.status().await?.success(),
-        "{} could not install MySQL; set SHARDGATE_MYSQLD to a mysqld of your own",
-        tool.display()
-    );
+    create.args(packages).stdin(Stdio::null()).stdout(std::io::stderr()).kill_on_drop(true);
+    ensure!(create.status().await?.success(), "{} could not install it", tool.display());
     Ok(())
 }

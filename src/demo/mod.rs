@@ -181,24 +181,24 @@ async fn bring_up(dir: &Path, options: &Options) -> Result<()> {
     let settings = Config::read(&path)?.settings()?;
     let (address, admin) = (settings.mysql_listen, settings.admin_listen);
     let mut gate = serve::start(settings).await?;
-    let snapshot = gate.directory.topology.snapshot();
+    let (snapshot, controller) =
+        (gate.directory.topology.snapshot(), gate.office.controller().await);
     let shards = snapshot
         .shards
         .iter()
         .filter(|(id, record)| id.keyspace == KEYSPACE && record.primary.is_some());
     try_join_all(shards.clone().map(|(id, record)| {
-        gate.controller.settle(id, record.primary.as_ref(), Duration::from_secs(60))
+        controller.settle(id, record.primary.as_ref(), Duration::from_secs(60))
     }))
     .await?;
     if dir.join(SHOP_PENDING).exists() {
-        shop::fill(&gate.controller, address).await.context("cannot create the sample tables")?;
+        shop::fill(&gate.directory, address).await.context("cannot create the sample tables")?;
         fs::remove_file(dir.join(SHOP_PENDING))?;
     }
-    for late in
-        join_all(shards.map(|(id, _)| gate.controller.catch_up(id, Duration::from_secs(10))))
-            .await
-            .into_iter()
-            .filter_map(Result::err)
+    for late in join_all(shards.map(|(id, _)| controller.catch_up(id, Duration::from_secs(10))))
+        .await
+        .into_iter()
+        .filter_map(Result::err)
     {
         eprintln!("warning: {late:#}");
     }

@@ -36,6 +36,7 @@ binlog-row-metadata = FULL
 log-bin-trust-function-creators = ON
 plugin-load-add = semisync_source.so
 plugin-load-add = semisync_replica.so
+plugin-load-add = mysql_clone.so
 local-infile = ON
 max-connections = 1000
 loose-innodb-redo-log-capacity = 32M
@@ -43,6 +44,11 @@ performance-schema-digests-size = 1000
 performance-schema-events-statements-history-long-size = 100
 performance-schema-error-size = 0
 ";
+
+/// Runs its arguments again whenever they exit with 16, by which mysqld asks for a restart after a
+/// clone. `$0` is the file for the pid.
+const SUPERVISOR: &str = r#"export MYSQLD_PARENT_PID=$$
+while :; do "$@" & echo $! > "$0"; wait $!; [ $? = 16 ] || exit; done"#;
 
 #[derive(Debug, Clone)]
 pub struct Server {
@@ -135,7 +141,11 @@ impl Server {
         let mut exit = None;
         if self.pid().is_none() {
             drop(fs::remove_file(self.folder.join("mysql.sock.lock")));
-            let mut command = Command::new(&mysqld.path);
+            let mut command = Command::new("/bin/sh");
+            command
+                .args(["-c", SUPERVISOR])
+                .arg(self.folder.join("launched.pid"))
+                .arg(&mysqld.path);
             // In a process group of its own, a Ctrl-C does not reach it before the gate has stopped.
             command
                 .arg(self.argument())
@@ -151,8 +161,12 @@ impl Server {
                         .open(self.folder.join("error.log"))?,
                 )
                 .spawn()?;
-            fs::write(self.folder.join("launched.pid"), child.id().to_string())?;
-            exit = Some(std::thread::spawn(move || child.wait()));
+            let waiter = std::thread::spawn(move || child.wait());
+            // Without a pause for other tasks, so that a stop which comes next finds the process.
+            while self.pid().is_none() && !waiter.is_finished() {
+                std::thread::sleep(POLL / 50);
+            }
+            exit = Some(waiter);
         }
         let began = Instant::now();
         loop {

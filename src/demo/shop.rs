@@ -8,7 +8,8 @@ use mysql_async::OptsBuilder;
 
 use super::KEYSPACE;
 use crate::backend::admin::Admin;
-use crate::control::Controller;
+use crate::control::vschema;
+use crate::gate::directory::Directory;
 
 const VSCHEMA: &str = r#"{
   "sharded": true,
@@ -28,8 +29,8 @@ CREATE TABLE IF NOT EXISTS orders (
 INSERT IGNORE INTO product VALUES ('tea', 'Green tea', 4.50), ('mug', 'Stoneware mug', 12.00), ('pot', 'Teapot', 29.90)";
 
 /// It can be repeated after an interruption.
-pub async fn fill(controller: &Controller, gate: SocketAddr) -> Result<()> {
-    controller.apply_vschema(KEYSPACE, VSCHEMA.as_bytes()).await?;
+pub async fn fill(directory: &Directory, gate: SocketAddr) -> Result<()> {
+    vschema::apply(directory, KEYSPACE, VSCHEMA.as_bytes()).await?;
     let app = OptsBuilder::default()
         .ip_or_hostname(gate.ip().to_string())
         .tcp_port(gate.port())

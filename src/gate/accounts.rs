@@ -12,6 +12,8 @@ pub struct Account {
     pub keyspaces: BTreeMap<String, Permission>,
     /// The MySQL account for its statements, in place of the keyspace's own.
     pub backend: Option<Credentials>,
+    /// What `SET read_your_writes` starts as.
+    pub read_your_writes: bool,
 }
 
 impl Account {

@@ -15,14 +15,16 @@ use crate::backend::admin::Admin;
 use crate::backend::pool::Pool;
 use crate::backend::schema::{self, ServerDefaults};
 use crate::health::Monitor;
-use crate::health::shard::{NOT_PROBED, Shard};
+use crate::health::shard::Shard;
 use crate::routing::cache::PlanCache;
 use crate::routing::model::{Catalog, Model};
 use crate::routing::range::{ShardMap, ShardName};
 use crate::routing::schema::Schema;
 use crate::sql::quote;
+use crate::topology::live::{Lock, Notice, schema_key};
 use crate::topology::names::TabletType;
 use crate::topology::records::KeyspaceRecord;
+use crate::topology::store::Version;
 use crate::topology::{Snapshot, Topology};
 
 /// How often each schema is read again, to notice DDL that did not pass through this gate.
@@ -71,13 +73,13 @@ struct Reader {
     connection: Option<(Arc<Pool>, Admin)>,
     began: Option<Instant>,
     took: Duration,
+    /// The last notice of DDL from before that reading.
+    notice: Option<Version>,
 }
 
 pub struct Directory {
     pub topology: Arc<Topology>,
     pub monitor: Arc<Monitor>,
-    /// Held while a VSchema and the tables that it describes are changed together.
-    pub vschema_lock: tokio::sync::Mutex<()>,
     view: ArcSwap<View>,
     schemas: Mutex<HashMap<String, (Arc<Schema>, ServerDefaults)>>,
     readers: DashMap<String, Arc<tokio::sync::Mutex<Reader>>>,
@@ -85,14 +87,39 @@ pub struct Directory {
 
 impl Directory {
     pub fn new(topology: Arc<Topology>, monitor: Arc<Monitor>) -> Arc<Self> {
-        let (vschema_lock, view, schemas, readers) = Default::default();
-        let directory = Self { topology, monitor, vschema_lock, view, schemas, readers };
+        let (view, schemas, readers) = Default::default();
+        let directory = Self { topology, monitor, view, schemas, readers };
         directory.rebuild();
         Arc::new(directory)
     }
 
     pub fn view(&self) -> Arc<View> {
         self.view.load_full()
+    }
+
+    /// Makes the view show the newest topology that this gate has heard of.
+    pub fn follow_topology(&self) {
+        if !Arc::ptr_eq(&self.view().snapshot, &self.topology.snapshot()) {
+            self.rebuild();
+        }
+    }
+
+    /// Makes the view show all that any gate has written by now.
+    pub async fn catch_up(&self) -> Result<()> {
+        self.topology.sync().await.map(|()| self.follow_topology())
+    }
+
+    /// Held, against every gate, while a VSchema and the tables that it describes change together.
+    pub async fn lock_vschema(&self) -> Result<Lock> {
+        let lock = self.topology.lock("vschema").await?;
+        self.catch_up().await.map(|()| lock)
+    }
+
+    /// Tells the other gates to read a keyspace's schema again. Without it they do so a little later.
+    pub async fn announce_ddl(&self, keyspace: &str) {
+        if self.topology.is_reachable() {
+            self.topology.publish(&schema_key(keyspace), Some(Notice(rand::random()))).await.ok();
+        }
     }
 
     /// Publishes a view of the newest topology and schemas.
@@ -169,12 +196,7 @@ impl Directory {
     pub async fn warm_up(&self) {
         let view = self.view();
         let warm = view.keyspaces.values().map(|keyspace| async move {
-            while keyspace
-                .shards
-                .values()
-                .flat_map(|shard| shard.tablets())
-                .any(|tablet| tablet.verdict == Err(NOT_PROBED.into()))
-            {
+            while !keyspace.shards.values().all(|shard| shard.is_probed()) {
                 tokio::time::sleep(Duration::from_millis(10)).await;
             }
             self.refresh_if_due(&keyspace.name).await;
@@ -187,14 +209,13 @@ impl Directory {
         let mut topology = self.topology.subscribe();
         let follow_topology = async {
             while topology.changed().await.is_ok() {
-                if !Arc::ptr_eq(&self.view().snapshot, &self.topology.snapshot()) {
-                    self.rebuild();
-                }
+                self.follow_topology();
             }
         };
         let follow_schemas = async {
+            let mut changes = self.topology.changes();
             loop {
-                tokio::time::sleep(crate::health::PROBE_INTERVAL).await;
+                tokio::time::timeout(crate::health::PROBE_INTERVAL, changes.changed()).await.ok();
                 join_all(self.view().keyspaces.keys().map(|name| self.refresh_if_due(name))).await;
             }
         };
@@ -205,6 +226,7 @@ impl Directory {
         // A schema that is slow to read is read less often, so this never loads a server much.
         let due = |reader: &Reader| {
             reader.began.is_none_or(|began| began.elapsed() > SCHEMA_INTERVAL.max(reader.took * 20))
+                || reader.notice != self.topology.version(&schema_key(keyspace))
         };
         if self.reader(keyspace).try_lock().is_ok_and(|reader| due(&reader))
             && let Err(error) = self.refresh(keyspace).await
@@ -224,10 +246,8 @@ impl Directory {
         if reader.began.is_some_and(|began| began > asked) {
             return Ok(());
         }
-        let began = Instant::now();
-        if !Arc::ptr_eq(&self.view().snapshot, &self.topology.snapshot()) {
-            self.rebuild();
-        }
+        let (began, notice) = (Instant::now(), self.topology.version(&schema_key(name)));
+        self.follow_topology();
         let (view, known) = (self.view(), self.schemas.lock().get(name).cloned());
         let keyspace =
             view.keyspaces.get(name).with_context(|| format!("there is no keyspace `{name}`"))?;
@@ -258,8 +278,12 @@ impl Directory {
             self.schemas.lock().insert(name.into(), current);
             self.rebuild();
         }
-        *reader =
-            Reader { connection: Some((pool, admin)), began: Some(began), took: began.elapsed() };
+        *reader = Reader {
+            connection: Some((pool, admin)),
+            began: Some(began),
+            took: began.elapsed(),
+            notice,
+        };
         Ok(())
     }
 

@@ -13,11 +13,16 @@ use super::directory::{Directory, Keyspace};
 use crate::backend::failure::Failure;
 use crate::routing::insert::IdColumn;
 use crate::sql::quote;
+use crate::topology::live::RETRY;
 use crate::topology::names::TabletType;
 use crate::topology::records::{Counter, counter_key};
+use crate::topology::store::Version;
 use crate::wire::error::Code;
 
-const BLOCK: u64 = 1000;
+const FIRST_BLOCK: u128 = 1000;
+const MAX_BLOCK: u128 = 1 << 20;
+/// Blocks grow until one lasts this long, so that inserts outlive an outage of the store.
+const BLOCK_LIFE: Duration = Duration::from_secs(120);
 /// How long a look at the shards' highest ids is trusted. Rows can be written behind the gate.
 const SURVEY_INTERVAL: Duration = Duration::from_secs(10);
 
@@ -31,10 +36,16 @@ pub struct Stride {
 /// The ids of one table that this gate may hand out.
 #[derive(Debug, Default)]
 struct Block {
+    /// No other gate has ids from here to `end`.
+    start: u128,
     next: u128,
     end: u128,
     surveyed: Option<Instant>,
     fetching: bool,
+    /// The size of the last block, and when it was asked for.
+    last: Option<(u128, Instant)>,
+    /// The counter's floor, and the version of the record that it was read from.
+    floor: (u128, Option<Version>),
 }
 
 impl Block {
@@ -49,7 +60,7 @@ impl Block {
 
     fn absorb(&mut self, reserved: Range<u128>) {
         if reserved.start > self.end {
-            self.next = self.next.max(reserved.start);
+            (self.start, self.next) = (reserved.start, self.next.max(reserved.start));
         }
         if reserved.start >= self.end {
             self.end = reserved.end;
@@ -67,14 +78,27 @@ struct Sequence {
 
 impl Sequence {
     /// A small type gets small blocks, since a restart skips the rest of one.
-    fn block_size(&self) -> u128 {
-        (self.column.max / 10_000).clamp(1, BLOCK).into()
+    fn block_size(&self, block: &Block) -> u128 {
+        block
+            .last
+            .map_or(FIRST_BLOCK, |(size, _)| size)
+            .min(u128::from(self.column.max / 10_000).clamp(1, MAX_BLOCK))
+    }
+
+    /// Keeps every gate from handing out an id below `floor`.
+    async fn raise_floor(&self, floor: u128) -> Result<()> {
+        let raise = |counter: &mut Option<Counter>| {
+            counter.iter_mut().for_each(|counter| counter.floor = counter.floor.max(floor));
+            Ok(())
+        };
+        self.directory.topology.edit(&self.key, raise).await
     }
 
     async fn reserve(&self, at_least: u128, count: u128) -> Result<Range<u128>> {
         let reserve = |counter: &mut Option<Counter>| {
-            let start = counter.map_or(1, |counter| counter.next).max(at_least);
-            *counter = Some(Counter { next: start + count });
+            let counter = counter.get_or_insert_default();
+            let start = counter.next.max(at_least).max(1);
+            counter.next = start + count;
             Ok(start..start + count)
         };
         self.directory
@@ -86,7 +110,7 @@ impl Sequence {
 
     /// The lowest id above every row. Once a counter is stored, a shard that is down is left out.
     async fn survey(&self) -> Result<u128> {
-        let stored = self.directory.topology.get::<Counter>(&self.key).await?.is_some();
+        let stored = self.directory.topology.version(&self.key).is_some();
         let IdColumn { table, name, .. } = &self.column;
         let sql = format!(
             "SELECT CAST(GREATEST(IFNULL((SELECT MAX({}) + 1.0 FROM {}.{}), 1), IFNULL(auto_increment, 1)) AS DECIMAL(30)) \
@@ -126,9 +150,12 @@ impl Sequence {
         Ok(floor)
     }
 
-    async fn fetch_ahead(self, block: Arc<Mutex<Block>>, survey: bool) {
+    async fn fetch_ahead(self, block: Arc<Mutex<Block>>, size: u128, survey: bool) {
         let floor = if survey { self.survey().await.ok() } else { None };
-        let reserved = self.reserve(floor.unwrap_or(1), self.block_size()).await;
+        let reserved = self.reserve(floor.unwrap_or(1), size).await;
+        if reserved.is_err() {
+            tokio::time::sleep(RETRY).await;
+        }
         let mut block = block.lock().await;
         block.fetching = false;
         block.surveyed = block.surveyed.map(|then| floor.map_or(then, |_| Instant::now()));
@@ -163,7 +190,15 @@ impl Ids {
             column: column.clone(),
             key,
         };
-        let (mut block, size) = (shared.lock().await, sequence.block_size());
+        let (mut block, topology) = (shared.lock().await, &self.directory.topology);
+        let (size, version) = (sequence.block_size(&block), topology.version(&sequence.key));
+        if block.floor.1 != version {
+            block.floor =
+                (topology.peek::<Counter>(&sequence.key).unwrap_or_default().floor, version);
+            block.next = block.next.max(block.floor.0);
+        }
+        let given = ids.iter().flatten().filter_map(|id| u128::try_from(*id).ok());
+        let lowest_given = given.filter(|id| *id >= block.floor.0.max(1)).min();
         if block.surveyed.is_none() {
             block.next = block.next.max(sequence.survey().await?);
             block.surveyed = Some(Instant::now());
@@ -197,13 +232,26 @@ impl Ids {
                 *id = Some((first + index * u128::from(stride.step)) as i128)
             });
         }
-        if block.next > block.end {
-            let reserved = sequence.reserve(block.next, size).await?;
-            block.absorb(reserved);
+        // A row with an id of its own does not depend on the store: the next survey finds it.
+        if topology.is_reachable() {
+            if block.next > block.end
+                && let Ok(reserved) = sequence.reserve(block.next, size).await
+            {
+                block.absorb(reserved);
+            }
+            // Such an id may lie in another gate's block.
+            if lowest_given.is_some_and(|id| id < block.start) {
+                sequence.raise_floor(block.start).await.ok();
+            }
         }
-        if block.end - block.next < size / 2 && !std::mem::replace(&mut block.fetching, true) {
+        if block.end.saturating_sub(block.next) < size / 2
+            && !std::mem::replace(&mut block.fetching, true)
+        {
+            let used_up_soon = block.last.is_some_and(|(_, then)| then.elapsed() < BLOCK_LIFE);
+            block.last = Some((if used_up_soon { size * 2 } else { size }, Instant::now()));
             let survey = block.surveyed.is_some_and(|then| then.elapsed() > SURVEY_INTERVAL);
-            tokio::spawn(sequence.fetch_ahead(shared.clone(), survey));
+            let size = sequence.block_size(&block);
+            tokio::spawn(sequence.fetch_ahead(shared.clone(), size, survey));
         }
         Ok(())
     }

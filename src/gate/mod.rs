@@ -6,6 +6,7 @@ pub mod directory;
 mod ids;
 pub mod listener;
 mod login;
+pub mod presence;
 mod registry;
 mod session;
 mod target;

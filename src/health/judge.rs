@@ -22,6 +22,7 @@ enum Freshness {
 
 impl Rank {
     pub const BEST: Self = Self { freshness: Freshness::Fresh, remote: false };
+    pub const LAST: Self = Self { freshness: Freshness::Unknown, remote: true };
 }
 
 /// The tablet's rank, or why it is unhealthy.
@@ -32,6 +33,9 @@ pub fn judge(
     lag: Option<Duration>,
     settings: &HealthSettings,
 ) -> Result<Rank, String> {
+    if seen.offline {
+        return Err("it is in offline_mode".into());
+    }
     if kind == TabletType::Primary {
         return match seen.mode {
             Mode::SuperReadOnly => Err("not open for writes".into()),
@@ -90,6 +94,7 @@ mod tests {
             uuid: String::new(),
             executed: Default::default(),
             mode: Mode::SuperReadOnly,
+            offline: false,
             replication: Some(replication),
         };
         judge(

@@ -1,24 +1,28 @@
 //! Probes every tablet and publishes who can serve. Health is a fact about a server; whether its
 //! shard serves is a fact about routing, and no business of this module.
 
+mod fresh;
 pub mod judge;
 mod lag;
 pub mod probe;
+mod prober;
 pub mod shard;
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use dashmap::DashMap;
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::task::AbortHandle;
 
-use self::shard::Shard;
+use self::prober::probe_forever;
+use self::shard::{Duty, Shard};
 use crate::backend::access::BackendSettings;
-use crate::backend::admin::Admin;
 use crate::backend::pool::Pool;
+use crate::buffer::machine::Cause;
 use crate::buffer::{self, BufferSettings};
+use crate::topology::names::TabletType;
 use crate::topology::{ShardId, Snapshot, Topology};
 
 pub const PROBE_INTERVAL: Duration = Duration::from_millis(250);
@@ -32,6 +36,8 @@ pub struct HealthSettings {
     pub probe_timeout: Duration,
     /// How long a tablet may be silent before the requests that wait on it fail.
     pub abandon_after: Duration,
+    /// How long commits may wait for a replica before their clients are told "outcome unknown".
+    pub ack_timeout: Duration,
     pub buffer: BufferSettings,
 }
 
@@ -43,6 +49,7 @@ impl Default for HealthSettings {
             high_lag: Duration::from_secs(2 * 3600),
             probe_timeout: Duration::from_secs(2),
             abandon_after: Duration::from_secs(10),
+            ack_timeout: Duration::from_secs(10),
             buffer: BufferSettings::new(buffer::DEFAULT_LIMITS, buffer::DEFAULT_BYTES),
         }
     }
@@ -129,53 +136,22 @@ impl Monitor {
                     ));
                     Watched { shard: id.clone(), pool, task: task.abort_handle() }
                 });
-                tablets.push((entry.pool.clone(), record.type_of(alias)));
+                tablets.push((entry.pool.clone(), record.type_of(alias), tablet.aside.clone()));
                 watched.push(entry);
             }
-            shard.set_tablets(tablets, record.reparenting);
+            let keyspace = snapshot.keyspaces.get(&id.keyspace);
+            let switching =
+                keyspace.is_some_and(|keyspace| keyspace.cutovers.contains_key(&id.shard));
+            let duty = Duty {
+                serves: keyspace
+                    .is_some_and(|keyspace| keyspace.serves(&id.shard, TabletType::Primary)),
+                hold: switching
+                    .then_some(Cause::Cutover)
+                    .or(record.reparent_hold.map(|_| Cause::Reparent)),
+            };
+            shard.set_tablets(tablets, duty);
         }
         *matched = snapshot.clone();
         snapshot
-    }
-}
-
-async fn probe_forever(
-    shard: Arc<Shard>,
-    pool: Arc<Pool>,
-    backend: Arc<BackendSettings>,
-    settings: HealthSettings,
-) {
-    let mut ticks = tokio::time::interval(PROBE_INTERVAL);
-    ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
-    let mut requests = shard.probe_requests.subscribe();
-    let (mut connection, mut last_answer) = (None, Instant::now());
-    loop {
-        tokio::select! { _ = ticks.tick() => {}, _ = requests.changed() => {} }
-        let request = *requests.borrow_and_update();
-        let probe: anyhow::Result<_> = async {
-            let mut admin = match connection.take() {
-                Some(admin) => admin,
-                None => Admin::connect(&backend, &pool.address, settings.probe_timeout).await?,
-            };
-            let seen = probe::observe(&mut admin).await?;
-            connection = Some(admin);
-            Ok(seen)
-        }
-        .await;
-        match &probe {
-            Ok(_) => last_answer = Instant::now(),
-            // A server that refuses the probe is still alive, and will answer what it was asked.
-            Err(error) if crate::backend::admin::error_code(error).is_some() => {
-                last_answer = Instant::now()
-            }
-            Err(_) if last_answer.elapsed() > settings.abandon_after => pool.abandon(),
-            Err(_) => pool.drop_idle(),
-        }
-        shard.handle_probe(
-            &pool.alias,
-            Instant::now(),
-            probe.map_err(|error| format!("{error:#}")),
-        );
-        shard.answered(&pool.alias, request);
     }
 }

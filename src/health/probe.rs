@@ -23,6 +23,8 @@ pub struct Observation {
     pub uuid: String,
     pub executed: GtidSet,
     pub mode: Mode,
+    /// Whether only administrators can connect.
+    pub offline: bool,
     pub replication: Option<Replication>,
 }
 
@@ -40,8 +42,8 @@ pub struct Replication {
 }
 
 pub async fn observe(admin: &mut Admin) -> Result<Observation> {
-    let sql = "SELECT @@server_uuid, @@global.gtid_executed, @@global.read_only, @@global.super_read_only";
-    let (uuid, executed, read_only, super_read_only): (String, String, bool, bool) =
+    let sql = "SELECT @@server_uuid, @@global.gtid_executed, @@global.read_only, @@global.super_read_only, @@global.offline_mode";
+    let (uuid, executed, read_only, super_read_only, offline): (String, String, bool, bool, bool) =
         admin.row(sql).await?;
     let channels: Vec<Row> = admin.rows("SHOW REPLICA STATUS").await?;
     let replication = channels.first().map(|row| -> Result<_> {
@@ -70,6 +72,14 @@ pub async fn observe(admin: &mut Admin) -> Result<Observation> {
         uuid,
         executed: executed.parse()?,
         mode,
+        offline,
         replication: replication.transpose()?,
     })
+}
+
+/// Whether any commit is waiting for a replica's acknowledgement.
+pub async fn awaits_acks(admin: &mut Admin) -> Result<bool> {
+    let rows: Vec<(String, u64)> =
+        admin.rows("SHOW GLOBAL STATUS LIKE 'Rpl_semi_sync_source_wait_sessions'").await?;
+    Ok(rows.iter().any(|(_, sessions)| *sessions > 0))
 }

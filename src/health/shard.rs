@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use arc_swap::ArcSwap;
@@ -9,6 +10,7 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 
 use super::HealthSettings;
+use super::fresh::{Freshness, Reading};
 use super::judge::{self, Rank};
 use super::lag::History;
 use super::probe::{Mode, Observation};
@@ -17,8 +19,19 @@ use crate::buffer::Buffer;
 use crate::buffer::machine::Cause;
 use crate::topology::ShardId;
 use crate::topology::names::{TabletAlias, TabletType};
+use crate::topology::records::Aside;
 
 pub const NOT_PROBED: &str = "not probed yet";
+/// A replica whose replication stops for less than this, as when it is repointed, keeps serving.
+const REPOINTING: Duration = Duration::from_millis(750);
+
+/// What the topology asks of a shard.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Duty {
+    /// Whether it is one of those that take their keyspace's writes.
+    pub serves: bool,
+    pub hold: Option<Cause>,
+}
 
 #[derive(Debug, Clone)]
 pub struct TabletHealth {
@@ -28,13 +41,18 @@ pub struct TabletHealth {
     pub seen: Option<Observation>,
     pub lag: Option<Duration>,
     pub verdict: Result<Rank, String>,
+    pub aside: Option<Aside>,
+    freshness: Freshness,
+    stopped_since: Option<Instant>,
 }
 
 #[derive(Debug, Default)]
 struct State {
     tablets: BTreeMap<TabletAlias, TabletHealth>,
     history: History,
-    reparenting: bool,
+    /// The last of a primary that took writes.
+    reading: Option<Reading>,
+    duty: Duty,
 }
 
 /// The healthy tablets of each serving type, best first.
@@ -48,6 +66,9 @@ pub struct Shard {
     candidates: ArcSwap<Candidates>,
     changes: watch::Sender<()>,
     pub buffer: Buffer,
+    serves: AtomicBool,
+    /// Whether it is under a hold, and this gate still has work running on its primary.
+    pub draining: AtomicBool,
     /// The number of the last request for a probe out of turn, and of the last that the primary's met.
     pub(super) probe_requests: watch::Sender<u64>,
     probe_answers: watch::Sender<u64>,
@@ -57,6 +78,8 @@ impl Shard {
     pub fn new(id: ShardId, settings: HealthSettings) -> Self {
         Self {
             buffer: Buffer::new(id.clone(), &settings.buffer),
+            serves: AtomicBool::new(true),
+            draining: AtomicBool::new(false),
             probe_requests: watch::Sender::new(0),
             probe_answers: watch::Sender::new(0),
             id,
@@ -80,6 +103,37 @@ impl Shard {
 
     pub fn tablets(&self) -> Vec<TabletHealth> {
         self.state.lock().tablets.values().cloned().collect()
+    }
+
+    pub fn serves(&self) -> bool {
+        self.serves.load(Ordering::SeqCst)
+    }
+
+    pub fn answers(&self, alias: &TabletAlias) -> bool {
+        self.state.lock().tablets.get(alias).is_some_and(|tablet| tablet.seen.is_some())
+    }
+
+    pub fn is_probed(&self) -> bool {
+        self.state.lock().tablets.values().all(|tablet| tablet.verdict != Err(NOT_PROBED.into()))
+    }
+
+    /// The primary's pool, healthy or not.
+    pub fn primary(&self) -> Option<Arc<Pool>> {
+        let state = self.state.lock();
+        state
+            .tablets
+            .values()
+            .find(|tablet| tablet.kind == TabletType::Primary)
+            .map(|tablet| tablet.pool.clone())
+    }
+
+    /// The replicas that may lack a write which was acknowledged by that moment.
+    pub fn behind(&self, moment: Instant) -> Vec<Arc<Pool>> {
+        let state = self.state.lock();
+        let behind = |tablet: &&TabletHealth| {
+            tablet.kind != TabletType::Primary && tablet.freshness.as_of < Some(moment)
+        };
+        state.tablets.values().filter(behind).map(|tablet| tablet.pool.clone()).collect()
     }
 
     /// Ticks whenever a tablet becomes healthy or unhealthy, or changes its rank.
@@ -118,13 +172,22 @@ impl Shard {
     /// Tells the buffer whether the shard's primary takes requests.
     fn update_buffer(&self, state: &State, now: Instant) {
         let primary = state.tablets.values().find(|tablet| tablet.kind == TabletType::Primary);
-        let down = |reason: &String| reason != NOT_PROBED || self.buffer.is_closed();
-        let cause = match primary.map(|tablet| &tablet.verdict) {
-            _ if state.reparenting => Some(Cause::Reparent),
-            Some(Err(reason)) if down(reason) => Some(Cause::PrimaryDown),
-            _ => None,
+        let is_open = |tablet: &TabletHealth| {
+            tablet.seen.as_ref().is_some_and(|seen| seen.mode == Mode::Writable)
         };
+        let is_down = primary.is_some_and(|tablet| match &tablet.verdict {
+            Ok(_) => state.duty.serves && !is_open(tablet),
+            Err(reason) => reason != NOT_PROBED || tablet.seen.is_some() || self.buffer.is_closed(),
+        });
+        let cause = state.duty.hold.or(is_down.then_some(Cause::PrimaryDown));
         self.buffer.set_condition(now, cause);
+    }
+
+    pub fn why_held(&self) -> String {
+        match self.pick(TabletType::Primary, 0, &[]) {
+            Some(_) => "it takes no writes now".into(),
+            None => self.why_none(TabletType::Primary),
+        }
     }
 
     /// Why [`Self::pick`] finds nothing.
@@ -144,39 +207,60 @@ impl Shard {
     }
 
     /// Makes these the shard's tablets. One that changes its type is unused until probed again.
-    pub fn set_tablets(&self, tablets: Vec<(Arc<Pool>, TabletType)>, reparenting: bool) {
-        let mut state = self.state.lock();
-        state.reparenting = reparenting;
-        let mut old = std::mem::take(&mut state.tablets);
-        for (pool, kind) in tablets {
+    pub fn set_tablets(&self, tablets: Vec<(Arc<Pool>, TabletType, Option<Aside>)>, duty: Duty) {
+        let (mut state, now) = (self.state.lock(), Instant::now());
+        let (mut old, mut changed) = (std::mem::take(&mut state.tablets), state.duty != duty);
+        for (pool, kind, aside) in tablets {
             let known = old.remove(&pool.alias);
+            let demoted = known
+                .as_ref()
+                .filter(|known| known.kind == TabletType::Primary && kind != TabletType::Primary);
             // Whatever sessions still have on a former primary must not pass for the shard's truth.
-            known
-                .iter()
-                .filter(|known| known.kind == TabletType::Primary && kind != TabletType::Primary)
-                .for_each(|known| known.pool.abandon());
+            demoted.iter().for_each(|known| known.pool.abandon());
+            // One that has handed over has every write, and serves reads while it is being attached.
+            let handed_over = aside.is_none()
+                && demoted
+                    .and_then(|known| known.seen.as_ref())
+                    .is_some_and(|seen| seen.mode == Mode::SuperReadOnly);
             let tablet = match known.filter(|known| Arc::ptr_eq(&known.pool, &pool)) {
-                Some(known) if known.kind == kind || known.seen.is_none() => {
-                    TabletHealth { kind, ..known }
+                Some(known)
+                    if (known.kind == kind && known.aside == aside) || known.seen.is_none() =>
+                {
+                    TabletHealth { kind, aside, ..known }
                 }
-                known => TabletHealth {
-                    pool,
-                    kind,
-                    seen: known.and_then(|known| known.seen),
-                    lag: None,
-                    verdict: Err(NOT_PROBED.into()),
-                },
+                known => {
+                    changed = true;
+                    TabletHealth {
+                        pool,
+                        kind,
+                        seen: known.and_then(|known| known.seen),
+                        lag: None,
+                        verdict: if handed_over { Ok(Rank::LAST) } else { Err(NOT_PROBED.into()) },
+                        aside,
+                        freshness: Freshness::default(),
+                        stopped_since: Some(now),
+                    }
+                }
             };
             state.tablets.insert(tablet.pool.alias.clone(), tablet);
         }
+        if state.duty.hold != duty.hold {
+            self.draining.store(duty.hold.is_some(), Ordering::SeqCst);
+        }
+        state.duty = duty;
+        self.serves.store(duty.serves, Ordering::SeqCst);
         self.publish(&state);
-        self.update_buffer(&state, Instant::now());
+        self.update_buffer(&state, now);
+        if changed {
+            self.probe_requests.send_modify(|last| *last += 1);
+        }
     }
 
+    /// `began` is when the probe did.
     pub fn handle_probe(
         &self,
         alias: &TabletAlias,
-        now: Instant,
+        began: Instant,
         probe: Result<Observation, String>,
     ) {
         let mut state = self.state.lock();
@@ -184,23 +268,36 @@ impl Shard {
             .tablets
             .values()
             .any(|tablet| tablet.kind == TabletType::Primary && tablet.seen.is_some());
-        let State { tablets, history, .. } = &mut *state;
+        let State { tablets, history, reading, duty } = &mut *state;
         let Some(tablet) = tablets.get_mut(alias) else { return };
+        let replication = probe.as_ref().ok().and_then(|seen| seen.replication.as_ref());
+        let running = replication.filter(|threads| threads.receiving && threads.applying);
         tablet.lag = probe.as_ref().ok().and_then(|seen| {
             if tablet.kind == TabletType::Primary {
-                history.handle_primary(now, &seen.executed);
+                history.handle_primary(began, &seen.executed);
+                if seen.mode == Mode::Writable {
+                    *reading = Some((began, seen.executed.clone()));
+                }
                 return Some(Duration::ZERO);
             }
-            let replication = seen
-                .replication
-                .as_ref()
-                .filter(|threads| threads.receiving && threads.applying)?;
-            history.lag(now, &seen.executed, replication.reported_lag, primary_up)
+            reading.iter().for_each(|latest| tablet.freshness.handle_probe(&seen.executed, latest));
+            history.lag(began, &seen.executed, running?.reported_lag, primary_up)
         });
-        let verdict = probe.as_ref().map_err(String::clone);
-        let verdict = verdict.and_then(|seen| {
-            judge::judge(tablet.kind, &alias.cell, seen, tablet.lag, &self.settings)
-        });
+        if running.is_some() || duty.hold == Some(Cause::Reparent) {
+            tablet.stopped_since = None;
+        }
+        let repointing = running.is_none()
+            && tablet.kind != TabletType::Primary
+            && began - *tablet.stopped_since.get_or_insert(began) < REPOINTING;
+        let verdict = match (&probe, &tablet.aside) {
+            (Err(failure), Some(aside)) if aside.is_rebuild() => Err(format!("{aside}: {failure}")),
+            (Err(failure), _) => Err(failure.clone()),
+            (_, Some(aside)) => Err(aside.to_string()),
+            _ if repointing && tablet.verdict.is_ok() => tablet.verdict.clone(),
+            (Ok(seen), _) => {
+                judge::judge(tablet.kind, &alias.cell, seen, tablet.lag, &self.settings)
+            }
+        };
         let mode = |seen: Option<&Observation>| seen.map(|seen| seen.mode == Mode::Writable);
         let changed =
             verdict != tablet.verdict || mode(probe.as_ref().ok()) != mode(tablet.seen.as_ref());
@@ -217,7 +314,7 @@ impl Shard {
         if changed {
             self.publish(&state);
         }
-        self.update_buffer(&state, now);
+        self.update_buffer(&state, Instant::now());
     }
 
     fn publish(&self, state: &State) {

@@ -26,6 +26,7 @@ const BULK_BUFFER: usize = 64 << 10;
 #[derive(Debug, Default)]
 pub struct Interrupt {
     raised: AtomicBool,
+    marked: AtomicBool,
     waker: AtomicWaker,
 }
 
@@ -33,6 +34,16 @@ impl Interrupt {
     pub fn raise(&self) {
         self.raised.store(true, Ordering::Release);
         self.waker.wake();
+    }
+
+    pub fn mark(&self, marked: bool) {
+        self.marked.store(marked, Ordering::Relaxed);
+    }
+
+    pub fn raise_if_marked(&self) {
+        if self.marked.load(Ordering::Relaxed) {
+            self.raise();
+        }
     }
 
     pub fn is_raised(&self) -> bool {

@@ -4,11 +4,13 @@
 use std::collections::BTreeSet;
 
 use super::lexer::Kind;
+use super::options::GateOption;
 use super::text::{ObjectName, Span, Text};
 
 /// Something that only the gate knows about its client.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum SessionFact {
+    Option(GateOption),
     ConnectionId,
     RowCount,
     FoundRows,
@@ -114,7 +116,9 @@ impl Scan {
             "warning_count" => self.facts.push((at..at + 1, SessionFact::WarningCount)),
             "error_count" => self.facts.push((at..at + 1, SessionFact::ErrorCount)),
             "last_insert_id" | "identity" => self.effects.reads_insert_id = true,
-            _ => {}
+            name => self.facts.extend(
+                GateOption::named(name).map(|option| (at..at + 1, SessionFact::Option(option))),
+            ),
         }
     }
 

@@ -7,6 +7,7 @@ pub mod ddl;
 pub mod effects;
 pub mod expr;
 pub mod lexer;
+pub mod options;
 pub mod outline;
 pub mod quote;
 pub mod splice;

@@ -3,15 +3,16 @@
 
 use std::collections::BTreeMap;
 use std::fs::{self, File, TryLockError};
-use std::io::{self, Write};
+use std::io::{self, Write as _};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use anyhow::Result;
 use async_trait::async_trait;
-use parking_lot::{Mutex, RwLock};
-use tokio::sync::watch;
+use parking_lot::Mutex;
 
-use super::store::{Entry, Store, Swap, Version};
+use super::mirror::Mirror;
+use super::store::{Entry, LIVE, Store, Swap, Version, Write};
 
 #[derive(Debug, Clone)]
 pub struct FileStore(Arc<Folder>);
@@ -19,10 +20,9 @@ pub struct FileStore(Arc<Folder>);
 #[derive(Debug)]
 struct Folder {
     root: PathBuf,
-    entries: RwLock<BTreeMap<String, Entry>>,
+    mirror: Mirror,
     /// Held through a write. Versions need not outlive the process, which is the only writer.
-    last_version: Mutex<u64>,
-    changes: watch::Sender<()>,
+    writing: Mutex<()>,
     _lock: File,
 }
 
@@ -38,13 +38,10 @@ impl FileStore {
         })?;
         let mut entries = BTreeMap::new();
         read_folder(root, "", &mut entries)?;
-        Ok(Self(Arc::new(Folder {
-            root: root.into(),
-            entries: RwLock::new(entries),
-            last_version: Mutex::new(0),
-            changes: watch::Sender::new(()),
-            _lock: lock,
-        })))
+        let mirror = Mirror::default();
+        mirror.replace(0, 0, entries);
+        let writing = Mutex::default();
+        Ok(Self(Arc::new(Folder { root: root.into(), mirror, writing, _lock: lock })))
     }
 }
 
@@ -81,91 +78,60 @@ fn create_folder(folder: &Path) -> io::Result<()> {
 }
 
 impl Folder {
-    fn swap(
-        &self,
-        key: String,
-        expected: Option<Version>,
-        value: Option<Vec<u8>>,
-    ) -> io::Result<Swap> {
-        let mut last_version = self.last_version.lock();
-        if self.entries.read().get(&key).map(|entry| entry.version) != expected {
+    fn swap(&self, Write { key, expected, value, guard }: Write) -> io::Result<Swap> {
+        let _writing = self.writing.lock();
+        if self.mirror.version(&key) != expected
+            || guard.is_some_and(|(key, version)| self.mirror.version(key) != Some(version))
+        {
             return Ok(Swap::Conflict);
         }
-        let path = self.root.join(format!("{key}.json"));
-        match &value {
-            Some(value) => {
-                path.parent().map_or(Ok(()), create_folder)?;
-                let draft = path.with_extension("draft");
-                let mut file = File::create(&draft)?;
-                file.write_all(value)?;
-                file.sync_all()?;
-                fs::rename(draft, &path)?;
-            }
-            None if expected.is_none() => return Ok(Swap::Done),
-            None => fs::remove_file(&path)?,
+        if !key.starts_with(LIVE) && (value.is_some() || expected.is_some()) {
+            save(&self.root.join(format!("{key}.json")), value.as_deref())?;
         }
-        sync_parent(&path)?;
-        *last_version += 1;
-        match value {
-            Some(value) => {
-                self.entries.write().insert(key, Entry { version: Version(*last_version), value })
-            }
-            None => self.entries.write().remove(&key),
-        };
-        self.changes.send_replace(());
+        self.mirror.apply([(self.mirror.revision() + 1, key, value)]);
         Ok(Swap::Done)
     }
 }
 
-#[async_trait]
-impl Store for FileStore {
-    async fn get(&self, key: &str) -> io::Result<Option<Entry>> {
-        Ok(self.0.entries.read().get(key).cloned())
+/// Durably replaces a file, or with `None` deletes it.
+pub fn save(path: &Path, content: Option<&[u8]>) -> io::Result<()> {
+    match content {
+        Some(content) => {
+            path.parent().map_or(Ok(()), create_folder)?;
+            let mut draft = path.as_os_str().to_owned();
+            draft.push(".draft");
+            let mut file = File::create(&draft)?;
+            file.write_all(content)?;
+            file.sync_all()?;
+            fs::rename(draft, path)?;
+        }
+        None => fs::remove_file(path)?,
     }
-
-    async fn list(&self, prefix: &str) -> io::Result<Vec<(String, Entry)>> {
-        let entries = self.0.entries.read();
-        let under =
-            entries.range(prefix.to_owned()..).take_while(|(key, _)| key.starts_with(prefix));
-        Ok(under.map(|(key, entry)| (key.clone(), entry.clone())).collect())
-    }
-
-    async fn swap(
-        &self,
-        key: &str,
-        expected: Option<Version>,
-        value: Option<Vec<u8>>,
-    ) -> io::Result<Swap> {
-        let (folder, key) = (self.0.clone(), key.to_owned());
-        tokio::task::spawn_blocking(move || folder.swap(key, expected, value)).await?
-    }
-
-    fn watch(&self) -> watch::Receiver<()> {
-        self.0.changes.subscribe()
-    }
+    sync_parent(path)
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[tokio::test]
-    async fn a_stale_write_conflicts_and_a_good_one_survives_reopening() {
-        let folder = tempfile::tempdir().unwrap();
-        let store = FileStore::open(folder.path()).unwrap();
-        assert!(FileStore::open(folder.path()).unwrap_err().to_string().contains("another gate"));
-        let changes = store.watch();
-        assert_eq!(store.swap("a/-80", None, Some(b"1".into())).await.unwrap(), Swap::Done);
-        assert!(changes.has_changed().unwrap());
-        let first = store.get("a/-80").await.unwrap().map(|entry| entry.version);
-        assert_eq!(store.swap("a/-80", first, Some(b"2".into())).await.unwrap(), Swap::Done);
-        assert_eq!(store.swap("a/-80", first, None).await.unwrap(), Swap::Conflict);
-        assert_eq!(store.swap("a/-80", None, Some(b"3".into())).await.unwrap(), Swap::Conflict);
-        drop(store);
-        let listed = FileStore::open(folder.path()).unwrap().list("a/").await.unwrap();
-        assert_eq!(
-            listed.iter().map(|(key, entry)| (&**key, &*entry.value)).collect::<Vec<_>>(),
-            [("a/-80", &b"2"[..])]
-        );
+#[async_trait]
+impl Store for FileStore {
+    fn mirror(&self) -> &Mirror {
+        &self.0.mirror
     }
+
+    async fn get(&self, key: &str) -> Result<Option<Entry>> {
+        Ok(self.0.mirror.get(key))
+    }
+
+    async fn sync(&self) -> Result<()> {
+        Ok(())
+    }
+
+    async fn swap(&self, write: Write) -> Result<Swap> {
+        let folder = self.0.clone();
+        Ok(tokio::task::spawn_blocking(move || folder.swap(write)).await??)
+    }
+
+    fn holds_lease(&self) -> bool {
+        true
+    }
+
+    async fn close(&self) {}
 }

@@ -1,7 +1,10 @@
 //! The stored description of the cluster: keyspaces, shards, tablets and id counters.
 //! Readers use immutable snapshots; writers compare and swap.
 
+pub mod etcd;
 pub mod file;
+pub mod live;
+pub mod mirror;
 pub mod names;
 pub mod records;
 pub mod store;
@@ -10,12 +13,15 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
+use dashmap::DashMap;
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
-use tokio::sync::{Mutex, watch};
+use tokio::runtime::Handle;
+use tokio::sync::watch;
 
 use self::names::TabletAlias;
 use self::records::{CLUSTER, KeyspaceRecord, Record, ShardRecord};
-use self::store::{Store, Swap, Version};
+use self::store::{Store, Swap, Version, Write};
 use crate::routing::range::ShardName;
 
 /// A shard of a keyspace.
@@ -79,50 +85,89 @@ fn decode<R: Record>(key: &str, bytes: &[u8]) -> Result<R> {
     Ok(serde_json::from_slice::<Envelope<R>>(bytes).with_context(damaged)?.record)
 }
 
-pub struct Topology {
+struct Shared {
     store: Box<dyn Store>,
+    /// This run of this gate.
+    gate: String,
     snapshot: watch::Sender<Arc<Snapshot>>,
     /// The versions behind the snapshot. Locked while reloading, so snapshots never go back.
     loaded: Mutex<Vec<(String, Version)>>,
+    locks: DashMap<&'static str, Arc<tokio::sync::Mutex<()>>>,
+    runtime: Handle,
+}
+
+pub struct Topology {
+    shared: Arc<Shared>,
+    /// For the controller: the version of its key, without which no write of its own succeeds.
+    term: Option<Version>,
 }
 
 impl Topology {
-    pub async fn open(store: impl Store + 'static) -> Result<Arc<Self>> {
-        let topology = Self {
-            store: Box::new(store),
+    pub fn open(store: Box<dyn Store>) -> Result<Arc<Self>> {
+        let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
+        let shared = Arc::new(Shared {
+            store,
+            gate: format!("{host}-{:08x}", rand::random::<u32>()),
             snapshot: watch::Sender::default(),
             loaded: Mutex::default(),
-        };
-        topology.reload().await?;
+            locks: DashMap::new(),
+            runtime: Handle::current(),
+        });
+        let topology = Self { shared, term: None };
+        topology.reload()?;
         Ok(Arc::new(topology))
     }
 
+    pub async fn close(&self) {
+        self.shared.store.close().await;
+    }
+
+    pub fn gate(&self) -> &str {
+        &self.shared.gate
+    }
+
+    pub fn is_reachable(&self) -> bool {
+        self.shared.store.holds_lease()
+    }
+
     pub fn snapshot(&self) -> Arc<Snapshot> {
-        self.snapshot.borrow().clone()
+        self.shared.snapshot.borrow().clone()
     }
 
     pub fn subscribe(&self) -> watch::Receiver<Arc<Snapshot>> {
-        self.snapshot.subscribe()
+        self.shared.snapshot.subscribe()
+    }
+
+    /// Ticks after a write to any key.
+    pub fn changes(&self) -> watch::Receiver<u64> {
+        self.shared.store.mirror().subscribe()
     }
 
     /// Keeps the snapshot current. While the store cannot be read, the last one stays in force.
     pub async fn follow(self: Arc<Self>) {
-        let mut changes = self.store.watch();
+        let (mut changes, mut reported) = (self.changes(), None);
+        changes.mark_changed();
         while changes.changed().await.is_ok() {
-            if let Err(error) = self.reload().await {
-                tracing::error!(error = format!("{error:#}"), "cannot read the topology");
+            let error = self.reload().err().map(|error| format!("{error:#}"));
+            if error.is_some() && error != reported {
+                tracing::error!(error, "cannot read the topology");
             }
+            reported = error;
         }
     }
 
-    async fn reload(&self) -> Result<()> {
-        let mut loaded = self.loaded.lock().await;
-        let entries = self.store.list(CLUSTER).await?;
-        let versions: Vec<_> =
-            entries.iter().map(|(key, entry)| (key.clone(), entry.version)).collect();
-        if versions == *loaded {
+    /// Makes the snapshot show what other gates have just written.
+    pub async fn sync(&self) -> Result<()> {
+        self.shared.store.sync().await?;
+        self.reload()
+    }
+
+    fn reload(&self) -> Result<()> {
+        let (mut loaded, mirror) = (self.shared.loaded.lock(), self.shared.store.mirror());
+        if mirror.scan(CLUSTER, |key, entry| (key.to_owned(), entry.version)) == *loaded {
             return Ok(());
         }
+        let entries = mirror.scan(CLUSTER, |key, entry| (key.to_owned(), entry.clone()));
         let mut snapshot = Snapshot::default();
         for (key, entry) in &entries {
             match key.split('/').collect::<Vec<_>>().as_slice() {
@@ -144,13 +189,26 @@ impl Topology {
         snapshot.shards.retain(|id, _| {
             keyspaces.get(&id.keyspace).is_some_and(|record| record.shards.contains_key(&id.shard))
         });
-        *loaded = versions;
-        self.snapshot.send_replace(Arc::new(snapshot));
+        *loaded = entries.into_iter().map(|(key, entry)| (key, entry.version)).collect();
+        self.shared.snapshot.send_replace(Arc::new(snapshot));
         Ok(())
     }
 
-    pub async fn get<R: Record>(&self, key: &str) -> Result<Option<R>> {
-        self.store.get(key).await?.map(|entry| decode(key, &entry.value)).transpose()
+    pub fn version(&self, key: &str) -> Option<Version> {
+        self.shared.store.mirror().version(key)
+    }
+
+    /// The last that this gate has heard of a record.
+    pub fn peek<R: Record>(&self, key: &str) -> Option<R> {
+        decode(key, &self.shared.store.mirror().get(key)?.value).ok()
+    }
+
+    /// As [`Self::peek`], by the rest of each key under `prefix`.
+    pub fn peek_all<R: Record>(&self, prefix: &str) -> BTreeMap<String, R> {
+        let found = self.shared.store.mirror().scan(prefix, |key, entry| {
+            Some((key.strip_prefix(prefix)?.to_owned(), decode(key, &entry.value).ok()?))
+        });
+        found.into_iter().flatten().collect()
     }
 
     /// Creates, changes or deletes a record. `edit` runs again if another writer came between.
@@ -160,22 +218,30 @@ impl Topology {
         mut edit: impl FnMut(&mut Option<R>) -> Result<T>,
     ) -> Result<T> {
         for _ in 0..1000 {
-            let entry = self.store.get(key).await?;
+            let entry = self.shared.store.get(key).await?;
             let before = entry.as_ref().map(|entry| decode::<R>(key, &entry.value)).transpose()?;
             let mut record = before.clone();
             let outcome = edit(&mut record)?;
-            if record == before {
-                return Ok(outcome);
-            }
-            let value = record
-                .map(|record| serde_json::to_vec_pretty(&Envelope { format: R::FORMAT, record }))
-                .transpose()?;
-            let swap = self.store.swap(key, entry.map(|entry| entry.version), value).await;
-            if swap.context("cannot write to the topology store")? == Swap::Done {
-                if key.starts_with(CLUSTER) {
-                    self.reload().await?;
-                }
-                return Ok(outcome);
+            let swap = if record == before {
+                Swap::Done
+            } else {
+                let value = record
+                    .map(|record| {
+                        serde_json::to_vec_pretty(&Envelope { format: R::FORMAT, record })
+                    })
+                    .transpose()?;
+                let (expected, guard) = (
+                    entry.map(|entry| entry.version),
+                    self.term.map(|term| (live::CONTROLLER, term)),
+                );
+                let write = Write { key: key.into(), expected, value, guard };
+                self.shared.store.swap(write).await.context("cannot write to the topology store")?
+            };
+            match swap {
+                Swap::Done if key.starts_with(CLUSTER) => return self.reload().map(|()| outcome),
+                Swap::Done => return Ok(outcome),
+                Swap::Conflict if self.term.is_some() => self.confirm_term().await?,
+                Swap::Conflict => {}
             }
         }
         bail!("topology record `{key}` keeps changing; try again")

@@ -6,6 +6,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::names::{Address, Durability, Epoch, TabletAlias, TabletType};
+use crate::gtid::GtidSet;
 use crate::routing::range::{ShardMap, ShardName};
 use crate::routing::vschema::VSchema;
 
@@ -50,9 +51,17 @@ pub struct KeyspaceRecord {
     /// The number of each table's id counter. A table that is made anew gets a new one.
     pub counters: BTreeMap<String, u64>,
     pub last_counter: u64,
+    /// The shards whose traffic is being switched, each with the number of its hold.
+    /// Gates drain the shards of one hold together.
+    #[serde(default)]
+    pub cutovers: BTreeMap<ShardName, u64>,
 }
 
 impl KeyspaceRecord {
+    pub fn serves(&self, shard: &ShardName, kind: TabletType) -> bool {
+        self.shards.get(shard).is_some_and(|kinds| kinds.contains(&kind))
+    }
+
     /// The shards that serve this type of traffic.
     pub fn serving(&self, kind: TabletType) -> Result<ShardMap, String> {
         ShardMap::new(
@@ -71,9 +80,11 @@ pub struct ShardRecord {
     pub epoch: Epoch,
     /// RFC 3339, for people to read. The epoch is what orders primaries.
     pub primary_since: Option<String>,
-    /// Gates hold the shard's requests while this is set.
+    /// While this is set, gates hold the shard's requests and report that they have drained.
+    pub reparent_hold: Option<u64>,
+    /// What the primary had when it was promoted. Every later primary must have it too.
     #[serde(default)]
-    pub reparenting: bool,
+    pub inherited: GtidSet,
     /// In seconds since 1970.
     pub recovery_paused_until: Option<u64>,
     pub tablets: BTreeMap<TabletAlias, TabletRecord>,
@@ -85,6 +96,44 @@ pub struct TabletRecord {
     /// What the tablet is while it is not the primary.
     #[serde(rename = "type")]
     pub kind: TabletType,
+    pub aside: Option<Aside>,
+}
+
+/// Why a tablet neither serves nor acknowledges, whatever its type.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Aside {
+    /// It was the primary and took no part in choosing the next, so it may have more than that has.
+    Deposed,
+    /// It has these transactions, which the primary lacks. Only a rebuild ends this, since a later
+    /// transaction can get the same number.
+    Quarantined(GtidSet),
+    Cloning,
+    Cloned,
+    CloneFailed(String),
+}
+
+impl Aside {
+    pub fn is_rebuild(&self) -> bool {
+        matches!(self, Self::Cloning | Self::Cloned | Self::CloneFailed(_))
+    }
+}
+
+impl std::fmt::Display for Aside {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Deposed => f.write_str("a former primary, not yet compared with the new one"),
+            Self::Quarantined(errant) => write!(
+                f,
+                "quarantined: it has transactions that the primary lacks ({errant}); run `shardgate tablet rebuild`"
+            ),
+            Self::Cloning => f.write_str("being rebuilt"),
+            Self::Cloned => f.write_str("rebuilt, and waiting for its mysqld to be started again"),
+            Self::CloneFailed(reason) => {
+                write!(f, "its rebuild failed ({reason}); run `shardgate tablet rebuild` again")
+            }
+        }
+    }
 }
 
 impl ShardRecord {
@@ -96,9 +145,24 @@ impl ShardRecord {
         }
     }
 
+    pub fn aside(&self, alias: &TabletAlias) -> Option<&Aside> {
+        self.tablets.get(alias)?.aside.as_ref()
+    }
+
+    pub fn is_cloning(&self, alias: &TabletAlias) -> bool {
+        self.aside(alias) == Some(&Aside::Cloning)
+    }
+
+    pub fn set_aside(&mut self, alias: &TabletAlias, aside: Option<Aside>) {
+        if let Some(tablet) = self.tablets.get_mut(alias) {
+            tablet.aside = aside;
+        }
+    }
+
     /// Whether this tablet's acknowledgement makes a write durable.
     pub fn acknowledges(&self, alias: &TabletAlias, durability: Durability) -> bool {
         self.type_of(alias) == TabletType::Replica
+            && self.aside(alias).is_none()
             && match durability {
                 Durability::None => false,
                 Durability::SemiSync => true,
@@ -115,10 +179,14 @@ impl ShardRecord {
     }
 }
 
-/// The lowest AUTO_INCREMENT id that no gate has reserved. It only rises.
+/// A table's AUTO_INCREMENT ids. Both numbers only rise.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 pub struct Counter {
+    /// The lowest id that no gate has reserved.
     pub next: u128,
+    /// No gate hands out an id below this, since a client may have given it explicitly.
+    #[serde(default)]
+    pub floor: u128,
 }
 
 /// All that the topology has ever held, so that the config file never brings back what was removed.

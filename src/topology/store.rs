@@ -1,9 +1,12 @@
 //! The small interface behind which the topology is kept.
 
-use std::io;
-
+use anyhow::Result;
 use async_trait::async_trait;
-use tokio::sync::watch;
+
+use super::mirror::Mirror;
+
+/// A key under this prefix goes when the gate that created it does.
+pub const LIVE: &str = "live/";
 
 /// Identifies one write to one key.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -15,28 +18,40 @@ pub struct Entry {
     pub value: Vec<u8>,
 }
 
+#[derive(Debug, Clone)]
+pub struct Write {
+    pub key: String,
+    pub expected: Option<Version>,
+    /// `None` deletes the key.
+    pub value: Option<Vec<u8>>,
+    /// Another key that must still be at this version.
+    pub guard: Option<(&'static str, Version)>,
+}
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Swap {
     Done,
-    /// The key is no longer at the expected version.
+    /// The key or its guard is no longer at the expected version.
     Conflict,
 }
 
 #[async_trait]
 pub trait Store: Send + Sync {
-    async fn get(&self, key: &str) -> io::Result<Option<Entry>>;
+    /// The last that is known of every key. It has all that this gate has read or written.
+    fn mirror(&self) -> &Mirror;
 
-    /// Every entry under `prefix` as of one moment, in order of key.
-    async fn list(&self, prefix: &str) -> io::Result<Vec<(String, Entry)>>;
+    /// Asks the store itself.
+    async fn get(&self, key: &str) -> Result<Option<Entry>>;
 
-    /// Durably writes the key, or with `None` deletes it, if it is still at `expected`.
-    async fn swap(
-        &self,
-        key: &str,
-        expected: Option<Version>,
-        value: Option<Vec<u8>>,
-    ) -> io::Result<Swap>;
+    /// Makes the mirror show all that any gate wrote before this call.
+    async fn sync(&self) -> Result<()>;
 
-    /// Ticks after every write.
-    fn watch(&self) -> watch::Receiver<()>;
+    /// After an error the write may still have happened.
+    async fn swap(&self, write: Write) -> Result<Swap>;
+
+    /// False once this gate's live keys may have expired.
+    fn holds_lease(&self) -> bool;
+
+    /// Gives up this gate's live keys at once.
+    async fn close(&self);
 }

@@ -31,6 +31,7 @@ impl Code {
     pub const NEEDS_PRIMARY_KEY: Self = Self(1173, *b"42000");
     pub const DURING_COMMIT: Self = Self(1180, *b"HY000");
     pub const WRONG_ARGUMENTS: Self = Self(1210, *b"HY000");
+    pub const WRONG_VALUE_FOR_VARIABLE: Self = Self(1231, *b"42000");
     pub const LIMIT_REACHED: Self = Self(1226, *b"42000");
     pub const PRIVILEGE_NEEDED: Self = Self(1227, *b"42000");
     pub const NOT_SUPPORTED: Self = Self(1235, *b"42000");

@@ -124,7 +124,7 @@ fn a_reparent_that_fails_or_is_cut_short_leaves_the_old_primary_open() {
         old.ok("set global super_read_only = on");
         ["stop replica", "reset replica all"].iter().for_each(|sql| drop(candidate.ok(sql)));
         let text = std::fs::read_to_string(&record).unwrap();
-        std::fs::write(&record, text.replace(r#""reparenting": false"#, r#""reparenting": true"#))
+        std::fs::write(&record, text.replace(r#""reparent_hold": null"#, r#""reparent_hold": 7"#))
             .unwrap();
         config
     });

@@ -8,12 +8,14 @@ use super::request::Request;
 use super::scatter::total;
 use super::{Outcome, Session};
 use crate::backend::failure::{Failure, Progress};
+use crate::gate::client::Ending;
 use crate::health::shard::Shard;
 use crate::routing::key::ShardKey;
 use crate::routing::model::Model;
 use crate::routing::plan::Route;
 use crate::routing::planner::Temporary;
 use crate::sql::ddl::{Alteration, CreateTable, Ddl};
+use crate::sql::splice::Outbound;
 use crate::sql::text::Text;
 use crate::topology::records::KeyspaceRecord;
 use crate::wire::error::{Code, unsupported};
@@ -41,11 +43,8 @@ impl Session {
         let managed = request.keyspace.record.vschema.sharded && request.targeted.is_none();
         let changes_vschema = matches!(ddl, Ddl::CreateTable(_) | Ddl::DropTables { .. })
             || !ddl.renames().is_empty();
-        let _lock = if managed && changes_vschema {
-            Some(directory.vschema_lock.lock().await)
-        } else {
-            None
-        };
+        let _lock =
+            if managed && changes_vschema { Some(directory.lock_vschema().await?) } else { None };
         if managed {
             directory.refresh(name).await?;
         }
@@ -72,6 +71,7 @@ impl Session {
             }
             Err(_) => Vec::new(),
         };
+        directory.announce_ddl(name).await;
         for warning in warnings {
             self.state.diagnostics.raise("Warning", &Code::GENERAL.with(warning));
             outcome
@@ -113,51 +113,48 @@ impl Session {
         request: &Request<'_>,
         shards: &[&Arc<Shard>],
     ) -> Result<Outcome, Failure> {
-        let (statement, mut indices) = (request.whole(), Vec::new());
-        for shard in shards {
-            indices.push(
-                self.acquire(request, shard, &mut Vec::new())
-                    .await
-                    .map_err(|failure| self.explain_loss(failure))?,
-            );
+        let statement = request.whole();
+        let Some((first, rest)) = shards.split_first() else { return Ok(Ok(Ending::default())) };
+        // A shard that is down stops it before any has changed.
+        self.hold_for_all(request, shards.to_vec()).await?;
+        for shard in rest {
+            self.acquire(request, shard, &mut Vec::new())
+                .await
+                .map_err(|failure| self.explain_loss(failure))?;
         }
-        let (mut endings, mut done, mut failures, mut warnings) =
-            (Vec::new(), Vec::new(), Vec::new(), None);
-        let (first, rest) = indices.split_at(1);
-        for wave in [first, rest] {
-            let mut sent = Vec::new();
-            for &index in wave {
-                sent.push(self.send(request, index, &statement, &mut Rows::relayed()).await);
-            }
-            for (&index, sent) in wave.iter().zip(sent) {
-                let outcome = match sent {
-                    Ok(()) => self.receive(request, index, &mut Rows::relayed()).await,
-                    Err(failure) => Err(failure),
-                };
-                match outcome {
-                    Ok(ending) => {
-                        endings.push(ending);
-                        done.push(self.held[index].name());
-                    }
-                    Err(failure)
-                        if done.is_empty()
-                            && (failure.progress != Progress::OutcomeUnknown
-                                || rest.is_empty()) =>
-                    {
-                        return Err(failure);
-                    }
-                    Err(failure) if done.is_empty() => {
-                        return Err(Failure {
-                            error: failure.error.noting("no other shard has the DDL"),
-                            ..failure
-                        });
-                    }
-                    Err(failure) => failures.push((self.held[index].name(), failure)),
+        let ending =
+            self.on_shard(request, first, &statement, &mut Rows::relayed()).await.map_err(
+                |failure| match failure.progress == Progress::OutcomeUnknown && !rest.is_empty() {
+                    true => Failure {
+                        error: failure.error.noting("no other shard has the DDL"),
+                        ..failure
+                    },
+                    false => failure,
+                },
+            )?;
+        let name = |shard: &Shard| format!("{}/{}", request.keyspace.name, shard.id.shard);
+        let (mut endings, mut done, mut failures) = (vec![ending], vec![name(first)], Vec::new());
+        let warnings = self.state.diagnostics.new_conditions.len();
+        for (shard, outcome) in rest.iter().zip(self.at_once(request, rest, &statement).await) {
+            let outcome = match outcome {
+                Err(failure)
+                    if failure.progress == Progress::NotSent
+                        || failure.error.is(Code::READ_ONLY) =>
+                {
+                    self.release_free();
+                    self.on_shard(request, shard, &statement, &mut Rows::relayed()).await
                 }
-                let conditions = &mut self.state.diagnostics.new_conditions;
-                conditions.truncate(*warnings.get_or_insert(conditions.len()));
+                outcome => outcome,
+            };
+            match outcome {
+                Ok(ending) => {
+                    endings.push(ending);
+                    done.push(name(shard));
+                }
+                Err(failure) => failures.push((name(shard), failure)),
             }
         }
+        self.state.diagnostics.new_conditions.truncate(warnings);
         let Some((_, Failure { progress, error })) = failures.first() else {
             let warnings = endings.first().map_or(0, |first| first.ok.warnings);
             let mut ending = total(request, endings);
@@ -169,7 +166,37 @@ impl Session {
         let note = format!(
             "the DDL is applied on {done} but failed on {failed}; finish it there after USE `keyspace:shard`"
         );
-        Ok(Err(Failure { progress: *progress, error: error.clone().noting(note) }))
+        // With some shards changed it must not be planned again.
+        let progress = if *progress == Progress::Rerouted { Progress::Rejected } else { *progress };
+        Ok(Err(Failure { progress, error: error.clone().noting(note) }))
+    }
+
+    /// Sends a statement to shards whose connections are ready, and then reads each reply.
+    async fn at_once(
+        &mut self,
+        request: &Request<'_>,
+        shards: &[&Arc<Shard>],
+        statement: &Outbound<'_>,
+    ) -> Vec<Outcome> {
+        let (mut sent, mut outcomes) = (Vec::new(), Vec::new());
+        for shard in shards {
+            sent.push(match self.find_held(request, shard) {
+                Some(index) if self.held[index].lease.link.is_quiet() => {
+                    self.send(request, index, statement, &mut Rows::relayed()).await.map(|()| index)
+                }
+                lost => {
+                    lost.into_iter().for_each(|index| self.held[index].lease.busy = true);
+                    Err(Failure::not_sent(&shard.id, "connection lost"))
+                }
+            });
+        }
+        for sent in sent {
+            outcomes.push(match sent {
+                Ok(index) => self.receive(request, index, &mut Rows::relayed()).await,
+                Err(failure) => Err(failure),
+            });
+        }
+        outcomes
     }
 
     /// Returns warnings for what the DDL has newly made unenforceable.

@@ -5,7 +5,9 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::Session;
+use super::hold::check_route;
 use super::request::Request;
+use crate::backend::access::{Identity, Permission};
 use crate::backend::failure::{Failure, Progress};
 use crate::backend::pool::{Lease, Pool, Wish};
 use crate::health::shard::Shard;
@@ -45,6 +47,8 @@ pub struct Held {
     /// Whether it is part of the session's transaction, and whether it may have written in it.
     pub joined: bool,
     pub wrote: bool,
+    /// Whether the session has written elsewhere since it took this connection.
+    pub outdated: bool,
     /// Whether its default database is a system schema, which a reset would not undo.
     strayed: bool,
 }
@@ -101,10 +105,15 @@ impl Session {
             .into());
         }
         if let Some(index) = found {
+            if !self.held[index].joined {
+                Box::pin(self.unpark(request, index)).await?;
+            }
             return self.make_ready(request, index).await.map(|()| index);
         }
         let (to_primary, mut last_failure, mut probes) =
             (request.kind == TabletType::Primary, None, 0);
+        let own_write = self.own_write().filter(|_| !to_primary);
+        failed.extend(own_write.into_iter().flat_map(|moment| shard.behind(moment)));
         loop {
             // A failed connection is a reason to probe, and a failed probe a reason to hold.
             if to_primary && !failed.is_empty() && probes < 3 {
@@ -112,21 +121,23 @@ impl Session {
                 Box::pin(shard.probe_now()).await;
                 failed.clear();
             }
-            if to_primary && shard.buffer.is_closed() {
+            if self.must_wait(request, shard) {
                 Box::pin(self.hold(request, shard)).await?;
                 failed.clear();
             }
-            let fallback = if request.kind == TabletType::Primary {
-                &[][..]
-            } else {
-                &self.gate.settings.read_fallback
-            };
+            check_route(request, shard)?;
+            let fallback = if to_primary { &[][..] } else { &self.gate.settings.read_fallback };
             let turn = self.next_turn();
             let Some(pool) = std::iter::once(&request.kind)
                 .chain(fallback)
+                .chain(own_write.map(|_| &TabletType::Primary))
                 .find_map(|kind| shard.pick(*kind, turn, failed))
             else {
-                if to_primary && shard.buffer.is_closed() {
+                if self.must_wait(request, shard) {
+                    continue;
+                }
+                if own_write.is_some() && shard.buffer.is_closed() {
+                    Box::pin(self.wait_in_buffer(shard)).await?;
                     continue;
                 }
                 return Err(last_failure.unwrap_or_else(|| {
@@ -136,21 +147,14 @@ impl Session {
                     )
                 }));
             };
-            // A read that falls back to the primary must not be able to write there.
-            let identity = match request.kind {
-                TabletType::Primary => &request.identity,
-                _ if self.account.backend.is_some() || !fallback.contains(&TabletType::Primary) => {
-                    &request.identity
-                }
-                _ => request.keyspace.identity(
-                    crate::backend::access::Permission::ReadOnly,
-                    request.identity.found_rows,
-                ),
+            let identity = match own_write.is_some() || fallback.contains(&TabletType::Primary) {
+                true => self.reading_identity(request),
+                false => &request.identity,
             };
             let wish = Wish { identity, settings: &self.state.settings, session: self.state.token };
             let failure = match pool.lease(wish).await {
                 // A reparent that began meanwhile may have seen the pool empty already.
-                Ok(lease) if to_primary && shard.buffer.is_closed() => {
+                Ok(lease) if self.must_wait(request, shard) => {
                     lease.release();
                     continue;
                 }
@@ -169,6 +173,7 @@ impl Session {
                         pins: Pins::default(),
                         joined: false,
                         wrote: false,
+                        outdated: false,
                         strayed: false,
                     });
                     match self.make_ready(request, index).await {
@@ -187,6 +192,14 @@ impl Session {
             pool.drop_idle();
             failed.push(pool);
             last_failure = Some(failure);
+        }
+    }
+
+    /// A read that falls back to the primary must not be able to write there.
+    pub(super) fn reading_identity<'a>(&self, request: &'a Request<'_>) -> &'a Arc<Identity> {
+        match self.account.backend {
+            Some(_) => &request.identity,
+            None => request.keyspace.identity(Permission::ReadOnly, request.identity.found_rows),
         }
     }
 
@@ -311,6 +324,10 @@ impl Session {
         };
         for held in self.held.extract_if(.., is_free).filter(|held| !held.strayed) {
             held.lease.release();
+        }
+        for held in self.held.iter_mut().filter(|held| !held.joined) {
+            held.lease.link.interrupt.mark(false);
+            held.lease.set_parked(!held.pins.locked_tables);
         }
     }
 

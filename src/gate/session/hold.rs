@@ -1,17 +1,65 @@
 //! Waits in a shard's buffer for its primary. A client that leaves or is killed frees its slot.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Instant;
 
 use super::Session;
 use super::relay::interrupted;
 use super::request::Request;
-use crate::backend::failure::Failure;
+use crate::backend::failure::{Failure, Progress};
 use crate::health::PROBE_INTERVAL;
 use crate::health::shard::Shard;
 use crate::topology::names::TabletType;
 
+/// Fails if the request was planned for a shard that has stopped taking writes since.
+pub fn check_route(request: &Request<'_>, shard: &Shard) -> Result<(), Failure> {
+    if request.kind != TabletType::Primary || request.targeted.is_some() || shard.serves() {
+        return Ok(());
+    }
+    let failure = Failure::not_sent(
+        format_args!("shard {}", shard.id),
+        "its traffic has moved to other shards",
+    );
+    Err(Failure { progress: Progress::Rerouted, ..failure })
+}
+
 impl Session {
+    /// A transaction that holds up one drain may enter another, or neither would end.
+    pub(super) fn must_wait(&self, request: &Request<'_>, shard: &Shard) -> bool {
+        let is_draining = |shard: &Shard| shard.draining.load(Ordering::SeqCst);
+        let holds_up = |held: &super::Held| {
+            held.kind == TabletType::Primary && !held.lease.is_parked() && is_draining(&held.shard)
+        };
+        request.kind == TabletType::Primary
+            && shard.buffer.is_closed()
+            && !(is_draining(shard)
+                && shard.pick(TabletType::Primary, 0, &[]).is_some()
+                && self.held.iter().any(holds_up))
+    }
+
+    /// Takes up a connection that the session has kept for its state.
+    pub(super) async fn unpark(
+        &mut self,
+        request: &Request<'_>,
+        index: usize,
+    ) -> Result<(), Failure> {
+        let (shard, was_parked) =
+            (self.held[index].shard.clone(), self.held[index].lease.is_parked());
+        self.held[index].lease.set_parked(false);
+        while was_parked && request.kind == TabletType::Primary && shard.buffer.is_closed() {
+            self.held[index].lease.set_parked(true);
+            self.wait_in_buffer(&shard).await?;
+            let lease = &mut self.held[index].lease;
+            lease.set_parked(false);
+            if !lease.link.is_quiet() {
+                lease.busy = true;
+                return Err(Failure::not_sent(&lease.place, "it is no longer the primary"));
+            }
+        }
+        check_route(request, &shard)
+    }
+
     /// Waits before any connection is taken, so that one shard's outage empties no other's pool.
     pub(super) async fn hold_for_all(
         &mut self,
@@ -32,9 +80,13 @@ impl Session {
         request: &Request<'_>,
         shard: &Shard,
     ) -> Result<(), Failure> {
-        if request.kind != TabletType::Primary || !shard.buffer.is_closed() {
-            return Ok(());
+        if self.must_wait(request, shard) {
+            self.wait_in_buffer(shard).await?;
         }
+        check_route(request, shard)
+    }
+
+    pub(super) async fn wait_in_buffer(&mut self, shard: &Shard) -> Result<(), Failure> {
         let since = *self.held_since.get_or_insert_with(Instant::now);
         let (link, handle) = (&mut self.client.link, &self.registered.handle);
         let left = async {
@@ -59,7 +111,7 @@ impl Session {
         };
         let why = format!(
             "{}; held for {} until buffer.{}",
-            shard.why_none(request.kind),
+            shard.why_held(),
             cause.label(),
             end.label()
         );

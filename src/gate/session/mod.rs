@@ -8,6 +8,8 @@ mod evaluate;
 mod held;
 mod hold;
 mod insert;
+mod options;
+mod own_writes;
 mod prepared;
 mod relay;
 mod request;
@@ -58,6 +60,7 @@ pub struct Session {
     /// The size of the request under way, and when it first had to wait in a buffer.
     request_bytes: usize,
     held_since: Option<Instant>,
+    writes: own_writes::Writes,
     /// Scratch space for the plan cache's key.
     shape: Vec<u8>,
 }
@@ -89,6 +92,7 @@ impl Session {
             held: Vec::new(),
             request_bytes: 0,
             held_since: None,
+            writes: Default::default(),
             shape: Vec::new(),
         }
     }
@@ -116,6 +120,7 @@ impl Session {
             self.client.has(IGNORE_SPACE),
         )?;
         self.state.last_statement = last_statement;
+        self.state.read_your_writes = self.account.read_your_writes;
         Ok(())
     }
 
@@ -285,6 +290,7 @@ impl Session {
     /// Gives connections back, remembers what the next statement may ask, and ends the reply.
     fn finish(&mut self, outcome: Outcome, more: bool) {
         self.release_free();
+        self.stamp_writes();
         if !self.in_transaction() {
             self.state
                 .transaction

@@ -10,6 +10,7 @@ use super::request::{Bindings, Request};
 use super::{Outcome, Session};
 use crate::backend::connection::Connection;
 use crate::backend::failure::{Failure, Progress};
+use crate::backend::pool::STALLED;
 use crate::gate::client::{Client, Ending};
 use crate::health::shard::Shard;
 use crate::sql::control::Verb;
@@ -130,6 +131,15 @@ impl Session {
         let wants_cursor = matches!(request.bindings, Bindings::Binary { cursor: Some(_), .. })
             && request.plan.verb == Verb::Query
             && rows.columns.is_none();
+        if !request.plan.reads_only && request.plan.verb != Verb::Set {
+            let lease = &self.held[index].lease;
+            // Each commit that is given up on keeps a thread of MySQL's, so no more are sent.
+            if lease.pool().is_stalled() {
+                return Err(Failure::not_sent(&lease.place, STALLED).error.into());
+            }
+            lease.link.interrupt.mark(true);
+            self.writes.under_way = true;
+        }
         rows.cursor = self.load(request.bindings, index, statement, wants_cursor).await?;
         let (held, handle) = (&mut self.held[index], &self.registered.handle);
         if !handle.starts(&held.lease) {

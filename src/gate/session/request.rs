@@ -133,6 +133,7 @@ impl Session {
             SessionFact::FoundRows => format!("IF(1, {}, FOUND_ROWS())", diagnostics.found_rows),
             SessionFact::WarningCount => unsigned(diagnostics.count),
             SessionFact::ErrorCount => unsigned(diagnostics.errors()),
+            SessionFact::Option(option) => unsigned(self.option(option)),
             SessionFact::User => name(&format!("{user}@{}", self.registered.handle.peer.ip())),
             SessionFact::CurrentUser => name(&format!("{user}@%")),
             SessionFact::Database => {

@@ -31,6 +31,7 @@ pub struct State {
     pub autocommit: bool,
     /// With it, `id IS NULL` would find the last row that anyone inserted on a pooled connection.
     pub auto_is_null: bool,
+    pub read_your_writes: bool,
     client_charset: String,
     connection_charset: String,
     pub variables: BTreeMap<String, Variable>,

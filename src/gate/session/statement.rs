@@ -6,7 +6,7 @@ use super::relay::Rows;
 use super::request::{Bindings, Request};
 use super::{Outcome, Session};
 use crate::backend::access::{Identity, Permission};
-use crate::backend::failure::Failure;
+use crate::backend::failure::{Failure, Progress};
 use crate::gate::directory::{Keyspace, View};
 use crate::health::shard::Shard;
 use crate::routing::key::{Placement, Purpose};
@@ -15,15 +15,37 @@ use crate::routing::planner::{Context, PlanError};
 use crate::sql::control::Verb;
 use crate::sql::expr::Constant;
 use crate::sql::lexer::Kind;
+use crate::sql::options::sets_option;
 use crate::sql::text::Text;
 use crate::sql::value::Value;
 use crate::topology::names::TabletType;
 use crate::wire::capability::FOUND_ROWS;
 use crate::wire::error::{Code, ServerError, unsupported};
 
+/// How often one statement is planned, if routing keeps changing under it.
+const MAX_PLANS: u8 = 4;
+
 impl Session {
     pub(super) async fn statement(&mut self, text: &Text<'_>, bindings: Bindings<'_>) -> Outcome {
         self.gate.meters.statements.increment(1);
+        let (mark, mut plans) = (self.client.mark(), 0);
+        loop {
+            plans += 1;
+            match self.attempt(text, bindings).await {
+                // Its parts are undone by now.
+                Err(Failure { progress: Progress::Rerouted, .. })
+                    if plans < MAX_PLANS && self.client.rewind(mark) =>
+                {
+                    self.release_free();
+                    self.state.diagnostics.new_conditions.clear();
+                    self.gate.directory.follow_topology();
+                }
+                outcome => return outcome,
+            }
+        }
+    }
+
+    async fn attempt(&mut self, text: &Text<'_>, bindings: Bindings<'_>) -> Outcome {
         self.check_held_now()?;
         let (view, plan) = self.plan(text).await?;
         if let Verb::Control(control) = &plan.verb {
@@ -41,6 +63,9 @@ impl Session {
             Box::pin(self.recover_variables(&request)).await?;
         }
         let shard = match (&plan.verb, &plan.route) {
+            (Verb::Set, _) if sets_option(text) => {
+                return Box::pin(self.set_options(&request)).await;
+            }
             (Verb::Ddl, _) => return Box::pin(self.ddl(&request)).await,
             (Verb::LockTables | Verb::Maintain, _) => {
                 return Box::pin(self.on_tables(&request)).await;
@@ -77,6 +102,10 @@ impl Session {
                 Ok(plan) => return Ok((view, plan)),
                 Err(PlanError::Stale(keyspace, _)) if !std::mem::replace(&mut refreshed, true) => {
                     self.account.require(&keyspace)?;
+                    // Another gate may have made the table a moment ago.
+                    if self.gate.directory.topology.is_reachable() {
+                        Box::pin(self.gate.directory.catch_up()).await.ok();
+                    }
                     Box::pin(self.gate.directory.refresh(&keyspace)).await?;
                 }
                 Err(PlanError::Stale(_, error) | PlanError::Refused(error)) => {
@@ -136,6 +165,10 @@ impl Session {
         };
         if plan.scan.effects.locks && !plan.uses_tables {
             (request.kind, request.targeted) = (TabletType::Primary, None);
+        }
+        if request.kind != TabletType::Primary && self.needs_primary(&request) {
+            request.kind = TabletType::Primary;
+            request.identity = self.reading_identity(&request).clone();
         }
         if plan.reads_metadata && self.account.backend.is_none() {
             self.follow_schema_name(&mut request);

@@ -1,0 +1,21 @@
+//! Lets this crate's tests kill or freeze a controller at a chosen step. It is in no other build.
+
+/// `$SHARDGATE_FAULT` names a file. While that holds `kill N` or `stop N`, N more steps go by.
+#[cfg(feature = "internals")]
+pub fn point() {
+    use rustix::process::{Signal, getpid, kill_process};
+
+    let Some(path) = std::env::var_os("SHARDGATE_FAULT") else { return };
+    let order = std::fs::read_to_string(&path).unwrap_or_default();
+    let Some((fault, left)) = order.split_once(' ') else { return };
+    match left.parse::<u32>() {
+        Ok(left @ 1..) => drop(std::fs::write(path, format!("{fault} {}", left - 1))),
+        _ => {
+            drop(std::fs::remove_file(path));
+            kill_process(getpid(), if fault == "kill" { Signal::KILL } else { Signal::STOP }).ok();
+        }
+    }
+}
+
+#[cfg(not(feature = "internals"))]
+pub fn point() {}

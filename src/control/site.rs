@@ -1,0 +1,73 @@
+//! A real shard, as the controller sees it during one term.
+
+use std::sync::Arc;
+use std::time::{Duration, UNIX_EPOCH};
+
+use anyhow::{Context, Result};
+use async_trait::async_trait;
+
+use super::crew::{Change, Site};
+use super::decide::Goal;
+use super::tablet::Tablet;
+use super::{Recovery, fault, wall_clock};
+use crate::health::Monitor;
+use crate::health::probe::Mode;
+use crate::topology::live::DRAIN;
+use crate::topology::names::{Address, TabletAlias, TabletType};
+use crate::topology::{ShardId, Topology};
+
+#[derive(Clone)]
+pub struct LiveShard {
+    pub id: ShardId,
+    pub term: Arc<Topology>,
+    pub monitor: Arc<Monitor>,
+    pub recovery: Recovery,
+}
+
+#[async_trait]
+impl Site for LiveShard {
+    type Server = Tablet;
+
+    fn goal(&self) -> Result<Goal> {
+        let (snapshot, id) = (self.monitor.sync(), &self.id);
+        let found = snapshot.shards.get(id).zip(snapshot.keyspaces.get(&id.keyspace));
+        let (record, keyspace) =
+            found.with_context(|| format!("there is no shard {id} with tablets of its own"))?;
+        let paused = record
+            .recovery_paused_until
+            .is_some_and(|until| wall_clock() < UNIX_EPOCH + Duration::from_secs(until));
+        Ok(Goal {
+            record: record.clone(),
+            durability: keyspace.durability,
+            mode: if keyspace.serves(&id.shard, TabletType::Primary) {
+                Mode::Writable
+            } else {
+                Mode::ReadOnly
+            },
+            repair: self.recovery.enabled && !paused,
+        })
+    }
+
+    fn answers(&self, alias: &TabletAlias) -> bool {
+        self.monitor.shard(&self.id).is_some_and(|shard| shard.answers(alias))
+    }
+
+    async fn connect(&self, address: &Address) -> Result<Tablet> {
+        Tablet::connect(&self.term, &self.monitor.backend, address).await
+    }
+
+    async fn edit(&self, change: Change<'_>) -> Result<()> {
+        fault::point();
+        let edit = |record: &mut _| {
+            change(record);
+            Ok(())
+        };
+        self.term.edit_shard(&self.id, edit).await?;
+        self.monitor.sync();
+        Ok(())
+    }
+
+    async fn drain(&self, hold: u64) -> bool {
+        self.term.wait_for_gates(hold, DRAIN).await
+    }
+}

@@ -1,0 +1,74 @@
+//! Tells the controller that this gate exists, and when it has nothing left running under a hold.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
+
+use super::directory::Directory;
+use crate::health::shard::Shard;
+use crate::topology::live::{DRAIN, GATES, Presence, RETRY};
+
+const POLL: Duration = Duration::from_millis(2);
+
+/// The shards under each hold.
+fn holds(directory: &Directory) -> BTreeMap<u64, Vec<Arc<Shard>>> {
+    let (snapshot, mut holds) = (directory.monitor.sync(), BTreeMap::<_, Vec<_>>::new());
+    for (id, record) in &snapshot.shards {
+        let cutover = snapshot
+            .keyspaces
+            .get(&id.keyspace)
+            .and_then(|keyspace| keyspace.cutovers.get(&id.shard));
+        for hold in record.reparent_hold.iter().chain(cutover) {
+            holds.entry(*hold).or_default().extend(directory.monitor.shard(id));
+        }
+    }
+    holds
+}
+
+/// Whether nothing runs on their primaries, and nothing more can start.
+fn close(shards: &[Arc<Shard>]) -> bool {
+    let is_drained =
+        || shards.iter().filter_map(|shard| shard.primary()).all(|pool| pool.is_drained());
+    let set_draining =
+        |on| shards.iter().for_each(|shard| shard.draining.store(on, Ordering::SeqCst));
+    if !is_drained() {
+        return false;
+    }
+    // An open transaction may have come in between.
+    set_draining(false);
+    let closed = is_drained();
+    set_draining(!closed);
+    closed
+}
+
+pub async fn report(directory: Arc<Directory>) {
+    let topology = &directory.topology;
+    let (key, mut changes) = (format!("{GATES}{}", topology.gate()), topology.subscribe());
+    let (mut presence, mut deadlines) = (Presence::default(), BTreeMap::new());
+    loop {
+        let (holds, mut busy) = (holds(&directory), false);
+        presence.drained.retain(|hold| holds.contains_key(hold));
+        deadlines.retain(|hold, _| holds.contains_key(hold));
+        for (hold, shards) in &holds {
+            let deadline = deadlines.entry(*hold).or_insert(Some(Instant::now() + DRAIN));
+            if deadline.is_none() {
+                continue;
+            }
+            if close(shards) {
+                presence.drained.insert(*hold);
+                *deadline = None;
+            } else if deadline.take_if(|deadline| *deadline < Instant::now()).is_some() {
+                // It does not report, so the controller ends what is left on the server's side.
+                for shard in shards {
+                    shard.draining.store(false, Ordering::SeqCst);
+                    shard.primary().iter().for_each(|pool| pool.abandon());
+                }
+            } else {
+                busy = true;
+            }
+        }
+        topology.publish(&key, Some(presence.clone())).await.ok();
+        tokio::time::timeout(if busy { POLL } else { RETRY }, changes.changed()).await.ok();
+    }
+}

@@ -1,0 +1,72 @@
+//! `SET` of the gate's own session variables, alone or among MySQL's.
+
+use std::ops::Range;
+
+use super::relay::Rows;
+use super::request::Request;
+use super::{Outcome, Session};
+use crate::gate::client::Ending;
+use crate::sql::expr;
+use crate::sql::options::{GateOption, assignment};
+use crate::sql::splice::Edit;
+use crate::sql::value::Value;
+use crate::wire::error::{Code, ServerError};
+
+impl Session {
+    pub(super) fn option(&self, option: GateOption) -> u64 {
+        match option {
+            GateOption::ReadYourWrites => self.state.read_your_writes.into(),
+        }
+    }
+
+    fn option_value(
+        &self,
+        request: &Request<'_>,
+        option: GateOption,
+        span: Range<usize>,
+    ) -> Result<u64, ServerError> {
+        let text = request.text;
+        let word = match expr::constant(text, span.clone())
+            .map(|constant| request.value(constant, &self.state))
+        {
+            Some(Value::Integer(number)) => number.to_string(),
+            Some(Value::Text(word, _)) => String::from_utf8_lossy(&word).into(),
+            _ => String::from_utf8_lossy(text.source(span)).into(),
+        };
+        match (option, word.to_lowercase().as_str()) {
+            (GateOption::ReadYourWrites, "default") => Ok(self.account.read_your_writes.into()),
+            (_, "1" | "on" | "true") => Ok(1),
+            (_, "0" | "off" | "false") => Ok(0),
+            _ => Err(Code::WRONG_VALUE_FOR_VARIABLE.with(format!(
+                "Variable '{}' can't be set to the value of '{word:.200}'",
+                option.name()
+            ))),
+        }
+    }
+
+    /// As in MySQL, no part takes effect unless all do.
+    pub(super) async fn set_options(&mut self, request: &Request<'_>) -> Outcome {
+        let (parts, mut rest) = (request.text.list(1..request.text.len()), request.clone());
+        let mut values = Vec::new();
+        for part in &parts {
+            if let Some((option, span)) = assignment(request.text, part) {
+                values.push((option, self.option_value(request, option, span)?));
+                rest.edits.retain(|edit| !part.contains(&edit.span.start));
+                rest.edits.push(Edit { span: part.clone(), sql: "@_shardgate = NULL".into() });
+            }
+        }
+        let mut ending = Ending::default();
+        if values.len() < parts.len() {
+            rest.edits.sort_by_key(|edit| (edit.span.start, edit.span.end));
+            ending = self
+                .on_shard(&rest, self.any_shard(&rest), &rest.whole(), &mut Rows::relayed())
+                .await?;
+        }
+        for (option, value) in values {
+            match option {
+                GateOption::ReadYourWrites => self.state.read_your_writes = value != 0,
+            }
+        }
+        Ok(ending)
+    }
+}

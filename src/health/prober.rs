@@ -1,0 +1,82 @@
+//! The task that probes one tablet, and gives up on requests that it will never answer.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+
+use super::probe::{self, Observation};
+use super::shard::Shard;
+use super::{HealthSettings, PROBE_INTERVAL};
+use crate::backend::access::BackendSettings;
+use crate::backend::admin::{Admin, error_code};
+use crate::backend::pool::Pool;
+use crate::gtid::GtidSet;
+
+/// How often a primary is probed while requests wait for it.
+const EAGER_INTERVAL: Duration = Duration::from_millis(15);
+
+struct Prober {
+    pool: Arc<Pool>,
+    backend: Arc<BackendSettings>,
+    settings: HealthSettings,
+    connection: Option<Admin>,
+    executed: GtidSet,
+    /// Since when commits have waited for acknowledgements with none getting through.
+    stalled_since: Option<Instant>,
+}
+
+impl Prober {
+    async fn probe(&mut self, is_primary: bool) -> Result<Observation> {
+        let stalled_since = self.stalled_since.take();
+        let mut admin = match self.connection.take() {
+            Some(admin) => admin,
+            None => {
+                Admin::connect(&self.backend, &self.pool.address, self.settings.probe_timeout)
+                    .await?
+            }
+        };
+        let seen = probe::observe(&mut admin).await?;
+        if seen.executed != self.executed {
+            self.executed = seen.executed.clone();
+        } else if is_primary
+            && (self.pool.in_use() > 0 || stalled_since.is_some())
+            && probe::awaits_acks(&mut admin).await?
+        {
+            self.stalled_since = stalled_since.or(Some(Instant::now()));
+        }
+        self.connection = Some(admin);
+        Ok(seen)
+    }
+}
+
+pub async fn probe_forever(
+    shard: Arc<Shard>,
+    pool: Arc<Pool>,
+    backend: Arc<BackendSettings>,
+    settings: HealthSettings,
+) {
+    let HealthSettings { abandon_after, ack_timeout, .. } = settings;
+    let (connection, executed, stalled_since) = Default::default();
+    let mut prober =
+        Prober { pool: pool.clone(), backend, settings, connection, executed, stalled_since };
+    let (mut requests, mut last_answer) = (shard.probe_requests.subscribe(), Instant::now());
+    let is_primary = || shard.primary().is_some_and(|primary| Arc::ptr_eq(&primary, &pool));
+    loop {
+        let (request, began) = (*requests.borrow_and_update(), Instant::now());
+        let probe = prober.probe(is_primary()).await;
+        match &probe {
+            Ok(_) => last_answer = Instant::now(),
+            // A server that refuses the probe is still alive, and will answer what it was asked.
+            Err(error) if error_code(error).is_some() => last_answer = Instant::now(),
+            Err(_) if last_answer.elapsed() > abandon_after => pool.abandon(),
+            Err(_) => pool.drop_idle(),
+        }
+        pool.set_stalled(prober.stalled_since.is_some_and(|since| since.elapsed() > ack_timeout));
+        shard.handle_probe(&pool.alias, began, probe.map_err(|error| format!("{error:#}")));
+        shard.answered(&pool.alias, request);
+        let awaited = shard.buffer.is_holding() && is_primary();
+        let next = began + if awaited { EAGER_INTERVAL } else { PROBE_INTERVAL };
+        tokio::time::timeout_at(next.into(), requests.changed()).await.ok();
+    }
+}

@@ -1,0 +1,157 @@
+//! What lasts only as long as a gate does: its presence, its locks and its term as controller.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
+use tokio::sync::OwnedMutexGuard;
+
+use super::names::TabletAlias;
+use super::records::Record;
+use super::store::Version;
+use super::{ShardId, Topology};
+
+pub const CONTROLLER: &str = "live/controller";
+pub const GATES: &str = "live/gates/";
+pub const RETRY: Duration = Duration::from_millis(500);
+/// How long open transactions get to finish under a hold. It is well within a held request's patience.
+pub const DRAIN: Duration = Duration::from_secs(3);
+const LOCK_LIMIT: Duration = Duration::from_secs(300);
+
+impl Record for Holder {}
+impl Record for Presence {}
+impl Record for Notes {}
+impl Record for Notice {}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Holder {
+    pub gate: String,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Presence {
+    /// The holds under which this gate has nothing left running on the primary.
+    pub drained: BTreeSet<u64>,
+}
+
+/// Why each of a shard's tablets is not yet as its record says.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Notes(pub BTreeMap<TabletAlias, String>);
+
+/// Any change of it tells the other gates to look again.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Notice(pub u32);
+
+pub fn notes_key(shard: &ShardId) -> String {
+    format!("live/notes/{shard}")
+}
+
+pub fn schema_key(keyspace: &str) -> String {
+    format!("live/schemas/{keyspace}")
+}
+
+/// Excludes this gate's other tasks and every other gate, until it is dropped.
+pub struct Lock(Option<(Topology, String, OwnedMutexGuard<()>)>);
+
+impl Drop for Lock {
+    fn drop(&mut self) {
+        let Some((topology, key, turn)) = self.0.take() else { return };
+        topology.shared.runtime.clone().spawn(async move {
+            let release = |holder: &mut Option<Holder>| {
+                Ok(holder.take_if(|holder| holder.gate == topology.gate()))
+            };
+            while topology.edit(&key, release).await.is_err() {
+                tokio::time::sleep(RETRY).await;
+            }
+            drop(turn);
+        });
+    }
+}
+
+impl Topology {
+    /// Whether this gate has the key now.
+    async fn claim(&self, key: &str) -> Result<bool> {
+        let mine = || Holder { gate: self.gate().into() };
+        self.edit(key, |holder| Ok(holder.get_or_insert_with(mine).gate == self.gate())).await
+    }
+
+    pub async fn lock(&self, name: &'static str) -> Result<Lock> {
+        let (key, mut changes) = (format!("live/locks/{name}"), self.changes());
+        let turn = self.shared.locks.entry(name).or_default().clone();
+        let take = async {
+            // With the store down this fails at once, and waits behind no release that cannot end.
+            self.shared.store.get(&key).await?;
+            let anyone = Self { shared: self.shared.clone(), term: None };
+            let lock = Lock(Some((anyone, key.clone(), turn.lock_owned().await)));
+            while !self.claim(&key).await? {
+                tokio::time::timeout(RETRY, changes.changed()).await.ok();
+            }
+            Ok(lock)
+        };
+        let taken = tokio::time::timeout(LOCK_LIMIT, take).await;
+        taken.ok().with_context(|| format!("another change of {name} is still under way"))?
+    }
+
+    /// Waits until this gate is the controller. What it returns writes only while that lasts.
+    pub async fn campaign(&self) -> Arc<Self> {
+        let mut changes = self.changes();
+        loop {
+            let entry = self.shared.store.mirror().get(CONTROLLER);
+            match entry.map(|entry| (super::decode::<Holder>("", &entry.value), entry.version)) {
+                Some((Ok(holder), version)) if holder.gate == self.gate() => {
+                    self.reload().ok();
+                    return Arc::new(Self { shared: self.shared.clone(), term: Some(version) });
+                }
+                None if self.claim(CONTROLLER).await.is_ok() => {}
+                _ => drop(tokio::time::timeout(RETRY, changes.changed()).await),
+            }
+        }
+    }
+
+    pub async fn end_of_term(&self) {
+        let mut changes = self.changes();
+        while self.version(CONTROLLER) == self.term && changes.changed().await.is_ok() {}
+    }
+
+    /// Fails if this gate's term as controller is over, or may be.
+    pub fn check_term(&self) -> Result<()> {
+        ensure!(
+            self.version(CONTROLLER) == self.term,
+            "this gate is no longer the controller; run the command again"
+        );
+        ensure!(self.shared.store.holds_lease(), "the controller cannot reach the topology store");
+        Ok(())
+    }
+
+    /// As [`Self::check_term`], but by asking the store.
+    pub async fn confirm_term(&self) -> Result<()> {
+        self.shared.store.get(CONTROLLER).await?;
+        self.check_term()
+    }
+
+    /// Whether every gate has drained for this hold by the deadline.
+    pub async fn wait_for_gates(&self, hold: u64, limit: Duration) -> bool {
+        let mut changes = self.changes();
+        let all = async {
+            loop {
+                let gates: BTreeMap<String, Presence> = self.peek_all(GATES);
+                let drained = gates.values().all(|gate| gate.drained.contains(&hold));
+                if (drained && gates.contains_key(self.gate())) || changes.changed().await.is_err()
+                {
+                    return;
+                }
+            }
+        };
+        tokio::time::timeout(limit, all).await.is_ok()
+    }
+
+    /// Makes a live key hold this, at no cost if it does already.
+    pub async fn publish<R: Record>(&self, key: &str, record: Option<R>) -> Result<()> {
+        if self.peek(key) != record {
+            self.edit(key, |stored| Ok(std::mem::replace(stored, record.clone()))).await?;
+        }
+        Ok(())
+    }
+}
