@@ -45,5 +45,11 @@ pub mod internals {
     pub use crate::sql::split::next_statement;
     pub use crate::sql::text::Text;
     pub use crate::sql::value::Value;
+    pub use crate::topology::Topology;
+    pub use crate::topology::etcd::{EtcdSettings, EtcdStore};
+    pub use crate::topology::file::FileStore;
+    pub use crate::topology::live::Holder;
     pub use crate::topology::names::TabletType;
+    pub use crate::topology::records::Counter;
+    pub use crate::topology::store::{Store, Swap, Write};
 }

@@ -12,6 +12,8 @@ pub mod keyspaces;
 pub mod office;
 mod rebuild;
 mod reparent;
+#[cfg(test)]
+mod simulation;
 mod site;
 mod tablet;
 mod tablets;

@@ -32,9 +32,10 @@ pub struct Rebuilds {
 /// A healthy tablet to copy from: near and not the primary, where there is a choice.
 fn donor(shard: &Shard, recipient: &TabletAlias) -> Result<TabletHealth> {
     let fit = shard.tablets().into_iter().filter(|tablet| {
-        tablet.verdict.is_ok()
-            && tablet.kind != TabletType::Drained
-            && tablet.pool.alias != *recipient
+        // A primary stays closed for want of the very replica that is being rebuilt.
+        let is_fit =
+            tablet.verdict.is_ok() || (tablet.kind == TabletType::Primary && tablet.seen.is_some());
+        is_fit && tablet.kind != TabletType::Drained && tablet.pool.alias != *recipient
     });
     let best = fit.min_by_key(|tablet| {
         (

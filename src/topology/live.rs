@@ -10,7 +10,6 @@ use tokio::sync::OwnedMutexGuard;
 
 use super::names::TabletAlias;
 use super::records::Record;
-use super::store::Version;
 use super::{ShardId, Topology};
 
 pub const CONTROLLER: &str = "live/controller";

@@ -84,13 +84,7 @@ fn no_spelling_reaches_past_an_account() {
 #[tokio::test]
 async fn tls_is_verified_on_both_sides() {
     let mut demo = Demo::shards(1);
-    let [(cert, key), (stranger, _)] = ["good", "stranger"].map(|name| {
-        let made = rcgen::generate_simple_self_signed(["127.0.0.1".into()]).unwrap();
-        (
-            demo.file(&format!("{name}.pem"), &made.cert.pem()),
-            demo.file(&format!("{name}.key"), &made.signing_key.serialize_pem()),
-        )
-    });
+    let [(cert, key), (stranger, _)] = ["good", "stranger"].map(|name| demo.certificate(name));
     let mut root = demo.root(LEFT);
     root.ok(&format!("set global ssl_cert = '{cert}', global ssl_key = '{key}', global ssl_ca = '{cert}', global require_secure_transport = on"));
     root.ok("alter instance reload tls");

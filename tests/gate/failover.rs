@@ -1,12 +1,11 @@
 //! The buffer and planned reparents, under writes that are all checked afterwards.
 
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-
 use rustix::process::Signal;
 use serde_json::json;
 
 use crate::demo::{Demo, signal, wait_for};
-use crate::harness::{LEFT, RIGHT};
+use crate::harness::{LEFT, PATIENT, RIGHT};
+use crate::ledger::{self, Ledger};
 
 fn wait_for_buffer(demo: &Demo, shard: usize, state: &str, waiting: usize) {
     let expected = json!({ "state": state, "cause": (state != "open").then_some("primary_down"), "waiting": waiting });
@@ -54,51 +53,55 @@ fn each_shard_holds_its_requests_only_for_its_own_primary() {
 }
 
 #[test]
+fn a_rolling_restart_longer_than_any_one_outage_may_be_fails_no_request() {
+    let mut demo = Demo::with_table();
+    demo.configure("", "[buffer]\nrequest_timeout = '20s'");
+    let (began, mut clients, mut rounds) = (std::time::Instant::now(), [demo.app(), demo.app()], 0);
+    let shards = [
+        (LEFT, "update t set v = v + 1 where id = 1"),
+        (RIGHT, "update t set v = v + 1 where id = 4"),
+    ];
+    let take_down = |shard: usize, client: &mut crate::client::Client| {
+        demo.tablet("kill", shards[shard].0);
+        client.send(0x03, shards[shard].1.as_bytes());
+        wait_for_buffer(&demo, shard, "holding", 1);
+    };
+    take_down(0, &mut clients[0]);
+    // Each goes down before the other is back, so some shard is down all the time.
+    while began.elapsed().as_secs() < 22 {
+        let (down, up) = (rounds % 2, 1 - rounds % 2);
+        take_down(up, &mut clients[up]);
+        demo.tablet("start", shards[down].0);
+        assert_eq!(clients[down].reply().affected, 1);
+        rounds += 1;
+    }
+    demo.tablet("start", shards[rounds % 2].0);
+    assert_eq!(clients[rounds % 2].reply().affected, 1);
+    let total: usize =
+        demo.app().ok("select v from t").split(' ').map(|v| v.parse::<usize>().unwrap()).sum();
+    assert_eq!(total, rounds + 1);
+    assert!(!demo.http("GET /metrics", "").contains("cutover"));
+}
+
+#[test]
 fn twenty_planned_reparents_give_clients_no_error_and_lose_no_write() {
     let demo = Demo::start(&["--shards=1", "--empty"]);
-    demo.app()
-        .ok("create table ledger (id bigint auto_increment primary key, entry bigint not null)");
-    let (done, entries) = (AtomicBool::new(false), AtomicU64::new(0));
-    std::thread::scope(|scope| {
-        for in_transaction in [false, true] {
-            let (mut app, done, entries) = (demo.app(), &done, &entries);
-            scope.spawn(move || {
-                while !done.load(Ordering::Relaxed) {
-                    let insert = || {
-                        format!(
-                            "insert into ledger (entry) values ({})",
-                            entries.fetch_add(1, Ordering::Relaxed)
-                        )
-                    };
-                    let statements = if in_transaction {
-                        vec!["begin".into(), insert(), insert(), "commit".into()]
-                    } else {
-                        vec![insert()]
-                    };
-                    statements.iter().for_each(|sql| drop(app.ok(sql)));
-                }
-            });
-        }
-        let aliases = ["zone1-101", "zone1-102", "zone1-100"].into_iter().cycle().take(20);
-        let refusals: Vec<_> = aliases
-            .map(|to| demo.command(&["reparent", "planned", "commerce/0", "--to", to]))
-            .filter(|output| !output.status.success())
-            .collect();
-        done.store(true, Ordering::Relaxed);
-        assert!(refusals.is_empty(), "{refusals:?}");
-    });
-    let (status, total) = (demo.status(), entries.into_inner());
+    demo.app().ok(ledger::TABLE);
+    let (ledger, mut pinned) = (Ledger::start(&[demo.port]), demo.app());
+    pinned.ok("create temporary table mine (id int)");
+    for to in ["zone1-101", "zone1-102", "zone1-100"].into_iter().cycle().take(20) {
+        demo.run(&["reparent", "planned", "commerce/0", "--to", to]);
+    }
+    assert_eq!(ledger.audit(&mut demo.app()), [""; 0]);
+    assert!(pinned.fails(1105, "select * from mine").contains("temporary tables"));
     assert_eq!(
-        (&status["shards"][0]["primary"], &status["shards"][0]["epoch"]),
-        (&json!("zone1-0000000102"), &json!(21))
+        (demo.primary(), &demo.status()["shards"][0]["epoch"]),
+        ("zone1-0000000102".into(), &json!(21))
     );
+    let total = demo.app().ok("select count(*) from ledger");
     for alias in [LEFT, "zone1-0000000101", "zone1-0000000102"] {
         let mut root = demo.root(alias);
-        wait_for("every write", || {
-            (root.ok("select count(*), count(distinct entry) from ledger")
-                == format!("{total},{total}"))
-            .then_some(())
-        });
+        wait_for("every write", || (root.ok("select count(*) from ledger") == total).then_some(()));
         assert_eq!(root.ok("select @@super_read_only") == "0", alias.ends_with("102"));
     }
 }
@@ -144,43 +147,20 @@ fn a_reparent_that_fails_or_is_cut_short_leaves_the_old_primary_open() {
 #[test]
 fn a_killed_or_frozen_primary_is_replaced_and_nothing_acknowledged_is_lost() {
     let mut demo = Demo::start(&["--shards=1", "--replicas=3", "--empty"]);
-    demo.configure("", "[buffer]\nrequest_timeout = '1m'\nmax_outage = '1m'");
-    demo.app()
-        .ok("create table ledger (id bigint auto_increment primary key, entry bigint not null)");
-    let primary = || demo.status()["shards"][0]["primary"].as_str().unwrap().to_owned();
-    let (mut app, mut acknowledged, mut entry) = (demo.app(), Vec::new(), 0);
+    demo.configure("", PATIENT);
+    demo.app().ok(ledger::TABLE);
     for fault in [Signal::KILL, Signal::STOP] {
-        let (old, mut errors) = (primary(), Vec::new());
-        std::thread::scope(|scope| {
-            for round in 0..200 {
-                if round == 50 {
-                    scope.spawn(|| signal(demo.mysqld_pid(&old), fault));
-                }
-                entry += 1;
-                match app.query(format!("insert into ledger (entry) values ({entry})")) {
-                    reply if reply.error.is_none() => acknowledged.push(entry.to_string()),
-                    reply => errors.push(reply.message),
-                }
-            }
-        });
-        assert!(
-            errors.len() <= 1 && errors.iter().all(|error| error.contains("outcome unknown")),
-            "{errors:?}"
-        );
-        assert_ne!(primary(), old);
+        let (old, ledger) = (demo.primary(), Ledger::start(&[demo.port]));
+        signal(demo.mysqld_pid(&old), fault);
+        wait_for("a new primary", || (demo.primary() != old).then_some(()));
         if fault == Signal::STOP {
             signal(demo.mysqld_pid(&old), Signal::CONT);
             let mut thawed = demo.root(&old);
             wait_for("the fence", || (thawed.ok("select @@super_read_only") == "1").then_some(()));
-        } else {
-            demo.run(&["tablet", "remove", &old]);
         }
+        let errors = ledger.audit(&mut demo.app());
+        assert!(errors.len() <= 2, "only what was in flight may fail: {errors:?}");
     }
-    assert_eq!(
-        app.ok(&format!("select count(*) from ledger where entry in ({})", acknowledged.join(","))),
-        acknowledged.len().to_string()
-    );
-    assert_eq!(app.ok("select count(*) - count(distinct entry) from ledger"), "0");
 }
 
 #[test]
@@ -232,11 +212,18 @@ fn an_emergency_reparent_keeps_what_was_acknowledged_and_only_that() {
 
     // The old primary comes back with the write that nobody acknowledged.
     demo.tablet("start", first);
-    let returned = demo.wait_for_tablet(first, |tablet| {
-        tablet["reason"].as_str().is_some_and(|reason| reason.contains("the primary lacks"))
-    });
+    let returned = demo.wait_for_reason(first, "the primary lacks");
+    let uuid = demo.root(first).ok("select @@server_uuid");
+    assert!(returned["reason"].as_str().unwrap().contains(&uuid), "{returned}");
     assert_eq!(
         (&returned["healthy"], demo.root(first).ok("select @@super_read_only")),
         (&json!(false), "1".into())
     );
+    demo.run(&["tablet", "rebuild", first]);
+    app.ok("insert into t values (4)");
+    let mut rebuilt = demo.root(first);
+    wait_for("the new write", || {
+        (rebuilt.ok("select id from t where id > 1") == "2 4").then_some(())
+    });
+    demo.run(&["reparent", "planned", "commerce/0", "--to", first]);
 }

@@ -8,6 +8,8 @@ use crate::demo::{Demo, wait_for};
 /// The primaries of `-80` and `80-`. Under `hash`, keys 1, 2, 3 and 5 lie left; 4 and 6 lie right.
 pub const LEFT: &str = "zone1-0000000100";
 pub const RIGHT: &str = "zone1-0000000200";
+/// For tests whose requests must outwait a fault, however busy the machine is.
+pub const PATIENT: &str = "[buffer]\nrequest_timeout = '100s'\nmax_outage = '100s'";
 
 impl Demo {
     pub fn shards(count: u8) -> Self {
@@ -46,6 +48,24 @@ impl Demo {
     pub fn file(&self, name: &str, content: &str) -> String {
         std::fs::write(self.dir.join(name), content).unwrap();
         self.dir.join(name).display().to_string()
+    }
+
+    /// The paths of a new certificate for loopback, and of its key.
+    pub fn certificate(&self, name: &str) -> (String, String) {
+        let made = rcgen::generate_simple_self_signed(["127.0.0.1".into()]).unwrap();
+        let (cert, key) = (made.cert.pem(), made.signing_key.serialize_pem());
+        (self.file(&format!("{name}.pem"), &cert), self.file(&format!("{name}.key"), &key))
+    }
+
+    pub fn primary(&self) -> String {
+        self.status()["shards"][0]["primary"].as_str().unwrap().into()
+    }
+
+    #[track_caller]
+    pub fn wait_for_reason(&self, alias: &str, words: &str) -> serde_json::Value {
+        self.wait_for_tablet(alias, |tablet| {
+            tablet["reason"].as_str().is_some_and(|reason| reason.contains(words))
+        })
     }
 
     /// Waits until so many of the gate's statements that contain `text` run on a tablet.

@@ -9,13 +9,19 @@ mod client;
 #[path = "../support/demo.rs"]
 mod demo;
 mod drivers;
+#[path = "../support/etcd.rs"]
+mod etcd;
 mod failover;
 mod harness;
 mod layers;
+mod ledger;
+mod many_gates;
 mod operations;
 mod pools;
 mod protocol;
+mod recovery;
 mod replicas;
 mod routing;
+mod stores;
 mod tables;
 mod transactions;

@@ -80,3 +80,65 @@ fn reads_prefer_near_and_fresh_replicas_and_leave_those_that_fail() {
         "replicas serve while the primary is down"
     );
 }
+
+#[test]
+fn a_gate_that_has_just_started_reads_from_the_replica_that_lags_less() {
+    let mut demo = Demo::start(&["--shards=1", "--empty", "--no-recovery"]);
+    demo.app().ok("create table t (id int primary key)");
+    let mut slow = demo.root("zone1-0000000101");
+    for sql in ["stop replica", "change replication source to source_delay = 3600", "start replica"]
+    {
+        slow.ok(sql);
+    }
+    // MySQL reports the lag of a statement that carries an old time.
+    let mut root = demo.root(LEFT);
+    for sql in ["set timestamp = unix_timestamp() - 600", "insert into t values (1)"] {
+        root.ok(sql);
+    }
+    demo.restart_gate(|config| config);
+    demo.wait_for_tablet("zone1-0000000101", |tablet| tablet["lag_seconds"].as_f64() > Some(599.0));
+    assert_eq!(answering(&demo, "commerce@replica"), "102");
+}
+
+#[test]
+fn with_read_your_writes_a_replica_answers_only_once_it_has_them() {
+    let mut demo = Demo::start(&["--shards=1", "--replicas=1", "--empty", "--no-recovery"]);
+    let (mut app, mut replica) = (demo.app(), demo.root("zone1-0000000101"));
+    app.ok("create table t (id int primary key)");
+    let mut delay = |seconds: u32| {
+        replica.ok("stop replica sql_thread");
+        replica.ok(&format!("change replication source to source_delay = {seconds}"));
+        replica.ok("start replica sql_thread");
+    };
+    let read = |app: &mut crate::client::Client| {
+        app.ok("use commerce@replica");
+        let answer = app.query("select count(*), @@server_id from t").text();
+        app.ok("use commerce");
+        answer
+    };
+    wait_for("the table", || (read(&mut app) == "0,101").then_some(()));
+    delay(3600);
+    app.ok("insert into t values (1)");
+    wait_for("a stale read", || (read(&mut app) == "0,101").then_some(()));
+    app.fails(1231, "set read_your_writes = 7");
+    app.ok("set @a = 5, session read_your_writes = on, time_zone = '+01:00'");
+    assert_eq!(app.ok("select @@read_your_writes, @a, @@time_zone"), "1,5,+01:00");
+    assert_eq!(read(&mut app), "1,100");
+    app.ok("use commerce@replica");
+    app.fails(1142, "insert into t values (2)");
+    delay(0);
+    wait_for("the replica", || (read(&mut app) == "1,101").then_some(()));
+    app.ok("begin");
+    app.ok("insert into t values (2)");
+    assert_eq!(read(&mut app), "2,100");
+    app.ok("commit");
+
+    demo.restart_gate(|config| {
+        config.replace("user = \"app\"", "user = 'app'\nread_your_writes = true")
+    });
+    let mut app = demo.app();
+    for id in 3..100 {
+        app.ok(&format!("insert into t values ({id})"));
+        assert!(read(&mut app).starts_with(&format!("{id},")));
+    }
+}

@@ -10,7 +10,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 use shardgate::internals::reserve_port;
 
-const BINARY: &str = env!("CARGO_BIN_EXE_shardgate");
+pub const BINARY: &str = env!("CARGO_BIN_EXE_shardgate");
 
 pub struct Demo {
     pub port: u16,
@@ -126,10 +126,15 @@ impl Demo {
         wait_for(alias, || entry().filter(&test))
     }
 
-    /// Kills the gate alone, changes its config, and runs `serve` in its place.
-    pub fn restart_gate(&mut self, change: impl FnOnce(String) -> String) {
+    /// The servers go on running.
+    pub fn kill_gate(&mut self) {
         self.gate.kill().unwrap();
         self.gate.wait().unwrap();
+    }
+
+    /// Kills the gate alone, changes its config, and runs `serve` in its place.
+    pub fn restart_gate(&mut self, change: impl FnOnce(String) -> String) {
+        self.kill_gate();
         std::fs::write(self.config(), change(std::fs::read_to_string(self.config()).unwrap()))
             .unwrap();
         let mut serve = Command::new(BINARY);
