@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 use std::str::FromStr;
+use std::sync::Arc;
 
 /// A set such as `uuid:1-5:9,uuid:tag:1-3`.
 #[derive(Debug, Clone, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
@@ -10,6 +11,15 @@ use std::str::FromStr;
 pub struct GtidSet {
     /// Sorted, disjoint, non-adjacent, inclusive intervals by source (`uuid` or `uuid:tag`).
     sources: BTreeMap<String, Vec<(u64, u64)>>,
+}
+
+/// The id of one transaction.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Gtid {
+    /// `uuid` or `uuid:tag`, in lower case.
+    pub source: Arc<str>,
+    /// From 1 to `i64::MAX`.
+    pub number: u64,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -70,6 +80,15 @@ impl GtidSet {
         Self {
             sources: own.map(|(source, intervals)| (source.clone(), intervals.clone())).collect(),
         }
+    }
+
+    /// Each source (`uuid` or `uuid:tag`) with its inclusive intervals, in order.
+    pub fn sources(&self) -> impl Iterator<Item = (&str, &[(u64, u64)])> {
+        self.sources.iter().map(|(source, intervals)| (source.as_str(), intervals.as_slice()))
+    }
+
+    pub fn insert(&mut self, gtid: &Gtid) {
+        self.add(&gtid.source, (gtid.number, gtid.number));
     }
 
     fn intervals(&self, source: &str) -> &[(u64, u64)] {

@@ -3,6 +3,7 @@
 
 mod admin;
 mod backend;
+mod binlog;
 mod buffer;
 mod cli;
 mod config;
@@ -32,6 +33,7 @@ pub mod internals {
     pub use crate::backend::pool::Pool;
     pub use crate::demo::install::{Mysqld, find_etcd};
     pub use crate::demo::layout::reserve_port;
+    pub use crate::gtid::{Gtid, GtidSet};
     pub use crate::health::HealthSettings;
     pub use crate::health::probe::{Mode, Observation, Replication};
     pub use crate::health::shard::{Duty, Shard};
@@ -52,4 +54,9 @@ pub mod internals {
     pub use crate::topology::names::TabletType;
     pub use crate::topology::records::Counter;
     pub use crate::topology::store::{Store, Swap, Write};
+    pub use crate::wire::rows::{Column as ResultColumn, Rows};
+
+    pub mod binlog {
+        pub use crate::binlog::*;
+    }
 }

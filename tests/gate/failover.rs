@@ -72,7 +72,7 @@ fn a_rolling_restart_longer_than_any_one_outage_may_be_fails_no_request() {
         let (down, up) = (rounds % 2, 1 - rounds % 2);
         take_down(up, &mut clients[up]);
         demo.tablet("start", shards[down].0);
-        assert_eq!(clients[down].reply().affected, 1);
+        assert_eq!(clients[down].reply().message, "Rows matched: 1  Changed: 1  Warnings: 0");
         rounds += 1;
     }
     demo.tablet("start", shards[rounds % 2].0);

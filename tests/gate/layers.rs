@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 const LAYERS: [&[&str]; 4] = [
-    &["sql", "routing", "wire", "gtid", "document"],
+    &["sql", "routing", "wire", "binlog", "gtid", "document"],
     &["buffer", "health", "backend", "topology", "net"],
     &["gate", "control"],
     &["cli", "demo", "admin", "config", "serve", "lib", "main"],

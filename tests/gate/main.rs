@@ -3,6 +3,7 @@
 
 mod access;
 mod bad_input;
+mod binlog;
 mod cases;
 #[path = "../support/client.rs"]
 mod client;
@@ -22,6 +23,9 @@ mod protocol;
 mod recovery;
 mod replicas;
 mod routing;
+mod samples;
 mod stores;
 mod tables;
+mod tap;
 mod transactions;
+mod values;

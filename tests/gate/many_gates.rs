@@ -246,7 +246,7 @@ fn gates_share_tables_and_ids_and_serve_while_etcd_is_stopped() {
     etcd.kill();
     wait_for("the outage to show", || (two.status()["store_reachable"] == false).then_some(()));
     ledger.wait_for_progress();
-    assert_eq!(two.app().ok("select count(*) from t"), "5");
+    assert_eq!(two.app().ok("select id from t"), ids);
     assert!(
         String::from_utf8_lossy(&two.command(&["recovery", "pause", "commerce/-80"]).stderr)
             .contains("etcd")
@@ -269,6 +269,7 @@ fn etcd_is_reached_with_tls_and_a_password() {
         format!("--cert-file={cert}"),
         format!("--key-file={key}"),
         format!("--trusted-ca-file={cert}"),
+        "--bcrypt-cost=4".into(),
     ]);
     for command in ["user add root:secret", "auth enable"] {
         let tls = [format!("--cacert={cert}"), format!("--cert={cert}"), format!("--key={key}")];

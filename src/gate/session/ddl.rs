@@ -43,6 +43,9 @@ impl Session {
         let managed = request.keyspace.record.vschema.sharded && request.targeted.is_none();
         let changes_vschema = matches!(ddl, Ddl::CreateTable(_) | Ddl::DropTables { .. })
             || !ddl.renames().is_empty();
+        if managed {
+            self.hold_for_all(request, request.serving().shards.iter().collect()).await?;
+        }
         let _lock =
             if managed && changes_vschema { Some(directory.lock_vschema().await?) } else { None };
         if managed {

@@ -146,7 +146,10 @@ impl Shared {
                 };
                 *link = Link::Down(until, reason);
             });
-            tokio::time::sleep(RETRY).await;
+            // Checking a password is slow work for etcd, so a long outage is retried less often.
+            let is_long =
+                matches!(&*self.link.borrow(), Link::Down(until, _) if *until < Instant::now());
+            tokio::time::sleep(if is_long { RETRY * 5 } else { RETRY }).await;
         }
     }
 

@@ -1,0 +1,223 @@
+//! Reads a table in key order, a chunk at a time, through the binary protocol: the text protocol
+//! drops digits of a FLOAT. The session needs [`super::SESSION_SETTINGS`].
+
+use std::sync::Arc;
+
+use super::definition::{Definition, KeyPart};
+use super::error::Error;
+use super::images::bit;
+use super::literal::put_literal;
+use super::number::{self, little_endian};
+use super::row::Row;
+use super::table::{Column, Shape, Table};
+use super::temporal::{sent_datetime, sent_time};
+use crate::sql::quote;
+use crate::wire::codec::{Malformed, Reader};
+use crate::wire::{field, rows};
+
+impl Definition {
+    /// Selects every column, invisible ones too, of the first `limit` rows after a key.
+    /// `after` holds the key's values alone, as [`super::Key::of`] gives them.
+    pub fn chunk_query(&self, after: Option<&Row>, limit: u64) -> Result<String, Error> {
+        let Table { database, name, columns, .. } = &*self.table;
+        let names: Vec<String> = columns.iter().map(|column| quote::name(&column.name)).collect();
+        let (database, name) = (quote::name(database), quote::name(name));
+        let mut sql = format!("SELECT {} FROM {database}.{name}", names.join(", "));
+        if self.key.visible {
+            sql += &format!(" FORCE INDEX ({})", quote::name(&self.key.index));
+        }
+        if let Some(key) = after {
+            sql += &format!(" WHERE {}", self.after_key(key)?);
+        }
+        let order = self.key.parts.iter().map(|part| {
+            let name = names.get(part.column).ok_or(Malformed)?;
+            Ok(format!("{name}{}", if part.descending { " DESC" } else { "" }))
+        });
+        let order: Vec<String> = order.collect::<Result<_, Error>>()?;
+        Ok(format!("{sql} ORDER BY {} LIMIT {limit}", order.join(", ")))
+    }
+
+    /// A condition for the row that has this key.
+    pub fn at_key(&self, key: &Row) -> Result<String, Error> {
+        let terms: Vec<String> = self.terms(key)?.into_iter().map(|term| term.equal).collect();
+        Ok(terms.join(" AND "))
+    }
+
+    /// A condition for the rows that follow this key. It is spelled out column by column, since
+    /// MySQL scans the whole index for `(a, b) > (1, 2)`.
+    pub fn after_key(&self, key: &Row) -> Result<String, Error> {
+        let (mut same_so_far, mut cases) = (String::new(), Vec::new());
+        for Term { equal, beyond } in self.terms(key)? {
+            cases.push(format!("{same_so_far}{beyond}"));
+            same_so_far += &format!("{equal} AND ");
+        }
+        Ok(format!("({})", cases.join(" OR ")))
+    }
+
+    fn terms(&self, key: &Row) -> Result<Vec<Term>, Error> {
+        let mut cells = key.cells();
+        let terms = self.key.parts.iter().map(|part| {
+            let column = self.table.columns.get(part.column).ok_or(Malformed)?;
+            Term::new(column, *part, cells.next().flatten().ok_or_else(|| bad_value(column))?)
+        });
+        terms.collect()
+    }
+}
+
+/// How one column compares with its value in a key.
+struct Term {
+    equal: String,
+    beyond: String,
+}
+
+fn bad_value(column: &Column) -> Error {
+    Error::BadValue { column: column.name.clone() }
+}
+
+impl Term {
+    /// An ENUM or a SET is ordered by its number, but compares with a string as text.
+    fn new(column: &Column, part: KeyPart, value: &[u8]) -> Result<Self, Error> {
+        let (name, sign) = (quote::name(&column.name), if part.descending { '<' } else { '>' });
+        let (left, right) = match column.shape {
+            Shape::Enum => {
+                let ordinal = match label_index(column, &labels_text(column, value)) {
+                    Some(index) => index + 1,
+                    None if value.is_empty() => 0,
+                    None => return Err(bad_value(column)),
+                };
+                // The index serves only equality on an ENUM.
+                let rest =
+                    if part.descending { 0..ordinal } else { ordinal + 1..column.labels.len() + 1 };
+                let rest: Vec<String> = rest.map(|ordinal| ordinal.to_string()).collect();
+                let beyond = match rest.is_empty() {
+                    true => "FALSE".into(),
+                    false => format!("{name} IN ({})", rest.join(",")),
+                };
+                return Ok(Self { equal: format!("{name} = {ordinal}"), beyond });
+            }
+            Shape::Set => {
+                let (text, mut members) = (labels_text(column, value), 0_u64);
+                for label in text.split(|byte| *byte == b',').filter(|label| !label.is_empty()) {
+                    members |= 1 << label_index(column, label).ok_or_else(|| bad_value(column))?;
+                }
+                (format!("CAST({name} AS UNSIGNED)"), members.to_string())
+            }
+            _ => {
+                let mut literal = Vec::new();
+                put_literal(column, Some(value), &mut literal)?;
+                (name, String::from_utf8_lossy(&literal).into_owned())
+            }
+        };
+        Ok(Self { equal: format!("{left} = {right}"), beyond: format!("{left} {sign} {right}") })
+    }
+}
+
+/// A value in the form of [`Column::labels`].
+fn labels_text(column: &Column, value: &[u8]) -> Vec<u8> {
+    match column.charset.needs_no_conversion() {
+        true => value.to_vec(),
+        false => column.charset.to_utf8(value).into_owned().into_bytes(),
+    }
+}
+
+/// `None` unless exactly one label fits. Labels are tried also as `information_schema` shows them.
+fn label_index(column: &Column, label: &[u8]) -> Option<usize> {
+    let narrow = |char| if char > '\u{ffff}' { '?' } else { char };
+    let shown: String = String::from_utf8_lossy(label).chars().map(narrow).collect();
+    let labels = column.labels.iter().enumerate();
+    let mut fits = labels.filter(|(_, known)| *known == label || *known == shown.as_bytes());
+    fits.next().filter(|_| fits.next().is_none()).map(|(index, _)| index)
+}
+
+/// Decodes the rows of one chunk.
+#[derive(Debug)]
+pub struct ChunkRows {
+    table: Arc<Table>,
+}
+
+impl ChunkRows {
+    /// `sent` are the result's columns. Binary rows do not describe themselves, so this refuses
+    /// types that differ from the definition's. It cannot notice a column that was added.
+    pub fn new(table: Arc<Table>, sent: &[rows::Column]) -> Result<Self, Error> {
+        let columns = &table.columns;
+        if sent.len() != columns.len() || !columns.iter().zip(sent).all(|(a, b)| agree(a, b)) {
+            return Err(Error::TableChanged { table: table.to_string() });
+        }
+        Ok(Self { table })
+    }
+
+    pub fn decode(&self, packet: &[u8]) -> Result<Row, Error> {
+        let (columns, mut reader) = (&self.table.columns, Reader(packet));
+        reader.u8()?;
+        let nulls = reader.take((columns.len() + 2).div_ceil(8))?;
+        let mut lengths = Vec::with_capacity(columns.len());
+        let mut values = Vec::with_capacity(packet.len() + columns.len() * 8);
+        for (index, column) in columns.iter().enumerate() {
+            let (start, null) = (values.len(), bit(nulls, index + 2));
+            if !null {
+                put_value(column, &mut reader, &mut values)?;
+            }
+            lengths.push(if null { -1 } else { (values.len() - start) as i64 });
+        }
+        if reader.is_empty() { Ok(Row { lengths, values }) } else { Err(Error::Malformed) }
+    }
+}
+
+fn agree(column: &Column, sent: &rows::Column) -> bool {
+    let same_sign = sent.is_unsigned() == column.is_unsigned();
+    let same_digits = u32::from(sent.decimals) == column.decimals;
+    let same_collation = sent.collation == column.collation;
+    let same_size = same_collation && sent.length == column.length;
+    let (kind, rest) = match column.shape {
+        Shape::Integer { bytes: 1 } => (field::TINY, same_sign),
+        Shape::Integer { bytes: 2 } => (field::SHORT, same_sign),
+        Shape::Integer { bytes: 3 } => (field::INT24, same_sign),
+        Shape::Integer { bytes: 4 } => (field::LONG, same_sign),
+        Shape::Integer { .. } => (field::LONGLONG, same_sign),
+        Shape::Float => (field::FLOAT, true),
+        Shape::Double => (field::DOUBLE, true),
+        Shape::Decimal { .. } => (field::NEWDECIMAL, same_digits),
+        Shape::Year => (field::YEAR, true),
+        Shape::Date => (field::DATE, true),
+        Shape::Timestamp { .. } => (7, same_digits),
+        Shape::Time { .. } => (11, same_digits),
+        Shape::Datetime { .. } => (12, same_digits),
+        Shape::Bit { .. } => (16, same_size),
+        Shape::Char { .. } => (field::STRING, same_size),
+        Shape::VarChar { .. } => (field::VAR_STRING, same_size),
+        Shape::Blob { .. } => (field::BLOB, same_collation),
+        Shape::Enum | Shape::Set => (field::STRING, same_collation),
+        Shape::Vector { .. } => (242, true),
+        Shape::Json => (245, true),
+        Shape::Geometry(_) => (255, true),
+    };
+    sent.kind == kind && rest
+}
+
+fn put_value(column: &Column, reader: &mut Reader<'_>, out: &mut Vec<u8>) -> Result<(), Malformed> {
+    match column.shape {
+        Shape::Integer { bytes } => {
+            let bytes = usize::from(bytes).next_power_of_two();
+            number::put_integer(reader, bytes, column.is_unsigned(), out)?;
+        }
+        Shape::Float => number::put_float(f32::from_bits(reader.u32()?), out)?,
+        Shape::Double => number::put_double(f64::from_bits(little_endian(reader, 8)?), out)?,
+        Shape::Decimal { .. } => {
+            let mut text = reader.string()?;
+            while let [b'0', unfilled @ ..] = text
+                && unfilled.first().is_some_and(u8::is_ascii_digit)
+            {
+                text = unfilled;
+            }
+            out.extend_from_slice(text);
+        }
+        Shape::Year => number::put_padded(reader.u16()?.into(), 4, out),
+        Shape::Date => sent_datetime(reader)?.put_date(out),
+        Shape::Time { digits } => sent_time(reader)?.put_time(digits, out),
+        Shape::Datetime { digits } | Shape::Timestamp { digits } => {
+            sent_datetime(reader)?.put_datetime(digits, out);
+        }
+        _ => out.extend_from_slice(reader.string()?),
+    }
+    Ok(())
+}
