@@ -31,6 +31,10 @@ impl GtidSet {
         self.sources.is_empty()
     }
 
+    pub fn has(&self, gtid: &Gtid) -> bool {
+        self.intervals(&gtid.source).iter().any(|(from, to)| (from..=to).contains(&&gtid.number))
+    }
+
     pub fn count(&self) -> u128 {
         self.sources.values().flatten().map(|(from, to)| u128::from(to - from) + 1).sum()
     }

@@ -6,11 +6,13 @@ mod backend;
 mod binlog;
 mod buffer;
 mod cli;
+mod clock;
 mod config;
 mod control;
 mod demo;
 mod document;
 mod gate;
+mod grpc;
 mod gtid;
 mod health;
 mod net;
@@ -18,6 +20,7 @@ mod routing;
 mod serve;
 mod sql;
 mod topology;
+mod vstream;
 mod wire;
 
 /// Runs the `shardgate` command with this process's arguments.
@@ -33,6 +36,7 @@ pub mod internals {
     pub use crate::backend::pool::Pool;
     pub use crate::demo::install::{Mysqld, find_etcd};
     pub use crate::demo::layout::reserve_port;
+    pub use crate::grpc::api as vitess;
     pub use crate::gtid::{Gtid, GtidSet};
     pub use crate::health::HealthSettings;
     pub use crate::health::probe::{Mode, Observation, Replication};

@@ -5,9 +5,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
+use axum::serve::ListenerExt;
 use metrics_exporter_prometheus::PrometheusBuilder;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::net::{TcpListener, TcpSocket};
+use tokio::runtime::{Builder, Runtime};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::task::JoinSet;
 
@@ -18,11 +20,13 @@ use crate::control::declare::declare;
 use crate::control::office::Office;
 use crate::gate::directory::Directory;
 use crate::gate::{Gate, listener, presence};
+use crate::grpc;
 use crate::health::Monitor;
 use crate::topology::Topology;
 use crate::topology::etcd::EtcdStore;
 use crate::topology::file::FileStore;
 use crate::topology::store::Store;
+use crate::vstream::Engine;
 
 const LATENCY_BUCKETS: [f64; 11] =
     [0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.01, 0.05, 0.25, 1.0, 5.0, 30.0];
@@ -41,6 +45,15 @@ pub struct Running {
     pub directory: Arc<Directory>,
     pub office: Arc<Office>,
     tasks: JoinSet<std::io::Result<()>>,
+    _streams: StreamThreads,
+}
+
+struct StreamThreads(Option<Runtime>);
+
+impl Drop for StreamThreads {
+    fn drop(&mut self) {
+        self.0.take().into_iter().for_each(Runtime::shutdown_background);
+    }
 }
 
 pub fn listen(address: SocketAddr, key: &str) -> Result<TcpListener> {
@@ -68,9 +81,10 @@ pub async fn start(settings: Settings) -> Result<Running> {
             Box::new(EtcdStore::open(etcd).await.context("cannot open the topology")?)
         }
     };
-    let (clients, operators) = (
+    let (clients, operators, consumers) = (
         listen(settings.mysql_listen, "mysql.listen")?,
         listen(settings.admin_listen, "admin.listen")?,
+        listen(settings.grpc_listen, "grpc.listen")?,
     );
     let metrics = PrometheusBuilder::new().set_buckets(&LATENCY_BUCKETS)?.install_recorder()?;
     for name in RARE_COUNTERS {
@@ -88,11 +102,20 @@ pub async fn start(settings: Settings) -> Result<Running> {
     tasks.spawn(endless(topology.follow()));
     tasks.spawn(endless(presence::report(directory.clone())));
     directory.warm_up().await;
+    let runtime = Builder::new_multi_thread()
+        .worker_threads(settings.gate.threads)
+        .thread_name("stream")
+        .thread_stack_size(8 << 20)
+        .enable_all()
+        .build()?;
+    let engine = Engine::new(directory.clone(), runtime.handle().clone(), settings.max_streams);
+    let streams = StreamThreads(Some(runtime));
     let gate = Gate::new(settings.gate, directory.clone());
     let admin = Admin {
         gate: gate.clone(),
         directory: directory.clone(),
         office: office.clone(),
+        engine: engine.clone(),
         metrics: metrics.clone(),
         token: settings.admin_token,
     };
@@ -104,10 +127,16 @@ pub async fn start(settings: Settings) -> Result<Running> {
             metrics.run_upkeep();
         }
     });
-    tracing::info!(mysql = %clients.local_addr()?, admin = %operators.local_addr()?, "listening");
+    tracing::info!(mysql = %clients.local_addr()?, admin = %operators.local_addr()?, grpc = %consumers.local_addr()?, "listening");
+    let service = grpc::Service { gate: gate.clone(), engine: engine.clone() };
+    tasks.spawn_on(
+        async { service.serve(consumers, settings.grpc_tls).await.map_err(std::io::Error::other) },
+        &engine.runtime,
+    );
+    let operators = operators.tap_io(|socket| drop(socket.set_nodelay(true)));
     tasks.spawn(listener::serve(gate, clients));
     tasks.spawn(axum::serve(operators, admin.router()).into_future());
-    Ok(Running { directory, office, tasks })
+    Ok(Running { directory, office, tasks, _streams: streams })
 }
 
 async fn endless(task: impl Future<Output = ()>) -> std::io::Result<()> {

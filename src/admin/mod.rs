@@ -4,7 +4,7 @@ pub mod status;
 
 use std::sync::Arc;
 
-use axum::body::Bytes;
+use axum::body::{Body, Bytes};
 use axum::extract::{DefaultBodyLimit, Path, State};
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::{IntoResponse, Response};
@@ -21,6 +21,7 @@ use crate::control::vschema;
 use crate::gate::Gate;
 use crate::gate::directory::Directory;
 use crate::routing::vschema::VSchema;
+use crate::vstream::{self, Engine};
 
 const MAX_BODY_BYTES: usize = 16 << 20;
 
@@ -28,6 +29,7 @@ pub struct Admin {
     pub gate: Arc<Gate>,
     pub directory: Arc<Directory>,
     pub office: Arc<Office>,
+    pub engine: Arc<Engine>,
     pub metrics: PrometheusHandle,
     pub token: Option<Secret>,
 }
@@ -49,6 +51,7 @@ impl Admin {
             .route("/api/status", get(status))
             .route("/api/vschema/{keyspace}", get(show_vschema).put(apply_vschema))
             .route("/api/commands/{name}", post(command))
+            .route("/api/stream", post(stream))
             .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
             .with_state(Arc::new(self))
     }
@@ -82,13 +85,14 @@ async fn finish(change: impl Future<Output = anyhow::Result<String>> + Send + 's
 }
 
 async fn metrics(State(admin): State<Arc<Admin>>) -> String {
-    Status::gather(&admin.directory).set_gauges();
+    Status::gather(&admin.engine).set_gauges();
     metrics::gauge!("shardgate_client_connections").set(admin.gate.clients() as f64);
+    metrics::gauge!("shardgate_stream_binlog_readers").set(admin.engine.readers() as f64);
     admin.metrics.render()
 }
 
 async fn status(State(admin): State<Arc<Admin>>) -> Json<Status> {
-    Json(Status::gather(&admin.directory))
+    Json(Status::gather(&admin.engine))
 }
 
 async fn show_vschema(
@@ -127,4 +131,20 @@ async fn command(
         .and_then(|arguments: Value| serde_json::from_value(json!({ name: arguments })));
     let command = command.map_err(|error| Refusal(StatusCode::BAD_REQUEST, error.to_string()))?;
     finish(async move { admin.office.execute(&command).await }).await
+}
+
+async fn stream(
+    State(admin): State<Arc<Admin>>,
+    headers: HeaderMap,
+    body: Bytes,
+) -> Result<Body, Refusal> {
+    admin.authorize(&headers)?;
+    let arguments = serde_json::from_slice(&body)
+        .map_err(|error| Refusal(StatusCode::BAD_REQUEST, error.to_string()))?;
+    let mut lines = vstream::json::open(&admin.engine, arguments)
+        .map_err(|error| Refusal(StatusCode::CONFLICT, error.message))?;
+    let pieces = futures_util::stream::poll_fn(move |context| {
+        lines.poll_recv(context).map(|piece| piece.map(anyhow::Ok))
+    });
+    Ok(Body::from_stream(pieces))
 }

@@ -4,15 +4,17 @@ use metrics::gauge;
 use serde::{Deserialize, Serialize};
 
 use crate::backend::pool::STALLED;
-use crate::gate::directory::Directory;
 use crate::health::shard::TabletHealth;
 use crate::topology::live::{CONTROLLER, GATES, Holder, Notes, Presence, notes_key};
 use crate::topology::names::{Address, Durability, Epoch, TabletAlias, TabletType};
+use crate::vstream::{Engine, StreamStatus};
 
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Status {
     pub tablets: Vec<Tablet>,
     pub shards: Vec<Shard>,
+    /// Those of the gate that answers.
+    pub streams: Vec<StreamStatus>,
     pub gates: Vec<Gate>,
     /// False while this gate serves from the last topology that it saw.
     pub store_reachable: bool,
@@ -75,8 +77,10 @@ fn reason(tablet: &TabletHealth, note: Option<&String>) -> Option<String> {
 }
 
 impl Status {
-    pub fn gather(directory: &Directory) -> Self {
-        let (snapshot, mut status) = (directory.monitor.sync(), Self::default());
+    pub fn gather(engine: &Engine) -> Self {
+        let directory = &engine.directory;
+        let (snapshot, mut status) =
+            (directory.monitor.sync(), Self { streams: engine.status(), ..Self::default() });
         let topology = &directory.topology;
         let controller = topology.peek::<Holder>(CONTROLLER).map(|holder| holder.gate);
         status.store_reachable = topology.is_reachable();
@@ -136,6 +140,10 @@ impl Status {
     }
 
     pub fn set_gauges(&self) {
+        let lanes = self.streams.iter().flat_map(|stream| stream.shards.values());
+        gauge!("shardgate_streams").set(self.streams.len() as f64);
+        gauge!("shardgate_stream_shards_waiting")
+            .set(lanes.filter(|lane| lane.reason.is_some()).count() as f64);
         for tablet in &self.tablets {
             let labels = [
                 ("keyspace", tablet.keyspace.clone()),

@@ -17,7 +17,7 @@ impl fmt::Debug for Secret {
     }
 }
 
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Credentials {
     pub user: String,
     pub password: Secret,
@@ -31,7 +31,7 @@ pub enum Permission {
 }
 
 /// What is fixed when a pooled connection logs in. Only equal identities share connections.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Identity {
     pub credentials: Credentials,
     pub database: String,

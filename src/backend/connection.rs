@@ -63,7 +63,13 @@ impl Connection {
         thread_id: u32,
         identity: Arc<Identity>,
     ) -> Result<Self, Failure> {
-        let mut connection = Self {
+        let mut connection = Self::over(link, place, thread_id, identity);
+        connection.execute(ON_CONNECT).await?;
+        Ok(connection)
+    }
+
+    pub fn over(link: Link, place: Arc<str>, thread_id: u32, identity: Arc<Identity>) -> Self {
+        Self {
             link,
             place,
             thread_id,
@@ -76,9 +82,7 @@ impl Connection {
             statements: HashMap::default(),
             prepared_under: Settings::default(),
             clock: 0,
-        };
-        connection.execute(ON_CONNECT).await?;
-        Ok(connection)
+        }
     }
 
     pub fn in_transaction(&self) -> bool {

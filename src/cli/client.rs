@@ -13,6 +13,15 @@ pub struct Client(pub Config);
 impl Client {
     /// Returns the body of a good answer.
     pub fn call(&self, method: Method, path: &str, body: &[u8]) -> Result<String> {
+        Ok(self.send(method, path, body)?.with_config().limit(1 << 30).read_to_string()?)
+    }
+
+    /// For an answer that goes on and on.
+    pub fn open(&self, path: &str, body: &[u8]) -> Result<impl std::io::Read + use<>> {
+        Ok(self.send(Method::POST, path, body)?.into_reader())
+    }
+
+    fn send(&self, method: Method, path: &str, body: &[u8]) -> Result<ureq::Body> {
         let address = match self.0.admin_listen() {
             SocketAddr::V4(any) if any.ip().is_unspecified() => {
                 (Ipv4Addr::LOCALHOST, any.port()).into()
@@ -22,7 +31,8 @@ impl Client {
             }
             address => address,
         };
-        let timeout = std::time::Duration::from_secs(if method == Method::GET { 10 } else { 3600 });
+        // A command returns when its work is done, which for a copy can take days.
+        let timeout = (method == Method::GET).then_some(std::time::Duration::from_secs(10));
         let mut request =
             Request::builder().method(&method).uri(format!("http://{address}/api/{path}"));
         if method != Method::GET
@@ -33,7 +43,7 @@ impl Client {
         let agent = ureq::Agent::config_builder()
             .http_status_as_error(false)
             .proxy(None)
-            .timeout_global(Some(timeout))
+            .timeout_global(timeout)
             .build()
             .new_agent();
         let response = agent.run(request.body(body)?);
@@ -42,11 +52,11 @@ impl Client {
                 "no gate answers at {address}; start one with `shardgate serve` or `shardgate demo`"
             )
         })?;
-        let text = response.body_mut().with_config().limit(1 << 30).read_to_string()?;
         if !response.status().is_success() {
+            let text = response.body_mut().read_to_string()?;
             bail!("{}", field(&text, "error").unwrap_or(format!("{}: {text}", response.status())));
         }
-        Ok(text)
+        Ok(response.into_body())
     }
 
     /// Returns the gate's message.

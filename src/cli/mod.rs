@@ -2,6 +2,7 @@
 //! refused, 2 wrong usage.
 
 mod client;
+mod stream;
 mod table;
 
 use std::io::{IsTerminal, Write};
@@ -60,6 +61,8 @@ enum Command {
     /// Pause or resume automatic failover and repair
     #[command(subcommand)]
     Recovery(Recovery),
+    /// Print a keyspace's rows and their changes as JSON lines
+    Stream(stream::Arguments),
 }
 
 fn keyspace_name(name: &str) -> Result<String, String> {
@@ -182,6 +185,7 @@ fn run(Cli { config, command }: Cli) -> Result<Option<String>> {
                 outcome
             });
         }
+        Command::Stream(arguments) => return stream::run(&client()?, arguments).map(|()| None),
         Command::Status { json } => {
             let status = client()?.call(Method::GET, "status", b"")?;
             return Ok(Some(if json {

@@ -42,6 +42,20 @@ pub fn status(status: &Status) -> String {
     let shards = table(["SHARD", "PRIMARY", "EPOCH", "DURABILITY", "SERVING", "BUFFER"], shards);
     let mut parts =
         vec![shards, table(["TABLET", "SHARD", "TYPE", "ADDRESS", "LAG", "HEALTH"], tablets)];
+    if !status.streams.is_empty() {
+        let lanes = status.streams.iter().flat_map(|stream| {
+            stream.shards.iter().map(|(id, lane)| {
+                let state = match (&lane.reason, &lane.copying) {
+                    (Some(reason), _) => format!("WAITING: {reason}"),
+                    (_, Some(table)) => format!("copying {table}"),
+                    _ => "following".into(),
+                };
+                let tablet = lane.tablet.as_ref().map_or("-".into(), ToString::to_string);
+                [stream.consumer.clone(), id.to_string(), tablet, state]
+            })
+        });
+        parts.push(table(["STREAM", "SHARD", "TABLET", "STATE"], lanes));
+    }
     if status.gates.len() > 1 {
         let gates = status.gates.iter().map(|gate| {
             let roles = [(gate.controller, "controller"), (gate.answering, "answering")];

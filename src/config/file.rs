@@ -34,6 +34,7 @@ section!(File {
     cell: String = HealthSettings::default().cell,
     mysql: Mysql = Mysql::default(),
     admin: Admin = Admin::default(),
+    grpc: Grpc = Grpc::default(),
     topology: Topology = Topology::default(),
     backend: Backend = Backend::default(),
     limits: Limits = Limits::default(),
@@ -55,6 +56,11 @@ section!(Mysql {
 section!(Admin {
     listen: SocketAddr = ([127, 0, 0, 1], 15000).into(),
     token: Option<SecretSource> = None,
+});
+
+section!(Grpc {
+    listen: SocketAddr = ([127, 0, 0, 1], 15999).into(),
+    tls: Option<KeyPair> = None,
 });
 
 section!(Topology { dir: Option<PathBuf> = None, etcd: Option<Etcd> = None });
@@ -84,6 +90,7 @@ section!(Backend {
 
 section!(Limits {
     max_connections: usize = 20_000,
+    max_streams: usize = 256,
     max_packet: ByteSize = ByteSize::mib(64),
     #[serde(with = "humantime_serde")]
     login_timeout: Duration = Duration::from_secs(10),
@@ -152,6 +159,13 @@ pub struct ServerTls {
     pub key: PathBuf,
     #[serde(default)]
     pub required: bool,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct KeyPair {
+    pub cert: PathBuf,
+    pub key: PathBuf,
 }
 
 #[derive(Debug, Deserialize)]

@@ -10,6 +10,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Error, Result, anyhow, bail, ensure};
+use tonic::transport::{Identity, ServerTlsConfig};
 
 use self::file::{AuthPlugin, File, SecretSource};
 use self::store::StoreSettings;
@@ -43,6 +44,9 @@ pub struct Settings {
     pub mysql_listen: SocketAddr,
     pub admin_listen: SocketAddr,
     pub admin_token: Option<Secret>,
+    pub grpc_listen: SocketAddr,
+    pub grpc_tls: Option<ServerTlsConfig>,
+    pub max_streams: usize,
     pub store: StoreSettings,
     pub gate: GateSettings,
     pub backend: BackendSettings,
@@ -152,6 +156,16 @@ impl Config {
             mysql_listen: mysql.listen,
             admin_listen: self.admin_listen(),
             admin_token: self.admin_token()?,
+            grpc_listen: self.file.grpc.listen,
+            grpc_tls: self
+                .file
+                .grpc
+                .tls
+                .as_ref()
+                .map(|files| self.grpc_tls(files))
+                .transpose()
+                .context("grpc.tls")?,
+            max_streams: limits.max_streams,
             store: self.store()?,
             gate: self.gate()?,
             backend: self.backend()?,
@@ -170,6 +184,13 @@ impl Config {
             },
             keyspaces: self.keyspaces()?,
         })
+    }
+
+    fn grpc_tls(&self, files: &file::KeyPair) -> Result<ServerTlsConfig> {
+        let (cert, key) = (self.beside(&files.cert), self.beside(&files.key));
+        tls::acceptor(&cert, &key)?;
+        Ok(ServerTlsConfig::new()
+            .identity(Identity::from_pem(std::fs::read(cert)?, std::fs::read(key)?)))
     }
 
     fn gate(&self) -> Result<GateSettings> {

@@ -1,11 +1,12 @@
 //! Carries out operators' commands: checks, then one write of a record, then a wait for the servers.
 
-use std::time::{Duration, UNIX_EPOCH};
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 
 use super::arguments::{ChangeType, Command, NamedShard, NamedTablet, PauseRecovery};
-use super::{Controller, declare, keyspaces, wall_clock};
+use super::{Controller, declare, keyspaces};
+use crate::clock;
 use crate::topology::ShardId;
 use crate::topology::names::TabletAlias;
 
@@ -71,7 +72,7 @@ impl Controller {
             length.is_none_or(|length| length.as_secs() <= 366 * 86_400),
             "a pause lasts a year at most"
         );
-        let now = wall_clock().duration_since(UNIX_EPOCH)?;
+        let now = clock::since_epoch();
         let until = length.map(|length| (now + length).as_secs());
         self.term
             .edit_shard(id, |record| {

@@ -21,7 +21,7 @@ pub mod vschema;
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use dashmap::DashMap;
@@ -40,14 +40,6 @@ use crate::topology::names::{TabletAlias, TabletType};
 use crate::topology::{ShardId, Topology};
 
 const INTERVAL: Duration = Duration::from_secs(1);
-
-#[expect(
-    clippy::disallowed_methods,
-    reason = "it orders nothing: it is shown to people, and ends their pauses"
-)]
-pub fn wall_clock() -> SystemTime {
-    SystemTime::now()
-}
 
 #[derive(Debug, Clone, Copy)]
 pub struct Recovery {

@@ -10,7 +10,7 @@ use super::arguments::EmergencyReparent;
 use super::crew::{Crew, Site};
 use super::decide::{Goal, Step, Steps, Survey, errant};
 use super::election::{Ballot, Elected};
-use super::wall_clock;
+use crate::clock;
 use crate::gtid::GtidSet;
 use crate::health::probe::Mode;
 use crate::topology::names::{Epoch, TabletAlias, TabletType};
@@ -22,7 +22,7 @@ const LAST_CATCH_UP: Duration = Duration::from_secs(3);
 const WAIT_FOR_REPLICAS: Duration = Duration::from_secs(15);
 
 pub fn promote(record: &mut ShardRecord, alias: &TabletAlias) {
-    record.primary_since = Some(humantime::format_rfc3339_seconds(wall_clock()).to_string());
+    record.primary_since = Some(clock::timestamp());
     (record.primary, record.epoch) = (Some(alias.clone()), Epoch(record.epoch.0 + 1));
 }
 

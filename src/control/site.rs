@@ -1,7 +1,6 @@
 //! A real shard, as the controller sees it during one term.
 
 use std::sync::Arc;
-use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::{Context, Result};
 use async_trait::async_trait;
@@ -9,7 +8,8 @@ use async_trait::async_trait;
 use super::crew::{Change, Site};
 use super::decide::Goal;
 use super::tablet::Tablet;
-use super::{Recovery, fault, wall_clock};
+use super::{Recovery, fault};
+use crate::clock;
 use crate::health::Monitor;
 use crate::health::probe::Mode;
 use crate::topology::live::DRAIN;
@@ -35,7 +35,7 @@ impl Site for LiveShard {
             found.with_context(|| format!("there is no shard {id} with tablets of its own"))?;
         let paused = record
             .recovery_paused_until
-            .is_some_and(|until| wall_clock() < UNIX_EPOCH + Duration::from_secs(until));
+            .is_some_and(|until| clock::since_epoch().as_secs() < until);
         Ok(Goal {
             record: record.clone(),
             durability: keyspace.durability,

@@ -86,7 +86,9 @@ pub fn with_options(config: &str, options: &Options) -> Result<String> {
             table.insert(key, value.into());
         }
     };
-    for (table, port) in [("mysql", options.port), ("admin", options.admin_port)] {
+    for (table, port) in
+        [("mysql", options.port), ("admin", options.admin_port), ("grpc", options.grpc_port)]
+    {
         port.into_iter().for_each(|port| set(table, "listen", format!("127.0.0.1:{port}").into()));
     }
     for (key, lag) in [("low_lag", options.low_lag), ("high_lag", options.high_lag)] {

@@ -71,8 +71,8 @@ pub struct Options {
     /// The port for commands and metrics [default: 15000]
     #[arg(long, value_parser = value_parser!(u16).range(1..))]
     admin_port: Option<u16>,
-    /// Reserved for change streams; nothing listens on it
-    #[arg(long, hide = true)]
+    /// The port for Vitess's VStream API [default: 15999]
+    #[arg(long, value_parser = value_parser!(u16).range(1..))]
     grpc_port: Option<u16>,
     /// Cells to spread each shard's tablets over; the gate is in the first
     #[arg(long, value_delimiter = ',', default_value = "zone1", value_parser = cell)]
@@ -212,7 +212,7 @@ async fn bring_up(dir: &Path, options: &Options) -> Result<()> {
     let next = format!(
         "ready: keyspace {KEYSPACE} on {address}, user app, password app; metrics at http://{admin}/metrics\n\n\
          Try, in another terminal:\n  {} -h127.0.0.1 -P{port} -uapp -papp {KEYSPACE}\n    SHOW TABLES;\n    SHOW VITESS_SHARDS;\n  \
-         {program}{config} status\n\nCtrl-C stops everything.",
+         {program}{config} status\n  {program}{config} stream {KEYSPACE}\n\nCtrl-C stops everything.",
         client.display()
     );
     drop(writeln!(std::io::stdout(), "{next}"));

@@ -3,6 +3,7 @@
 pub mod accounts;
 mod client;
 pub mod directory;
+pub mod embedded;
 mod ids;
 pub mod listener;
 mod login;
@@ -15,6 +16,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use metrics::{Counter, Histogram, counter, histogram};
+use subtle::ConstantTimeEq;
 use tokio_rustls::TlsAcceptor;
 
 use self::accounts::Account;
@@ -72,6 +74,20 @@ impl Gate {
             meters,
             started: Instant::now(),
         })
+    }
+
+    pub fn log_in(&self, user: &[u8], password: &[u8]) -> Option<Arc<Account>> {
+        let account = self
+            .settings
+            .accounts
+            .iter()
+            .find(|account| account.credentials.user.as_bytes() == user)?;
+        bool::from(account.credentials.password.0.as_bytes().ct_eq(password))
+            .then(|| account.clone())
+    }
+
+    pub fn read_fallback(&self) -> &[TabletType] {
+        &self.settings.read_fallback
     }
 
     pub fn clients(&self) -> usize {

@@ -23,6 +23,10 @@ enum Freshness {
 impl Rank {
     pub const BEST: Self = Self { freshness: Freshness::Fresh, remote: false };
     pub const LAST: Self = Self { freshness: Freshness::Unknown, remote: true };
+
+    pub fn is_fresh(self) -> bool {
+        self.freshness == Freshness::Fresh
+    }
 }
 
 /// The tablet's rank, or why it is unhealthy.

@@ -89,7 +89,22 @@ impl Link {
         socket.set_nodelay(true)?;
         let keepalive = socket2::TcpKeepalive::new().with_time(Duration::from_secs(60));
         socket2::SockRef::from(&socket).set_tcp_keepalive(&keepalive)?;
-        Ok(Self {
+        Ok(Self::over(socket))
+    }
+
+    /// Two links that are joined within this process.
+    pub fn pair() -> io::Result<[Self; 2]> {
+        // Reads and writes are the same for any stream socket.
+        let link = |socket: std::os::unix::net::UnixStream| {
+            socket.set_nonblocking(true)?;
+            TcpStream::from_std(std::os::fd::OwnedFd::from(socket).into()).map(Self::over)
+        };
+        let (one, other) = std::os::unix::net::UnixStream::pair()?;
+        Ok([link(one)?, link(other)?])
+    }
+
+    fn over(socket: TcpStream) -> Self {
+        Self {
             transport: Transport::Plain(socket),
             input: vec![0; FIRST_BUFFER],
             start: 0,
@@ -97,7 +112,7 @@ impl Link {
             out: Outbox::default(),
             interrupt: Arc::default(),
             write_timeout: None,
-        })
+        }
     }
 
     /// The next frame's payload, if all of it is here.

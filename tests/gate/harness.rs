@@ -57,6 +57,18 @@ impl Demo {
         (self.file(&format!("{name}.pem"), &cert), self.file(&format!("{name}.key"), &key))
     }
 
+    /// Waits until these have applied all that the first shard's first primary has.
+    pub fn wait_for_replicas(&self, aliases: &[&str]) {
+        let position = self.root(LEFT).ok("select @@gtid_executed");
+        for alias in aliases {
+            assert_eq!(
+                self.root(alias)
+                    .ok(&format!("select wait_for_executed_gtid_set('{position}', 90)")),
+                "0"
+            );
+        }
+    }
+
     pub fn primary(&self) -> String {
         self.status()["shards"][0]["primary"].as_str().unwrap().into()
     }

@@ -4,9 +4,9 @@ use std::path::{Path, PathBuf};
 
 const LAYERS: [&[&str]; 4] = [
     &["sql", "routing", "wire", "binlog", "gtid", "document"],
-    &["buffer", "health", "backend", "topology", "net"],
-    &["gate", "control"],
-    &["cli", "demo", "admin", "config", "serve", "lib", "main"],
+    &["buffer", "health", "backend", "topology", "net", "clock"],
+    &["gate", "control", "vstream", "workflow"],
+    &["cli", "demo", "admin", "grpc", "config", "serve", "lib", "main"],
 ];
 
 fn sources(path: &Path) -> Vec<PathBuf> {

@@ -5,14 +5,18 @@ mod access;
 mod bad_input;
 mod binlog;
 mod cases;
+mod churn;
 #[path = "../support/client.rs"]
 mod client;
+#[path = "../support/consumer.rs"]
+mod consumer;
 #[path = "../support/demo.rs"]
 mod demo;
 mod drivers;
 #[path = "../support/etcd.rs"]
 mod etcd;
 mod failover;
+mod grpc;
 mod harness;
 mod layers;
 mod ledger;
@@ -25,6 +29,7 @@ mod replicas;
 mod routing;
 mod samples;
 mod stores;
+mod streams;
 mod tables;
 mod tap;
 mod transactions;

@@ -33,6 +33,7 @@ impl Gate {
         let moved =
             |text: String, from, to| text.replace(&format!(":{from}\""), &format!(":{to}\""));
         let text = moved(moved(text, demo.port, port), demo.admin_port, free_port());
+        let text = moved(text, demo.grpc_port, free_port());
         (
             port,
             demo.file(

@@ -15,6 +15,7 @@ pub const BINARY: &str = env!("CARGO_BIN_EXE_shardgate");
 pub struct Demo {
     pub port: u16,
     pub admin_port: u16,
+    pub grpc_port: u16,
     pub dir: PathBuf,
     gate: Child,
     _folder: tempfile::TempDir,
@@ -54,9 +55,10 @@ impl Demo {
     pub fn start(options: &[&str]) -> Self {
         let folder = tempfile::Builder::new().prefix("sg").tempdir_in("/tmp").unwrap();
         let (dir, port, admin_port) = (folder.path().join("d"), free_port(), free_port());
-        let ports = [format!("--port={port}"), format!("--admin-port={admin_port}")];
-        let gate = run_demo(&dir, &[options, &[&ports[0], &ports[1]]].concat());
-        Self { port, admin_port, dir, gate, _folder: folder }
+        let grpc_port = free_port();
+        let ports = format!("--port={port} --admin-port={admin_port} --grpc-port={grpc_port}");
+        let gate = run_demo(&dir, &[options, &Vec::from_iter(ports.split(' '))].concat());
+        Self { port, admin_port, grpc_port, dir, gate, _folder: folder }
     }
 
     /// The gate's process.

@@ -1,0 +1,13 @@
+//! The time of day. It orders nothing here: it is shown to people, and ends their pauses.
+
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+#[expect(clippy::disallowed_methods, reason = "this is the one place that may read it")]
+pub fn since_epoch() -> Duration {
+    SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default()
+}
+
+/// In RFC 3339.
+pub fn timestamp() -> String {
+    humantime::format_rfc3339_seconds(UNIX_EPOCH + since_epoch()).to_string()
+}

@@ -1,0 +1,228 @@
+//! Reads a shard's tables in chunks, each in a transaction of its own, so that no writer waits.
+//! MySQL gives no exact position for a snapshot, so each chunk has one from before and one from after.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, ensure};
+use parking_lot::Mutex;
+
+use super::LaneStatus;
+use super::error::{Kind, Result};
+use super::filter::Filter;
+use super::kept::Kept;
+use super::picker::Candidate;
+use super::position::TableCopy;
+use super::source::{Choice, Chunk, Source, server_code};
+use super::tail::{bad_setting, check_not_discarded};
+use crate::binlog::{self, Definition};
+use crate::gtid::GtidSet;
+use crate::sql::quote;
+use crate::topology::names::TabletAlias;
+
+const NO_SUCH_TABLE: u16 = 1146;
+const CATCH_UP: Duration = Duration::from_secs(1);
+
+pub struct Snapshot {
+    /// The chunk has all of these transactions, and no DDL on its table beyond them.
+    pub before: GtidSet,
+    /// It has no transaction beyond these.
+    pub after: GtidSet,
+    pub tablet: Arc<TabletAlias>,
+    /// `None` if the table is gone.
+    pub rows: Option<(Arc<Definition>, Chunk)>,
+}
+
+/// What a shard has when a stream starts.
+pub struct Inventory {
+    pub position: GtidSet,
+    pub tables: Vec<String>,
+    pub warnings: Vec<String>,
+}
+
+pub struct Copier {
+    pub choice: Choice,
+    status: Arc<Mutex<LaneStatus>>,
+    source: Option<Source>,
+    kept: Kept,
+    /// It must be forgotten at any DDL.
+    pub definition: Option<Arc<Definition>>,
+}
+
+impl Copier {
+    pub fn new(choice: Choice, status: Arc<Mutex<LaneStatus>>) -> Self {
+        Self { choice, status, source: None, kept: Kept::default(), definition: None }
+    }
+
+    pub fn disconnect(&mut self) {
+        (self.source, self.kept) = Default::default();
+    }
+
+    /// The connection that it has, if that tablet is still the one to use; or else a new one.
+    async fn source(&mut self) -> Result<Source> {
+        let shard = self.choice.shard()?;
+        let stays = |source: &Source| {
+            let tablets = shard.tablets();
+            let own = tablets.iter().find(|tablet| Arc::ptr_eq(&tablet.pool, &source.pool));
+            own.is_some_and(|own| {
+                self.choice
+                    .preference
+                    .reason_to_leave(
+                        &Candidate::from(own),
+                        &self.choice.candidates(&shard),
+                        Duration::ZERO,
+                    )
+                    .is_none()
+            })
+        };
+        if let Some(source) = self.source.take().filter(stays) {
+            return Ok(source);
+        }
+        let source = self.choice.connect(|why| self.status.lock().reason = Some(why)).await?;
+        self.status.lock().reason = None;
+        Ok(source)
+    }
+
+    /// Waits until a failover would keep all that a tablet has shown.
+    async fn confirm(
+        choice: &Choice,
+        kept: &mut Kept,
+        alias: &TabletAlias,
+        shown: &GtidSet,
+    ) -> anyhow::Result<()> {
+        for _ in 0..10 {
+            if Kept::trusts(choice, alias) || kept.confirm(choice, shown).await? {
+                return Ok(());
+            }
+        }
+        anyhow::bail!("it has transactions that no acknowledging replica is known to have")
+    }
+
+    /// `copies` says which tables are to be copied; those without a usable key are an error.
+    pub async fn inventory(
+        &mut self,
+        filter: &Filter,
+        copies: &(dyn Fn(&str) -> bool + Sync),
+    ) -> Result<Inventory> {
+        loop {
+            let (mut source, keyspace) = (self.source().await?, self.choice.id.keyspace.clone());
+            let (pool, choice, kept) = (source.pool.clone(), &self.choice, &mut self.kept);
+            let read = async {
+                if let Some(reason) = bad_setting(&mut source).await? {
+                    return Ok(Err(reason));
+                }
+                // `current` must not lie before a write that the consumer has made already.
+                let mut position = GtidSet::default();
+                if let Some(primary) =
+                    choice.shard()?.pick(crate::topology::names::TabletType::Primary, 0, &[])
+                {
+                    let ask =
+                        async { Source::connect(&choice.engine, &primary).await?.visible().await };
+                    position = choice.while_healthy(&primary, ask).await?;
+                    Self::confirm(choice, kept, &primary.alias, &position).await?;
+                }
+                let own = source.executed_after(&position, CATCH_UP).await?;
+                Self::confirm(choice, kept, &pool.alias, &own).await?;
+                let (mut tables, mut keyless) = (source.tables(&keyspace).await?, Vec::new());
+                tables.retain(|table| filter.rule(table).is_some());
+                for table in tables.iter().filter(|table| copies(table)) {
+                    match source
+                        .definition(&keyspace, table)
+                        .await
+                        .map_err(anyhow::Error::downcast::<binlog::Error>)
+                    {
+                        Ok(_) | Err(Ok(binlog::Error::NoTable { .. })) => {}
+                        Err(Ok(error)) => keyless.push(error.to_string()),
+                        Err(Err(error)) => return Err(error),
+                    }
+                }
+                let mut cascading = source.cascading(&keyspace).await?;
+                cascading.retain(|table| tables.contains(table));
+                let warn = |table| {
+                    format!(
+                        "before MySQL 9.6 the binlog omits what foreign keys' cascades do to {keyspace}.{table}, and so does the stream"
+                    )
+                };
+                let position = if position.is_empty() || tables.iter().any(|table| copies(table)) {
+                    own
+                } else {
+                    position
+                };
+                Ok(Ok((
+                    Inventory { position, tables, warnings: cascading.iter().map(warn).collect() },
+                    keyless,
+                )))
+            };
+            match choice.while_healthy(&pool, read).await {
+                Ok(Ok((inventory, keyless))) if keyless.is_empty() => return Ok(inventory),
+                Ok(Ok((_, keyless))) => {
+                    return Err(
+                        Kind::Precondition.with(format!("cannot copy: {}", keyless.join("; ")))
+                    );
+                }
+                Ok(Err(setting)) => self.choice.refuse(&pool.alias, setting, true),
+                Err(error) => self.choice.refuse(&pool.alias, error, false),
+            }
+        }
+    }
+
+    /// The next chunk of a table, from a tablet that has at least `position`.
+    pub async fn read(&mut self, table: &TableCopy, position: &GtidSet) -> Result<Snapshot> {
+        loop {
+            let (mut source, keyspace, name) =
+                (self.source().await?, self.choice.id.keyspace.clone(), &table.table_name);
+            let (pool, choice, kept) = (source.pool.clone(), &self.choice, &mut self.kept);
+            let known = self.definition.take().filter(|definition| definition.table.name == *name);
+            let had_definition = known.is_some();
+            let read = async {
+                let has_it = source.executed_after(position, CATCH_UP).await?.contains(position);
+                ensure!(has_it, "it has not yet reached the stream's position");
+                source.query("BEGIN").await?;
+                // This keeps DDL out until the chunk is read.
+                let locked = source
+                    .query(format!(
+                        "SELECT 1 FROM {}.{} LIMIT 0",
+                        quote::name(&keyspace),
+                        quote::name(name)
+                    ))
+                    .await;
+                let exists = locked.map(|_| true).or_else(|error| {
+                    if server_code(&error) == Some(NO_SUCH_TABLE) { Ok(false) } else { Err(error) }
+                })?;
+                let (before, mut rows) = (source.visible().await?, None);
+                if exists {
+                    let definition = match known {
+                        Some(definition) => definition,
+                        None => Arc::new(source.definition(&keyspace, name).await?),
+                    };
+                    let chunk =
+                        source.chunk(&definition, table.last_key(&definition).as_ref()).await;
+                    rows = Some((definition, chunk.with_context(|| format!("table `{name}`"))?));
+                }
+                source.query("COMMIT").await?;
+                let after = source.visible().await?;
+                Self::confirm(choice, kept, &pool.alias, &after).await?;
+                Ok(Snapshot { before, after, tablet: Arc::new(pool.alias.clone()), rows })
+            };
+            match choice.while_healthy(&pool, read).await {
+                Ok(snapshot) => {
+                    self.definition =
+                        snapshot.rows.as_ref().map(|(definition, _)| definition.clone());
+                    self.source = Some(source);
+                    return Ok(snapshot);
+                }
+                // The table may have changed; the next try reads its definition again.
+                Err(error)
+                    if had_definition
+                        && (error.is::<binlog::Error>() || server_code(&error).is_some()) => {}
+                Err(error) if error.is::<binlog::Error>() => {
+                    return Err(Kind::Precondition.with(error));
+                }
+                Err(error) => {
+                    check_not_discarded(&self.choice, position).await?;
+                    self.choice.refuse(&pool.alias, error, false);
+                }
+            }
+        }
+    }
+}

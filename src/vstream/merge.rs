@@ -1,0 +1,452 @@
+//! Joins the lanes of one consumer's shards into a stream in which transactions never interleave.
+
+use std::collections::VecDeque;
+use std::future::poll_fn;
+use std::sync::Arc;
+use std::task::Poll;
+use std::time::Duration;
+
+use futures_util::future::try_join_all;
+use parking_lot::Mutex;
+use tokio::sync::mpsc;
+
+use super::error::{Kind, Result};
+use super::filter::{Filter, Pattern};
+use super::journal::Journal;
+use super::lane::{Event, Lane, Mark};
+use super::picker::{Candidate, Preference};
+use super::position::{CURRENT, Position, ShardPosition, TableCopy};
+use super::source::Choice;
+use super::tail::check_not_discarded;
+use super::{Engine, LaneStatus, Report, Task};
+use crate::gate::accounts::Account;
+use crate::topology::ShardId;
+use crate::topology::names::TabletType;
+
+/// With `minimize_skew`, how far one shard's transactions may be ahead of another's.
+const MAX_SKEW: Duration = Duration::from_secs(2);
+
+pub struct Request {
+    pub consumer: String,
+    /// `None` may read everything.
+    pub account: Option<Arc<Account>>,
+    pub vgtid: Vec<ShardPosition>,
+    pub filter: Filter,
+    /// With no type, replicas; or the primary of a shard that has none.
+    pub preference: Preference,
+    /// Empty for all that the filter lets through.
+    pub tables_to_copy: Vec<Pattern>,
+    pub minimize_skew: bool,
+    pub stop_on_reshard: bool,
+}
+
+pub enum Output {
+    /// An event of the shard with this index in the VGTID, which shows its mark already.
+    Shard(usize, Event),
+    /// Every shard's copy is complete.
+    CopyCompleted,
+    /// The VGTID now lists the journal's targets in place of its sources.
+    Resharded(Arc<Journal>),
+}
+
+struct Running {
+    id: ShardId,
+    events: mpsc::Receiver<Result<Vec<Event>>>,
+    pending: VecDeque<Event>,
+    copying: bool,
+    /// The time of its last transaction; `None` while it holds nobody back.
+    micros: Option<u64>,
+    journal: Option<Arc<Journal>>,
+    _task: Task,
+}
+
+pub struct Stream {
+    engine: Arc<Engine>,
+    request: Request,
+    filter: Arc<Filter>,
+    report: Arc<Report>,
+    lanes: Vec<Running>,
+    pub vgtid: Vec<ShardPosition>,
+    pub warnings: Vec<String>,
+    /// The lane that goes first, and whether it is inside a transaction.
+    turn: usize,
+    inside: bool,
+    due: Option<Output>,
+}
+
+/// Spells out `/regex` and empty keyspaces and shards.
+fn expand(engine: &Engine, request: &Request) -> Result<Vec<(ShardId, ShardPosition)>> {
+    let (snapshot, mut shards) = (engine.directory.topology.snapshot(), Vec::<(ShardId, _)>::new());
+    let may_read = |name: &str| {
+        request.account.as_ref().is_none_or(|account| account.permission(name).is_some())
+    };
+    for entry in &request.vgtid {
+        let (name, is_fresh) =
+            (&entry.keyspace, entry.gtids()?.is_none() && entry.table_p_ks.is_empty());
+        let pattern = Pattern::new(if name.is_empty() { "/" } else { name })?;
+        match (&pattern, entry.shard.is_empty()) {
+            _ if name.is_empty() && entry.gtid != CURRENT => {
+                return Err(Kind::Invalid.with("all keyspaces can be streamed only from `current`"));
+            }
+            (Pattern::Regex(_), _) | (_, true) if !is_fresh => {
+                return Err(Kind::Invalid.with("a position needs its keyspace and its shard"));
+            }
+            (Pattern::Name(_), _) if !may_read(name) => {
+                return Err(
+                    Kind::Denied.with(format!("this account may not read keyspace `{name:.200}`"))
+                );
+            }
+            _ => {}
+        }
+        let before = shards.len();
+        for (keyspace, record) in
+            snapshot.keyspaces.iter().filter(|(name, _)| pattern.matches(name) && may_read(name))
+        {
+            for shard in record.shards.keys() {
+                let wanted = if entry.shard.is_empty() {
+                    record.serves(shard, TabletType::Primary)
+                } else {
+                    entry.shard.parse().is_ok_and(|named| shard.same_range(&named))
+                };
+                let id = ShardId { keyspace: keyspace.clone(), shard: shard.clone() };
+                if wanted && shards.iter().any(|(known, _)| *known == id) {
+                    return Err(Kind::Invalid.with(format!("the VGTID names {id} twice")));
+                }
+                shards.extend(wanted.then(|| {
+                    (
+                        id,
+                        ShardPosition {
+                            keyspace: keyspace.clone(),
+                            shard: shard.to_string(),
+                            ..entry.clone()
+                        },
+                    )
+                }));
+            }
+        }
+        if shards.len() == before {
+            let what = if entry.shard.is_empty() {
+                format!("keyspace `{name:.200}`")
+            } else {
+                format!("shard {name:.200}/{:.200}", entry.shard)
+            };
+            return Err(Kind::Precondition.with(format!("there is no {what}")));
+        }
+    }
+    if shards.is_empty() {
+        Err(Kind::Invalid.with("the request needs a VGTID"))
+    } else {
+        Ok(shards)
+    }
+}
+
+/// A lane that knows where it starts.
+struct Prepared {
+    lane: Lane,
+    position: Position,
+    copies: bool,
+    /// The tables that the filter lets through, if they were looked at.
+    tables: Option<Vec<String>>,
+    warnings: Vec<String>,
+}
+
+impl Stream {
+    /// Checks the request. Nothing is read until [`Self::start`].
+    pub fn new(engine: &Arc<Engine>, mut request: Request) -> Result<Self> {
+        let report =
+            Arc::new(Report { consumer: request.consumer.clone(), lanes: Mutex::default() });
+        let mut streams = engine.streams.lock();
+        streams.retain(|stream| stream.strong_count() > 0);
+        if streams.len() >= engine.max_streams {
+            return Err(
+                Kind::Exhausted.with("this gate has as many streams as limits.max_streams allows")
+            );
+        }
+        streams.push(Arc::downgrade(&report));
+        let filter = Arc::new(Filter(std::mem::take(&mut request.filter.0)));
+        let (lanes, vgtid, warnings, turn, inside, due) = Default::default();
+        let stream = Self {
+            engine: engine.clone(),
+            request,
+            filter,
+            report,
+            lanes,
+            vgtid,
+            warnings,
+            turn,
+            inside,
+            due,
+        };
+        for (id, _) in expand(engine, &stream.request)? {
+            let choice = stream.choice(&id)?;
+            if !choice
+                .shard()?
+                .tablets()
+                .iter()
+                .any(|tablet| choice.preference.order(&Candidate::from(tablet)).is_some())
+            {
+                choice.best()?.map_err(|why| Kind::Precondition.with(why))?;
+            }
+        }
+        Ok(stream)
+    }
+
+    fn choice(&self, id: &ShardId) -> Result<Choice> {
+        let mut choice =
+            Choice::new(self.engine.clone(), id.clone(), self.request.preference.clone());
+        if choice.preference.kinds.is_empty() {
+            let has_replica =
+                choice.shard()?.tablets().iter().any(|tablet| tablet.kind == TabletType::Replica);
+            choice.preference.kinds.push(if has_replica {
+                TabletType::Replica
+            } else {
+                TabletType::Primary
+            });
+        }
+        Ok(choice)
+    }
+
+    fn lane(&self, id: &ShardId) -> Result<Lane> {
+        let status = Arc::new(Mutex::new(LaneStatus::default()));
+        self.report.lanes.lock().insert(id.clone(), status.clone());
+        Ok(Lane::new(self.choice(id)?, self.filter.clone(), status))
+    }
+
+    async fn prepare(&self, id: &ShardId, entry: &ShardPosition) -> Result<Prepared> {
+        let mut lane = self.lane(id)?;
+        if let Some(gtids) = entry.gtids()? {
+            check_not_discarded(&lane.copier.choice, &gtids).await?;
+            let to_copy = entry
+                .table_p_ks
+                .iter()
+                .filter(|table| self.filter.rule(&table.table_name).is_some());
+            let position = Position { gtids, to_copy: to_copy.cloned().collect() };
+            return Ok(Prepared {
+                lane,
+                copies: !entry.table_p_ks.is_empty(),
+                position,
+                tables: None,
+                warnings: Vec::new(),
+            });
+        }
+        let (copies, only) = (entry.gtid.is_empty(), &self.request.tables_to_copy);
+        let is_copied = |table: &str| {
+            copies && (only.is_empty() || only.iter().any(|pattern| pattern.matches(table)))
+        };
+        let inventory = lane.copier.inventory(&self.filter, &is_copied).await?;
+        let to_copy = inventory
+            .tables
+            .iter()
+            .filter(|table| is_copied(table))
+            .cloned()
+            .map(TableCopy::new)
+            .collect();
+        let position = Position { gtids: inventory.position, to_copy };
+        Ok(Prepared {
+            lane,
+            position,
+            copies,
+            tables: Some(inventory.tables),
+            warnings: inventory.warnings,
+        })
+    }
+
+    /// Finds every shard's position, which waits for a tablet of each, and starts reading.
+    pub async fn start(&mut self) -> Result<()> {
+        let (shards, mut preparing) = (expand(&self.engine, &self.request)?, Vec::new());
+        for (id, entry) in &shards {
+            preparing.push(self.prepare(id, entry));
+        }
+        let prepared = try_join_all(preparing).await?;
+        for rule in &self.filter.0 {
+            let lacks = |name| {
+                prepared
+                    .iter()
+                    .all(|lane| lane.tables.as_ref().is_some_and(|tables| !tables.contains(name)))
+            };
+            if let Pattern::Name(name) = &rule.tables
+                && lacks(name)
+            {
+                return Err(Kind::Precondition.with(format!("there is no table `{name:.200}`")));
+            }
+        }
+        for (Prepared { lane, position, copies, warnings, .. }, (_, entry)) in
+            prepared.into_iter().zip(&shards)
+        {
+            for warning in warnings {
+                if !self.warnings.contains(&warning) {
+                    tracing::warn!(
+                        consumer = self.request.consumer,
+                        warning,
+                        "a stream may be incomplete"
+                    );
+                    self.warnings.push(warning);
+                }
+            }
+            self.launch(lane, position, copies, entry.gtid == CURRENT);
+        }
+        Ok(())
+    }
+
+    fn launch(&mut self, lane: Lane, position: Position, copies: bool, announce: bool) {
+        let (id, (sender, events)) = (lane.copier.choice.id.clone(), mpsc::channel(1));
+        let mut entry = ShardPosition {
+            keyspace: id.keyspace.clone(),
+            shard: id.shard.to_string(),
+            ..ShardPosition::default()
+        };
+        entry.set(&position);
+        let tablet = lane
+            .copier
+            .choice
+            .best()
+            .ok()
+            .and_then(|best| best.ok())
+            .map(|pool| Arc::new(pool.alias.clone()));
+        let pending = announce
+            .then(|| Event::Advance(Mark { position: position.clone(), tablet }))
+            .into_iter()
+            .collect();
+        let task = self.engine.spawn(lane.run(position, copies, sender));
+        self.vgtid.push(entry);
+        self.lanes.push(Running {
+            id,
+            events,
+            pending,
+            copying: copies,
+            micros: (!copies).then_some(0),
+            journal: None,
+            _task: task,
+        });
+    }
+
+    pub fn is_inside_transaction(&self) -> bool {
+        self.inside
+    }
+
+    fn may_go(&self, index: usize) -> bool {
+        let time = |lane: &Running| match lane.pending.front() {
+            Some(Event::Begin { gtid: Some(_), micros } | Event::Ddl { micros, .. }) => {
+                Some(*micros)
+            }
+            _ => None,
+        };
+        let Some(lane) = self.lanes.get(index).filter(|lane| !lane.pending.is_empty()) else {
+            return false;
+        };
+        let Some(own) = time(lane).filter(|_| self.request.minimize_skew && !lane.copying) else {
+            return true;
+        };
+        let others = self.lanes.iter().filter(|other| !other.copying && other.journal.is_none());
+        others
+            .filter_map(|other| time(other).or(other.micros))
+            .all(|other| own <= other + MAX_SKEW.as_micros() as u64)
+    }
+
+    /// What can be had without a wait.
+    pub fn ready(&mut self) -> Result<Option<Output>> {
+        loop {
+            if let Some(output) = self.due.take() {
+                return Ok(Some(output));
+            }
+            let mut turns = (0..if self.inside { 1 } else { self.lanes.len() })
+                .map(|step| (self.turn + step) % self.lanes.len());
+            let Some(index) = turns.find(|index| self.may_go(*index)) else { return Ok(None) };
+            let (lane, entry) = (&mut self.lanes[index], &mut self.vgtid[index]);
+            let Some(event) = lane.pending.pop_front() else { return Ok(None) };
+            self.turn = index;
+            match &event {
+                Event::Begin { gtid, micros } => {
+                    (self.inside, lane.micros) = (true, gtid.as_ref().map(|_| *micros))
+                }
+                Event::Rows { .. } => {}
+                Event::Commit(mark) | Event::Ddl { mark, .. } | Event::Advance(mark) => {
+                    entry.set(&mark.position);
+                    (self.inside, self.turn) = (false, index + 1);
+                }
+                Event::Idle => {
+                    lane.micros = None;
+                    continue;
+                }
+                Event::CopyCompleted => {
+                    lane.copying = false;
+                    self.due = self
+                        .lanes
+                        .iter()
+                        .all(|lane| !lane.copying)
+                        .then_some(Output::CopyCompleted);
+                }
+                Event::Journal(journal, mark) => {
+                    entry.set(&mark.position);
+                    lane.journal = Some(journal.clone());
+                    self.follow(journal)?;
+                    continue;
+                }
+            }
+            return Ok(Some(Output::Shard(index, event)));
+        }
+    }
+
+    /// Once every source has come to the journal, goes on with the targets.
+    fn follow(&mut self, journal: &Arc<Journal>) -> Result<()> {
+        let is_source = |lane: &Running| {
+            lane.id.keyspace == journal.keyspace && journal.sources.contains(&lane.id.shard)
+        };
+        let sources: Vec<usize> =
+            (0..self.lanes.len()).filter(|index| is_source(&self.lanes[*index])).collect();
+        if sources.len() < journal.sources.len() && !self.request.stop_on_reshard {
+            return Err(Kind::Internal.with(format!("workflow {} has resharded this stream's shards together with others; stream them all", journal.workflow)));
+        }
+        if sources.iter().any(|index| self.lanes[*index].journal.is_none()) {
+            return Ok(());
+        }
+        let (mut tables, mut copies) = (std::collections::BTreeSet::new(), false);
+        for index in sources.into_iter().rev() {
+            let lane = self.lanes.remove(index);
+            self.report.lanes.lock().remove(&lane.id);
+            tables.extend(
+                self.vgtid.remove(index).table_p_ks.into_iter().map(|table| table.table_name),
+            );
+            copies |= lane.copying;
+        }
+        for (shard, gtids) in &journal.targets {
+            let lane =
+                self.lane(&ShardId { keyspace: journal.keyspace.clone(), shard: shard.clone() })?;
+            let to_copy = tables.iter().cloned().map(TableCopy::new).collect();
+            self.launch(lane, Position { gtids: gtids.clone(), to_copy }, copies, false);
+        }
+        self.due = Some(Output::Resharded(journal.clone()));
+        Ok(())
+    }
+
+    /// Nothing is lost if the wait is given up.
+    pub async fn next(&mut self) -> Result<Output> {
+        poll_fn(|context| {
+            loop {
+                if let Some(output) = self.ready()? {
+                    return Poll::Ready(Ok(output));
+                }
+                let mut has_more = false;
+                for lane in self
+                    .lanes
+                    .iter_mut()
+                    .filter(|lane| lane.pending.is_empty() && lane.journal.is_none())
+                {
+                    if let Poll::Ready(events) = lane.events.poll_recv(context) {
+                        lane.pending = events
+                            .ok_or_else(|| {
+                                Kind::Internal
+                                    .with(format!("the reader of {} has stopped", lane.id))
+                            })??
+                            .into();
+                        has_more = true;
+                    }
+                }
+                if !has_more {
+                    return Poll::Pending;
+                }
+            }
+        })
+        .await
+    }
+}

@@ -1,0 +1,112 @@
+//! The stream engine: a shard's changes in order, from whichever healthy tablet has them.
+//!
+//! A [`tail`] reads the binlog and changes tablet; a [`feed`] shares one tail among subscribers; a
+//! [`lane`] makes one consumer's events of one shard, with the copy; [`merge`] joins the lanes.
+
+mod copy;
+mod cursor;
+pub mod error;
+mod feed;
+pub mod filter;
+pub mod journal;
+pub mod json;
+mod kept;
+pub mod lane;
+pub mod merge;
+pub mod picker;
+pub mod placer;
+pub mod position;
+mod sieve;
+pub mod source;
+mod tail;
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use tokio::runtime::Handle;
+use tokio::task::AbortHandle;
+
+use self::feed::Feed;
+use crate::gate::directory::Directory;
+use crate::topology::ShardId;
+use crate::topology::names::TabletAlias;
+
+/// How often waiting parts look at the tablets' health again.
+const TICK: Duration = Duration::from_millis(100);
+
+pub struct Engine {
+    pub directory: Arc<Directory>,
+    /// Streams and workflows run here, away from probes and queries.
+    pub runtime: Handle,
+    max_streams: usize,
+    /// Oldest first.
+    feeds: Mutex<Vec<Weak<Feed>>>,
+    streams: Mutex<Vec<Weak<Report>>>,
+}
+
+/// What `status` says of one stream.
+struct Report {
+    consumer: String,
+    lanes: Mutex<BTreeMap<ShardId, Arc<Mutex<LaneStatus>>>>,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct LaneStatus {
+    pub tablet: Option<TabletAlias>,
+    /// The table whose rows it is copying.
+    pub copying: Option<String>,
+    /// Why it has no tablet.
+    pub reason: Option<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct StreamStatus {
+    pub consumer: String,
+    pub shards: BTreeMap<ShardId, LaneStatus>,
+}
+
+/// A task that ends when this is dropped.
+pub struct Task(pub AbortHandle);
+
+impl Drop for Task {
+    fn drop(&mut self) {
+        self.0.abort();
+    }
+}
+
+impl Engine {
+    pub fn new(directory: Arc<Directory>, runtime: Handle, max_streams: usize) -> Arc<Self> {
+        Arc::new(Self {
+            directory,
+            runtime,
+            max_streams,
+            feeds: Mutex::default(),
+            streams: Mutex::default(),
+        })
+    }
+
+    pub fn spawn(&self, work: impl Future<Output = ()> + Send + 'static) -> Task {
+        Task(self.runtime.spawn(work).abort_handle())
+    }
+
+    pub fn status(&self) -> Vec<StreamStatus> {
+        let status = |report: Arc<Report>| StreamStatus {
+            consumer: report.consumer.clone(),
+            shards: report
+                .lanes
+                .lock()
+                .iter()
+                .map(|(id, lane)| (id.clone(), lane.lock().clone()))
+                .collect(),
+        };
+        self.streams.lock().iter().filter_map(Weak::upgrade).map(status).collect()
+    }
+
+    /// How many binlog readers there are.
+    pub fn readers(&self) -> usize {
+        self.feeds.lock().iter().filter(|feed| feed.strong_count() > 0).count()
+    }
+}

@@ -1,0 +1,175 @@
+//! Finds the keyspace ids of rows, and has MySQL work out what the gate cannot.
+
+use std::sync::Arc;
+
+use anyhow::Context;
+
+use super::error::{Kind, Result};
+use super::source::{Choice, Source, server_code};
+use crate::binlog::{Column, Row, Table, Type, put_literal};
+use crate::gate::directory::Directory;
+use crate::routing::key::{Charsets, Placement, Purpose, ShardKey};
+use crate::routing::model::Distribution;
+use crate::routing::range::KeyspaceId;
+use crate::routing::schema::ColumnType;
+use crate::sql::quote;
+use crate::sql::value::{Encoding, Value};
+
+/// Evaluates expressions on any healthy tablet of a shard.
+pub struct Oracle {
+    choice: Choice,
+    source: Option<Source>,
+}
+
+impl Oracle {
+    pub fn new(choice: &Choice) -> Self {
+        Self {
+            choice: Choice::new(
+                choice.engine.clone(),
+                choice.id.clone(),
+                choice.preference.clone(),
+            ),
+            source: None,
+        }
+    }
+
+    pub async fn ask(&mut self, expressions: &[String]) -> Result<Vec<Option<Vec<u8>>>> {
+        let (mut answers, mut rest) = (Vec::new(), expressions);
+        while !rest.is_empty() {
+            let mut source = match self.source.take() {
+                Some(source) => source,
+                None => self.choice.connect(drop).await?,
+            };
+            let mut bytes = 0;
+            let too_much = rest.iter().take(1000).position(|sql| {
+                bytes += sql.len();
+                bytes > 1 << 20
+            });
+            let (now, later) = rest.split_at(too_much.unwrap_or(1000).clamp(1, rest.len()));
+            let (pool, sql) =
+                (source.pool.clone(), format!("SELECT {} AS ``", now.join(" AS ``,")));
+            match self.choice.while_healthy(&pool, source.query(sql)).await {
+                Ok(rows) => {
+                    answers.extend(rows.rows.into_iter().flatten());
+                    (rest, self.source) = (later, Some(source));
+                }
+                Err(error) if server_code(&error).is_some() => {
+                    return Err(Kind::Invalid.with(error));
+                }
+                Err(error) => self.choice.refuse(&pool.alias, error, false),
+            }
+        }
+        Ok(answers)
+    }
+}
+
+/// SQL for a value with the type and the collation that it has in its column.
+pub fn typed_sql(column: &Column, cell: Option<&[u8]>) -> Result<String> {
+    let mut literal = Vec::new();
+    put_literal(column, cell, &mut literal).map_err(|error| Kind::Internal.with(error))?;
+    let (literal, digits) = (String::from_utf8_lossy(&literal), column.decimals);
+    let collation = crate::sql::charset::collation_by_id(column.collation)
+        .filter(|_| cell.is_some() && !column.charset.is_binary());
+    Ok(match (column.kind, collation) {
+        (Type::Date | Type::Datetime | Type::Timestamp, _) => {
+            format!("CAST({literal} AS DATETIME({digits}))")
+        }
+        (Type::Time, _) => format!("CAST({literal} AS TIME({digits}))"),
+        (_, Some((_, collation))) => format!("{literal} COLLATE {}", quote::name(&collation)),
+        _ => literal.into(),
+    })
+}
+
+/// How today's VSchema spreads a table.
+pub async fn distribution(
+    directory: &Directory,
+    keyspace: &str,
+    table: &str,
+) -> anyhow::Result<Distribution> {
+    let known = || {
+        let view = directory.view();
+        let model = view
+            .catalog
+            .get(keyspace)
+            .with_context(|| format!("there is no keyspace `{keyspace}`"))?;
+        let found = model.schema.as_ref().and_then(|schema| schema.tables.get(table));
+        model
+            .distribution(table, found.with_context(|| format!("there is no table `{table}`"))?)
+            .map_err(anyhow::Error::msg)
+    };
+    if known().is_err() {
+        // The table may be new, and its VSchema entry a moment newer.
+        drop(directory.lock_vschema().await);
+        directory.refresh(keyspace).await?;
+    }
+    known()
+}
+
+#[derive(Debug, Clone)]
+pub struct Placer {
+    pub index: usize,
+    column: Column,
+    key: Arc<ShardKey>,
+}
+
+impl Placer {
+    pub fn new(table: &Table, key: Arc<ShardKey>) -> Result<Self> {
+        let found = table
+            .column(&key.column.name)
+            .and_then(|index| Some((index, table.columns.get(index)?.clone())));
+        let (index, column) = found.ok_or_else(|| {
+            Kind::Precondition.with(format!("{table} has no column `{}`", key.column.name))
+        })?;
+        Ok(Self { index, column, key })
+    }
+
+    /// `Weigh` carries SQL for the stored form of the key.
+    fn place(&self, cell: Option<&[u8]>) -> Result<Placement> {
+        let charset = self.column.charset.name();
+        Ok(match (cell, &self.key.column.kind) {
+            (Some(text), ColumnType::Text { .. }) if self.key.weights.is_some() => {
+                let value = Value::Text(text.into(), Encoding::Charset(charset));
+                match self.key.place(
+                    &value,
+                    Purpose::Compare,
+                    Charsets { client: charset, connection: charset },
+                ) {
+                    Placement::Unsure => {
+                        Placement::Weigh(self.key.stored_sql(&typed_sql(&self.column, cell)?))
+                    }
+                    placed => placed,
+                }
+            }
+            (Some(_), ColumnType::Timestamp) => {
+                Placement::Weigh(self.key.stored_sql(&typed_sql(&self.column, cell)?))
+            }
+            _ => self.key.place_stored(cell),
+        })
+    }
+
+    /// `None` for a row whose key has no place.
+    pub async fn place_all(
+        &self,
+        rows: &[&Row],
+        oracle: &mut Oracle,
+    ) -> Result<Vec<Option<KeyspaceId>>> {
+        let (mut placements, mut questions) = (Vec::with_capacity(rows.len()), Vec::new());
+        for row in rows {
+            let mut placement = self.place(row.cell(self.index))?;
+            if let Placement::Weigh(sql) = &mut placement {
+                questions.push(std::mem::take(sql));
+            }
+            placements.push(placement);
+        }
+        let mut answers = oracle.ask(&questions).await?.into_iter();
+        let settle = |placement| match placement {
+            Placement::Weigh(_) => self.key.place_stored(answers.next().flatten().as_deref()),
+            placed => placed,
+        };
+        Ok(placements
+            .into_iter()
+            .map(settle)
+            .map(|placement| if let Placement::At(id) = placement { Some(id) } else { None })
+            .collect())
+    }
+}

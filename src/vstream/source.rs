@@ -1,0 +1,338 @@
+//! The gate's own connection for reading a tablet's rows and binlog exactly, and the choice of one.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow};
+
+use super::Engine;
+use super::error::{self, Kind};
+use super::picker::{Candidate, Preference};
+use crate::backend::access::Identity;
+use crate::backend::connection::Connection;
+use crate::backend::failure::{Failure, Progress};
+use crate::backend::pool::Pool;
+use crate::binlog::{self, ChunkRows, Definition, Row, SESSION_SETTINGS};
+use crate::gtid::GtidSet;
+use crate::health::shard::Shard;
+use crate::sql::quote;
+use crate::topology::ShardId;
+use crate::topology::names::TabletAlias;
+use crate::wire::error::ServerError;
+use crate::wire::reply::{Part, Scanner};
+use crate::wire::rows::{Column, Rows};
+use crate::wire::statement::write_execute;
+
+/// MySQL's own limit on a row.
+const MAX_ROW_BYTES: usize = 1 << 30;
+/// A chunk stops at twice this, and the next is sized to come near it.
+const CHUNK_BYTES: usize = 4 << 20;
+/// How long a tablet that has failed a stream is passed over.
+const PENALTY: Duration = Duration::from_millis(500);
+
+/// MySQL's own errors keep their type, so that callers can tell them from a lost connection.
+pub fn explain(failure: Failure) -> anyhow::Error {
+    match failure.progress {
+        Progress::Rejected => failure.error.into(),
+        _ => anyhow!(
+            "{}",
+            failure
+                .error
+                .to_string()
+                .trim_end_matches("; outcome unknown")
+                .trim_end_matches("; the statement was not sent")
+        ),
+    }
+}
+
+pub fn server_code(error: &anyhow::Error) -> Option<u16> {
+    error.downcast_ref::<ServerError>().map(|error| error.code.0)
+}
+
+pub fn text_of(cell: &Option<Vec<u8>>) -> String {
+    String::from_utf8_lossy(cell.as_deref().unwrap_or_default()).into()
+}
+
+pub struct Source {
+    pub pool: Arc<Pool>,
+    pub connection: Connection,
+    /// How many rows the next chunk asks for.
+    limit: u64,
+}
+
+pub struct Chunk {
+    pub rows: Vec<Row>,
+    pub is_last: bool,
+}
+
+impl Source {
+    pub async fn connect(engine: &Engine, pool: &Arc<Pool>) -> Result<Self> {
+        let credentials = engine.directory.monitor.backend.admin.clone();
+        let identity =
+            Arc::new(Identity { credentials, database: String::new(), found_rows: false });
+        let connection = pool.connect(&identity).await.map_err(explain)?;
+        let mut source = Self { pool: pool.clone(), connection, limit: 0 };
+        source.query(SESSION_SETTINGS).await?;
+        let settings = "SET autocommit = ON, transaction_isolation = 'READ-COMMITTED', lock_wait_timeout = 10, \
+            wait_timeout = 604800, max_execution_time = 0, sql_select_limit = DEFAULT";
+        source.query(settings).await?;
+        Ok(source)
+    }
+
+    pub async fn query(&mut self, sql: impl AsRef<[u8]>) -> Result<Rows> {
+        Ok(self.connection.query(sql).await.map_err(explain)?.0)
+    }
+
+    /// Each row as text.
+    pub async fn texts<const N: usize>(
+        &mut self,
+        sql: impl AsRef<[u8]>,
+    ) -> Result<Vec<[String; N]>> {
+        let row = |row: &Vec<_>| {
+            std::array::from_fn(|column| row.get(column).map(text_of).unwrap_or_default())
+        };
+        Ok(self.query(sql).await?.rows.iter().map(row).collect())
+    }
+
+    pub async fn row<const N: usize>(&mut self, sql: impl AsRef<[u8]>) -> Result<[String; N]> {
+        self.texts(sql).await?.pop().context("the server's answer has no row")
+    }
+
+    /// Waits briefly for these transactions, and returns all that the tablet has then.
+    pub async fn executed_after(&mut self, position: &GtidSet, limit: Duration) -> Result<GtidSet> {
+        if !position.is_empty() {
+            self.query(format!(
+                "DO WAIT_FOR_EXECUTED_GTID_SET('{position}', {})",
+                limit.as_secs_f32()
+            ))
+            .await?;
+        }
+        let [executed] = self.row("SELECT @@global.gtid_executed").await?;
+        Ok(executed.parse()?)
+    }
+
+    /// A set that has every transaction which an earlier read can have seen. MySQL shows a commit
+    /// a moment before it lists it, so those under way are waited for.
+    pub async fn visible(&mut self) -> Result<GtidSet> {
+        let [owned] = self.row("SELECT @@global.gtid_owned").await?;
+        let without_threads = owned
+            .split('#')
+            .map(|piece| piece.trim_start_matches(|char: char| char.is_ascii_digit()));
+        let first = owned.split('#').next().unwrap_or_default();
+        let owned: String = std::iter::once(first).chain(without_threads.skip(1)).collect();
+        self.executed_after(&owned.parse().unwrap_or_default(), Duration::from_secs(1)).await
+    }
+
+    pub async fn tables(&mut self, database: &str) -> Result<Vec<String>> {
+        let sql = format!(
+            "SELECT table_name FROM information_schema.tables WHERE table_schema = {} AND table_type = 'BASE TABLE'",
+            quote::text(database)
+        );
+        let mut names: Vec<String> =
+            self.texts(sql).await?.into_iter().map(|[name]| name).collect();
+        names.sort();
+        Ok(names)
+    }
+
+    /// The tables that a foreign key's cascade changes without a word in the binlog.
+    pub async fn cascading(&mut self, database: &str) -> Result<Vec<String>> {
+        let sql = format!(
+            "SELECT DISTINCT table_name FROM information_schema.referential_constraints WHERE constraint_schema = {} \
+             AND (update_rule IN ('CASCADE', 'SET NULL') OR delete_rule IN ('CASCADE', 'SET NULL'))",
+            quote::text(database)
+        );
+        Ok(self.texts(sql).await?.into_iter().map(|[name]| name).collect())
+    }
+
+    pub async fn definition(&mut self, database: &str, table: &str) -> Result<Definition> {
+        let [columns, keys] = Definition::queries(database, table);
+        let (columns, keys) = (self.query(columns).await?, self.query(keys).await?);
+        Ok(Definition::parse(database, table, &columns.rows, &keys.rows)?)
+    }
+
+    /// The next rows in the order of the key, within a bound on their size.
+    pub async fn chunk(&mut self, definition: &Definition, after: Option<&Row>) -> Result<Chunk> {
+        let limit = if after.is_some() { self.limit.max(1) } else { 100 };
+        let (mut rows, mut bytes, mut sent) = (Vec::new(), 0, 0);
+        self.start_rows(&definition.chunk_query(after, limit)?).await?;
+        let decoder = self.columns(definition).await?;
+        let mut packet = Vec::new();
+        while self.next_row(&mut packet).await? {
+            sent += 1;
+            if bytes < 2 * CHUNK_BYTES {
+                let row = decoder.decode(&packet)?;
+                bytes += row.size();
+                rows.push(row);
+            }
+        }
+        self.limit = ((rows.len() * CHUNK_BYTES / bytes.max(1)) as u64).clamp(1, limit * 16);
+        Ok(Chunk { is_last: sent < limit && rows.len() as u64 == sent, rows })
+    }
+
+    /// Runs a query through the binary protocol. [`Self::columns`] and [`Self::next_row`] read its answer.
+    pub async fn start_rows(&mut self, sql: &str) -> Result<()> {
+        let id = self.connection.prepare(sql.as_bytes()).await.map_err(explain)?.head.id;
+        write_execute(id, 0, &[], &mut self.connection.link.out);
+        self.connection.close_statement(id);
+        self.connection.send().await.map_err(explain)
+    }
+
+    pub async fn columns(&mut self, definition: &Definition) -> Result<ChunkRows> {
+        let (mut scanner, mut columns) = (Scanner::Start, Vec::new());
+        while scanner != Scanner::Rows {
+            let packet = self.connection.packet().await.map_err(explain)?;
+            match scanner.next(&packet)? {
+                Part::ColumnCount => {}
+                Part::Column => columns.push(Column::parse(&packet)?),
+                _ => return Err(binlog::Error::Malformed.into()),
+            }
+        }
+        Ok(ChunkRows::new(definition.table.clone(), &columns)?)
+    }
+
+    pub async fn next_row(&mut self, packet: &mut Vec<u8>) -> Result<bool> {
+        self.connection.link.packet(packet, MAX_ROW_BYTES).await.context("connection lost")?;
+        match packet.first() {
+            Some(0) => Ok(true),
+            Some(0xfe) => Ok(false),
+            _ => Err(ServerError::parse(packet)?.into()),
+        }
+    }
+}
+
+/// One shard's tablets, and what each has done to a stream lately.
+pub struct Choice {
+    pub engine: Arc<Engine>,
+    pub id: ShardId,
+    pub preference: Preference,
+    refusals: HashMap<TabletAlias, Refusal>,
+}
+
+struct Refusal {
+    reason: String,
+    at: Instant,
+    /// Whether trying again is of no use: a setting, a purged or a corrupt binlog.
+    lasting: bool,
+}
+
+impl Choice {
+    pub fn new(engine: Arc<Engine>, id: ShardId, preference: Preference) -> Self {
+        Self { engine, id, preference, refusals: HashMap::new() }
+    }
+
+    pub fn shard(&self) -> error::Result<Arc<Shard>> {
+        let monitor = &self.engine.directory.monitor;
+        let owner = monitor.sync().owner(&self.id.keyspace, &self.id.shard);
+        monitor
+            .shard(&owner)
+            .ok_or_else(|| Kind::Precondition.with(format!("there is no shard {}", self.id)))
+    }
+
+    pub fn refuse(&mut self, alias: &TabletAlias, reason: impl std::fmt::Display, lasting: bool) {
+        self.refusals.insert(
+            alias.clone(),
+            Refusal { reason: format!("{reason:#}"), at: Instant::now(), lasting },
+        );
+    }
+
+    /// What a tablet lacked may lie behind the stream by now.
+    pub fn forgive(&mut self) {
+        self.refusals.retain(|_, refusal| refusal.at.elapsed() < PENALTY * 20);
+    }
+
+    /// The tablets that are not being passed over.
+    pub fn candidates(&self, shard: &Shard) -> Vec<Candidate> {
+        let is_refused = |alias| {
+            self.refusals
+                .get(alias)
+                .is_some_and(|refusal| refusal.lasting || refusal.at.elapsed() < PENALTY)
+        };
+        shard
+            .tablets()
+            .iter()
+            .filter(|tablet| !is_refused(&tablet.pool.alias))
+            .map(Candidate::from)
+            .collect()
+    }
+
+    /// The best tablet; or else, tablet by tablet, why there is none now. It fails if there never will be.
+    pub fn best(&self) -> error::Result<Result<Arc<Pool>, String>> {
+        let shard = self.shard()?;
+        let (tablets, candidates) = (shard.tablets(), self.candidates(&shard));
+        let best = self
+            .preference
+            .rank(&candidates)
+            .first()
+            .and_then(|best| tablets.iter().find(|tablet| tablet.pool.alias == best.alias));
+        if let Some(best) = best {
+            return Ok(Ok(best.pool.clone()));
+        }
+        let (mut reasons, mut hopeless) = (Vec::new(), true);
+        for tablet in tablets
+            .iter()
+            .filter(|tablet| self.preference.order(&Candidate::from(*tablet)).is_some())
+        {
+            let refusal = self.refusals.get(&tablet.pool.alias);
+            hopeless &= refusal.is_some_and(|refusal| refusal.lasting);
+            let reason = tablet.verdict.as_ref().err().or(refusal.map(|refusal| &refusal.reason));
+            reasons.push(format!(
+                "{}: {}",
+                tablet.pool.alias,
+                reason.map_or("it just failed", String::as_str)
+            ));
+        }
+        let kinds =
+            self.preference.kinds.iter().map(|kind| kind.name()).collect::<Vec<_>>().join(" or ");
+        let why = match reasons.is_empty() {
+            true => {
+                return Ok(Err(format!(
+                    "shard {} has no {kinds} tablet that the stream may use",
+                    self.id
+                )));
+            }
+            false => {
+                format!("no {kinds} tablet of shard {} will do ({})", self.id, reasons.join("; "))
+            }
+        };
+        if hopeless { Err(Kind::Precondition.with(why)) } else { Ok(Err(why)) }
+    }
+
+    /// Connects to the best tablet. While there is none, `waiting` is told why.
+    pub async fn connect(
+        &mut self,
+        mut waiting: impl FnMut(String) + Send,
+    ) -> error::Result<Source> {
+        loop {
+            match self.best()? {
+                Ok(pool) => {
+                    match self.while_healthy(&pool, Source::connect(&self.engine, &pool)).await {
+                        Ok(source) => return Ok(source),
+                        Err(error) => self.refuse(&pool.alias, error, false),
+                    }
+                }
+                Err(why) => {
+                    waiting(why);
+                    tokio::time::sleep(super::TICK).await;
+                }
+            }
+        }
+    }
+
+    /// Gives up on work with a tablet as soon as that stops answering its probes.
+    pub async fn while_healthy<T>(
+        &self,
+        pool: &Pool,
+        work: impl Future<Output = Result<T>>,
+    ) -> Result<T> {
+        let silent = async {
+            loop {
+                tokio::time::sleep(super::TICK).await;
+                if !self.shard().is_ok_and(|shard| shard.answers(&pool.alias)) {
+                    return Err(anyhow!("it does not answer"));
+                }
+            }
+        };
+        tokio::select! { done = work => done, failed = silent => failed }
+    }
+}

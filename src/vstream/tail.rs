@@ -1,0 +1,387 @@
+//! Reads a shard's binlog from a position on, and changes tablet by GTID whenever it should.
+
+use std::num::NonZeroU32;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, anyhow};
+use tokio::time::timeout;
+
+use super::TICK;
+use super::error::{Kind, Result};
+use super::journal::SIDECAR;
+use super::kept::Kept;
+use super::picker::{Candidate, Move};
+use super::source::{Choice, Source, explain, server_code};
+use crate::binlog::{
+    self, AtEnd, Change, DUMP_COMMAND, Decoder, Item, Statement, Table, dump_request, dump_settings,
+};
+use crate::gtid::{Gtid, GtidSet};
+use crate::health::probe::Observation;
+use crate::topology::names::{TabletAlias, TabletType};
+use crate::wire::codec::MAX_FRAME;
+use crate::wire::error::ServerError;
+
+const HEARTBEAT: Duration = Duration::from_millis(250);
+/// A server that sends not even heartbeats for this long is left, whatever its probes say.
+const SILENCE: Duration = Duration::from_secs(15);
+const BATCH_BYTES: usize = 256 << 10;
+/// MySQL's error for a binlog that it cannot send.
+const CANNOT_SEND: u16 = 1236;
+
+const SETTINGS: [(&str, &str); 5] = [
+    ("gtid_mode", "ON"),
+    ("binlog_format", "ROW"),
+    ("binlog_row_image", "FULL"),
+    ("binlog_row_metadata", "FULL"),
+    ("log_replica_updates", "1"),
+];
+
+/// After a change of tablet, an unfinished transaction begins again.
+#[derive(Debug, Clone)]
+pub enum Piece {
+    Begin {
+        gtid: Gtid,
+        micros: u64,
+    },
+    Rows {
+        table: Arc<Table>,
+        changes: Arc<[Change]>,
+    },
+    Statement(Arc<Statement>),
+    Commit,
+    /// The tablet has nothing more. True if it is not behind its primary either.
+    Idle(bool),
+}
+
+#[derive(Debug)]
+pub struct Batch {
+    pub pieces: Vec<Piece>,
+    pub tablet: Arc<TabletAlias>,
+    /// The position before it, unless it starts inside a transaction.
+    pub start: Option<GtidSet>,
+    pub bytes: usize,
+}
+
+pub enum Read {
+    Batch(Batch),
+    /// Why it has no tablet.
+    Waiting(String),
+}
+
+struct Reader {
+    source: Source,
+    alias: Arc<TabletAlias>,
+    decoder: Decoder,
+    /// Whether the next frame goes on with the last one's packet.
+    continued: bool,
+    since: Instant,
+    heard: Instant,
+    /// The transaction under way.
+    open: Option<Gtid>,
+    /// One that is not yet known to be safe to send.
+    doubtful: Option<Item>,
+}
+
+pub struct Tail {
+    choice: Choice,
+    pub position: GtidSet,
+    reader: Option<Reader>,
+    kept: Kept,
+    reviewed: Instant,
+}
+
+impl Reader {
+    /// `None` when more bytes are needed.
+    fn pull(&mut self) -> anyhow::Result<Option<Item>> {
+        if let Some(item) = self.doubtful.take() {
+            return Ok(Some(item));
+        }
+        loop {
+            if let Some(item) = self.decoder.pull()? {
+                return Ok(Some(item));
+            }
+            let Some(frame) = self.source.connection.link.frame() else { return Ok(None) };
+            match (std::mem::replace(&mut self.continued, frame.len() == MAX_FRAME), frame) {
+                (true, event) | (false, [0, event @ ..]) => self.decoder.push(event),
+                (false, [0xff, ..]) => return Err(ServerError::parse(frame)?.into()),
+                _ => return Err(anyhow!("it ended the binlog")),
+            }
+        }
+    }
+}
+
+impl Tail {
+    pub fn new(choice: Choice, position: GtidSet) -> Self {
+        Self { choice, position, reader: None, kept: Kept::default(), reviewed: Instant::now() }
+    }
+
+    pub fn is_inside_transaction(&self) -> bool {
+        self.reader.as_ref().is_some_and(|reader| reader.open.is_some())
+    }
+
+    pub async fn next(&mut self) -> Result<Read> {
+        loop {
+            let Some(mut reader) = self.reader.take() else {
+                match self.open().await? {
+                    Ok(reader) => self.reader = Some(reader),
+                    Err(why) => return Ok(Read::Waiting(why)),
+                }
+                continue;
+            };
+            let start = reader.open.is_none().then(|| self.position.clone());
+            let mut batch =
+                Batch { pieces: Vec::new(), tablet: reader.alias.clone(), start, bytes: 0 };
+            let (reason, detail) = match self.read(&mut reader, &mut batch).await {
+                Ok(None) => {
+                    self.reader = Some(reader);
+                    return Ok(Read::Batch(batch));
+                }
+                Ok(Some((reason, detail))) => (reason, detail),
+                Err(error) => {
+                    let lasting = error.is::<binlog::Error>()
+                        || (server_code(&error) == Some(CANNOT_SEND)
+                            && error.to_string().contains("purged"));
+                    self.choice.refuse(&reader.alias, &error, lasting);
+                    (
+                        if lasting { Move::Unreadable } else { Move::ConnectionLost },
+                        format!("{error:#}"),
+                    )
+                }
+            };
+            metrics::counter!("shardgate_stream_moves_total", "reason" => reason.label())
+                .increment(1);
+            tracing::warn!(shard = %self.choice.id, tablet = %reader.alias, reason = reason.label(), detail, "a stream leaves a tablet");
+            if !batch.pieces.is_empty() {
+                return Ok(Read::Batch(batch));
+            }
+        }
+    }
+
+    /// Fills the batch with what has come, or waits for something. Returns any reason to move.
+    async fn read(
+        &mut self,
+        reader: &mut Reader,
+        batch: &mut Batch,
+    ) -> anyhow::Result<Option<(Move, String)>> {
+        let mut trusted = Kept::trusts(&self.choice, &reader.alias);
+        while batch.bytes < BATCH_BYTES {
+            if batch.pieces.is_empty() && self.reviewed.elapsed() >= TICK {
+                if let Some(reason) = self.review(reader)? {
+                    return Ok(Some(reason));
+                }
+                trusted = Kept::trusts(&self.choice, &reader.alias);
+            }
+            let piece = match reader.pull()? {
+                None if batch.pieces.is_empty() => {
+                    match timeout(TICK, reader.source.connection.link.fill()).await {
+                        Ok(filled) => filled
+                            .context("connection lost")
+                            .map(|()| reader.heard = Instant::now())?,
+                        Err(_) => {
+                            anyhow::ensure!(reader.heard.elapsed() < SILENCE, "it has gone silent")
+                        }
+                    }
+                    continue;
+                }
+                None => break,
+                Some(Item::Begin { gtid, committed_micros })
+                    if !(trusted || self.kept.has(&gtid)) =>
+                {
+                    let mut wanted = GtidSet::default();
+                    wanted.insert(&gtid);
+                    reader.doubtful = Some(Item::Begin { gtid, committed_micros });
+                    if !batch.pieces.is_empty() {
+                        break;
+                    }
+                    self.kept.confirm(&self.choice, &wanted).await?;
+                    continue;
+                }
+                Some(Item::Begin { gtid, committed_micros }) => {
+                    reader.open = Some(gtid.clone());
+                    Piece::Begin { gtid, micros: committed_micros }
+                }
+                Some(Item::Rows { table, changes }) => {
+                    let rows =
+                        changes.iter().flat_map(|change| change.before.iter().chain(&change.after));
+                    batch.bytes += rows.map(binlog::Row::size).sum::<usize>();
+                    Piece::Rows { table, changes: changes.into() }
+                }
+                Some(Item::Statement(statement)) => {
+                    batch.bytes += statement.sql.len();
+                    Piece::Statement(Arc::new(statement))
+                }
+                Some(Item::Commit) => {
+                    reader.open.take().iter().for_each(|gtid| self.position.insert(gtid));
+                    Piece::Commit
+                }
+                Some(Item::Heartbeat) => {
+                    let tablets = self.choice.shard()?.tablets();
+                    // MySQL also sends heartbeats while it skips what the position has.
+                    let is_read = |seen: &Observation| self.position.contains(&seen.executed);
+                    let own = tablets.iter().find(|tablet| {
+                        tablet.pool.alias == *reader.alias
+                            && tablet.seen.as_ref().is_some_and(is_read)
+                    });
+                    Piece::Idle(
+                        own.and_then(|tablet| tablet.lag).is_some_and(|lag| lag.as_secs() == 0),
+                    )
+                }
+            };
+            batch.bytes += size_of::<Piece>();
+            batch.pieces.push(piece);
+        }
+        Ok(None)
+    }
+
+    fn review(&mut self, reader: &Reader) -> Result<Option<(Move, String)>> {
+        self.reviewed = Instant::now();
+        self.choice.forgive();
+        let shard = self.choice.shard()?;
+        let tablets = shard.tablets();
+        let Some(current) =
+            tablets.iter().find(|tablet| Arc::ptr_eq(&tablet.pool, &reader.source.pool))
+        else {
+            return Ok(Some((Move::TypeChanged, "it was removed".into())));
+        };
+        let reason = self.choice.preference.reason_to_leave(
+            &Candidate::from(current),
+            &self.choice.candidates(&shard),
+            reader.since.elapsed(),
+        );
+        // A move that is only for the better waits for the end of the transaction.
+        let reason = reason.filter(|reason| {
+            reader.open.is_none() || !matches!(reason, Move::Lagging | Move::BetterType)
+        });
+        Ok(reason.map(|reason| {
+            (
+                reason,
+                current.verdict.clone().err().unwrap_or_else(|| {
+                    format!(
+                        "it is a {} with lag {:?}",
+                        current.kind,
+                        current.lag.unwrap_or_default()
+                    )
+                }),
+            )
+        }))
+    }
+
+    async fn open(&mut self) -> Result<std::result::Result<Reader, String>> {
+        loop {
+            let pool = match self.choice.best()? {
+                Ok(pool) => pool,
+                Err(why) => {
+                    check_not_discarded(&self.choice, &self.position).await?;
+                    tokio::time::sleep(TICK).await;
+                    return Ok(Err(why));
+                }
+            };
+            let (choice, position) = (&self.choice, &self.position);
+            let attempt = async {
+                let mut source = Source::connect(&choice.engine, &pool).await?;
+                match unfit(&mut source, position).await? {
+                    Some(refusal) => Ok(Err(refusal)),
+                    None => dump(source, position, &choice.id.keyspace).await.map(Ok),
+                }
+            };
+            match self.choice.while_healthy(&pool, attempt).await {
+                Ok(Ok(reader)) => {
+                    tracing::info!(shard = %self.choice.id, tablet = %pool.alias, "a stream reads a tablet");
+                    return Ok(Ok(reader));
+                }
+                Ok(Err((reason, lasting))) => {
+                    check_not_discarded(&self.choice, &self.position).await?;
+                    self.choice.refuse(&pool.alias, reason, lasting);
+                }
+                Err(error) => self.choice.refuse(&pool.alias, error, false),
+            }
+        }
+    }
+}
+
+async fn dump(mut source: Source, position: &GtidSet, keyspace: &str) -> anyhow::Result<Reader> {
+    source.query(dump_settings(HEARTBEAT)).await?;
+    // The upper half of the ids, where servers' own are rare.
+    let server_id = NonZeroU32::MIN.saturating_add(rand::random::<u32>() | 1 << 31);
+    source
+        .connection
+        .link
+        .out
+        .command(DUMP_COMMAND, &dump_request(position, server_id, AtEnd::Wait));
+    source.connection.send().await.map_err(explain)?;
+    let keyspace = keyspace.to_owned();
+    let decoder = Decoder::new(move |database, table| {
+        database == keyspace || (database, table) == (SIDECAR, "journal")
+    });
+    let (alias, now) = (Arc::new(source.pool.alias.clone()), Instant::now());
+    Ok(Reader {
+        source,
+        alias,
+        decoder,
+        continued: false,
+        since: now,
+        heard: now,
+        open: None,
+        doubtful: None,
+    })
+}
+
+/// Which of a server's settings will not do for streams.
+pub async fn bad_setting(source: &mut Source) -> anyhow::Result<Option<String>> {
+    let values: [String; 5] = source
+        .row(format!("SELECT {}", SETTINGS.map(|(name, _)| format!("@@global.{name}")).join(",")))
+        .await?;
+    let wrong = SETTINGS.iter().zip(values).find(|((_, needed), value)| needed != value);
+    Ok(wrong
+        .map(|((name, needed), value)| format!("{name} is {value}; streams need {name}={needed}")))
+}
+
+/// Why a tablet cannot send the binlog from this position, and whether that will stay so.
+async fn unfit(source: &mut Source, position: &GtidSet) -> anyhow::Result<Option<(String, bool)>> {
+    if let Some(reason) = bad_setting(source).await? {
+        return Ok(Some((reason, true)));
+    }
+    let [purged] = source.row("SELECT @@global.gtid_purged").await?;
+    let gone = purged.parse::<GtidSet>()?.minus(position);
+    if !gone.is_empty() {
+        return Ok(Some((
+            format!("it has purged the binlog with {gone}; start again with a copy"),
+            true,
+        )));
+    }
+    let lacking = position.minus(&source.executed_after(position, TICK * 2).await?);
+    Ok((!lacking.is_empty()).then(|| (format!("it has not yet applied {lacking}"), false)))
+}
+
+/// Fails if the position has transactions that the shard's open primary lacks.
+pub async fn check_not_discarded(choice: &Choice, position: &GtidSet) -> Result<()> {
+    let (shard, directory) = (choice.shard()?, &choice.engine.directory);
+    let has_it = |tablet: &crate::health::shard::TabletHealth| {
+        tablet.kind == TabletType::Primary
+            && tablet.seen.as_ref().is_some_and(|seen| seen.executed.contains(position))
+    };
+    let Some(pool) =
+        shard.pick(TabletType::Primary, 0, &[]).filter(|_| !shard.tablets().iter().any(has_it))
+    else {
+        return Ok(());
+    };
+    let ask = async {
+        let lacking = position.minus(
+            &Source::connect(&choice.engine, &pool)
+                .await?
+                .executed_after(position, TICK * 10)
+                .await?,
+        );
+        // The position may be from a gate that knows of a newer primary.
+        directory.catch_up().await?;
+        Ok(lacking)
+    };
+    match choice.while_healthy(&pool, ask).await {
+        Ok(lacking) if !lacking.is_empty() && shard.primary().is_some_and(|now| Arc::ptr_eq(&now, &pool)) => Err(Kind::Invalid.with(format!(
+            "the position has transactions that shard {} lacks ({lacking}): a failover discarded them, or it is another shard's; start again with a copy",
+            choice.id
+        ))),
+        _ => Ok(()),
+    }
+}
