@@ -7,18 +7,21 @@ demo:
 test:
 	cargo test --locked
 
-# Also needs sysbench, and PyMySQL for $(PYTHON) or python3.
+# Also needs sysbench, and PyMySQL for $(PYTHON) or python3; then protoc; then Docker with Compose,
+# mmdebstrap and micromamba.
 test-all: test
 	cargo test --locked --test drivers
+	cargo test --locked --test vitess
+	cargo test --locked --test containers
 
 # Needs ruff and shellcheck.
 lint:
 	cargo fmt --check
 	cargo clippy --locked --all-targets -- -D warnings
-	cargo clippy --locked --test drivers -- -D warnings
+	cargo clippy --locked --test drivers --test vitess --test containers -- -D warnings
 	ruff check --no-cache tests
 	ruff format --no-cache --check tests
-	shellcheck .ci/run
+	shellcheck .ci/run tests/containers/*.sh
 
 # Needs sysbench and haproxy.
 bench:
