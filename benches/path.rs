@@ -91,7 +91,7 @@ fn healthy_shard(name: &ShardName, backend: &Arc<BackendSettings>) -> Shard {
         (Arc::new(Pool::new(&shard.id.to_string(), alias, address(), backend.clone())), kind, None)
     };
     let tablets: Vec<_> = (100..).zip(kinds).map(tablet).collect();
-    shard.set_tablets(tablets.clone(), Duty { serves: true, hold: None });
+    shard.set_tablets(tablets.clone(), Duty { serves: true, ..Duty::default() });
     for (pool, kind, _) in tablets {
         let is_replica = kind == TabletType::Replica;
         let seen = Observation {

@@ -22,6 +22,7 @@ mod sql;
 mod topology;
 mod vstream;
 mod wire;
+mod workflow;
 
 /// Runs the `shardgate` command with this process's arguments.
 pub fn main() -> std::process::ExitCode {

@@ -32,7 +32,8 @@ const LATENCY_BUCKETS: [f64; 11] =
     [0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.01, 0.05, 0.25, 1.0, 5.0, 30.0];
 
 /// They are shown from the start, so that an alert sees their first rise.
-const RARE_COUNTERS: [&str; 5] = [
+const RARE_COUNTERS: [&str; 6] = [
+    "shardgate_cutovers_total",
     "shardgate_partial_commits_total",
     "shardgate_replays_total",
     "shardgate_reparents_total",
@@ -66,13 +67,8 @@ pub fn listen(address: SocketAddr, key: &str) -> Result<TcpListener> {
     bind().with_context(|| format!("cannot listen on {address} ({key})"))
 }
 
-pub async fn start(settings: Settings) -> Result<Running> {
-    // Every client takes a descriptor, and the usual soft limit is 1,024.
-    let limit = getrlimit(Resource::Nofile);
-    if let Err(error) = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit }) {
-        tracing::warn!(%error, limit = limit.current, "cannot raise the limit on open files");
-    }
-    let store: Box<dyn Store> = match settings.store {
+pub async fn open_topology(settings: StoreSettings) -> Result<Arc<Topology>> {
+    let store: Box<dyn Store> = match settings {
         StoreSettings::Folder(folder) => Box::new(
             FileStore::open(&folder)
                 .with_context(|| format!("cannot open the topology in {}", folder.display()))?,
@@ -81,6 +77,16 @@ pub async fn start(settings: Settings) -> Result<Running> {
             Box::new(EtcdStore::open(etcd).await.context("cannot open the topology")?)
         }
     };
+    Topology::open(store)
+}
+
+pub async fn start(settings: Settings) -> Result<Running> {
+    // Every client takes a descriptor, and the usual soft limit is 1,024.
+    let limit = getrlimit(Resource::Nofile);
+    if let Err(error) = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit }) {
+        tracing::warn!(%error, limit = limit.current, "cannot raise the limit on open files");
+    }
+    let topology = open_topology(settings.store).await?;
     let (clients, operators, consumers) = (
         listen(settings.mysql_listen, "mysql.listen")?,
         listen(settings.admin_listen, "admin.listen")?,
@@ -90,7 +96,6 @@ pub async fn start(settings: Settings) -> Result<Running> {
     for name in RARE_COUNTERS {
         metrics::counter!(name).absolute(0);
     }
-    let topology = Topology::open(store)?;
     for difference in declare(&topology, &settings.keyspaces).await? {
         tracing::warn!(difference, "the topology differs from the config file, and stays as it is");
     }
@@ -98,7 +103,7 @@ pub async fn start(settings: Settings) -> Result<Running> {
         topology.clone(),
         Monitor::new(topology.clone(), Arc::new(settings.backend), settings.health),
     );
-    let (office, mut tasks) = (Office::new(directory.clone(), settings.recovery), JoinSet::new());
+    let mut tasks = JoinSet::new();
     tasks.spawn(endless(topology.follow()));
     tasks.spawn(endless(presence::report(directory.clone())));
     directory.warm_up().await;
@@ -110,6 +115,7 @@ pub async fn start(settings: Settings) -> Result<Running> {
         .build()?;
     let engine = Engine::new(directory.clone(), runtime.handle().clone(), settings.max_streams);
     let streams = StreamThreads(Some(runtime));
+    let office = Office::new(engine.clone(), settings.recovery);
     let gate = Gate::new(settings.gate, directory.clone());
     let admin = Admin {
         gate: gate.clone(),

@@ -16,6 +16,7 @@ use subtle::ConstantTimeEq;
 
 use self::status::Status;
 use crate::backend::access::Secret;
+use crate::control::backup::Backup;
 use crate::control::office::Office;
 use crate::control::vschema;
 use crate::gate::Gate;
@@ -51,6 +52,7 @@ impl Admin {
             .route("/api/status", get(status))
             .route("/api/vschema/{keyspace}", get(show_vschema).put(apply_vschema))
             .route("/api/commands/{name}", post(command))
+            .route("/api/topology", get(export))
             .route("/api/stream", post(stream))
             .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
             .with_state(Arc::new(self))
@@ -93,6 +95,10 @@ async fn metrics(State(admin): State<Arc<Admin>>) -> String {
 
 async fn status(State(admin): State<Arc<Admin>>) -> Json<Status> {
     Json(Status::gather(&admin.engine))
+}
+
+async fn export(State(admin): State<Arc<Admin>>) -> Json<Backup> {
+    Json(Backup::of(&admin.directory.topology))
 }
 
 async fn show_vschema(

@@ -8,6 +8,7 @@ use crate::health::shard::TabletHealth;
 use crate::topology::live::{CONTROLLER, GATES, Holder, Notes, Presence, notes_key};
 use crate::topology::names::{Address, Durability, Epoch, TabletAlias, TabletType};
 use crate::vstream::{Engine, StreamStatus};
+use crate::workflow::progress::{self, State, WorkflowStatus};
 
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Status {
@@ -15,6 +16,7 @@ pub struct Status {
     pub shards: Vec<Shard>,
     /// Those of the gate that answers.
     pub streams: Vec<StreamStatus>,
+    pub workflows: Vec<WorkflowStatus>,
     pub gates: Vec<Gate>,
     /// False while this gate serves from the last topology that it saw.
     pub store_reachable: bool,
@@ -83,6 +85,7 @@ impl Status {
             (directory.monitor.sync(), Self { streams: engine.status(), ..Self::default() });
         let topology = &directory.topology;
         let controller = topology.peek::<Holder>(CONTROLLER).map(|holder| holder.gate);
+        status.workflows = progress::gather(topology);
         status.store_reachable = topology.is_reachable();
         status.gates.extend(topology.peek_all::<Presence>(GATES).into_keys().map(|name| Gate {
             controller: controller.as_ref() == Some(&name),
@@ -90,7 +93,7 @@ impl Status {
             name,
         }));
         for (keyspace, record) in &snapshot.keyspaces {
-            for (name, serving) in &record.shards {
+            for name in record.shards.keys() {
                 let id = snapshot.owner(keyspace, name);
                 let (Some(shard), Some(owner)) =
                     (snapshot.shards.get(&id), snapshot.keyspaces.get(&id.keyspace))
@@ -108,7 +111,7 @@ impl Status {
                     primary: shard.primary.clone(),
                     epoch: shard.epoch,
                     durability: owner.durability,
-                    serving: serving.iter().copied().collect(),
+                    serving: record.serves_anywhere(name).into_iter().collect(),
                     buffer: Buffer {
                         state: state.into(),
                         cause: cause.map(|cause| cause.label().into()),
@@ -144,6 +147,14 @@ impl Status {
         gauge!("shardgate_streams").set(self.streams.len() as f64);
         gauge!("shardgate_stream_shards_waiting")
             .set(lanes.filter(|lane| lane.reason.is_some()).count() as f64);
+        let stopped = self.workflows.iter().filter(|workflow| workflow.state == State::Stopped);
+        let lags = self
+            .workflows
+            .iter()
+            .flat_map(|workflow| &workflow.shards)
+            .filter_map(|shard| shard.lag_seconds);
+        gauge!("shardgate_workflows_stopped").set(stopped.count() as f64);
+        gauge!("shardgate_workflow_lag_seconds").set(lags.fold(0.0, f64::max));
         for tablet in &self.tablets {
             let labels = [
                 ("keyspace", tablet.keyspace.clone()),

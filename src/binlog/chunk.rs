@@ -19,6 +19,11 @@ impl Definition {
     /// Selects every column, invisible ones too, of the first `limit` rows after a key.
     /// `after` holds the key's values alone, as [`super::Key::of`] gives them.
     pub fn chunk_query(&self, after: Option<&Row>, limit: u64) -> Result<String, Error> {
+        Ok(format!("{} LIMIT {limit}", self.range_query(after, None)?))
+    }
+
+    /// The same for all rows after one key, up to and with another.
+    pub fn range_query(&self, after: Option<&Row>, through: Option<&Row>) -> Result<String, Error> {
         let Table { database, name, columns, .. } = &*self.table;
         let names: Vec<String> = columns.iter().map(|column| quote::name(&column.name)).collect();
         let (database, name) = (quote::name(database), quote::name(name));
@@ -26,15 +31,16 @@ impl Definition {
         if self.key.visible {
             sql += &format!(" FORCE INDEX ({})", quote::name(&self.key.index));
         }
-        if let Some(key) = after {
-            sql += &format!(" WHERE {}", self.after_key(key)?);
+        sql += &format!(" WHERE {}", after.map_or(Ok("TRUE".into()), |key| self.after_key(key))?);
+        if let Some(key) = through {
+            sql += &format!(" AND NOT {}", self.after_key(key)?);
         }
         let order = self.key.parts.iter().map(|part| {
             let name = names.get(part.column).ok_or(Malformed)?;
             Ok(format!("{name}{}", if part.descending { " DESC" } else { "" }))
         });
         let order: Vec<String> = order.collect::<Result<_, Error>>()?;
-        Ok(format!("{sql} ORDER BY {} LIMIT {limit}", order.join(", ")))
+        Ok(format!("{sql} ORDER BY {}", order.join(", ")))
     }
 
     /// A condition for the row that has this key.

@@ -6,7 +6,9 @@ use anyhow::{Context, Result, bail};
 use serde_json::Value;
 use ureq::http::{Method, Request};
 
+use crate::admin::status::Status;
 use crate::config::Config;
+use crate::control::arguments::Command;
 
 pub struct Client(pub Config);
 
@@ -57,6 +59,18 @@ impl Client {
             bail!("{}", field(&text, "error").unwrap_or(format!("{}: {text}", response.status())));
         }
         Ok(response.into_body())
+    }
+
+    pub fn status(&self) -> Result<Status> {
+        Ok(serde_json::from_str(&self.call(Method::GET, "status", b"")?)?)
+    }
+
+    /// Has the controller carry out a command, and returns its message.
+    pub fn command(&self, command: &Command) -> Result<String> {
+        let tagged = serde_json::to_value(command)?;
+        let named = tagged.as_object().and_then(|fields| fields.iter().next());
+        let (name, arguments) = named.context("a command has a name")?;
+        self.change(Method::POST, &format!("commands/{name}"), &serde_json::to_vec(arguments)?)
     }
 
     /// Returns the gate's message.

@@ -1,12 +1,13 @@
 //! The command line. Results go to stdout, all else to stderr; exit 0 is done, 1 failed or
 //! refused, 2 wrong usage.
 
-mod client;
+pub mod client;
+mod reshard;
 mod stream;
 mod table;
 
 use std::io::{IsTerminal, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
@@ -17,8 +18,9 @@ use ureq::http::Method;
 use self::client::Client;
 use crate::config::Config;
 use crate::control::arguments::{self, Command as Change};
+use crate::control::backup::Backup;
 use crate::routing::vschema::VSchema;
-use crate::topology::names::check_keyspace_name;
+use crate::topology::names::{TabletAlias, check_keyspace_name};
 use crate::{demo, serve};
 
 /// Makes many stock MySQL servers look like one
@@ -63,6 +65,14 @@ enum Command {
     Recovery(Recovery),
     /// Print a keyspace's rows and their changes as JSON lines
     Stream(stream::Arguments),
+    /// Split or merge shards while they serve
+    #[command(subcommand)]
+    Reshard(reshard::Reshard),
+    /// Compare a workflow's sources with its targets, row by row
+    Vdiff(reshard::Vdiff),
+    /// Back up or restore what the gates know of the cluster
+    #[command(subcommand)]
+    Topology(Topology),
 }
 
 fn keyspace_name(name: &str) -> Result<String, String> {
@@ -130,6 +140,19 @@ enum Recovery {
     Resume(arguments::NamedShard),
 }
 
+#[derive(Subcommand)]
+enum Topology {
+    /// Print the topology as JSON
+    Export,
+    /// Write an export into the config's store, if MySQL agrees with it; no gate may be running
+    Restore {
+        file: PathBuf,
+        /// Tablets that cannot be asked
+        #[arg(long, value_name = "A,B", value_delimiter = ',')]
+        ignore_tablets: Vec<TabletAlias>,
+    },
+}
+
 pub fn main() -> ExitCode {
     let cli = Cli::parse();
     let level = if matches!(cli.command, Command::Demo(_)) { "warn" } else { "info" };
@@ -164,17 +187,21 @@ fn read_config(given: Option<PathBuf>) -> Result<Config> {
 }
 
 /// Probes, control and the admin port share this thread; clients have threads of their own.
-fn block_on(work: impl Future<Output = Result<()>>) -> Result<Option<String>> {
+fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let outcome = runtime.block_on(work);
     runtime.shutdown_background();
-    outcome.map(|()| None)
+    outcome
+}
+
+fn read_file(path: &Path) -> Result<Vec<u8>> {
+    std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))
 }
 
 fn run(Cli { config, command }: Cli) -> Result<Option<String>> {
     let client = || read_config(config.clone()).map(Client);
     let change = match command {
-        Command::Demo(arguments) => return block_on(demo::run(arguments)),
+        Command::Demo(arguments) => return block_on(demo::run(arguments)).map(|()| None),
         Command::Serve => {
             let settings = read_config(config)?.settings()?;
             return block_on(async {
@@ -182,10 +209,29 @@ fn run(Cli { config, command }: Cli) -> Result<Option<String>> {
                 let mut gate = serve::start(settings).await?;
                 let outcome = tokio::select! { failure = gate.failure() => failure, () = signals.received() => Ok(()) };
                 gate.stop().await;
-                outcome
+                outcome.map(|()| None)
             });
         }
         Command::Stream(arguments) => return stream::run(&client()?, arguments).map(|()| None),
+        Command::Reshard(command) => return reshard::run(&client()?, command).map(Some),
+        Command::Vdiff(arguments) => return reshard::vdiff(&client()?, arguments).map(|()| None),
+        Command::Topology(Topology::Export) => {
+            let backup = Backup::parse(client()?.call(Method::GET, "topology", b"")?.as_bytes())?;
+            return Ok(Some(serde_json::to_string_pretty(&backup)?));
+        }
+        Command::Topology(Topology::Restore { file, ignore_tablets }) => {
+            let (settings, bytes) = (read_config(config)?.settings()?, read_file(&file)?);
+            let restored = block_on(async {
+                let backup = Backup::parse(&bytes)?;
+                let topology = serve::open_topology(settings.store).await?;
+                let outcome = backup.restore(&topology, &settings.backend, &ignore_tablets).await;
+                topology.close().await;
+                outcome
+            });
+            return restored
+                .map(Some)
+                .with_context(|| format!("{} is not restored", file.display()));
+        }
         Command::Status { json } => {
             let status = client()?.call(Method::GET, "status", b"")?;
             return Ok(Some(if json {
@@ -203,8 +249,7 @@ fn run(Cli { config, command }: Cli) -> Result<Option<String>> {
             return Ok(Some(serde_json::to_string_pretty(&vschema)?));
         }
         Command::Vschema(Vschema::Apply { keyspace, file }) => {
-            let bytes =
-                std::fs::read(&file).with_context(|| format!("cannot read {}", file.display()))?;
+            let bytes = read_file(&file)?;
             let applied = client()?.change(Method::PUT, &format!("vschema/{keyspace}"), &bytes);
             return applied.map(Some).with_context(|| format!("{} is not applied", file.display()));
         }
@@ -222,12 +267,5 @@ fn run(Cli { config, command }: Cli) -> Result<Option<String>> {
         Command::Tablet(Tablet::Remove(tablet)) => Change::TabletRemove(tablet),
         Command::Tablet(Tablet::ChangeType(change)) => Change::TabletChangeType(change),
     };
-    let tagged = serde_json::to_value(change)?;
-    let (name, arguments) = tagged
-        .as_object()
-        .and_then(|fields| fields.iter().next())
-        .context("a command has a name")?;
-    client()?
-        .change(Method::POST, &format!("commands/{name}"), &serde_json::to_vec(arguments)?)
-        .map(Some)
+    client()?.command(&change).map(Some)
 }

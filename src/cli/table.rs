@@ -2,7 +2,12 @@
 
 use crate::admin::status::Status;
 
-fn table<const N: usize>(header: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
+/// The name that a plain enumeration has in JSON.
+pub fn word(value: &impl serde::Serialize) -> String {
+    serde_json::to_string(value).unwrap_or_default().replace('"', "")
+}
+
+pub fn table<const N: usize>(header: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
     let rows: Vec<[String; N]> = std::iter::once(header.map(String::from)).chain(rows).collect();
     let widths: [usize; N] =
         std::array::from_fn(|column| rows.iter().map(|row| row[column].len()).max().unwrap_or(0));
@@ -56,6 +61,7 @@ pub fn status(status: &Status) -> String {
         });
         parts.push(table(["STREAM", "SHARD", "TABLET", "STATE"], lanes));
     }
+    parts.extend(status.workflows.iter().map(super::reshard::describe));
     if status.gates.len() > 1 {
         let gates = status.gates.iter().map(|gate| {
             let roles = [(gate.controller, "controller"), (gate.answering, "answering")];

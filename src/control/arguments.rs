@@ -25,6 +25,12 @@ pub enum Command {
     TabletRemove(NamedTablet),
     TabletChangeType(ChangeType),
     TabletRebuild(NamedTablet),
+    ReshardCreate(CreateReshard),
+    ReshardSwitchTraffic(SwitchTraffic),
+    ReshardReverseTraffic(SwitchTraffic),
+    ReshardComplete(CompleteReshard),
+    ReshardCancel(CancelReshard),
+    Vdiff(Diff),
 }
 
 #[derive(Debug, Clone, Default, Args, Serialize, Deserialize)]
@@ -137,4 +143,100 @@ pub struct PauseRecovery {
     #[arg(long = "for", value_name = "DURATION", default_value = "1h", value_parser = humantime::parse_duration)]
     #[serde(rename = "for", with = "humantime_serde")]
     pub length: Duration,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Args, Serialize, Deserialize)]
+pub struct NamedWorkflow {
+    pub keyspace: String,
+    pub workflow: String,
+}
+
+#[derive(Debug, Args, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct CreateReshard {
+    #[command(flatten)]
+    #[serde(flatten)]
+    pub workflow: NamedWorkflow,
+    /// The shards that serve the range now
+    #[arg(
+        long,
+        required = true,
+        value_name = "R,R",
+        value_delimiter = ',',
+        allow_hyphen_values = true
+    )]
+    pub source_shards: Vec<ShardName>,
+    /// Empty shards that cover the same range
+    #[arg(
+        long,
+        required = true,
+        value_name = "R,R",
+        value_delimiter = ',',
+        allow_hyphen_values = true
+    )]
+    pub target_shards: Vec<ShardName>,
+}
+
+#[derive(Debug, Args, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct SwitchTraffic {
+    #[command(flatten)]
+    #[serde(flatten)]
+    pub workflow: NamedWorkflow,
+    /// [default: rdonly,replica,primary]
+    #[arg(long, value_name = "T,T", value_delimiter = ',')]
+    #[serde(default)]
+    pub tablet_types: Vec<TabletType>,
+    /// Move only the reads of the gates in these cells
+    #[arg(long, value_name = "C,C", value_delimiter = ',')]
+    #[serde(default)]
+    pub cells: Vec<String>,
+    /// Move writes although reads stay behind, or reads to shards that lack their type of tablet
+    #[arg(long)]
+    #[serde(default)]
+    pub force: bool,
+    /// Check, print the steps and change nothing
+    #[arg(long)]
+    #[serde(default)]
+    pub dry_run: bool,
+    /// How long requests may be held before the switch undoes itself [default: 7s]
+    #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration)]
+    #[serde(default, with = "humantime_serde")]
+    pub timeout: Option<Duration>,
+}
+
+#[derive(Debug, Args, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct CompleteReshard {
+    #[command(flatten)]
+    #[serde(flatten)]
+    pub workflow: NamedWorkflow,
+    /// Leave the sources in the topology, for streams that have yet to pass the switch
+    #[arg(long)]
+    #[serde(default)]
+    pub keep_sources: bool,
+}
+
+#[derive(Debug, Args, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct CancelReshard {
+    #[command(flatten)]
+    #[serde(flatten)]
+    pub workflow: NamedWorkflow,
+    /// Do not drop the tables that were copied to the targets
+    #[arg(long)]
+    #[serde(default)]
+    pub keep_data: bool,
+}
+
+#[derive(Debug, Args, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Diff {
+    #[command(flatten)]
+    #[serde(flatten)]
+    pub workflow: NamedWorkflow,
+    /// The tablets to read, best first [default: replica,rdonly,primary]
+    #[arg(long, value_name = "T,T", value_delimiter = ',')]
+    #[serde(default)]
+    pub tablet_types: Vec<TabletType>,
 }

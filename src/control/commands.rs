@@ -1,5 +1,6 @@
 //! Carries out operators' commands: checks, then one write of a record, then a wait for the servers.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -20,11 +21,14 @@ pub type Awaited = Vec<(ShardId, Option<TabletAlias>)>;
 
 impl Controller {
     /// Returns what to tell the operator.
-    pub(super) async fn execute(&self, command: Command) -> Result<String> {
+    pub(super) async fn execute(self: &Arc<Self>, command: Command) -> Result<String> {
         self.term.sync().await?;
-        // A reparent takes only its shard's lock, so that no other command can delay it.
-        let urgent = matches!(command, Command::ReparentPlanned(_) | Command::ReparentEmergency(_));
-        let one_at_a_time = if urgent { None } else { Some(self.term.lock(LAYOUT).await?) };
+        // No other command may delay a reparent, and a diff may take days.
+        let alone = matches!(
+            command,
+            Command::ReparentPlanned(_) | Command::ReparentEmergency(_) | Command::Vdiff(_)
+        );
+        let one_at_a_time = if alone { None } else { Some(self.term.lock(LAYOUT).await?) };
         declare::remember(&self.term).await?;
         let awaited = &mut Awaited::new();
         let outcome = match command {
@@ -53,6 +57,12 @@ impl Controller {
             Command::TabletRebuild(NamedTablet { alias }) => {
                 self.order_rebuild(&alias, awaited).await
             }
+            Command::ReshardCreate(create) => self.create_reshard(create).await,
+            Command::ReshardSwitchTraffic(switch) => self.switch_traffic(switch, true).await,
+            Command::ReshardReverseTraffic(switch) => self.switch_traffic(switch, false).await,
+            Command::ReshardComplete(complete) => self.complete_reshard(complete).await,
+            Command::ReshardCancel(cancel) => self.cancel_reshard(cancel).await,
+            Command::Vdiff(diff) => self.vdiff(diff).await,
         };
         self.directory.rebuild();
         drop(one_at_a_time);

@@ -43,6 +43,8 @@ pub enum Step {
     Follow(Address),
     Start,
     StartApplying,
+    /// The next pass starts it again, whoever the controller is by then.
+    StopApplying,
     Reconnect,
     StopReceiving,
     /// Ends replication for good, and discards the relay log.
@@ -57,7 +59,7 @@ impl fmt::Display for Step {
             Self::SetMode(_) | Self::Fence => "set read_only",
             Self::Admit => "turn offline_mode off",
             Self::EndTransactions => "end open transactions",
-            Self::StopReceiving | Self::Detach => "stop replication",
+            Self::StopReceiving | Self::StopApplying | Self::Detach => "stop replication",
             Self::Acknowledge(_) => {
                 "set semi-sync on the replica (it needs the plugin semisync_replica.so)"
             }

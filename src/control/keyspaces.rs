@@ -98,6 +98,9 @@ pub async fn add_shard(topology: &Topology, id: &ShardId) -> Result<()> {
 
 pub async fn remove_shard(topology: &Topology, id: &ShardId) -> Result<String> {
     let remove = |record: &mut KeyspaceRecord| match record.shards.remove(&id.shard) {
+        _ if record.workflow_on(&id.shard).is_some() => {
+            bail!("shard {id} is part of a workflow; complete or cancel that first")
+        }
         Some(serving) if serving.is_empty() => Ok(()),
         Some(_) => {
             bail!("shard {id} serves traffic; removing it would leave a gap in the keyspace")

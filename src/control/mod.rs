@@ -1,8 +1,10 @@
 //! The controller: makes each shard's servers match its record, and carries out operators' commands.
 
 pub mod arguments;
+pub mod backup;
 mod commands;
 mod crew;
+mod cutover;
 mod decide;
 pub mod declare;
 mod election;
@@ -12,11 +14,13 @@ pub mod keyspaces;
 pub mod office;
 mod rebuild;
 mod reparent;
+mod reshard;
 #[cfg(test)]
 mod simulation;
 mod site;
 mod tablet;
 mod tablets;
+mod vdiff;
 pub mod vschema;
 
 use std::collections::{BTreeSet, HashMap};
@@ -29,8 +33,10 @@ use tokio::sync::{Mutex, OwnedMutexGuard};
 use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::{Instant, sleep, timeout};
 
+use self::arguments::NamedWorkflow;
 use self::crew::{Crew, Pass, Site};
 use self::decide::Reasons;
+use self::reshard::Runner;
 use self::site::LiveShard;
 use crate::gate::directory::Directory;
 use crate::health::probe::observe;
@@ -38,6 +44,7 @@ use crate::health::shard::{Shard, TabletHealth};
 use crate::topology::live::{Notes, notes_key};
 use crate::topology::names::{TabletAlias, TabletType};
 use crate::topology::{ShardId, Topology};
+use crate::vstream::Engine;
 
 const INTERVAL: Duration = Duration::from_secs(1);
 
@@ -66,15 +73,34 @@ pub struct Controller {
     term: Arc<Topology>,
     recovery: Recovery,
     work: DashMap<ShardId, Arc<Mutex<Work>>>,
+    engine: Arc<Engine>,
+    /// By the workflow's id.
+    runners: DashMap<u32, Arc<Runner>>,
 }
 
 impl Controller {
-    /// Gives every shard a task of its own, so that none waits for another.
+    /// Gives every shard and every workflow a task of its own, so that none waits for another.
     async fn run(self: Arc<Self>) {
         let (mut topology, mut tasks) = (self.term.subscribe(), JoinSet::new());
         let mut running = HashMap::<ShardId, AbortHandle>::new();
+        let mut supervised = HashMap::<u32, AbortHandle>::new();
         loop {
             let snapshot = self.directory.monitor.sync();
+            let mut ended = std::mem::take(&mut supervised);
+            for (keyspace, record) in &snapshot.keyspaces {
+                for (name, workflow) in &record.workflows {
+                    let named =
+                        NamedWorkflow { keyspace: keyspace.clone(), workflow: name.clone() };
+                    let task = ended
+                        .remove(&workflow.id)
+                        .unwrap_or_else(|| tasks.spawn(self.clone().supervise(named)));
+                    supervised.insert(workflow.id, task);
+                }
+            }
+            for (id, task) in ended {
+                task.abort();
+                self.runners.remove(&id);
+            }
             running.extract_if(|id, _| !snapshot.shards.contains_key(id)).for_each(|(id, task)| {
                 task.abort();
                 self.work.remove(&id);

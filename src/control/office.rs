@@ -17,6 +17,7 @@ use super::{Controller, Recovery};
 use crate::gate::directory::Directory;
 use crate::topology::live::{CONTROLLER, RETRY};
 use crate::topology::records::Record;
+use crate::vstream::Engine;
 
 const REQUESTS: &str = "live/requests/";
 /// How long a command waits while there is no controller or no store.
@@ -35,13 +36,19 @@ impl Record for Request {}
 
 pub struct Office {
     directory: Arc<Directory>,
+    engine: Arc<Engine>,
     recovery: Recovery,
     controller: watch::Sender<Option<Arc<Controller>>>,
 }
 
 impl Office {
-    pub fn new(directory: Arc<Directory>, recovery: Recovery) -> Arc<Self> {
-        Arc::new(Self { directory, recovery, controller: watch::Sender::new(None) })
+    pub fn new(engine: Arc<Engine>, recovery: Recovery) -> Arc<Self> {
+        Arc::new(Self {
+            directory: engine.directory.clone(),
+            engine,
+            recovery,
+            controller: watch::Sender::new(None),
+        })
     }
 
     /// Waits until this gate is the controller.
@@ -66,13 +73,16 @@ impl Office {
                 term: term.clone(),
                 recovery,
                 work: DashMap::new(),
+                engine: self.engine.clone(),
+                runners: DashMap::new(),
             });
             self.controller.send_replace(Some(controller.clone()));
             tokio::select! {
                 () = term.end_of_term() => {}
                 () = controller.clone().run() => {}
-                () = controller.take_requests() => {}
+                () = controller.clone().take_requests() => {}
             }
+            controller.runners.clear();
             self.controller.send_replace(None);
             tracing::warn!(gate = term.gate(), "this gate is no longer the controller");
         }

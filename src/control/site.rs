@@ -13,7 +13,7 @@ use crate::clock;
 use crate::health::Monitor;
 use crate::health::probe::Mode;
 use crate::topology::live::DRAIN;
-use crate::topology::names::{Address, TabletAlias, TabletType};
+use crate::topology::names::{Address, TabletAlias};
 use crate::topology::{ShardId, Topology};
 
 #[derive(Clone)]
@@ -39,11 +39,7 @@ impl Site for LiveShard {
         Ok(Goal {
             record: record.clone(),
             durability: keyspace.durability,
-            mode: if keyspace.serves(&id.shard, TabletType::Primary) {
-                Mode::Writable
-            } else {
-                Mode::ReadOnly
-            },
+            mode: if keyspace.takes_writes(&id.shard) { Mode::Writable } else { Mode::ReadOnly },
             repair: self.recovery.enabled && !paused,
         })
     }

@@ -135,7 +135,10 @@ impl Server for Tablet {
             Step::Start => &start,
             Step::StartApplying => "START REPLICA SQL_THREAD",
             Step::Reconnect => reconnect,
-            // After either it looks restarted, so a pass starts it again if that is still wanted.
+            // After these it looks restarted, so a pass starts it again if that is still wanted.
+            Step::StopApplying => {
+                "SET GLOBAL replica_net_timeout = DEFAULT; STOP REPLICA SQL_THREAD"
+            }
             Step::StopReceiving => {
                 "SET GLOBAL replica_net_timeout = DEFAULT; STOP REPLICA IO_THREAD"
             }

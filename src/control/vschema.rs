@@ -24,6 +24,7 @@ pub async fn apply(directory: &Directory, name: &str, file: &[u8]) -> Result<Str
     let keyspace =
         view.keyspaces.get(name).with_context(|| format!("there is no keyspace `{name}`"))?;
     let old = &keyspace.record;
+    old.check_no_workflow("a change of the VSchema").map_err(Error::msg)?;
     ensure!(
         vschema.sharded || old.shards.len() == 1,
         "sharded: `{name}` has several shards, so this must be true"

@@ -1,6 +1,7 @@
 //! Real MySQL shards and a gate on this machine, on loopback. Tests and benchmarks start their
 //! clusters with it too.
 
+mod grow;
 pub mod install;
 pub mod layout;
 mod server;
@@ -21,6 +22,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use self::install::Mysqld;
 use self::server::Server;
 use crate::config::Config;
+use crate::routing::range::ShardName;
 use crate::serve::{self, StopSignals};
 use crate::topology::names::TabletAlias;
 
@@ -50,6 +52,11 @@ enum Action {
     Stop { alias: TabletAlias },
     /// Start a tablet's mysqld again
     Start { alias: TabletAlias },
+    /// Add empty shards that serve no traffic, laid out like the others
+    AddShards {
+        #[arg(value_name = "RANGE,RANGE", allow_hyphen_values = true, value_parser = ranges)]
+        shards: Ranges,
+    },
 }
 
 #[derive(Args)]
@@ -88,6 +95,14 @@ pub struct Options {
     no_recovery: bool,
 }
 
+/// One argument, so that a range which begins with a hyphen swallows no option after it.
+#[derive(Clone)]
+struct Ranges(Vec<ShardName>);
+
+fn ranges(text: &str) -> Result<Ranges, String> {
+    text.split(',').map(str::parse).collect::<Result<_, _>>().map(Ranges)
+}
+
 fn cell(name: &str) -> Result<String, String> {
     format!("{name}-0")
         .parse()
@@ -101,18 +116,19 @@ pub fn default_dir() -> Result<PathBuf> {
 
 pub async fn run(Arguments { dir, action, options }: Arguments) -> Result<()> {
     let dir = dir.map_or_else(default_dir, Ok)?;
-    let Some(action) = action else { return run_in_foreground(&dir, &options).await };
-    let (Action::Kill { alias } | Action::Stop { alias } | Action::Start { alias }) = &action;
-    let folder = dir.join(alias.to_string()).canonicalize();
-    let server = Server {
-        folder: folder
-            .ok()
-            .with_context(|| format!("the demo in {} has no tablet {alias}", dir.display()))?,
+    let server = |alias: TabletAlias| {
+        let folder = dir.join(alias.to_string()).canonicalize().ok();
+        let missing = || format!("the demo in {} has no tablet {alias}", dir.display());
+        folder.map(|folder| Server { folder }).with_context(missing)
     };
     match action {
-        Action::Kill { .. } => server.stop(Signal::KILL).await,
-        Action::Stop { .. } => server.stop(Signal::TERM).await,
-        Action::Start { .. } => server.start(&Mysqld::find().await?).await.map(drop),
+        None => run_in_foreground(&dir, &options).await,
+        Some(Action::Kill { alias }) => server(alias)?.stop(Signal::KILL).await,
+        Some(Action::Stop { alias }) => server(alias)?.stop(Signal::TERM).await,
+        Some(Action::Start { alias }) => {
+            server(alias)?.start(&Mysqld::find().await?).await.map(drop)
+        }
+        Some(Action::AddShards { shards }) => grow::add_shards(&dir, &shards.0).await,
     }
 }
 

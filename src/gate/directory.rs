@@ -64,7 +64,19 @@ pub struct View {
     pub keyspaces: BTreeMap<Arc<str>, Keyspace>,
     pub catalog: Catalog,
     pub plans: PlanCache,
+    /// For primary traffic, while a keyspace has one shard for that and several for reads. MySQL
+    /// then goes on making its ids, and the gate takes over only under a cutover's hold.
+    unspread: Option<(Catalog, PlanCache)>,
     pub defaults: ServerDefaults,
+}
+
+impl View {
+    pub fn planning(&self, kind: TabletType) -> (&Catalog, &PlanCache) {
+        match &self.unspread {
+            Some((catalog, plans)) if kind == TabletType::Primary => (catalog, plans),
+            _ => (&self.catalog, &self.plans),
+        }
+    }
 }
 
 /// The connection on which a keyspace's schema is read, and when the last reading began.
@@ -147,6 +159,14 @@ impl Directory {
             view.catalog.insert(model.name.clone(), model);
             view.keyspaces.insert(keyspace.name.clone(), keyspace);
         }
+        for (name, keyspace) in &view.keyspaces {
+            let is_spread = view.catalog.get(name).is_some_and(|model| model.spread);
+            if is_spread && keyspace.serving(TabletType::Primary).shards.len() == 1 {
+                let copy = || (view.catalog.clone(), PlanCache::default());
+                let (catalog, _) = view.unspread.get_or_insert_with(copy);
+                catalog.entry(name.clone()).and_modify(|model| model.spread = false);
+            }
+        }
         self.view.store(Arc::new(view));
     }
 
@@ -162,7 +182,7 @@ impl Directory {
                 .ok_or_else(|| format!("shard {shard} has no record"))
         };
         let serving = TabletType::SERVING.iter().map(|kind| {
-            let map = record.serving(*kind)?;
+            let map = record.serving(*kind, self.monitor.cell())?;
             Ok(Serving {
                 shards: map.names().iter().map(live).collect::<Result<_, String>>()?,
                 map,

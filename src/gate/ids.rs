@@ -41,6 +41,8 @@ struct Block {
     next: u128,
     end: u128,
     surveyed: Option<Instant>,
+    /// The keyspace's count of switches at that survey. On a single shard MySQL makes the ids.
+    switches: u64,
     fetching: bool,
     /// The size of the last block, and when it was asked for.
     last: Option<(u128, Instant)>,
@@ -199,9 +201,9 @@ impl Ids {
         }
         let given = ids.iter().flatten().filter_map(|id| u128::try_from(*id).ok());
         let lowest_given = given.filter(|id| *id >= block.floor.0.max(1)).min();
-        if block.surveyed.is_none() {
+        if block.surveyed.is_none() || block.switches < keyspace.record.switches {
             block.next = block.next.max(sequence.survey().await?);
-            block.surveyed = Some(Instant::now());
+            (block.surveyed, block.switches) = (Some(Instant::now()), keyspace.record.switches);
         }
         for run in ids.chunk_by_mut(|a, b| a.is_none() == b.is_none()) {
             let count = run.len() as u64;

@@ -95,6 +95,10 @@ impl Monitor {
         })
     }
 
+    pub fn cell(&self) -> &str {
+        &self.settings.cell
+    }
+
     pub fn shard(&self, id: &ShardId) -> Option<Arc<Shard>> {
         self.shards.get(id).map(|shard| shard.clone())
     }
@@ -145,6 +149,7 @@ impl Monitor {
             let duty = Duty {
                 serves: keyspace
                     .is_some_and(|keyspace| keyspace.serves(&id.shard, TabletType::Primary)),
+                switches: keyspace.map_or(0, |keyspace| keyspace.switches),
                 hold: switching
                     .then_some(Cause::Cutover)
                     .or(record.reparent_hold.map(|_| Cause::Reparent)),

@@ -5,8 +5,9 @@ use std::time::Duration;
 use anyhow::Result;
 use mysql_async::Row;
 
-use crate::backend::admin::{Admin, cell};
+use crate::backend::admin::{Admin, cell, error_code};
 use crate::gtid::GtidSet;
+use crate::sql::quote;
 use crate::topology::names::Address;
 
 /// The three modes of the fence.
@@ -82,4 +83,16 @@ pub async fn awaits_acks(admin: &mut Admin) -> Result<bool> {
     let rows: Vec<(String, u64)> =
         admin.rows("SHOW GLOBAL STATUS LIKE 'Rpl_semi_sync_source_wait_sessions'").await?;
     Ok(rows.iter().any(|(_, sessions)| *sessions > 0))
+}
+
+/// The number of the last switch that moved a keyspace's writes away from this tablet's shard.
+pub async fn last_switch(admin: &mut Admin, keyspace: &str) -> Result<u64> {
+    const NO_SUCH_TABLE_OR_DATABASE: [Option<u16>; 2] = [Some(1146), Some(1049)];
+    let keyspace = quote::text(keyspace);
+    let sql =
+        format!("SELECT IFNULL(MAX(id), 0) FROM _shardgate.journal WHERE keyspace = {keyspace}");
+    match admin.row(sql).await {
+        Err(error) if NO_SUCH_TABLE_OR_DATABASE.contains(&error_code(&error)) => Ok(0),
+        answer => answer,
+    }
 }

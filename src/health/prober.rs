@@ -27,7 +27,7 @@ struct Prober {
 }
 
 impl Prober {
-    async fn probe(&mut self, is_primary: bool) -> Result<Observation> {
+    async fn probe(&mut self, shard: &Shard, is_primary: bool) -> Result<Observation> {
         let stalled_since = self.stalled_since.take();
         let mut admin = match self.connection.take() {
             Some(admin) => admin,
@@ -38,6 +38,7 @@ impl Prober {
         };
         let seen = probe::observe(&mut admin).await?;
         if seen.executed != self.executed {
+            shard.handle_journal(probe::last_switch(&mut admin, &shard.id.keyspace).await?);
             self.executed = seen.executed.clone();
         } else if is_primary
             && (self.pool.in_use() > 0 || stalled_since.is_some())
@@ -64,7 +65,7 @@ pub async fn probe_forever(
     let is_primary = || shard.primary().is_some_and(|primary| Arc::ptr_eq(&primary, &pool));
     loop {
         let (request, began) = (*requests.borrow_and_update(), Instant::now());
-        let probe = prober.probe(is_primary()).await;
+        let probe = prober.probe(&shard, is_primary()).await;
         match &probe {
             Ok(_) => last_answer = Instant::now(),
             // A server that refuses the probe is still alive, and will answer what it was asked.

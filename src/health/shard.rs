@@ -17,6 +17,7 @@ use super::probe::{Mode, Observation};
 use crate::backend::pool::Pool;
 use crate::buffer::Buffer;
 use crate::buffer::machine::Cause;
+use crate::gtid::GtidSet;
 use crate::topology::ShardId;
 use crate::topology::names::{TabletAlias, TabletType};
 use crate::topology::records::Aside;
@@ -31,6 +32,8 @@ pub struct Duty {
     /// Whether it is one of those that take their keyspace's writes.
     pub serves: bool,
     pub hold: Option<Cause>,
+    /// How many switches of its keyspace's writes this gate knows of.
+    pub switches: u64,
 }
 
 #[derive(Debug, Clone)]
@@ -53,6 +56,8 @@ struct State {
     /// The last of a primary that took writes.
     reading: Option<Reading>,
     duty: Duty,
+    /// The last switch that has left its journal on any of the tablets.
+    journal: u64,
 }
 
 /// The healthy tablets of each serving type, best first.
@@ -67,6 +72,7 @@ pub struct Shard {
     changes: watch::Sender<()>,
     pub buffer: Buffer,
     serves: AtomicBool,
+    missed_switch: AtomicBool,
     /// Whether it is under a hold, and this gate still has work running on its primary.
     pub draining: AtomicBool,
     /// The number of the last request for a probe out of turn, and of the last that the primary's met.
@@ -79,6 +85,7 @@ impl Shard {
         Self {
             buffer: Buffer::new(id.clone(), &settings.buffer),
             serves: AtomicBool::new(true),
+            missed_switch: AtomicBool::new(false),
             draining: AtomicBool::new(false),
             probe_requests: watch::Sender::new(0),
             probe_answers: watch::Sender::new(0),
@@ -107,6 +114,22 @@ impl Shard {
 
     pub fn serves(&self) -> bool {
         self.serves.load(Ordering::SeqCst)
+    }
+
+    /// Whether its tablets tell of a switch that this gate's topology lacks.
+    pub fn has_missed_switch(&self) -> bool {
+        self.missed_switch.load(Ordering::Relaxed)
+    }
+
+    pub(super) fn handle_journal(&self, switch: u64) {
+        let mut state = self.state.lock();
+        state.journal = state.journal.max(switch);
+        self.missed_switch.store(state.journal > state.duty.switches, Ordering::Relaxed);
+    }
+
+    /// The lag of a reader that has come to this position. `reported` is its own guess.
+    pub fn lag_at(&self, position: &GtidSet, reported: Option<Duration>) -> Option<Duration> {
+        self.state.lock().history.lag(Instant::now(), position, reported, true)
     }
 
     pub fn answers(&self, alias: &TabletAlias) -> bool {
@@ -247,6 +270,15 @@ impl Shard {
         if state.duty.hold != duty.hold {
             self.draining.store(duty.hold.is_some(), Ordering::SeqCst);
         }
+        if state.duty.serves && !duty.serves {
+            // Named locks and temporary tables stay behind, and their sessions must not go on.
+            state
+                .tablets
+                .values()
+                .filter(|tablet| tablet.kind == TabletType::Primary)
+                .for_each(|tablet| tablet.pool.abandon());
+        }
+        self.missed_switch.store(state.journal > duty.switches, Ordering::Relaxed);
         state.duty = duty;
         self.serves.store(duty.serves, Ordering::SeqCst);
         self.publish(&state);
@@ -268,7 +300,7 @@ impl Shard {
             .tablets
             .values()
             .any(|tablet| tablet.kind == TabletType::Primary && tablet.seen.is_some());
-        let State { tablets, history, reading, duty } = &mut *state;
+        let State { tablets, history, reading, duty, .. } = &mut *state;
         let Some(tablet) = tablets.get_mut(alias) else { return };
         let replication = probe.as_ref().ok().and_then(|seen| seen.replication.as_ref());
         let running = replication.filter(|threads| threads.receiving && threads.applying);

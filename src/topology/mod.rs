@@ -8,6 +8,7 @@ pub mod mirror;
 pub mod names;
 pub mod records;
 pub mod store;
+pub mod workflow;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;

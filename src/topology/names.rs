@@ -26,7 +26,7 @@ macro_rules! stored_as_text {
 
 stored_as_text!(TabletAlias, TabletType, Durability, Address, super::ShardId);
 
-fn is_plain(name: &str, longest: usize) -> bool {
+pub fn is_plain(name: &str, longest: usize) -> bool {
     (1..=longest).contains(&name.len())
         && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-".contains(&byte))
 }

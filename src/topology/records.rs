@@ -6,6 +6,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::names::{Address, Durability, Epoch, TabletAlias, TabletType};
+use super::workflow::Workflow;
 use crate::gtid::GtidSet;
 use crate::routing::range::{ShardMap, ShardName};
 use crate::routing::vschema::VSchema;
@@ -55,6 +56,11 @@ pub struct KeyspaceRecord {
     /// Gates drain the shards of one hold together.
     #[serde(default)]
     pub cutovers: BTreeMap<ShardName, u64>,
+    #[serde(default)]
+    pub workflows: BTreeMap<String, Workflow>,
+    /// How often a workflow has moved primary traffic.
+    #[serde(default)]
+    pub switches: u64,
 }
 
 impl KeyspaceRecord {
@@ -62,15 +68,10 @@ impl KeyspaceRecord {
         self.shards.get(shard).is_some_and(|kinds| kinds.contains(&kind))
     }
 
-    /// The shards that serve this type of traffic.
-    pub fn serving(&self, kind: TabletType) -> Result<ShardMap, String> {
-        ShardMap::new(
-            self.shards
-                .iter()
-                .filter(|(_, kinds)| kinds.contains(&kind))
-                .map(|(name, _)| name.clone())
-                .collect(),
-        )
+    /// The shards that serve this type of traffic to the gates of a cell.
+    pub fn serving(&self, kind: TabletType, cell: &str) -> Result<ShardMap, String> {
+        let shards = self.shards.keys().filter(|shard| self.serves_in(shard, kind, cell));
+        ShardMap::new(shards.cloned().collect())
     }
 }
 

@@ -77,8 +77,8 @@ struct Open {
 
 pub struct Lane {
     pub copier: Copier,
-    /// Whether it ends at a reshard's journal.
-    pub heeds_journal: bool,
+    /// Whether every transaction moves its position at once, wanted or not.
+    pub is_exact: bool,
     status: Arc<Mutex<LaneStatus>>,
     subscription: Subscription,
     sieve: Sieve,
@@ -100,7 +100,7 @@ impl Lane {
             subscription: Subscription::new(&choice, status.clone()),
             sieve: Sieve::new(filter, &choice),
             copier: Copier::new(choice, status.clone()),
-            heeds_journal: true,
+            is_exact: false,
             status,
             cursor: Cursor::default(),
             to_copy: Arc::default(),
@@ -199,9 +199,7 @@ impl Lane {
                     .for_each(|open| open.statement = wanted.then(|| statement.clone()));
             }
             Piece::Rows { table, changes } if table.database == SIDECAR => {
-                if let Some(journal) =
-                    Journal::find(&table, &changes).filter(|_| self.heeds_journal)
-                {
+                if let Some(journal) = Journal::find(&table, &changes) {
                     let (journal, mark) =
                         (journal.map_err(|why| Kind::Precondition.with(why))?, self.mark());
                     self.out.push(Event::Journal(Arc::new(journal), mark));
@@ -229,6 +227,9 @@ impl Lane {
                 if self.open.take().is_some_and(|open| open.begun) {
                     let mark = self.mark();
                     self.out.push(Event::Commit(mark));
+                } else if self.is_exact {
+                    let mark = self.mark();
+                    self.out.push(Event::Advance(mark));
                 }
             }
             Piece::Idle(is_current) => {

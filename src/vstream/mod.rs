@@ -18,7 +18,7 @@ pub mod placer;
 pub mod position;
 mod sieve;
 pub mod source;
-mod tail;
+pub mod tail;
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};

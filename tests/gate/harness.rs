@@ -69,6 +69,22 @@ impl Demo {
         }
     }
 
+    /// Runs a command line that must be refused with these words.
+    #[track_caller]
+    pub fn refuses(&self, line: &str, words: &str) {
+        let reason = self.refused(&Vec::from_iter(line.split_whitespace()));
+        assert!(reason.contains(words), "{line}: {reason}");
+    }
+
+    /// Straight to the primary of a shard of `commerce`.
+    pub fn primary_of(&self, shard: &str) -> (String, Client) {
+        let status = self.status();
+        let entry =
+            status["shards"].as_array().unwrap().iter().find(|entry| entry["shard"] == shard);
+        let alias = entry.unwrap()["primary"].as_str().unwrap();
+        (alias.into(), self.root(alias))
+    }
+
     pub fn primary(&self) -> String {
         self.status()["shards"][0]["primary"].as_str().unwrap().into()
     }

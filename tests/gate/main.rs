@@ -25,7 +25,12 @@ mod operations;
 mod pools;
 mod protocol;
 mod recovery;
+#[path = "../support/relay.rs"]
+mod relay;
 mod replicas;
+mod reshard;
+mod reshard_faults;
+mod reshard_rows;
 mod routing;
 mod samples;
 mod stores;

@@ -44,6 +44,13 @@ impl Gate {
         )
     }
 
+    /// Puts an export of the topology into a store.
+    pub fn restore(demo: &Demo, store: &str, file: &str) {
+        let mut restore = Command::new(BINARY);
+        restore.arg("--config").arg(Self::configure(demo, store).1);
+        assert!(restore.args(["topology", "restore", file]).status().unwrap().success());
+    }
+
     pub fn start(demo: &Demo, store: &str) -> Self {
         let (port, config) = Self::configure(demo, store);
         let mut gate = Self { port, process: Self::spawn(&config), config };
@@ -58,7 +65,7 @@ impl Gate {
         });
     }
 
-    fn restart(&mut self) {
+    pub fn restart(&mut self) {
         self.process.kill().ok();
         self.process.wait().unwrap();
         self.process = Self::spawn(&self.config);
@@ -93,7 +100,7 @@ impl Gate {
     }
 
     /// Returns whether this gate is the controller, once there are so many gates and all is healthy.
-    fn settle(&self, gates: usize) -> bool {
+    pub fn settle(&self, gates: usize) -> bool {
         wait_for("a healthy cluster", || {
             let status = self.status();
             let (listed, tablets) = (status["gates"].as_array()?, status["tablets"].as_array()?);
@@ -109,12 +116,12 @@ impl Gate {
     }
 
     /// Has the gate kill or freeze itself, as the controller, after so many more steps.
-    fn arm(&self, fault: &str, steps: usize) {
+    pub fn arm(&self, fault: &str, steps: usize) {
         std::fs::write(self.config.with_extension("fault"), format!("{fault} {steps}")).unwrap();
     }
 
     /// Whether the fault had not struck.
-    fn disarm(&self) -> bool {
+    pub fn disarm(&self) -> bool {
         std::fs::remove_file(self.config.with_extension("fault")).is_ok()
     }
 }
@@ -139,7 +146,7 @@ fn cluster(options: &[&str]) -> (Demo, Etcd, [Gate; 2]) {
 }
 
 /// The controller, and the other one.
-fn by_role(gates: &mut [Gate; 2]) -> [&mut Gate; 2] {
+pub fn by_role(gates: &mut [Gate; 2]) -> [&mut Gate; 2] {
     gates[1].settle(2);
     if !gates[0].settle(2) {
         gates.reverse();

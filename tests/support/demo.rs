@@ -111,6 +111,16 @@ impl Demo {
         self.run(&["demo", action, alias, "--dir", self.dir.to_str().unwrap()]);
     }
 
+    pub fn add_shards(&self, ranges: &str) {
+        self.run(&["demo", "add-shards", ranges, "--dir", self.dir.to_str().unwrap()]);
+    }
+
+    /// Runs a command line that has no quotes in it.
+    #[track_caller]
+    pub fn sh(&self, line: &str) -> String {
+        self.run(&Vec::from_iter(line.split_whitespace()))
+    }
+
     pub fn status(&self) -> Value {
         serde_json::from_str(&self.run(&["status", "--json"])).unwrap()
     }

@@ -66,7 +66,7 @@ impl Gate {
                 (model.primary(), model.record.reparent_hold.map(|_| Cause::Reparent));
             let tablets =
                 pools.iter().map(|pool| (pool.clone(), model.record.type_of(&pool.alias), None));
-            shard.set_tablets(tablets.collect(), Duty { serves: true, hold });
+            shard.set_tablets(tablets.collect(), Duty { serves: true, hold, switches: 0 });
             let node = model.nodes[primary].clone();
             let probe = if node.down || node.hidden {
                 Err(String::new())

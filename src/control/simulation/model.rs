@@ -211,6 +211,7 @@ impl Model {
             }
             Step::Start => (node.receiving, node.applying, node.started) = (true, true, true),
             Step::StartApplying => node.applying = true,
+            Step::StopApplying => (node.applying, node.started) = (false, false),
             Step::Reconnect => node.receiving = true,
             Step::StopReceiving => (node.receiving, node.started) = (false, false),
             Step::Detach => {

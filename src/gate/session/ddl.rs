@@ -38,6 +38,7 @@ impl Session {
             return Err(Code::DATABASE_DENIED.with(message).into());
         }
         self.require_write(request)?;
+        request.keyspace.record.check_no_workflow("DDL").map_err(|why| Code::GENERAL.with(why))?;
         self.commit_before(request).await?;
         let (directory, name) = (self.gate.directory.clone(), &request.keyspace.name);
         let managed = request.keyspace.record.vschema.sharded && request.targeted.is_none();

@@ -12,9 +12,13 @@ use crate::health::PROBE_INTERVAL;
 use crate::health::shard::Shard;
 use crate::topology::names::TabletType;
 
-/// Fails if the request was planned for a shard that has stopped taking writes since.
+/// Fails if the request was planned for a shard that traffic has left since.
 pub fn check_route(request: &Request<'_>, shard: &Shard) -> Result<(), Failure> {
-    if request.kind != TabletType::Primary || request.targeted.is_some() || shard.serves() {
+    let holds = match request.kind {
+        TabletType::Primary => shard.serves(),
+        _ => !shard.has_missed_switch(),
+    };
+    if holds || request.targeted.is_some() {
         return Ok(());
     }
     let failure = Failure::not_sent(

@@ -39,6 +39,9 @@ impl Session {
                     self.release_free();
                     self.state.diagnostics.new_conditions.clear();
                     self.gate.directory.follow_topology();
+                    if plans > 1 && self.gate.directory.topology.is_reachable() {
+                        Box::pin(self.gate.directory.catch_up()).await.ok();
+                    }
                 }
                 outcome => return outcome,
             }
@@ -92,13 +95,14 @@ impl Session {
         let mut refreshed = false;
         loop {
             let view = self.gate.directory.view();
+            let (catalog, plans) = view.planning(self.target.kind);
             let context = Context {
-                catalog: &view.catalog,
+                catalog,
                 database: self.target.database.as_deref(),
                 targeted: self.target.shard.is_some(),
                 temporary: &self.state.temporary,
             };
-            match view.plans.plan(text, context, &mut self.shape) {
+            match plans.plan(text, context, &mut self.shape) {
                 Ok(plan) => return Ok((view, plan)),
                 Err(PlanError::Stale(keyspace, _)) if !std::mem::replace(&mut refreshed, true) => {
                     self.account.require(&keyspace)?;

@@ -1,0 +1,205 @@
+//! `shardgate reshard` and `shardgate vdiff`.
+
+use std::io::{IsTerminal, Write};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use clap::{Args, Subcommand};
+
+use super::client::Client;
+use super::table::{table, word};
+use crate::control::arguments::{self, Command, NamedWorkflow};
+use crate::topology::workflow::REVERSE;
+use crate::workflow::diff::Report;
+use crate::workflow::progress::{ShardProgress, State, WorkflowStatus};
+use crate::workflow::traffic::list;
+
+const BAR_WIDTH: u64 = 20;
+const POLL: Duration = Duration::from_millis(100);
+/// How often progress is printed where it cannot be redrawn.
+const LOG_INTERVAL: Duration = Duration::from_secs(5);
+
+#[derive(Subcommand)]
+pub enum Reshard {
+    /// Copy shards into new ones, and keep those up to date
+    Create {
+        #[command(flatten)]
+        create: arguments::CreateReshard,
+        /// Show progress, and return when the targets have caught up
+        #[arg(long)]
+        wait: bool,
+    },
+    /// Show a workflow's progress, and where traffic goes
+    Status {
+        #[command(flatten)]
+        workflow: NamedWorkflow,
+        /// Show progress, and return when the workflow has caught up
+        #[arg(long)]
+        wait: bool,
+        #[arg(long)]
+        json: bool,
+    },
+    /// Move reads and writes to the targets
+    SwitchTraffic(arguments::SwitchTraffic),
+    /// Move them back to the sources
+    ReverseTraffic(arguments::SwitchTraffic),
+    /// End a workflow whose traffic has moved, and retire its sources; no data is deleted
+    Complete(arguments::CompleteReshard),
+    /// End a workflow whose writes have not moved, and empty its targets
+    Cancel(arguments::CancelReshard),
+}
+
+#[derive(Args)]
+pub struct Vdiff {
+    #[command(flatten)]
+    diff: arguments::Diff,
+    #[arg(long)]
+    json: bool,
+}
+
+fn bar(shard: &ShardProgress) -> String {
+    let ShardProgress { rows, estimated_rows, rows_per_second, .. } = shard;
+    let is_done = shard.state == State::Following;
+    // The estimate may be too low, so only the end of the copy fills the bar.
+    let percent =
+        if is_done { 100 } else { (rows * 100).checked_div(*estimated_rows).unwrap_or(0).min(99) };
+    let (filled, width) = ((percent * BAR_WIDTH / 100) as usize, BAR_WIDTH as usize);
+    let mut facts = vec![word(&shard.state), format!("{rows} rows")];
+    if let Some(table) = &shard.table {
+        facts = vec![
+            format!("{} {table}", facts[0]),
+            format!("{rows} of ~{estimated_rows} rows"),
+            format!("{rows_per_second}/s"),
+        ];
+        facts.extend(
+            shard.seconds_left.map(|left| {
+                format!("{} left", humantime::format_duration(Duration::from_secs(left)))
+            }),
+        );
+    }
+    facts.push(shard.lag_seconds.map_or("lag ?".into(), |lag| format!("lag {lag:.1}s")));
+    format!(
+        "  {:8} [{:.<width$}] {percent:3}%  {}",
+        shard.shard,
+        "#".repeat(filled),
+        facts.join(", ")
+    )
+}
+
+pub fn describe(status: &WorkflowStatus) -> String {
+    let WorkflowStatus { keyspace, workflow, running, .. } = status;
+    let mut lines = vec![format!(
+        "workflow {keyspace}/{workflow}: {} -> {}",
+        list(&status.sources),
+        list(&status.targets)
+    )];
+    lines.push(format!("  {running} is {}", word(&status.state)));
+    lines.extend(status.shards.iter().map(bar));
+    lines.extend(status.reason.as_ref().map(|reason| format!("  {reason}")));
+    lines.extend(status.traffic.iter().map(|(kind, place)| format!("  {kind:7} traffic: {place}")));
+    lines.join("\n")
+}
+
+fn find(
+    client: &Client,
+    NamedWorkflow { keyspace, workflow }: &NamedWorkflow,
+) -> Result<WorkflowStatus> {
+    let name = workflow.strip_suffix(REVERSE).unwrap_or(workflow);
+    let is_it = |status: &WorkflowStatus| {
+        status.keyspace == *keyspace
+            && status.workflow == name
+            && (name == workflow || status.running == *workflow)
+    };
+    let found = client.status()?.workflows.into_iter().find(is_it);
+    found.with_context(|| format!("keyspace `{keyspace}` has no workflow `{workflow}`"))
+}
+
+fn wait(client: &Client, named: &NamedWorkflow) -> Result<WorkflowStatus> {
+    let (mut errors, mut drawn, mut logged) = (std::io::stderr(), 0, Instant::now());
+    loop {
+        let status = find(client, named)?;
+        let is_done = status.state == State::Following
+            && status.shards.iter().all(|shard| shard.lag_seconds.is_some_and(|lag| lag <= 1.0));
+        let lines: Vec<String> =
+            status.shards.iter().map(bar).chain(status.reason.clone()).collect();
+        if errors.is_terminal() {
+            // Lines do not wrap meanwhile, so that going up by their number finds the first.
+            let text = if is_done {
+                String::new()
+            } else {
+                lines.iter().map(|line| format!("{}\n", line.replace('\n', " "))).collect()
+            };
+            drop(write!(errors, "{}\x1b[J\x1b[?7l{text}\x1b[?7h", "\x1b[A".repeat(drawn)));
+            drawn = lines.len();
+        } else if logged.elapsed() >= LOG_INTERVAL {
+            drop(writeln!(errors, "{}", lines.join("\n")));
+            logged = Instant::now();
+        }
+        match status.state {
+            _ if is_done => return Ok(status),
+            State::Stopped => {
+                bail!("the workflow has stopped: {}", status.reason.unwrap_or_default())
+            }
+            _ => std::thread::sleep(POLL),
+        }
+    }
+}
+
+pub fn run(client: &Client, command: Reshard) -> Result<String> {
+    client.command(&match command {
+        Reshard::Create { create, wait: true } => {
+            let named = create.workflow.clone();
+            let created = client.command(&Command::ReshardCreate(create))?;
+            drop(writeln!(std::io::stderr(), "{created}"));
+            return Ok(describe(&wait(client, &named)?));
+        }
+        Reshard::Status { workflow, wait: waits, json } => {
+            let status = if waits { wait(client, &workflow) } else { find(client, &workflow) }?;
+            return Ok(if json { serde_json::to_string(&status)? } else { describe(&status) });
+        }
+        Reshard::Create { create, .. } => Command::ReshardCreate(create),
+        Reshard::SwitchTraffic(switch) => Command::ReshardSwitchTraffic(switch),
+        Reshard::ReverseTraffic(switch) => Command::ReshardReverseTraffic(switch),
+        Reshard::Complete(complete) => Command::ReshardComplete(complete),
+        Reshard::Cancel(cancel) => Command::ReshardCancel(cancel),
+    })
+}
+
+/// Prints the report, and fails if rows differ.
+pub fn vdiff(client: &Client, Vdiff { diff, json }: Vdiff) -> Result<()> {
+    let mut text = client.command(&Command::Vdiff(diff))?;
+    let Report { tables } = serde_json::from_str(&text)?;
+    if !json {
+        let counts = tables.iter().map(|report| {
+            let [compared, mismatched, missing, extra] =
+                [report.rows_compared, report.mismatched, report.missing, report.extra]
+                    .map(|count| count.to_string());
+            [report.table.clone(), compared, mismatched, missing, extra]
+        });
+        text = table(["TABLE", "COMPARED", "MISMATCHED", "MISSING", "EXTRA"], counts);
+        let samples: Vec<_> = tables
+            .iter()
+            .flat_map(|report| {
+                report.samples.iter().map(|sample| {
+                    [
+                        report.table.clone(),
+                        word(&sample.kind),
+                        sample.shard.to_string(),
+                        sample.key.clone(),
+                        sample.columns.join(", "),
+                    ]
+                })
+            })
+            .collect();
+        if !samples.is_empty() {
+            text += &format!(
+                "\n\n{}",
+                table(["TABLE", "ROW IS", "SHARD", "KEY", "COLUMNS"], samples.into_iter())
+            );
+        }
+    }
+    drop(writeln!(std::io::stdout(), "{text}"));
+    let differences: u64 = tables.iter().map(|report| report.differences()).sum();
+    ensure!(differences == 0, "rows that differ: {differences}");
+    Ok(())
+}

@@ -1,0 +1,210 @@
+//! The topology as one file, and its way back into a store. A backup may be older than a failover or
+//! a reshard, so MySQL is asked first.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Error, Result, bail, ensure};
+use serde::{Deserialize, Serialize};
+
+use super::commands::LAYOUT;
+use super::decide::errant;
+use super::tablet::{facts, inspect};
+use crate::backend::access::BackendSettings;
+use crate::health::probe::{Mode, last_switch};
+use crate::topology::live::{GATES, Presence};
+use crate::topology::names::{TabletAlias, TabletType, check_keyspace_name};
+use crate::topology::records::{
+    Counter, HELD, Held, KeyspaceRecord, ShardRecord, counter_key, keyspace_key, shard_key,
+};
+use crate::topology::{ShardId, Topology};
+
+const FORMAT: u32 = 1;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Backup {
+    format: u32,
+    keyspaces: BTreeMap<String, KeyspaceRecord>,
+    shards: BTreeMap<ShardId, ShardRecord>,
+    /// By keyspace, then by number.
+    counters: BTreeMap<String, BTreeMap<u64, Counter>>,
+    held: Held,
+}
+
+impl Backup {
+    pub fn of(topology: &Topology) -> Self {
+        let snapshot = topology.snapshot();
+        let counters = snapshot.keyspaces.iter().map(|(name, record)| {
+            let stored =
+                |number: &u64| Some((*number, topology.peek(&counter_key(name, *number))?));
+            (name.clone(), record.counters.values().filter_map(stored).collect())
+        });
+        Self {
+            format: FORMAT,
+            keyspaces: snapshot.keyspaces.clone(),
+            shards: snapshot.shards.clone(),
+            counters: counters.collect(),
+            held: topology.peek(HELD).unwrap_or_default(),
+        }
+    }
+
+    pub fn parse(file: &[u8]) -> Result<Self> {
+        #[derive(Deserialize)]
+        struct Head {
+            format: u32,
+        }
+        let (text, other) = (
+            crate::document::decode(file).map_err(Error::msg)?,
+            "it is not what `topology export` prints",
+        );
+        let Head { format } = serde_json::from_str(&text).context(other)?;
+        ensure!(format <= FORMAT, "it has format {format}, which needs a newer shardgate");
+        let backup: Self = serde_json::from_str(&text).context(other)?;
+        backup
+            .keyspaces
+            .keys()
+            .chain(backup.counters.keys())
+            .try_for_each(|name| check_keyspace_name(name))
+            .map_err(Error::msg)?;
+        for (name, record) in &backup.keyspaces {
+            for kind in TabletType::SERVING {
+                record
+                    .serving(kind, "")
+                    .map_err(Error::msg)
+                    .with_context(|| format!("keyspace `{name}`"))?;
+            }
+            for shard in record.shards.keys() {
+                let id = ShardId {
+                    keyspace: record.tablets_of.clone().unwrap_or(name.clone()),
+                    shard: shard.clone(),
+                };
+                ensure!(backup.shards.contains_key(&id), "it lacks shard {id}");
+            }
+        }
+        Ok(backup)
+    }
+
+    /// Fails if a server of this shard knows better than the backup.
+    async fn check(
+        &self,
+        backend: &BackendSettings,
+        id: &ShardId,
+        record: &ShardRecord,
+        ignored: &[TabletAlias],
+    ) -> Result<()> {
+        let (switches, mut survey) =
+            (self.keyspaces.get(&id.keyspace).map_or(0, |keyspace| keyspace.switches), Vec::new());
+        let mut tablets: Vec<_> =
+            record.tablets.iter().filter(|(alias, _)| !ignored.contains(alias)).collect();
+        // The primary is read last, so that it has all that a replica can have got from it.
+        tablets.sort_by_key(|(alias, _)| record.type_of(alias) == TabletType::Primary);
+        for (alias, tablet) in tablets {
+            let silent = || {
+                format!(
+                    "{alias} must be asked; if it is gone for good, pass --ignore-tablets {alias}"
+                )
+            };
+            let admin = &mut inspect(backend, &tablet.address).await.with_context(silent)?;
+            ensure!(
+                last_switch(admin, &id.keyspace).await? <= switches,
+                "{alias} has seen a reshard move traffic since the backup was made; use a later one"
+            );
+            if record.type_of(alias) != TabletType::Drained && record.aside(alias).is_none() {
+                survey.push((alias, facts(admin).await?));
+            }
+        }
+        let Some((primary, address)) = record
+            .primary
+            .as_ref()
+            .and_then(|alias| Some((alias, &record.tablets.get(alias)?.address)))
+        else {
+            return Ok(());
+        };
+        let own = survey.iter().find(|(alias, _)| *alias == primary).map(|(_, facts)| facts);
+        for (alias, facts) in &survey {
+            let source = facts.seen.replication.as_ref().map(|threads| &threads.source);
+            let objection = match (source, own.map(|own| errant(facts, own))) {
+                (Some(source), _) if source != address => {
+                    format!("{alias} replicates from {source}")
+                }
+                _ if *alias == primary => continue,
+                _ if facts.seen.mode != Mode::SuperReadOnly => {
+                    format!("{alias} is open for writes")
+                }
+                (_, Some(extra)) if !extra.is_empty() => {
+                    format!("{alias} has transactions that it lacks ({extra})")
+                }
+                _ => continue,
+            };
+            bail!(
+                "the backup names {primary} as the primary, but {objection}; correct `primary` in the file"
+            );
+        }
+        Ok(())
+    }
+
+    /// It deletes nothing, and lowers no epoch and no counter.
+    pub async fn restore(
+        &self,
+        topology: &Topology,
+        backend: &BackendSettings,
+        ignored: &[TabletAlias],
+    ) -> Result<String> {
+        let _lock = topology.lock(LAYOUT).await?;
+        topology.sync().await?;
+        if let Some(gate) = topology.peek_all::<Presence>(GATES).keys().next() {
+            bail!("gate {gate} is running; stop every gate first");
+        }
+        for (name, stored) in &topology.snapshot().keyspaces {
+            let is_older =
+                self.keyspaces.get(name).is_some_and(|record| record.switches < stored.switches);
+            ensure!(
+                !is_older,
+                "keyspace `{name}` has been resharded since the backup was made; use a later one"
+            );
+        }
+        for (id, record) in &self.shards {
+            self.check(backend, id, record, ignored)
+                .await
+                .with_context(|| format!("shard {id}"))?;
+        }
+        for (id, record) in &self.shards {
+            let put = |stored: &mut Option<ShardRecord>| {
+                let epoch =
+                    stored.as_ref().map_or(record.epoch, |stored| stored.epoch.max(record.epoch));
+                Ok(stored.replace(ShardRecord { epoch, ..record.clone() }))
+            };
+            topology.edit(&shard_key(&id.keyspace, &id.shard), put).await?;
+        }
+        for (name, counters) in &self.counters {
+            for (number, Counter { next, floor }) in counters {
+                let raise = |stored: &mut Option<Counter>| {
+                    let stored = stored.get_or_insert_default();
+                    (stored.next, stored.floor) =
+                        (stored.next.max(*next), stored.floor.max(*floor));
+                    Ok(())
+                };
+                topology.edit(&counter_key(name, *number), raise).await?;
+            }
+        }
+        let remember = |stored: &mut Option<Held>| {
+            stored.get_or_insert_default().names.extend(self.held.names.iter().cloned());
+            Ok(())
+        };
+        topology.edit(HELD, remember).await?;
+        for (name, record) in &self.keyspaces {
+            let put = |stored: &mut Option<KeyspaceRecord>| {
+                let last_counter = stored
+                    .as_ref()
+                    .map_or(0, |stored| stored.last_counter)
+                    .max(record.last_counter);
+                Ok(stored.replace(KeyspaceRecord { last_counter, ..record.clone() }))
+            };
+            topology.edit(&keyspace_key(name), put).await?;
+        }
+        Ok(format!(
+            "restored {} keyspaces and {} shards; start a gate, and run `shardgate doctor`",
+            self.keyspaces.len(),
+            self.shards.len()
+        ))
+    }
+}

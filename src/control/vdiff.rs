@@ -1,0 +1,210 @@
+//! Runs a diff. For each table and source it holds the workflow still, takes a snapshot of the source
+//! at a known position, lets the workflow come to exactly that position, and takes the targets'.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Error, Result, bail, ensure};
+use futures_util::future::try_join_all;
+
+use super::Controller;
+use super::arguments::Diff;
+use super::decide::Step;
+use super::reshard::Named;
+use crate::gtid::GtidSet;
+use crate::routing::range::ShardName;
+use crate::sql::quote;
+use crate::topology::names::TabletType;
+use crate::vstream::source::{Source, server_code};
+use crate::workflow::diff::{Pinned, Report, TableReport};
+use crate::workflow::flow::{Flow, Leg};
+use crate::workflow::sidecar::Entry;
+use crate::workflow::{SOURCE_TYPES, Site};
+
+/// How long a tablet or the workflow gets to reach a position.
+const CATCH_UP: Duration = Duration::from_secs(30);
+const ATTEMPTS: usize = 6;
+/// Keeps the report within what the topology store takes.
+const MAX_SAMPLES: usize = 300;
+
+/// Lets the leg go on when this is dropped.
+struct Pause<'a>(&'a Leg);
+
+impl Pause<'_> {
+    /// Returns the position at which the leg stands, which has at least `goal`.
+    async fn until(&self, goal: &GtidSet) -> Result<GtidSet> {
+        self.0.limit.send_replace(Some(goal.clone()));
+        self.0
+            .wait(CATCH_UP, |state| {
+                state.held.as_ref().is_some_and(|held| held.contains(goal) && state.has(held))
+            })
+            .await?;
+        Ok(self.0.state.borrow().held.clone().unwrap_or_default())
+    }
+}
+
+impl Drop for Pause<'_> {
+    fn drop(&mut self) {
+        self.0.limit.send_replace(None);
+    }
+}
+
+/// Health alone decides: a shard that serves nothing will do.
+async fn connect(
+    site: &Site,
+    shard: &ShardName,
+    kinds: &[TabletType],
+) -> Result<(ShardName, Source)> {
+    let pool = site.choice(shard, kinds).best()?.map_err(Error::msg)?;
+    let mut server = Source::connect(&site.engine, &pool).await?;
+    server.query("SET transaction_isolation = 'REPEATABLE-READ'").await?;
+    Ok((shard.clone(), server))
+}
+
+async fn reach(server: &mut Source, position: &GtidSet) -> Result<()> {
+    let has_it = server.executed_after(position, CATCH_UP).await?.contains(position);
+    ensure!(has_it, "{} lags: it has not caught up within {CATCH_UP:?}", server.pool.alias);
+    Ok(())
+}
+
+/// Returns the snapshot's position, which is exact if nothing is committing on the table.
+async fn snapshot(server: &mut Source) -> Result<GtidSet> {
+    server.query("START TRANSACTION WITH CONSISTENT SNAPSHOT, READ ONLY").await?;
+    server.executed_after(&GtidSet::default(), Duration::ZERO).await
+}
+
+impl Controller {
+    /// Returns the report as JSON.
+    pub(super) async fn vdiff(
+        self: &Arc<Self>,
+        Diff { workflow, tablet_types }: Diff,
+    ) -> Result<String> {
+        let named = self.named(&workflow)?;
+        let (flow, controller) = (named.flow().await?, self.clone());
+        let kinds = if tablet_types.is_empty() { SOURCE_TYPES.into() } else { tablet_types };
+        let mut work = tokio::task::JoinSet::new();
+        work.spawn_on(
+            async move { controller.compare(&named, &flow, &kinds).await },
+            &self.engine.runtime,
+        );
+        Ok(serde_json::to_string(&work.join_next().await.context("the diff has stopped")???)?)
+    }
+
+    async fn compare(&self, named: &Named, flow: &Flow, kinds: &[TabletType]) -> Result<Report> {
+        let (site, mut sides, mut refusals) = (&flow.site, Vec::new(), Vec::new());
+        for shard in named.workflow.shards() {
+            refusals.extend(site.choice(shard, kinds).best()?.err());
+        }
+        ensure!(refusals.is_empty(), "{}", refusals.join("\n"));
+        flow.catch_up(CATCH_UP).await?;
+        for leg in &flow.legs {
+            let mut pinned =
+                Pinned { source: connect(site, &leg.source, kinds).await?, targets: Vec::new() };
+            for (target, _) in &leg.targets {
+                pinned.targets.push(connect(site, target, kinds).await?);
+            }
+            sides.push((leg, pinned));
+        }
+        let (_, first) = sides.first_mut().context("the workflow has no source")?;
+        let (mut report, mut room) = (Report::default(), MAX_SAMPLES);
+        for table in &first.source.1.tables(&site.keyspace).await? {
+            let mut comparing = Vec::new();
+            for (index, (leg, pinned)) in sides.iter_mut().enumerate() {
+                comparing.push(async move {
+                    self.pin(named, flow, leg, pinned, table).await?;
+                    pinned.compare(site, table, index == 0).await
+                });
+            }
+            let mut total = TableReport { table: table.clone(), ..TableReport::default() };
+            let parts =
+                try_join_all(comparing).await.with_context(|| format!("table `{table}`"))?;
+            parts.into_iter().for_each(|part| total.absorb(part));
+            if named.is_reverse != named.is_switched() {
+                total.reverse();
+            }
+            total.samples.truncate(room);
+            room -= total.samples.len();
+            report.tables.push(total);
+        }
+        Ok(report)
+    }
+
+    async fn pin(
+        &self,
+        named: &Named,
+        flow: &Flow,
+        leg: &Leg,
+        pinned: &mut Pinned,
+        table: &str,
+    ) -> Result<()> {
+        let (site, entry) = (&flow.site, Entry::new(&flow.name, &leg.source));
+        'attempts: for attempt in 0..ATTEMPTS {
+            let _turn = named.runner.turn.lock().await;
+            let is_current = self.named(&named.asked())?.workflow.flow() == flow.name;
+            ensure!(is_current, "traffic was switched during the diff; run it again");
+            let (pause, source) = (Pause(leg), &mut pinned.source.1);
+            reach(source, &pause.until(&GtidSet::default()).await?).await?;
+            let Some(position) = self.freeze(site, &leg.source, source, table, attempt).await?
+            else {
+                continue;
+            };
+            pause.until(&position).await?;
+            for (shard, target) in &mut pinned.targets {
+                reach(target, &site.primary(shard).await?.visible().await?).await?;
+                snapshot(target).await?;
+                if entry.read(target).await?.position.gtids != position {
+                    continue 'attempts;
+                }
+            }
+            return Ok(());
+        }
+        bail!(
+            "shard {} and its targets could not be brought to one position in {ATTEMPTS} tries",
+            leg.source
+        )
+    }
+
+    /// Takes the source's snapshot while nothing can commit. `None` if the table is too busy now.
+    async fn freeze(
+        &self,
+        site: &Site,
+        shard: &ShardName,
+        source: &mut Source,
+        table: &str,
+        attempt: usize,
+    ) -> Result<Option<GtidSet>> {
+        const LOCK_WAIT_OR_DEADLOCK: [Option<u16>; 2] = [Some(1205), Some(1213)];
+        source.query("COMMIT").await?;
+        let (id, alias) = (site.id(shard), source.pool.alias.clone());
+        let crew = &mut self.lock_shard(&id).await.crew;
+        let snapshot_now = self.term.snapshot();
+        if snapshot_now
+            .shards
+            .get(&id)
+            .is_some_and(|record| record.type_of(&alias) != TabletType::Primary)
+        {
+            crew.apply(&alias, Step::StopApplying).await?;
+            let position = snapshot(source).await;
+            crew.apply(&alias, Step::Start).await?;
+            return position.map(Some);
+        }
+        // A read lock lets writers go first, so on a busy table it may never get its turn.
+        let (mut locker, mode) = (
+            Source::connect(&site.engine, &source.pool).await?,
+            if attempt < 2 { "READ" } else { "WRITE" },
+        );
+        locker.query("SET lock_wait_timeout = 1").await?;
+        match locker
+            .query(format!(
+                "LOCK TABLES {}.{} {mode}",
+                quote::name(&site.keyspace),
+                quote::name(table)
+            ))
+            .await
+        {
+            Ok(_) => snapshot(source).await.map(Some),
+            Err(error) if LOCK_WAIT_OR_DEADLOCK.contains(&server_code(&error)) => Ok(None),
+            Err(error) => Err(error),
+        }
+    }
+}

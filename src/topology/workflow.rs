@@ -1,0 +1,98 @@
+//! What is stored about a reshard. It is part of its keyspace's record, so that it changes in the
+//! same write as routing does.
+
+use std::collections::BTreeSet;
+
+use serde::{Deserialize, Serialize};
+
+use super::names::TabletType;
+use super::records::KeyspaceRecord;
+use crate::gtid::GtidSet;
+use crate::routing::range::ShardName;
+
+pub const REVERSE: &str = "_reverse";
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Workflow {
+    pub id: u32,
+    pub sources: Vec<ShardName>,
+    pub targets: Vec<ShardName>,
+    pub stage: Stage,
+    /// The cells whose reads of a type go to the other side than the keyspace's `shards` say.
+    pub exceptions: BTreeSet<(TabletType, String)>,
+    pub last_switch: Option<Switch>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Stage {
+    /// The targets are getting their schema.
+    Creating,
+    Running,
+    /// The shards that take writes may be fenced, and stay so until this stage is over.
+    Switching,
+}
+
+/// A move of primary traffic.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Switch {
+    pub number: u64,
+    /// Of the shards that it moved to, when they had all writes and had taken none themselves.
+    pub positions: Vec<(ShardName, GtidSet)>,
+}
+
+impl Workflow {
+    pub fn shards(&self) -> impl Iterator<Item = &ShardName> {
+        self.sources.iter().chain(&self.targets)
+    }
+
+    /// The shards that traffic leaves and those that it goes to.
+    pub fn sides(&self, to_targets: bool) -> (&[ShardName], &[ShardName]) {
+        if to_targets { (&self.sources, &self.targets) } else { (&self.targets, &self.sources) }
+    }
+
+    /// Names the flow of changes that has run since the last switch.
+    pub fn flow(&self) -> String {
+        format!("{:08x}/{}", self.id, self.last_switch.as_ref().map_or(0, |switch| switch.number))
+    }
+}
+
+impl KeyspaceRecord {
+    pub fn workflow_on(&self, shard: &ShardName) -> Option<(&String, &Workflow)> {
+        self.workflows.iter().find(|(_, workflow)| workflow.shards().any(|own| own == shard))
+    }
+
+    /// Whether its targets take the writes.
+    pub fn is_switched(&self, workflow: &Workflow) -> bool {
+        workflow.targets.iter().any(|shard| self.serves(shard, TabletType::Primary))
+    }
+
+    /// Whether the gates of a cell send this type of traffic to a shard.
+    pub fn serves_in(&self, shard: &ShardName, kind: TabletType, cell: &str) -> bool {
+        let is_exception = |(_, workflow): (_, &Workflow)| {
+            workflow.exceptions.iter().any(|(own, place)| *own == kind && place == cell)
+        };
+        self.serves(shard, kind) != self.workflow_on(shard).is_some_and(is_exception)
+    }
+
+    /// The types of traffic that a shard serves in one cell at least.
+    pub fn serves_anywhere(&self, shard: &ShardName) -> BTreeSet<TabletType> {
+        let split = self.workflow_on(shard).into_iter().flat_map(|(_, own)| &own.exceptions);
+        let whole = self.shards.get(shard).into_iter().flatten();
+        whole.chain(split.map(|(kind, _)| kind)).copied().collect()
+    }
+
+    pub fn takes_writes(&self, shard: &ShardName) -> bool {
+        self.serves(shard, TabletType::Primary)
+            && self.workflow_on(shard).is_none_or(|(_, own)| own.stage != Stage::Switching)
+    }
+
+    /// Fails while a workflow depends on the schema and the VSchema as they are.
+    pub fn check_no_workflow(&self, what: &str) -> Result<(), String> {
+        self.workflows.keys().next().map_or(Ok(()), |name| {
+            Err(format!(
+                "{what} is refused while workflow `{name}` reshards this keyspace; complete or cancel it first"
+            ))
+        })
+    }
+}

@@ -1,0 +1,185 @@
+//! Compares one table of one source with its targets, byte for byte. The source is read in chunks,
+//! and each target is asked for the same range of keys, so only MySQL ever orders keys.
+
+use anyhow::Result;
+use foldhash::HashMap;
+use serde::{Deserialize, Serialize};
+
+use super::layout::{Home, Layout, Spread};
+use super::{SOURCE_TYPES, Site};
+use crate::binlog::Row;
+use crate::routing::range::ShardName;
+use crate::vstream::placer::Oracle;
+use crate::vstream::source::Source;
+
+/// For each table and each kind of difference.
+const SAMPLES: usize = 10;
+/// A target's rows are looked at when there are this many.
+const GROUP_BYTES: usize = 1 << 20;
+
+/// What `vdiff --json` prints. Fields may be added, never renamed.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Report {
+    pub tables: Vec<TableReport>,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct TableReport {
+    pub table: String,
+    pub rows_compared: u64,
+    pub mismatched: u64,
+    /// On the source alone.
+    pub missing: u64,
+    /// On the target alone.
+    pub extra: u64,
+    pub samples: Vec<Sample>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Sample {
+    pub kind: Difference,
+    /// The shard that the workflow writes to.
+    pub shard: ShardName,
+    pub key: String,
+    /// Those that differ in a mismatched row.
+    pub columns: Vec<String>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Difference {
+    Mismatched,
+    Missing,
+    Extra,
+}
+
+impl TableReport {
+    pub fn differences(&self) -> u64 {
+        self.mismatched + self.missing + self.extra
+    }
+
+    fn has_room(&self, kind: Difference) -> bool {
+        self.samples.iter().filter(|sample| sample.kind == kind).count() < SAMPLES
+    }
+
+    pub fn absorb(&mut self, other: Self) {
+        self.rows_compared += other.rows_compared;
+        self.mismatched += other.mismatched;
+        self.missing += other.missing;
+        self.extra += other.extra;
+        for sample in other.samples {
+            if self.has_room(sample.kind) {
+                self.samples.push(sample);
+            }
+        }
+    }
+
+    /// The same, with source and target changing places.
+    pub fn reverse(&mut self) {
+        (self.missing, self.extra) = (self.extra, self.missing);
+        for sample in &mut self.samples {
+            sample.kind = match sample.kind {
+                Difference::Missing => Difference::Extra,
+                Difference::Extra => Difference::Missing,
+                same => same,
+            };
+        }
+    }
+
+    fn note(
+        &mut self,
+        layout: &Layout,
+        shard: &ShardName,
+        source: Option<&Row>,
+        target: Option<&Row>,
+    ) {
+        let (kind, count, row) = match (source, target) {
+            (Some(row), Some(_)) => (Difference::Mismatched, &mut self.mismatched, row),
+            (Some(row), None) => (Difference::Missing, &mut self.missing, row),
+            (None, Some(row)) => (Difference::Extra, &mut self.extra, row),
+            (None, None) => return,
+        };
+        *count += 1;
+        if self.has_room(kind) {
+            let pairs = row.cells().zip(target.unwrap_or(row).cells());
+            let differing =
+                layout.definition.table.columns.iter().zip(pairs).filter(|(_, (a, b))| a != b);
+            let columns = differing.map(|(column, _)| column.name.clone()).take(SAMPLES).collect();
+            self.samples.push(Sample {
+                kind,
+                shard: shard.clone(),
+                key: layout.describe(row),
+                columns,
+            });
+        }
+    }
+}
+
+/// Connections whose open snapshots show the same transactions of the source.
+pub struct Pinned {
+    pub source: (ShardName, Source),
+    pub targets: Vec<(ShardName, Source)>,
+}
+
+impl Pinned {
+    /// `is_first` says that this source counts the rows of a reference table.
+    pub async fn compare(
+        &mut self,
+        site: &Site,
+        table: &str,
+        is_first: bool,
+    ) -> Result<TableReport> {
+        let Self { source: (name, source), targets } = self;
+        let layout = Layout::new(site, source.definition(&site.keyspace, table).await?).await?;
+        let (definition, oracle) =
+            (&layout.definition, &mut Oracle::new(&site.choice(name, &SOURCE_TYPES)));
+        let counts = is_first || !matches!(layout.spread, Spread::Whole(Home::Everywhere));
+        let (mut report, mut after) = (TableReport::default(), None);
+        loop {
+            let chunk = source.chunk(definition, after.as_ref()).await?;
+            let through =
+                chunk.rows.last().filter(|_| !chunk.is_last).map(|row| definition.key.of(row));
+            let homes = layout.homes(&Vec::from_iter(&chunk.rows), oracle).await?;
+            report.rows_compared += if counts { chunk.rows.len() as u64 } else { 0 };
+            let sql = definition.range_query(after.as_ref(), through.as_ref())?;
+            for (_, target) in targets.iter_mut() {
+                target.start_rows(&sql).await?;
+            }
+            for (row, _) in chunk.rows.iter().zip(&homes).filter(|(_, home)| !home.is_on(name)) {
+                report.note(&layout, name, Some(row), None);
+            }
+            for (shard, target) in targets.iter_mut() {
+                let own = chunk.rows.iter().zip(&homes).filter(|(_, home)| home.goes(name, shard));
+                let mut expected: HashMap<Row, &Row> =
+                    own.map(|(row, _)| (definition.key.of(row), row)).collect();
+                let (decoder, mut packet, mut has_more) =
+                    (target.columns(definition).await?, Vec::new(), true);
+                while has_more {
+                    let (mut rows, mut bytes) = (Vec::new(), 0);
+                    while has_more && bytes < GROUP_BYTES {
+                        has_more = target.next_row(&mut packet).await?;
+                        rows.extend(has_more.then(|| decoder.decode(&packet)).transpose()?);
+                        bytes += rows.last().map_or(0, Row::size);
+                    }
+                    for (row, home) in
+                        rows.iter().zip(layout.homes(&Vec::from_iter(&rows), oracle).await?)
+                    {
+                        // A row that belongs on no source of this target is counted with its first.
+                        let is_stray = !home.is_on(shard) && name.contains(shard.start());
+                        if home.goes(name, shard) || is_stray {
+                            let original = expected.remove(&definition.key.of(row));
+                            if original != Some(row) {
+                                report.note(&layout, shard, original, Some(row));
+                            }
+                        }
+                    }
+                }
+                expected.into_values().for_each(|row| report.note(&layout, shard, Some(row), None));
+            }
+            if through.is_none() {
+                return Ok(report);
+            }
+            after = through;
+        }
+    }
+}

@@ -1,0 +1,366 @@
+//! One attempt to carry one source's rows and changes to its targets. The source is read once,
+//! and its targets are written side by side.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use futures_util::future::try_join_all;
+use tokio::sync::{mpsc, watch};
+use tokio::time::sleep;
+
+use super::batch::{Batch, Step};
+use super::flow::Leg;
+use super::layout::Layout;
+use super::sidecar::Checkpoint;
+use super::writer::Writer;
+use super::{SOURCE_TYPES, Site, Stop};
+use crate::backend::pool::Pool;
+use crate::binlog::{Change, Row, Table};
+use crate::gtid::{Gtid, GtidSet};
+use crate::health::shard::Shard;
+use crate::topology::names::TabletType;
+use crate::vstream::filter::Filter;
+use crate::vstream::lane::{Event, Lane};
+use crate::vstream::placer::Oracle;
+
+const TICK: Duration = Duration::from_millis(50);
+/// Changes go to the targets when there are this many, even in the middle of a transaction.
+const BATCH_BYTES: usize = 1 << 20;
+/// The copy waits, before each chunk and for this long at most, while a target's replica lags more.
+const REPLICA_LAG: Duration = Duration::from_secs(2);
+const THROTTLE: Duration = Duration::from_secs(10);
+
+struct Parcel {
+    steps: Vec<Step>,
+    commit: Option<Checkpoint>,
+}
+
+struct Outlet {
+    shard: Arc<Shard>,
+    batch: Batch,
+    /// What it had when this attempt began. It is not given that again.
+    had: GtidSet,
+    parcels: mpsc::Sender<Parcel>,
+}
+
+struct Router<'a> {
+    site: &'a Site,
+    leg: &'a Leg,
+    outlets: Vec<Outlet>,
+    layouts: HashMap<String, Arc<Layout>>,
+    oracle: Oracle,
+    limit: watch::Receiver<Option<GtidSet>>,
+    /// As of the last whole transaction or chunk.
+    checkpoint: Checkpoint,
+    is_committed: bool,
+    /// The transaction under way; a chunk has no GTID.
+    open: Option<Option<Gtid>>,
+    unsent_bytes: usize,
+    uncommitted_bytes: usize,
+}
+
+/// Where to go on from, when the targets have not all come equally far.
+fn lowest(checkpoints: &[Checkpoint]) -> Option<Checkpoint> {
+    let copying = checkpoints.iter().filter(|checkpoint| checkpoint.copying);
+    copying.min_by_key(|checkpoint| checkpoint.sequence).cloned().or_else(|| {
+        checkpoints.iter().cloned().reduce(|mut all, next| {
+            let own = &all.position.gtids;
+            all.position.gtids = own.minus(&own.minus(&next.position.gtids));
+            all
+        })
+    })
+}
+
+/// Returns only when the source has handed its traffic over.
+pub async fn run(site: &Site, flow: &str, leg: &Leg) -> Result<()> {
+    let mut opening = Vec::new();
+    for (target, merges) in &leg.targets {
+        opening.push(Writer::open(site, flow, &leg.source, target, *merges));
+    }
+    let (mut writers, mut checkpoints): (Vec<_>, Vec<_>) =
+        try_join_all(opening).await?.into_iter().unzip();
+    let start = lowest(&checkpoints).context("a source has no target")?;
+    // Chunks will fall differently this time, so no target may keep a claim to more.
+    for (writer, checkpoint) in writers.iter_mut().zip(&mut checkpoints) {
+        if start.copying && *checkpoint != start {
+            writer.entry.commit(&mut writer.server, &start).await?;
+            *checkpoint = start.clone();
+        }
+    }
+    let (mut outlets, mut writing, mut primaries) = (Vec::new(), Vec::new(), Vec::new());
+    for (index, (writer, (target, _))) in writers.into_iter().zip(&leg.targets).enumerate() {
+        let ((parcels, inbox), shard) = (mpsc::channel(2), site.shard(target)?);
+        let had = checkpoints[index].position.gtids.clone();
+        primaries.push((shard.clone(), writer.server.pool.clone()));
+        outlets.push(Outlet { shard, batch: Batch::default(), had, parcels });
+        writing.push(write(writer, inbox, leg, index));
+    }
+    leg.state.send_modify(|state| state.checkpoints = checkpoints);
+
+    let choice = site.choice(&leg.source, &SOURCE_TYPES);
+    let (oracle, (sender, events)) = (Oracle::new(&choice), mpsc::channel(1));
+    let mut lane =
+        Lane::new(choice, Arc::new(Filter::parse(std::iter::empty())?), leg.lane.clone());
+    lane.is_exact = true;
+    let _reader = site.engine.spawn(lane.run(start.position.clone(), start.copying, sender));
+    let router = Router {
+        site,
+        leg,
+        outlets,
+        layouts: HashMap::new(),
+        oracle,
+        limit: leg.limit.subscribe(),
+        checkpoint: start,
+        is_committed: true,
+        open: None,
+        unsent_bytes: 0,
+        uncommitted_bytes: 0,
+    };
+    // When the router fails, the writers still commit what they have been given.
+    let work = async {
+        tokio::try_join!(async { Ok(router.run(events).await) }, try_join_all(writing))?.0
+    };
+    tokio::select! { outcome = work => outcome, lost = watch_primaries(&primaries) => lost }
+}
+
+/// Fails when a target has another primary, which may have less, or none.
+async fn watch_primaries(primaries: &[(Arc<Shard>, Arc<Pool>)]) -> Result<()> {
+    loop {
+        sleep(TICK).await;
+        for (shard, pool) in primaries {
+            let stays =
+                shard.pick(TabletType::Primary, 0, &[]).is_some_and(|now| Arc::ptr_eq(&now, pool));
+            ensure!(stays, "{} is no longer the healthy primary of {}", pool.alias, shard.id);
+        }
+    }
+}
+
+async fn write(
+    mut writer: Writer,
+    mut inbox: mpsc::Receiver<Parcel>,
+    leg: &Leg,
+    index: usize,
+) -> Result<()> {
+    let alias = writer.server.pool.alias.clone();
+    let place = || format!("cannot write to {alias}");
+    while let Some(Parcel { steps, commit }) = inbox.recv().await {
+        for step in &steps {
+            writer.apply(step).await.with_context(place)?;
+        }
+        if let Some(checkpoint) = commit {
+            writer.entry.commit(&mut writer.server, &checkpoint).await.with_context(place)?;
+            leg.state.send_modify(|state| state.checkpoints[index] = checkpoint);
+        }
+    }
+    Ok(())
+}
+
+impl Router<'_> {
+    async fn run(
+        mut self,
+        mut events: mpsc::Receiver<crate::vstream::error::Result<Vec<Event>>>,
+    ) -> Result<()> {
+        loop {
+            self.heed_limit().await?;
+            if self.open.is_none() && events.is_empty() {
+                self.commit().await?;
+            }
+            let received = tokio::select! {
+                received = events.recv() => received.context("the reader has stopped")?,
+                _ = self.limit.changed() => continue,
+            };
+            for event in received.map_err(|error| Stop(error.message))? {
+                if matches!(event, Event::Journal(..)) {
+                    return self.commit().await;
+                }
+                self.handle(event).await?;
+                if self.open.is_none() && self.uncommitted_bytes >= BATCH_BYTES {
+                    self.commit().await?;
+                }
+                self.heed_limit().await?;
+            }
+        }
+    }
+
+    async fn handle(&mut self, event: Event) -> Result<()> {
+        match event {
+            Event::Begin { gtid, micros } => {
+                match gtid {
+                    Some(_) => self.leg.state.send_modify(|state| state.micros = Some(micros)),
+                    None => self.throttle().await,
+                }
+                self.open = Some(gtid);
+            }
+            Event::Rows { table, changes, copied } => self.route(&table, &changes, copied).await?,
+            Event::Commit(mark) | Event::Advance(mark) => {
+                (self.checkpoint.position, self.open, self.is_committed) =
+                    (mark.position, None, false);
+            }
+            Event::CopyCompleted => (self.checkpoint.copying, self.is_committed) = (false, false),
+            Event::Ddl { statement, .. } => {
+                self.commit().await?;
+                bail!(Stop(format!(
+                    "DDL ran on the source past the gate; cancel the workflow and create it again: {:.1000}",
+                    statement.sql
+                )));
+            }
+            Event::Idle | Event::Journal(..) => {}
+        }
+        Ok(())
+    }
+
+    /// Stands still, with everything committed, while a diff wants it to.
+    async fn heed_limit(&mut self) -> Result<()> {
+        while self.open.is_none() && !self.checkpoint.copying {
+            let position = &self.checkpoint.position.gtids;
+            let is_reached =
+                self.limit.borrow_and_update().as_ref().is_some_and(|goal| position.contains(goal));
+            if !is_reached || self.outlets.iter().any(|outlet| !position.contains(&outlet.had)) {
+                break;
+            }
+            self.commit().await?;
+            self.leg
+                .state
+                .send_modify(|state| state.held = Some(self.checkpoint.position.gtids.clone()));
+            self.limit.changed().await?;
+            self.leg.state.send_modify(|state| state.held = None);
+        }
+        Ok(())
+    }
+
+    async fn throttle(&self) {
+        let began = Instant::now();
+        loop {
+            let tablets = self.outlets.iter().flat_map(|outlet| outlet.shard.tablets());
+            let mut replicas = tablets.filter(|tablet| tablet.kind == TabletType::Replica);
+            let lagging = replicas.find(|tablet| tablet.lag.is_some_and(|lag| lag > REPLICA_LAG));
+            let slowed_by = lagging.map(|tablet| tablet.pool.alias.clone());
+            self.leg.state.send_modify(|state| state.slowed_by.clone_from(&slowed_by));
+            if slowed_by.is_none() || began.elapsed() > THROTTLE {
+                return;
+            }
+            sleep(TICK).await;
+        }
+    }
+
+    /// The targets' own definition, which no later DDL on the source can have changed.
+    async fn layout(&mut self, table: &Table) -> Result<Arc<Layout>> {
+        if !self.layouts.contains_key(&table.name) {
+            let target = &self.outlets.first().context("a source has no target")?.shard.id.shard;
+            let definition =
+                self.site.primary(target).await?.definition(&table.database, &table.name).await?;
+            self.layouts.insert(table.name.clone(), Layout::new(self.site, definition).await?);
+        }
+        let fits = |layout: &&Arc<Layout>| {
+            let [ours, theirs] =
+                [&*layout.definition.table, table].map(|table| table.columns.iter());
+            ours.map(|column| (&column.name, column.kind))
+                .eq(theirs.map(|column| (&column.name, column.kind)))
+        };
+        let differs = || {
+            Stop(format!(
+                "{table} has other columns on the source than on the target; cancel the workflow"
+            ))
+        };
+        Ok(self.layouts.get(&table.name).filter(fits).ok_or_else(differs)?.clone())
+    }
+
+    async fn route(&mut self, table: &Table, changes: &[Change], copied: bool) -> Result<()> {
+        let (layout, source) = (self.layout(table).await?, &self.leg.source);
+        let mut rows: Vec<&Row> = Vec::with_capacity(changes.len());
+        for change in changes {
+            rows.extend(change.before.iter().chain(&change.after));
+        }
+        let bytes: usize = rows.iter().map(|row| row.size()).sum();
+        let homes = layout.homes(&rows, &mut self.oracle).await?;
+        let mut homes = homes.iter();
+        let mut placed = |row| Option::zip(row, row.and_then(|_: &Row| homes.next()));
+        let changes: Vec<_> = changes
+            .iter()
+            .map(|change| (placed(change.before.as_ref()), placed(change.after.as_ref())))
+            .collect();
+        if let Some((row, _)) =
+            changes.iter().filter_map(|(_, after)| *after).find(|(_, home)| !home.is_on(source))
+        {
+            bail!(Stop(format!(
+                "the shard key of the row of `{}` with {} does not place it on shard {source}; mend or delete the row",
+                layout.name(),
+                layout.describe(row)
+            )));
+        }
+        let gtid = self.open.as_ref().and_then(Option::as_ref);
+        for outlet in
+            self.outlets.iter_mut().filter(|outlet| !gtid.is_some_and(|gtid| outlet.had.has(gtid)))
+        {
+            let target = &outlet.shard.id.shard;
+            let own = changes.iter().map(|(before, after)| {
+                [before, after].map(|image| {
+                    image.filter(|(_, home)| home.goes(source, target)).map(|(row, _)| row)
+                })
+            });
+            if copied {
+                outlet.batch.copy(&layout, own.filter_map(|[_, after]| after.cloned()).collect());
+            } else {
+                own.for_each(|[before, after]| outlet.batch.change(&layout, before, after));
+            }
+        }
+        self.checkpoint.rows += if copied { changes.len() as u64 } else { 0 };
+        self.unsent_bytes += bytes;
+        self.uncommitted_bytes += bytes;
+        if self.unsent_bytes >= BATCH_BYTES && !copied {
+            self.send(false).await?;
+        }
+        Ok(())
+    }
+
+    async fn commit(&mut self) -> Result<()> {
+        if !std::mem::replace(&mut self.is_committed, true) {
+            self.checkpoint.sequence += 1;
+            self.uncommitted_bytes = 0;
+            self.send(true).await?;
+        }
+        Ok(())
+    }
+
+    async fn send(&mut self, commits: bool) -> Result<()> {
+        self.unsent_bytes = 0;
+        for outlet in &mut self.outlets {
+            let commit = commits.then(|| {
+                let mut checkpoint = self.checkpoint.clone();
+                checkpoint.position.gtids = checkpoint.position.gtids.union(&outlet.had);
+                checkpoint
+            });
+            let parcel = Parcel { steps: outlet.batch.take(), commit };
+            outlet.parcels.send(parcel).await.ok().context("a writer has stopped")?;
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::gtid::tests::set;
+
+    #[test]
+    fn a_leg_goes_on_from_what_every_target_has() {
+        let at = |gtids, sequence, copying| {
+            let mut checkpoint = Checkpoint::after(set(gtids));
+            (checkpoint.sequence, checkpoint.copying) = (sequence, copying);
+            checkpoint
+        };
+        let from = |checkpoints: &[Checkpoint]| {
+            lowest(checkpoints).map(|low| (low.position.gtids, low.copying))
+        };
+        assert_eq!(
+            from(&[at("A:1-9", 3, false), at("A:1-7", 8, false)]),
+            Some((set("A:1-7"), false))
+        );
+        assert_eq!(
+            from(&[at("A:1-9", 9, false), at("A:1-7", 8, true), at("A:1-5", 7, true)]),
+            Some((set("A:1-5"), true))
+        );
+    }
+}

@@ -1,0 +1,91 @@
+//! Resharding's work on rows: the [`schema`] for the targets, the [`flow`] of rows and changes into
+//! them, and the [`diff`]. The controller decides when each runs, and moves the [`traffic`].
+
+mod batch;
+pub mod diff;
+pub mod flow;
+mod layout;
+mod leg;
+pub mod progress;
+pub mod schema;
+pub mod sidecar;
+pub mod traffic;
+mod writer;
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+
+use crate::health::shard::Shard;
+use crate::routing::range::ShardName;
+use crate::topology::names::TabletType;
+use crate::topology::{ShardId, Topology};
+use crate::vstream::Engine;
+use crate::vstream::picker::Preference;
+use crate::vstream::source::{Choice, Source, server_code};
+
+/// Where a flow reads: it spares the primary when it can.
+pub const SOURCE_TYPES: [TabletType; 3] =
+    [TabletType::Replica, TabletType::Rdonly, TabletType::Primary];
+
+/// A failure that trying again will not mend by itself. Its text may hold users' values.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Stop(pub String);
+
+/// One keyspace's servers, as one controller reaches them.
+#[derive(Clone)]
+pub struct Site {
+    pub engine: Arc<Engine>,
+    pub term: Arc<Topology>,
+    pub keyspace: String,
+}
+
+impl Site {
+    pub fn id(&self, shard: &ShardName) -> ShardId {
+        ShardId { keyspace: self.keyspace.clone(), shard: shard.clone() }
+    }
+
+    pub fn choice(&self, shard: &ShardName, kinds: &[TabletType]) -> Choice {
+        let preference = Preference { kinds: kinds.into(), cells: Vec::new() };
+        Choice::new(self.engine.clone(), self.id(shard), preference)
+    }
+
+    pub fn shard(&self, shard: &ShardName) -> Result<Arc<Shard>> {
+        Ok(self.choice(shard, &[]).shard()?)
+    }
+
+    /// A connection that fails when its tablet has been silent for `health.abandon_after`.
+    pub async fn primary(&self, name: &ShardName) -> Result<Source> {
+        let shard = self.shard(name)?;
+        let why = || format!("shard {}: {}", shard.id, shard.why_none(TabletType::Primary));
+        let pool = shard.pick(TabletType::Primary, 0, &[]).with_context(why)?;
+        Source::connect(&self.engine, &pool).await
+    }
+
+    /// A connection to a primary for one job. It ends the one that had this job before, so that a
+    /// controller which was frozen holds no lock and changes nothing when it thaws.
+    pub async fn seat(&self, shard: &ShardName, job: &str) -> Result<Source> {
+        const GONE_ALREADY: u16 = 1094;
+        let mut server = self.primary(shard).await?;
+        let seat =
+            format!("'shardgate job {:016x}'", twox_hash::XxHash64::oneshot(0, job.as_bytes()));
+        let [holder] = server.row(format!("SELECT IS_USED_LOCK({seat})")).await?;
+        self.term.confirm_term().await?;
+        if let Ok(holder) = holder.parse::<u64>()
+            && let Err(error) = server.query(format!("KILL {holder}")).await
+            && server_code(&error) != Some(GONE_ALREADY)
+        {
+            return Err(error);
+        }
+        let [taken] = server.row(format!("SELECT GET_LOCK({seat}, 5)")).await?;
+        anyhow::ensure!(
+            taken == "1",
+            "an earlier connection to {} does not end",
+            server.pool.alias
+        );
+        self.term.confirm_term().await?;
+        let settings = "SET foreign_key_checks = OFF, innodb_lock_wait_timeout = 10, sql_safe_updates = OFF, sql_notes = OFF";
+        server.query(settings).await.map(|_| server)
+    }
+}

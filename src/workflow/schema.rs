@@ -1,0 +1,242 @@
+//! Reads what a workflow's sources have, refuses what it could not keep right, and makes the same
+//! on its targets.
+
+use anyhow::{Context, Result, bail, ensure};
+use futures_util::future::try_join_all;
+
+use super::Site;
+use super::layout::Layout;
+use super::sidecar::{self, Checkpoint};
+use crate::routing::range::ShardName;
+use crate::sql::quote;
+use crate::topology::workflow::Workflow;
+use crate::vstream::position::{Position, TableCopy};
+use crate::vstream::source::{Source, text_of};
+use crate::vstream::tail::bad_setting;
+
+const JOB: &str = "schema";
+
+/// A table, view or routine.
+#[derive(Debug, Clone)]
+struct Object {
+    kind: String,
+    name: String,
+    /// The session that it was made in.
+    settings: String,
+    sql: Vec<u8>,
+}
+
+impl Object {
+    /// Leaves out what may differ between shards: the order of keys, and the next id.
+    fn essence(&self) -> Vec<Vec<&[u8]>> {
+        let words = |line| {
+            let words = <[u8]>::split(line, |byte| b" ,".contains(byte));
+            words
+                .filter(|word| !(word.is_empty() || word.starts_with(b"AUTO_INCREMENT=")))
+                .collect()
+        };
+        let mut lines: Vec<Vec<&[u8]>> = self.sql.split(|byte| *byte == b'\n').map(words).collect();
+        let columns =
+            lines.iter().rposition(|line| line.first().is_some_and(|word| word.starts_with(b"`")));
+        lines.split_at_mut(columns.unwrap_or(0)).1.sort();
+        lines
+    }
+}
+
+struct Schema {
+    collation: String,
+    objects: Vec<Object>,
+    /// Where the binlog stood before any of this was read, so that no later DDL goes unseen.
+    start: Checkpoint,
+}
+
+/// Each object of the keyspace, with its kind.
+async fn list(server: &mut Source, keyspace: &str) -> Result<Vec<[String; 2]>> {
+    let keyspace = quote::text(keyspace);
+    let (mut objects, lists) = (
+        Vec::new(),
+        [
+            "IF(table_type = 'VIEW', 'VIEW', IF(engine = 'InnoDB', 'TABLE', engine)), table_name FROM information_schema.tables WHERE table_schema",
+            "routine_type, routine_name FROM information_schema.routines WHERE routine_schema",
+            "'TRIGGER', trigger_name FROM information_schema.triggers WHERE trigger_schema",
+            "'EVENT', event_name FROM information_schema.events WHERE event_schema",
+        ],
+    );
+    for list in lists {
+        objects.extend(server.texts(format!("SELECT {list} = {keyspace}")).await?);
+    }
+    objects.sort();
+    Ok(objects)
+}
+
+async fn read_object(server: &mut Source, [kind, name]: [String; 2]) -> Result<Object> {
+    let shown = server.query(format!("SHOW CREATE {kind} {}", quote::name(&name))).await?;
+    let cell = |index: usize| shown.rows.first().and_then(|row| row.get(index)).cloned().flatten();
+    let setting = |index| quote::text(&text_of(&cell(index)));
+    let text = |at| {
+        format!(
+            "character_set_client = {}, collation_connection = {}",
+            setting(at),
+            setting(at + 1)
+        )
+    };
+    let (settings, sql) = match kind.as_str() {
+        "TABLE" => ("NAMES utf8mb4, sql_mode = 'ALLOW_INVALID_DATES'".into(), cell(1)),
+        "VIEW" => (format!("{}, sql_mode = ''", text(2)), cell(1)),
+        _ => (format!("{}, sql_mode = {}", text(3), setting(1)), cell(2)),
+    };
+    let sql =
+        sql.with_context(|| format!("the gate's account may not see the text of `{name}`"))?;
+    Ok(Object { kind, name, settings, sql })
+}
+
+async fn read(site: &Site, shard: &ShardName) -> Result<Schema> {
+    let (server, keyspace) = (&mut site.primary(shard).await?, &site.keyspace);
+    let gtids = server.visible().await?;
+    server.query(format!("USE {}", quote::name(keyspace))).await?;
+    server
+        .query("SET sql_mode = '', sql_quote_show_create = ON, character_set_results = binary")
+        .await?;
+    let sql = "SELECT @@collation_database, IFNULL(SUM(table_rows), 0) FROM information_schema.tables WHERE table_schema = DATABASE()";
+    server.query("SET information_schema_stats_expiry = 0").await?;
+    let [collation, rows] = server.row(sql).await?;
+    if let Some(table) = server.cascading(keyspace).await?.first() {
+        bail!(
+            "a foreign key of `{table}` cascades, and the binlog omits what it does; make it RESTRICT first"
+        );
+    }
+    let (mut objects, mut tables) = (Vec::new(), Vec::new());
+    for object in list(server, keyspace).await? {
+        let [kind, name] = &object;
+        match kind.as_str() {
+            "TABLE" => {
+                Layout::new(site, server.definition(keyspace, name).await?).await?;
+                tables.push(TableCopy::new(name.clone()));
+            }
+            "VIEW" | "FUNCTION" | "PROCEDURE" => {}
+            "TRIGGER" | "EVENT" => bail!(
+                "{} `{name}` would run on both sides; drop it, and create it again after the reshard",
+                kind.to_lowercase()
+            ),
+            engine => bail!("table `{name}` uses {engine}; convert it to InnoDB first"),
+        }
+        objects.push(read_object(server, object).await?);
+    }
+    let start =
+        Checkpoint::copy(Position { gtids, to_copy: tables.into() }, rows.parse().unwrap_or(0));
+    Ok(Schema { collation, objects, start })
+}
+
+async fn read_all(site: &Site, sources: &[ShardName]) -> Result<Vec<Schema>> {
+    site.engine.directory.refresh(&site.keyspace).await?;
+    let mut schemas: Vec<Schema> = Vec::new();
+    for shard in sources {
+        let schema = read(site, shard).await.with_context(|| format!("source shard {shard}"))?;
+        let first = schemas.first().unwrap_or(&schema);
+        for (ours, theirs) in [(first, &schema), (&schema, first)] {
+            let is_alike = |own: &Object| {
+                theirs.objects.iter().any(|other| {
+                    (&own.kind, &own.name) == (&other.kind, &other.name)
+                        && own.essence() == other.essence()
+                })
+            };
+            if let Some(Object { name, .. }) = ours.objects.iter().find(|own| !is_alike(own)) {
+                bail!(
+                    "`{name}` differs between the source shards {} and {shard}; make them alike first",
+                    sources[0]
+                );
+            }
+        }
+        schemas.push(schema);
+    }
+    Ok(schemas)
+}
+
+/// Changes nothing.
+pub async fn check(site: &Site, workflow: &Workflow) -> Result<()> {
+    for shard in workflow.shards() {
+        let server = &mut site.primary(shard).await?;
+        if let Some(setting) = bad_setting(server).await? {
+            bail!("{}: {setting}", server.pool.alias);
+        }
+        if workflow.targets.contains(shard)
+            && let Some([kind, name]) = list(server, &site.keyspace).await?.first()
+        {
+            bail!("target shard {shard} is not empty: it has {} `{name}`", kind.to_lowercase());
+        }
+    }
+    read_all(site, &workflow.sources).await.map(drop)
+}
+
+async fn empty(server: &mut Source, keyspace: &str, collation: &str) -> Result<()> {
+    let database = quote::name(keyspace);
+    server.query(format!("DROP DATABASE IF EXISTS {database}")).await?;
+    server
+        .query(format!("CREATE DATABASE {database} COLLATE {}", quote::name(collation)))
+        .await
+        .map(drop)
+}
+
+async fn install(
+    site: &Site,
+    workflow: &Workflow,
+    target: &ShardName,
+    schemas: &[Schema],
+) -> Result<()> {
+    let own = workflow.sources.iter().zip(schemas).filter(|(source, _)| source.overlaps(target));
+    let checkpoints: Vec<_> =
+        own.clone().map(|(source, schema)| (source.clone(), schema.start.clone())).collect();
+    let (_, Schema { collation, objects, .. }) =
+        own.clone().next().context("a target has no source")?;
+    let server = &mut site.seat(target, JOB).await?;
+    empty(server, &site.keyspace, collation).await?;
+    server.query(format!("USE {}", quote::name(&site.keyspace))).await?;
+    let as_written = "SET innodb_strict_mode = OFF, sql_require_primary_key = OFF, explicit_defaults_for_timestamp = ON \
+        /*!80030 , sql_generate_invisible_primary_key = OFF */";
+    server.query(as_written).await?;
+    // A view may need another that comes later in the list.
+    let mut left: Vec<&Object> = objects.iter().collect();
+    while !left.is_empty() {
+        let (mut failed, mut failure) = (Vec::new(), None);
+        for object in &left {
+            server.query(format!("SET {}", object.settings)).await?;
+            if let Err(error) = server.query(&object.sql).await {
+                failed.push(*object);
+                failure.get_or_insert(error.context(format!("cannot create `{}`", object.name)));
+            }
+        }
+        failure.filter(|_| failed.len() == left.len()).map_or(Ok(()), Err)?;
+        left = failed;
+    }
+    server.query("SET NAMES utf8mb4, sql_mode = ''").await?;
+    sidecar::begin_flow(server, &workflow.flow(), &checkpoints, None).await
+}
+
+/// Gives the targets their schema and first checkpoints, in place of whatever an earlier try left.
+pub async fn set_up(site: &Site, workflow: &Workflow) -> Result<()> {
+    for shard in workflow.shards() {
+        sidecar::create(&mut site.seat(shard, JOB).await?).await?;
+    }
+    let (schemas, mut installing) = (&read_all(site, &workflow.sources).await?, Vec::new());
+    for target in &workflow.targets {
+        installing.push(async move {
+            install(site, workflow, target, schemas)
+                .await
+                .with_context(|| format!("target shard {target}"))
+        });
+    }
+    try_join_all(installing).await.map(drop)
+}
+
+/// Takes a workflow's checkpoints off a shard, and with `data` all that it has copied there.
+pub async fn clear(site: &Site, shard: &ShardName, data: bool) -> Result<()> {
+    let server = &mut site.seat(shard, JOB).await?;
+    sidecar::create(server).await?;
+    sidecar::begin_flow(server, "", &[], None).await?;
+    let snapshot = site.term.snapshot();
+    if let Some(record) = snapshot.keyspaces.get(&site.keyspace).filter(|_| data) {
+        ensure!(record.serves_anywhere(shard).is_empty(), "it serves traffic");
+        empty(server, &site.keyspace, &record.collation).await?;
+    }
+    Ok(())
+}

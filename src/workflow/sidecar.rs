@@ -1,0 +1,142 @@
+//! The tables that a workflow keeps in the database `_shardgate` of each of its shards.
+
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
+
+use crate::gtid::GtidSet;
+use crate::routing::range::ShardName;
+use crate::sql::quote;
+use crate::vstream::journal::Journal;
+use crate::vstream::position::Position;
+use crate::vstream::source::{Source, explain};
+
+const FORMAT: u32 = 1;
+const TABLES: [&str; 3] = [
+    "CREATE DATABASE IF NOT EXISTS _shardgate",
+    "CREATE TABLE IF NOT EXISTS _shardgate.journal (keyspace VARBINARY(64), id BIGINT UNSIGNED, \
+     journal JSON NOT NULL, PRIMARY KEY (keyspace, id)) ENGINE = InnoDB",
+    "CREATE TABLE IF NOT EXISTS _shardgate.checkpoint (source VARBINARY(65) PRIMARY KEY, \
+     flow VARBINARY(64) NOT NULL, writer BIGINT UNSIGNED NOT NULL, state LONGBLOB NOT NULL) ENGINE = InnoDB",
+];
+
+/// How much of one source a target has. It commits together with the rows.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Checkpoint {
+    format: u32,
+    /// Rises with each commit. It orders the checkpoints of a copy.
+    pub sequence: u64,
+    pub position: Position,
+    pub copying: bool,
+    /// Of the source's rows, to whichever target they went.
+    pub rows: u64,
+    pub estimated_rows: u64,
+}
+
+fn literal(text: impl AsRef<[u8]>) -> String {
+    quote::bytes("binary", text.as_ref())
+}
+
+impl Checkpoint {
+    pub fn copy(position: Position, estimated_rows: u64) -> Self {
+        Self { format: FORMAT, position, copying: true, estimated_rows, ..Self::default() }
+    }
+
+    pub fn after(gtids: GtidSet) -> Self {
+        Self {
+            format: FORMAT,
+            position: Position { gtids, ..Position::default() },
+            ..Self::default()
+        }
+    }
+
+    pub fn has(&self, position: &GtidSet) -> bool {
+        !self.copying && self.position.gtids.contains(position)
+    }
+}
+
+pub async fn create(server: &mut Source) -> Result<()> {
+    for sql in TABLES {
+        server.query(sql).await?;
+    }
+    Ok(())
+}
+
+/// Makes these a shard's only checkpoints. With a journal it happens once at most, so that a flow
+/// never goes back to its start.
+pub async fn begin_flow(
+    server: &mut Source,
+    flow: &str,
+    checkpoints: &[(ShardName, Checkpoint)],
+    journal: Option<&Journal>,
+) -> Result<()> {
+    server.query("BEGIN").await?;
+    if let Some(journal) = journal {
+        let json = quote::bytes("utf8mb4", &serde_json::to_vec(journal)?);
+        let (keyspace, id) = (literal(&journal.keyspace), journal.id);
+        let sql =
+            format!("INSERT IGNORE INTO _shardgate.journal VALUES ({keyspace}, {id}, {json})");
+        if server.connection.execute(sql).await.map_err(explain)?.affected_rows == 0 {
+            return server.query("ROLLBACK").await.map(drop);
+        }
+    }
+    server.query("DELETE FROM _shardgate.checkpoint").await?;
+    for (source, checkpoint) in checkpoints {
+        let values = [
+            literal(source.to_string()),
+            literal(flow),
+            "0".into(),
+            literal(serde_json::to_vec(checkpoint)?),
+        ];
+        server
+            .query(format!("INSERT INTO _shardgate.checkpoint VALUES ({})", values.join(",")))
+            .await?;
+    }
+    server.query("COMMIT").await.map(drop)
+}
+
+/// The row of one source on a target.
+pub struct Entry {
+    condition: String,
+    writer: u64,
+}
+
+impl Entry {
+    pub fn new(flow: &str, source: &ShardName) -> Self {
+        let condition =
+            format!("source = {} AND flow = {}", literal(source.to_string()), literal(flow));
+        Self { condition, writer: rand::random() }
+    }
+
+    pub async fn read(&self, server: &mut Source) -> Result<Checkpoint> {
+        let sql = format!("SELECT state FROM _shardgate.checkpoint WHERE {}", self.condition);
+        let missing = format!("{} lacks the workflow's checkpoint", server.pool.alias);
+        let [state] = server.texts(sql).await?.pop().context(missing)?;
+        let state: serde_json::Value = serde_json::from_str(&state)?;
+        let is_known = state["format"].as_u64().is_some_and(|format| format <= FORMAT.into());
+        ensure!(is_known, "the workflow's checkpoint needs a newer shardgate");
+        Ok(serde_json::from_value(state)?)
+    }
+
+    /// After this, no earlier writer's commit succeeds.
+    pub async fn claim(&self, server: &mut Source) -> Result<Checkpoint> {
+        let Self { condition, writer } = self;
+        server
+            .query(format!("UPDATE _shardgate.checkpoint SET writer = {writer} WHERE {condition}"))
+            .await?;
+        self.read(server).await
+    }
+
+    /// Ends the transaction that is open.
+    pub async fn commit(&mut self, server: &mut Source, checkpoint: &Checkpoint) -> Result<()> {
+        // A new number makes the row change even if its state does not.
+        let (next, state) = (self.writer.wrapping_add(1), literal(serde_json::to_vec(checkpoint)?));
+        let sql = format!(
+            "UPDATE _shardgate.checkpoint SET state = {state}, writer = {next} WHERE {} AND writer = {}",
+            self.condition, self.writer
+        );
+        let changed = server.connection.execute(sql).await.map_err(explain)?.affected_rows;
+        ensure!(changed == 1, "another controller has taken the workflow over");
+        self.writer = next;
+        server.query("COMMIT").await.map(drop)
+    }
+}

@@ -1,0 +1,196 @@
+//! Writes one source's rows to one target's primary.
+//!
+//! While a copy runs, a row can clash in a unique key with an older or a newer state of another row.
+//! If both are of one source, the other is removed: a change that is still to come brings it back.
+//! If they are of two sources, neither may go, and the workflow stops.
+
+use anyhow::{Context, Result, bail, ensure};
+
+use super::batch::Step;
+use super::layout::Layout;
+use super::sidecar::{Checkpoint, Entry};
+use super::{SOURCE_TYPES, Site, Stop};
+use crate::binlog::{Row, Type, put_literal};
+use crate::routing::range::ShardName;
+use crate::sql::quote;
+use crate::vstream::placer::Oracle;
+use crate::vstream::source::{Source, explain, server_code};
+
+const STATEMENT_BYTES: usize = 512 << 10;
+const DELETES_AT_ONCE: usize = 200;
+const DUPLICATE_KEY: u16 = 1062;
+
+pub struct Writer {
+    pub server: Source,
+    pub entry: Entry,
+    source: ShardName,
+    /// Whether the target has rows of other sources too.
+    merges: bool,
+    oracle: Oracle,
+}
+
+fn table_name(layout: &Layout) -> String {
+    format!("{}.{}", quote::name(&layout.definition.table.database), quote::name(layout.name()))
+}
+
+fn column_name(layout: &Layout, index: usize) -> String {
+    let column = layout.definition.table.columns.get(index);
+    quote::name(column.map_or("", |column| &column.name))
+}
+
+/// A statement for as many of the rows as fit, and their number.
+fn insert(verb: &str, layout: &Layout, rows: &[Row]) -> Result<(Vec<u8>, usize)> {
+    let (columns, generated) = (&layout.definition.table.columns, &layout.definition.generated);
+    let stored = columns.iter().zip(generated).filter(|(_, generated)| !**generated);
+    let names: Vec<String> = stored.map(|(column, _)| quote::name(&column.name)).collect();
+    let mut sql =
+        format!("{verb} INTO {} ({}) VALUES ", table_name(layout), names.join(",")).into_bytes();
+    let mut count = 0;
+    for row in rows {
+        sql.extend_from_slice(if count == 0 { b"(" } else { b",(" });
+        let cells = columns.iter().zip(row.cells()).zip(generated);
+        for ((column, cell), _) in cells.filter(|(_, generated)| !**generated) {
+            let is_wide = |cell| column.charset.to_utf8(cell).chars().any(|char| char > '\u{ffff}');
+            if matches!(column.kind, Type::Enum | Type::Set)
+                && !column.charset.is_binary()
+                && cell.is_some_and(is_wide)
+            {
+                bail!(Stop(format!(
+                    "`{}`.`{}` has a label beyond U+FFFF, which MySQL leaves out of the table's definition",
+                    layout.name(),
+                    column.name
+                )));
+            }
+            put_literal(column, cell, &mut sql)?;
+            sql.push(b',');
+        }
+        sql.pop_if(|byte| *byte == b',');
+        sql.push(b')');
+        count += 1;
+        if sql.len() >= STATEMENT_BYTES {
+            break;
+        }
+    }
+    Ok((sql, count))
+}
+
+impl Writer {
+    /// Returns it with what the target has so far.
+    pub async fn open(
+        site: &Site,
+        flow: &str,
+        source: &ShardName,
+        target: &ShardName,
+        merges: bool,
+    ) -> Result<(Self, Checkpoint)> {
+        let (mut server, entry) =
+            (site.seat(target, &format!("apply {source}")).await?, Entry::new(flow, source));
+        let checkpoint = entry.claim(&mut server).await?;
+        server.query("SET autocommit = OFF").await?;
+        let oracle = Oracle::new(&site.choice(target, &SOURCE_TYPES));
+        Ok((Self { server, entry, source: source.clone(), merges, oracle }, checkpoint))
+    }
+
+    async fn execute(&mut self, sql: impl AsRef<[u8]>) -> Result<u64> {
+        Ok(self.server.connection.execute(sql).await.map_err(explain)?.affected_rows)
+    }
+
+    pub async fn apply(&mut self, Step { layout, deletes, writes }: &Step) -> Result<()> {
+        let contested = layout.contested.filter(|_| self.merges);
+        for rows in deletes.chunks(DELETES_AT_ONCE) {
+            let conditions = rows.iter().map(|row| condition(layout, row, contested));
+            let conditions: Vec<String> = conditions.collect::<Result<_>>()?;
+            self.execute(format!(
+                "DELETE FROM {} WHERE ({})",
+                table_name(layout),
+                conditions.join(") OR (")
+            ))
+            .await?;
+        }
+        let mut work = vec![writes.as_slice()];
+        while let Some(rows) = work.pop() {
+            if rows.is_empty() {
+                continue;
+            }
+            let (sql, count) =
+                insert(if contested.is_some() { "INSERT" } else { "REPLACE" }, layout, rows)?;
+            let (now, later) = rows.split_at(count);
+            work.push(later);
+            match (self.execute(&sql).await, contested, now) {
+                (Ok(_), ..) => {}
+                (Err(error), Some(key), [row]) if server_code(&error) == Some(DUPLICATE_KEY) => {
+                    self.make_room(layout, key, row, sql, error).await?;
+                    work.push(now);
+                }
+                (Err(error), Some(_), _) if server_code(&error) == Some(DUPLICATE_KEY) => {
+                    work.extend(now.chunks(count.div_ceil(8)));
+                }
+                (Err(error), ..) => return Err(error.context(format!("table `{}`", layout.name()))),
+            }
+        }
+        Ok(())
+    }
+
+    /// Deletes one row that stands in the way of `insert`, if it is of this source.
+    async fn make_room(
+        &mut self,
+        layout: &Layout,
+        key: usize,
+        row: &Row,
+        mut insert: Vec<u8>,
+        clash: anyhow::Error,
+    ) -> Result<()> {
+        // MySQL finds the row, whatever the kind of its unique key, and leaves it as it is.
+        let (name, parts) = (column_name(layout, key), layout.definition.key.columns());
+        let (notes, matches): (Vec<_>, Vec<_>) = parts
+            .map(|index| {
+                let name = column_name(layout, index);
+                (format!("((@part{index} := {name}) IS NULL)"), format!("{name} = @part{index}"))
+            })
+            .unzip();
+        let notes = notes.join(" + ");
+        insert.extend(format!(" ON DUPLICATE KEY UPDATE {name} = IF(((@key := {name}) IS NULL) + {notes}, {name}, {name})").bytes());
+        self.execute("SAVEPOINT clash").await?;
+        let is_gone = self.execute(insert).await? == 1;
+        self.execute("ROLLBACK TO clash").await?;
+        if is_gone {
+            return Ok(());
+        }
+        let found = self.server.query("SELECT @key").await?;
+        let other: Row = (0..=key).map(|index| found.cell(0).filter(|_| index == key)).collect();
+        let home =
+            layout.homes(&[&other], &mut self.oracle).await?.pop().context("a row has a home")?;
+        ensure!(
+            home.is_on(&self.source),
+            Stop(format!(
+                "the row of `{}` with {} clashes with a row of another source shard ({clash}); \
+                 change or delete one of them, or cancel the workflow",
+                layout.name(),
+                layout.describe(row)
+            ))
+        );
+        let deleted = self
+            .execute(format!("DELETE FROM {} WHERE {}", table_name(layout), matches.join(" AND ")))
+            .await?;
+        ensure!(deleted == 1, "cannot replace a row of `{}`", layout.name());
+        Ok(())
+    }
+}
+
+/// For this row, and for no row of another source that has the same key.
+fn condition(layout: &Layout, row: &Row, contested: Option<usize>) -> Result<String> {
+    let definition = &layout.definition;
+    let mut sql = definition.at_key(&definition.key.of(row))?;
+    if let Some((index, column)) =
+        contested.and_then(|index| Some((index, definition.table.columns.get(index)?)))
+    {
+        let (name, mut value) = (column_name(layout, index), Vec::new());
+        put_literal(column, row.cell(index), &mut value)?;
+        let value = String::from_utf8_lossy(&value);
+        sql += &match column.charset.is_binary() {
+            true => format!(" AND {name} <=> {value}"),
+            false => format!(" AND CAST({name} AS BINARY) <=> CAST({value} AS BINARY)"),
+        };
+    }
+    Ok(sql)
+}
