@@ -2,6 +2,7 @@
 
 use mysql_async::{Conn, OptsBuilder};
 
+use crate::client::Client;
 use crate::demo::Demo;
 
 pub const ROWS: usize = 10_000;
@@ -44,4 +45,23 @@ pub async fn client(port: u16) -> mysql_async::Result<Conn> {
 pub async fn root(demo: &Demo, tablet: &Tablet) -> Conn {
     let socket = demo.socket(&tablet.alias);
     Conn::new(OptsBuilder::default().socket(socket.to_str()).user(Some("root"))).await.unwrap()
+}
+
+pub const SALES: &str = "create table sale (id bigint primary key, customer int not null, amount decimal(10, 2), \
+    made datetime, note varchar(100), key (customer))";
+
+/// In transactions of 1,000 rows.
+pub fn fill_sales(app: &mut Client, ids: std::ops::Range<usize>) {
+    for ids in Vec::from_iter(ids).chunks(1000) {
+        let row = |id: &usize| {
+            let (customer, cents) = (id * 7919 % 100_000, id % 100);
+            format!(
+                "({id},{customer},{customer}.{cents},'2024-05-06 07:08:09','order {id} of customer {customer}, to be left at the door')"
+            )
+        };
+        app.ok(&format!(
+            "insert into sale values {}",
+            ids.iter().map(row).collect::<Vec<_>>().join(",")
+        ));
+    }
 }

@@ -1,25 +1,44 @@
-//! The gate against a direct connection and HAProxy, and the gate at its limits. Linux only.
+//! The gate against its peers on real MySQL, and the gate at its limits. Linux only.
 //!
-//! `cargo bench --bench proxies [-- speed | capacity]` prints Markdown; progress goes to stderr.
+//! `cargo bench --bench proxies [-- SECTION…]` prints Markdown; progress goes to stderr.
 //!
 //! | Variable          | Default | Meaning                               |
 //! |-------------------|---------|---------------------------------------|
 //! | `BENCH_ROUNDS`    | 3       | Runs of each workload on each path    |
 //! | `BENCH_SECONDS`   | 5       | The length of one run                 |
 //! | `BENCH_CLIENTS`   | 5000    | Clients that are connected at once    |
-//! | `BENCH_RESULT_MB` | 1000    | The size of the result that streams   |
+//! | `BENCH_RESULT_MB` | 1000    | The size of a result or transaction   |
+//! | `BENCH_ROWS`      | 2000000 | Rows in a backlog and in a copy       |
 #![allow(clippy::unwrap_used)]
 
 mod capacity;
+#[allow(dead_code)]
+#[path = "../../tests/support/client.rs"]
+mod client;
 mod cluster;
+#[allow(dead_code)]
+#[path = "../../tests/support/consumer.rs"]
+mod consumer;
+mod copy;
 #[allow(dead_code)]
 #[path = "../../tests/support/demo.rs"]
 mod demo;
+mod pauses;
 mod process;
 mod speed;
+mod streams;
 mod sysbench;
 
 use std::env;
+
+const SECTIONS: [&str; 5] = ["speed", "capacity", "pauses", "streams", "copy"];
+
+/// The median, then the least and the most.
+fn spread(mut values: Vec<f64>, digits: usize) -> String {
+    values.sort_by(f64::total_cmp);
+    let [median, least, most] = [values.len() / 2, 0, values.len() - 1].map(|index| values[index]);
+    format!("{median:.digits$} ({least:.digits$}–{most:.digits$})")
+}
 
 /// A positive number from the environment.
 fn setting(name: &str, default: usize) -> usize {
@@ -32,16 +51,30 @@ fn setting(name: &str, default: usize) -> usize {
 async fn main() {
     let sections: Vec<_> = env::args().skip(1).filter(|argument| argument != "--bench").collect();
     for section in &sections {
-        assert!(section == "speed" || section == "capacity", "`{section}`: use speed or capacity");
+        assert!(SECTIONS.contains(&section.as_str()), "`{section}`: use one of {SECTIONS:?}");
     }
     let wanted = |name| sections.is_empty() || sections.iter().any(|section| section == name);
     if cfg!(debug_assertions) {
         println!("This is a debug build: its figures mean nothing.\n");
     }
+    let (rounds, rows, megabytes) = (
+        setting("BENCH_ROUNDS", 3),
+        setting("BENCH_ROWS", 2_000_000),
+        setting("BENCH_RESULT_MB", 1000),
+    );
     if wanted("speed") {
-        speed::run(setting("BENCH_ROUNDS", 3), setting("BENCH_SECONDS", 5)).await;
+        speed::run(rounds, setting("BENCH_SECONDS", 5)).await;
     }
     if wanted("capacity") {
-        capacity::run(setting("BENCH_CLIENTS", 5000), setting("BENCH_RESULT_MB", 1000)).await;
+        capacity::run(setting("BENCH_CLIENTS", 5000), megabytes).await;
+    }
+    if wanted("pauses") {
+        pauses::run();
+    }
+    if wanted("streams") {
+        streams::run(rounds, rows, megabytes);
+    }
+    if wanted("copy") {
+        copy::run(rounds, rows);
     }
 }

@@ -2,8 +2,11 @@
 
 use std::collections::HashMap;
 use std::fs;
+use std::path::Path;
 use std::process::{Child, Command};
 use std::time::Duration;
+
+use shardgate::internals::Mysqld;
 
 /// A process that ends with this value.
 pub struct Running(pub Child);
@@ -55,4 +58,19 @@ pub fn memory_mib(pid: u32, field: &str) -> f64 {
     let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
     let line = status.lines().find(|line| line.starts_with(field)).unwrap();
     line.split_whitespace().nth(1).unwrap().parse::<f64>().unwrap() / 1024.0
+}
+
+/// One of MySQL's client programs, from beside its server, set to log in as root.
+pub fn mysql_tool(name: &str, socket: &Path) -> Command {
+    let find = || {
+        tokio::runtime::Builder::new_current_thread()
+            .enable_all()
+            .build()
+            .unwrap()
+            .block_on(Mysqld::find())
+    };
+    let mysqld = std::thread::spawn(find).join().unwrap().unwrap();
+    let mut command = Command::new(mysqld.client().with_file_name(name));
+    command.args(["--no-defaults", "--user=root", "--socket"]).arg(socket);
+    command
 }

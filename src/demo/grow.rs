@@ -40,7 +40,7 @@ pub async fn add_shards(dir: &Path, names: &[ShardName]) -> Result<()> {
         .filter(|tablet| tablet.keyspace == KEYSPACE && tablet.shard == model.shard)
         .collect();
     pattern.retain(|tablet| tablet.kind != TabletType::Drained);
-    pattern.sort_by_key(|tablet| tablet.kind);
+    pattern.sort_by_key(|tablet| (tablet.kind, tablet.alias.uid));
 
     // Retired shards keep their folders, and so their numbers.
     let folders = Server::all(dir)

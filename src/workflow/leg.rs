@@ -91,7 +91,7 @@ pub async fn run(site: &Site, flow: &str, leg: &Leg) -> Result<()> {
     }
     let (mut outlets, mut writing, mut primaries) = (Vec::new(), Vec::new(), Vec::new());
     for (index, (writer, (target, _))) in writers.into_iter().zip(&leg.targets).enumerate() {
-        let ((parcels, inbox), shard) = (mpsc::channel(2), site.shard(target)?);
+        let ((parcels, inbox), shard) = (mpsc::channel(1), site.shard(target)?);
         let had = checkpoints[index].position.gtids.clone();
         primaries.push((shard.clone(), writer.server.pool.clone()));
         outlets.push(Outlet { shard, batch: Batch::default(), had, parcels });
@@ -157,6 +157,12 @@ async fn write(
     Ok(())
 }
 
+async fn wait_for_room(outlets: &[Outlet]) {
+    for outlet in outlets {
+        outlet.parcels.reserve().await.ok();
+    }
+}
+
 impl Router<'_> {
     async fn run(
         mut self,
@@ -164,10 +170,12 @@ impl Router<'_> {
     ) -> Result<()> {
         loop {
             self.heed_limit().await?;
-            if self.open.is_none() && events.is_empty() {
-                self.commit().await?;
-            }
+            // While a writer is busy, transactions add up, and go in its next commit together.
             let received = tokio::select! {
+                () = wait_for_room(&self.outlets), if self.open.is_none() && !self.is_committed => {
+                    self.commit().await?;
+                    continue;
+                }
                 received = events.recv() => received.context("the reader has stopped")?,
                 _ = self.limit.changed() => continue,
             };

@@ -145,11 +145,11 @@ impl Writer {
         let (notes, matches): (Vec<_>, Vec<_>) = parts
             .map(|index| {
                 let name = column_name(layout, index);
-                (format!("((@part{index} := {name}) IS NULL)"), format!("{name} = @part{index}"))
+                (format!("@part{index} := {name}"), format!("{name} = @part{index}"))
             })
             .unzip();
-        let notes = notes.join(" + ");
-        insert.extend(format!(" ON DUPLICATE KEY UPDATE {name} = IF(((@key := {name}) IS NULL) + {notes}, {name}, {name})").bytes());
+        let notes = notes.join(", ");
+        insert.extend(format!(" ON DUPLICATE KEY UPDATE {name} = IF(LENGTH(CONCAT_WS('', @key := {name}, {notes})), {name}, {name})").bytes());
         self.execute("SAVEPOINT clash").await?;
         let is_gone = self.execute(insert).await? == 1;
         self.execute("ROLLBACK TO clash").await?;

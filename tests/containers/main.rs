@@ -64,11 +64,8 @@ fn a_killed_primary_and_then_a_cut_off_one_lose_nothing_acknowledged() {
     stack.wait_for_health_check(first);
     assert_eq!(stack.sql(first, "select @@super_read_only"), "1");
 
-    // It may hold a write that nobody acknowledged. With an empty volume, it replays the whole log.
-    docker(&["rm", "--force", &stack.container(first)]);
-    docker(&["volume", "rm", &stack.volume(first)]);
-    stack.compose(&["up", "--detach", first]);
-    stack.wait_for_health_check(first);
+    // It may hold a write that nobody acknowledged.
+    stack.exec("gate", &["timeout", "3m", "shardgate", "tablet", "rebuild", first]);
     GATES.iter().for_each(|gate| wait_for_six_healthy_tablets(&stack, gate));
 
     // This one lives on, and still takes itself for the primary when it is back.

@@ -97,10 +97,6 @@ impl Stack {
         format!("{}_default", self.name)
     }
 
-    pub fn volume(&self, name: &str) -> String {
-        format!("{}_{name}", self.name)
-    }
-
     #[track_caller]
     pub fn exec(&self, service: &str, command: &[&str]) -> String {
         docker(&[&["exec", &self.container(service)], command].concat())

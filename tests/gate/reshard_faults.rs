@@ -176,7 +176,7 @@ fn a_gate_that_missed_the_switch_uses_neither_the_old_primary_nor_its_replica() 
     std::thread::scope(|scope| {
         let write = scope.spawn(|| writer.query("update t set v = v + 1 where id = 4").affected);
         wait_for("the hold", || {
-            (stale.status()["shards"][1]["buffer"]["waiting"] == 1).then_some(())
+            (stale.status()["shards"][0]["buffer"]["waiting"] == 1).then_some(())
         });
         cable.set_cut(false);
         assert_eq!(write.join().unwrap(), 1);
