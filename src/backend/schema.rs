@@ -8,7 +8,7 @@ use mysql_async::Row;
 
 use super::admin::{Admin, cell};
 use crate::routing::key::Weights;
-use crate::routing::schema::{Column, ColumnType, KeyPart, Program, Schema};
+use crate::routing::schema::{Column, ColumnType, KeyPart, Program, Schema, ViewText};
 use crate::routing::vindex::Vindex;
 use crate::routing::vschema::{Layout, VSchema};
 use crate::sql::lexer::Dialect;
@@ -73,7 +73,11 @@ pub async fn read(
         let program = Program::read(body.as_deref(), defaults.dialect().with_sql_mode(&mode));
         match kind.as_str() {
             "routine" => schema.routines.entry(name.to_lowercase()).or_default().merge(&program),
-            "view" => drop(schema.views.insert(name, program)),
+            "view" => {
+                let text = body.map(|query| ViewText { query, columns: Vec::new() });
+                schema.view_texts.extend(text.map(|text| (name.clone(), text)));
+                schema.views.insert(name, program);
+            }
             _ => schema
                 .tables
                 .get_mut(&name)
@@ -81,6 +85,8 @@ pub async fn read(
                 .for_each(|table| table.triggers.merge(&program)),
         }
     }
+    read_view_columns(admin, &name, &mut schema).await?;
+    read_paddings(admin, known, &mut schema).await?;
     for (name, table) in &schema.tables {
         if let Some(Layout::Keyed { column, vindex: Vindex::CollationXxhash }) =
             vschema.layout(name)
@@ -98,11 +104,49 @@ pub async fn read(
     Ok((schema, defaults))
 }
 
+/// A view's definition lacks the names that its column list gave.
+async fn read_view_columns(admin: &mut Admin, database: &str, schema: &mut Schema) -> Result<()> {
+    if schema.view_texts.is_empty() {
+        return Ok(());
+    }
+    let views: Vec<String> = schema.view_texts.keys().map(|view| quote::text(view)).collect();
+    let sql = format!(
+        "SELECT table_name, column_name FROM information_schema.columns \
+         WHERE table_schema = {database} AND table_name IN ({}) ORDER BY 1, ordinal_position",
+        views.join(",")
+    );
+    for (view, column) in admin.rows::<(String, String)>(sql).await? {
+        if let Some(view) = schema.view_texts.get_mut(&view) {
+            view.columns.push(column);
+        }
+    }
+    Ok(())
+}
+
+async fn read_paddings(admin: &mut Admin, known: Option<&Schema>, schema: &mut Schema) -> Result<()> {
+    let columns = schema.tables.values().flat_map(|table| &table.columns);
+    for collation in columns.filter_map(|column| column.collation.as_ref()) {
+        if schema.paddings.contains_key(collation) {
+            continue;
+        }
+        let padding = match known.and_then(|known| known.paddings.get(collation)) {
+            Some(padding) => padding.clone(),
+            None => {
+                let charset = quote::name(collation.split('_').next().unwrap_or_default());
+                let space = format!("CONVERT(' ' USING {charset}) COLLATE {}", quote::name(collation));
+                admin.row(format!("SELECT IF({space} = '', WEIGHT_STRING({space}), X'')")).await?
+            }
+        };
+        schema.paddings.insert(collation.clone(), padding);
+    }
+    Ok(())
+}
+
 async fn read_tables(admin: &mut Admin, database: &str, schema: &mut Schema) -> Result<()> {
     let columns = format!(
         "SELECT c.table_name t, t.table_collation tc, column_name name, data_type kind, column_type full, character_set_name charset, \
          collation_name collation, character_maximum_length length, numeric_scale scale, datetime_precision digits, extra extra, \
-         column_default fallback FROM information_schema.columns c JOIN information_schema.tables t ON t.table_name = c.table_name \
+         column_default fallback, is_nullable nullable FROM information_schema.columns c JOIN information_schema.tables t ON t.table_name = c.table_name \
          WHERE c.table_schema = {database} AND t.table_schema = {database} AND t.table_type = 'BASE TABLE' ORDER BY 1, ordinal_position"
     );
     for row in admin.rows::<Row>(columns).await? {
@@ -167,6 +211,9 @@ fn column(row: &Row) -> Column {
     Column {
         name: text("name"),
         kind,
+        declared: text("full"),
+        collation: cell(row, "collation"),
+        nullable: text("nullable") == "YES",
         auto_increment: extra.contains("auto_increment"),
         invisible: extra.contains("invisible"),
         computed: extra.contains(" generated") || extra.contains("on update"),

@@ -18,12 +18,22 @@ const SAMPLE_ROWS: usize = 10_000;
 
 /// Returns what to tell the operator.
 pub async fn apply(directory: &Directory, name: &str, file: &[u8]) -> Result<String> {
-    let mut vschema = VSchema::parse(file).map_err(Error::msg)?;
+    let vschema = VSchema::parse(file).map_err(Error::msg)?;
+    change(directory, name, |_| Ok(vschema)).await
+}
+
+/// Replaces the VSchema with what `edit` makes of the current one.
+pub async fn change(
+    directory: &Directory,
+    name: &str,
+    edit: impl FnOnce(&VSchema) -> Result<VSchema, String>,
+) -> Result<String> {
     let _lock = directory.lock_vschema().await?;
     let view = directory.view();
     let keyspace =
         view.keyspaces.get(name).with_context(|| format!("there is no keyspace `{name}`"))?;
     let old = &keyspace.record;
+    let mut vschema = edit(&old.vschema).map_err(Error::msg)?;
     ensure!(
         vschema.sharded || old.shards.len() == 1,
         "sharded: `{name}` has several shards, so this must be true"

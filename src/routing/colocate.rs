@@ -8,6 +8,7 @@ use super::model::Distribution;
 use super::plan::Reach;
 use super::schema::{Table, same_column};
 use crate::sql::expr::{self, ColumnName, Constant, Fact};
+use crate::sql::item::Item;
 use crate::sql::outline::{Condition, Outline, Test};
 use crate::sql::text::Text;
 
@@ -56,7 +57,7 @@ impl<'a> Colocation<'a> {
                 Test::Expression(span) => {
                     expr::facts(text, span.clone())
                         .into_iter()
-                        .for_each(|fact| this.learn(condition, fact));
+                        .for_each(|fact| this.learn(text, condition, fact));
                 }
                 Test::Using(columns, middle) => {
                     for name in columns {
@@ -75,7 +76,7 @@ impl<'a> Colocation<'a> {
         this
     }
 
-    fn learn(&mut self, condition: &Condition, fact: Fact) {
+    fn learn(&mut self, text: &Text<'_>, condition: &Condition, fact: Fact) {
         match fact {
             Fact::OneOf(column, values) => {
                 let table =
@@ -92,7 +93,27 @@ impl<'a> Colocation<'a> {
                     self.join(condition, a, b);
                 }
             }
+            Fact::Within(column, start) => {
+                if let (Some(outer), Some(inner)) = (self.key_of(condition, &column), self.selected_key(text, start))
+                    && self.together(outer, inner)
+                {
+                    self.followers[outer].push(inner);
+                }
+            }
+            Fact::Exists(_) => {}
         }
+    }
+
+    /// The table whose shard key a subquery selects, row by row.
+    fn selected_key(&self, text: &Text<'_>, start: usize) -> Option<usize> {
+        let index = self.outline.block_at(start)?;
+        let block = Some(&self.outline.blocks[index]).filter(|block| block.is_row_by_row(text))?;
+        let column = expr::column(text, Item::of(text, block.list.clone()).value)?;
+        self.key_among(index, 0..self.sources.len(), &column)?
+    }
+
+    fn together(&self, a: usize, b: usize) -> bool {
+        self.sources[a].key().zip(self.sources[b].key()).is_some_and(|(a, b)| a.colocated_with(b))
     }
 
     fn filters(&self, condition: &Condition, table: usize) -> bool {
@@ -100,10 +121,7 @@ impl<'a> Colocation<'a> {
     }
 
     fn join(&mut self, condition: &Condition, a: usize, b: usize) {
-        let together = self.sources[a]
-            .key()
-            .zip(self.sources[b].key())
-            .is_some_and(|(a, b)| a.colocated_with(b));
+        let together = self.together(a, b);
         for (leader, follower) in [(a, b), (b, a)] {
             if together && self.filters(condition, follower) {
                 self.followers[leader].push(follower);
@@ -118,7 +136,7 @@ impl<'a> Colocation<'a> {
             if let Some(found) = self.key_among(block, range, column) {
                 return found;
             }
-            block = self.outline.outer[block]?;
+            block = self.outline.blocks[block].outer?;
             range = 0..self.sources.len();
         }
     }

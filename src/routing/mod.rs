@@ -3,13 +3,16 @@
 
 pub mod cache;
 mod colocate;
+pub mod gather;
 pub mod insert;
 pub mod key;
+pub mod merge;
 pub mod model;
 pub mod plan;
 pub mod planner;
 pub mod range;
 pub mod schema;
+pub mod scope;
 pub mod vindex;
 pub mod vschema;
 

@@ -8,7 +8,8 @@ use super::insert::{IdColumn, InsertPlan};
 use super::key::{Placement, Purpose, ShardKey};
 use super::range::{KeyspaceId, ShardMap};
 use crate::sql::control::Verb;
-use crate::sql::effects::Scan;
+use crate::sql::directives::Directives;
+use crate::sql::effects::{Effects, Scan};
 use crate::sql::expr::Constant;
 use crate::sql::text::Span;
 use crate::wire::error::{ServerError, unsupported};
@@ -28,6 +29,31 @@ pub struct Plan {
     pub uses_tables: bool,
     /// Whether it names only system schemas.
     pub reads_metadata: bool,
+    /// Whether it calls a stored function that reads a table.
+    pub routine_reads: bool,
+    pub directives: Directives,
+}
+
+impl Plan {
+    /// The plan of a statement that the gate sends on this one's behalf. That one sees the same
+    /// session, and leaves nothing in it.
+    pub fn part(&self, keyspace: &Arc<str>, verb: Verb) -> Self {
+        let Effects { variables, reads_insert_id, .. } = self.scan.effects.clone();
+        let effects = Effects { variables, reads_insert_id, ..Effects::default() };
+        Self {
+            reads_only: verb == Verb::Query,
+            verb,
+            keyspace: Some(keyspace.clone()),
+            route: Route::All,
+            scan: Scan { effects, ..self.scan.clone() },
+            unnamed_items: Vec::new(),
+            insert_id: InsertId::Unchanged,
+            uses_tables: true,
+            reads_metadata: false,
+            routine_reads: false,
+            directives: self.directives.clone(),
+        }
+    }
 }
 
 #[derive(Debug, Clone)]
@@ -44,6 +70,8 @@ pub enum Route {
     Copies(Option<Box<InsertPlan>>),
     /// Every shard, each for its own rows.
     All,
+    /// Its tables' rows are brought to one tablet, whatever its values are.
+    Gather,
     /// The gate could not read it; MySQL may be able to say why.
     Unreadable,
 }
@@ -74,9 +102,29 @@ pub struct Keyed {
     pub new_keys: Vec<(Arc<ShardKey>, Constant)>,
     /// Values that an UPDATE gives to AUTO_INCREMENT columns.
     pub new_ids: Vec<(IdColumn, Constant)>,
-    /// Why it cannot run on several shards with their results put end to end.
-    pub single_shard_only: Option<String>,
+    /// How it runs when its keys lead to several shards.
+    pub across: Tier,
     pub limit: Option<Limit>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Tier {
+    /// Each shard runs it, and their results are put end to end.
+    Scatter,
+    /// Each shard runs it, and the gate merges their rows if it can do so exactly.
+    Merge,
+    Gather,
+}
+
+/// Where the values of a statement lead.
+#[derive(Debug, Clone)]
+pub struct Reached {
+    /// There is always one, since even an empty answer has columns.
+    pub shards: Shards,
+    /// Whether some table is not limited by its key.
+    pub unbounded: bool,
+    /// Whether a row may get a key of another shard.
+    pub may_move: bool,
 }
 
 #[derive(Debug, Clone)]
@@ -90,12 +138,11 @@ pub struct Limit {
 pub type Shards = SmallVec<[usize; 4]>;
 
 impl Keyed {
-    /// The shards to run on. There is always one, since even an empty answer has columns.
     pub fn shards(
         &self,
         map: &ShardMap,
         mut place: impl FnMut(&ShardKey, Constant, Purpose) -> Placement,
-    ) -> Result<Shards, ServerError> {
+    ) -> Reached {
         let mut shards = Shards::new();
         let mut everywhere = false;
         for group in &self.groups {
@@ -118,18 +165,13 @@ impl Keyed {
         }
         shards.sort_unstable();
         shards.dedup();
-        for (key, value) in &self.new_keys {
-            let stays = matches!(place(key, *value, Purpose::Store), Placement::At(id) if shards.iter().all(|shard| *shard == map.find(&id)));
-            if !stays {
-                return Err(moves_row(&key.column.name));
-            }
+        let may_move = self.new_keys.iter().any(|(key, value)| {
+            !matches!(place(key, *value, Purpose::Store), Placement::At(id) if shards.iter().all(|shard| *shard == map.find(&id)))
+        });
+        if shards.is_empty() {
+            shards.push(0);
         }
-        match (&self.single_shard_only, shards.len()) {
-            (_, 0) => shards.push(0),
-            (Some(reason), 2..) => return Err(across_shards(reason)),
-            _ => {}
-        }
-        Ok(shards)
+        Reached { shards, unbounded: everywhere, may_move }
     }
 }
 

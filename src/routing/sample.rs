@@ -13,7 +13,7 @@ pub fn catalog() -> Catalog {
     let table = |names: &[&str]| {
         let kind = ColumnType::integer("bigint", false).unwrap_or_default();
         let column =
-            |name: &&str| Column { name: (*name).into(), kind: kind.clone(), ..Column::default() };
+            |name: &&str| Column { name: (*name).into(), kind: kind.clone(), declared: "bigint".into(), ..Column::default() };
         Table { columns: names.iter().map(column).collect(), ..Table::default() }
     };
     let program = |body| Program::read(Some(body), Dialect::default());

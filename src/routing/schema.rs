@@ -14,12 +14,22 @@ use crate::sql::text::Text;
 pub struct Schema {
     pub tables: BTreeMap<String, Table>,
     pub views: BTreeMap<String, Program>,
+    /// The views whose definitions the gate may read.
+    pub view_texts: BTreeMap<String, ViewText>,
     /// Procedures and functions, by name in lower case.
     pub routines: BTreeMap<String, Program>,
     /// The weights of the collations that shard keys have.
     pub weights: BTreeMap<String, Arc<Weights>>,
+    /// The weight of a space under each collation of a column, if it pads texts to compare them.
+    pub paddings: BTreeMap<String, Vec<u8>>,
     /// Whether the server ignores the case of table names.
     pub folds_case: bool,
+}
+
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct ViewText {
+    pub query: String,
+    pub columns: Vec<String>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -51,6 +61,10 @@ pub struct ForeignKey {
 pub struct Column {
     pub name: String,
     pub kind: ColumnType,
+    /// Its type as MySQL prints it, as `decimal(10,2)`, and the collation if it has one.
+    pub declared: String,
+    pub collation: Option<String>,
+    pub nullable: bool,
     pub auto_increment: bool,
     pub invisible: bool,
     /// MySQL sets it, whatever a statement says: a generated column, or one with ON UPDATE.
@@ -115,9 +129,24 @@ pub fn same_column(a: &str, b: &str) -> bool {
     a.eq_ignore_ascii_case(b) || (!a.is_ascii() && a.to_lowercase() == b.to_lowercase())
 }
 
+impl Column {
+    /// The first word of its type.
+    pub fn type_name(&self) -> &str {
+        self.declared.split(['(', ' ']).next().unwrap_or_default()
+    }
+}
+
 impl Table {
     pub fn column(&self, name: &str) -> Option<&Column> {
         self.columns.iter().find(|column| same_column(&column.name, name))
+    }
+
+    /// The columns of a unique key, if it covers them whole and none can be NULL.
+    pub fn identifying(&self, key: &str) -> Option<Vec<&Column>> {
+        let whole = |part: &KeyPart| {
+            self.column(&part.column).filter(|column| !part.prefix_only && !column.nullable)
+        };
+        self.unique_keys.get(key)?.iter().map(whole).collect()
     }
 
     pub fn first_primary_column(&self) -> Option<&Column> {

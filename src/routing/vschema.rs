@@ -8,6 +8,7 @@ use serde_json::Value;
 use super::range::KeyspaceId;
 use super::vindex::Vindex;
 use crate::document;
+use crate::sql::vschema::{VSchemaChange, VindexType};
 
 fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
@@ -73,7 +74,7 @@ pub struct ColumnVindex {
 pub struct AutoIncrement {
     pub column: String,
     #[serde(skip_serializing_if = "is_default")]
-    sequence: String,
+    pub sequence: String,
 }
 
 /// Where a table's rows lie. Rows that exist would be lost if this changed.
@@ -227,6 +228,48 @@ impl VSchema {
         let column_vindexes =
             vec![ColumnVindex { column: column.into(), name, ..ColumnVindex::default() }];
         self.tables.insert(table.into(), TableSpec { column_vindexes, ..TableSpec::default() });
+    }
+
+    pub fn is_sequence(&self, table: &str) -> bool {
+        self.tables.get(table).is_some_and(|spec| spec.kind.eq_ignore_ascii_case("sequence"))
+    }
+
+    /// This VSchema after an `ALTER VSCHEMA` of the table or vindex `name`.
+    pub fn altered(&self, name: &str, change: &VSchemaChange) -> Result<Self, String> {
+        let mut new = self.clone();
+        let mut define = |name: &str, VindexType { kind, params }: VindexType| {
+            let spec = VindexSpec { kind, params, ..VindexSpec::default() };
+            match *new.vindexes.entry(name.into()).or_insert(spec.clone()) == spec {
+                true => Ok(()),
+                false => Err(format!("vindex `{name}` is defined otherwise; choose another name")),
+            }
+        };
+        let no_entry = || format!("table `{name}` has no VSchema entry");
+        match change.clone() {
+            VSchemaChange::CreateVindex(spec) => define(name, spec)?,
+            VSchemaChange::DropVindex => {
+                new.vindexes.remove(name).ok_or_else(|| format!("there is no vindex `{name}`"))?;
+            }
+            VSchemaChange::AddTable(kind) => {
+                let spec = TableSpec { kind: kind.into(), ..TableSpec::default() };
+                new.tables.insert(name.into(), spec);
+            }
+            VSchemaChange::DropTable => drop(new.tables.remove(name).ok_or_else(no_entry)?),
+            VSchemaChange::ShardBy { vindex, column, using } => {
+                let implied = || VindexType { kind: vindex.clone(), params: BTreeMap::new() };
+                if using.is_some() || !self.vindexes.contains_key(&vindex) {
+                    define(&vindex, using.unwrap_or_else(implied))?;
+                }
+                let spec = new.tables.entry(name.into()).or_default();
+                spec.column_vindexes = vec![ColumnVindex { column, name: vindex, columns: Vec::new() }];
+                (spec.kind, spec.pinned) = Default::default();
+            }
+            VSchemaChange::AutoIncrement { column, sequence } => {
+                let spec = new.tables.get_mut(name).ok_or_else(no_entry)?;
+                spec.auto_increment = Some(AutoIncrement { column, sequence });
+            }
+        }
+        new.check().map(|()| new)
     }
 
     /// Takes over another VSchema's entry for a table, with its vindex.

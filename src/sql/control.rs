@@ -52,6 +52,12 @@ pub enum Control {
     Deallocate(String),
     Show(Show),
     Vexplain(usize),
+    AlterVSchema,
+    /// `SELECT NEXT … FROM`: where the count stands, if it has one, and where the table does.
+    NextValue {
+        count: Option<usize>,
+        table: usize,
+    },
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -96,6 +102,13 @@ pub fn classify(text: &Text<'_>) -> Result<Verb, ServerError> {
         {
             Ok(Verb::Write)
         }
+        "SELECT" if text.are(1, &["NEXT", "VALUE"]) && text.is_any(3, &["FROM", "FOR"]) => {
+            control(Control::NextValue { count: None, table: 4 })
+        }
+        "SELECT" if text.is(1, "NEXT") && text.is(3, "VALUES") && text.is_any(4, &["FROM", "FOR"]) => {
+            control(Control::NextValue { count: Some(2), table: 5 })
+        }
+        "ALTER" if text.is(1, "VSCHEMA") => control(Control::AlterVSchema),
         "SELECT" | "WITH" | "TABLE" | "VALUES" => Ok(Verb::Query),
         "" if text.is(0, "(") => Ok(Verb::Query),
         "INSERT" | "REPLACE" | "UPDATE" | "DELETE" => Ok(Verb::Write),

@@ -163,22 +163,3 @@ impl Scan {
         }
     }
 }
-
-/// Whether an entry of a select list ends in an alias.
-pub fn has_alias(text: &Text<'_>, item: &Span) -> bool {
-    const OPERATORS: &[&str] = &[
-        "AND", "OR", "XOR", "NOT", "IS", "LIKE", "REGEXP", "RLIKE", "DIV", "MOD", "COLLATE",
-        "BINARY", "ESCAPE",
-    ];
-    let Some(last) = item.end.checked_sub(1).filter(|last| *last > item.start) else {
-        return false;
-    };
-    let ends_operand = text.is(last - 1, ")")
-        || (text.kind(last - 1) != Some(Kind::Symbol) && !text.is_any(last - 1, OPERATORS));
-    let is_unit =
-        text.outermost(item.clone()).any(|at| text.is(at, "INTERVAL")) && !text.is(last - 1, "AS");
-    (text.is_name(last) || text.kind(last) == Some(Kind::String))
-        && ends_operand
-        && !is_unit
-        && !text.is(last, "END")
-}

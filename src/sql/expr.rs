@@ -61,6 +61,10 @@ pub fn constant(text: &Text<'_>, span: Span) -> Option<Constant> {
 pub enum Fact {
     OneOf(ColumnName, Vec<Constant>),
     Equal(ColumnName, ColumnName),
+    /// The column is `IN` the subquery that starts at this token.
+    Within(ColumnName, usize),
+    /// The subquery that starts at this token has a row.
+    Exists(usize),
 }
 
 pub fn facts(text: &Text<'_>, condition: Span) -> Vec<Fact> {
@@ -84,7 +88,7 @@ fn facts_within(text: &Text<'_>, span: Span, depth: usize) -> Vec<Fact> {
 }
 
 /// Splits a condition at its ORs and at its ANDs. `None` if a weaker operator rules it.
-fn operands(text: &Text<'_>, span: Span) -> Option<(Vec<Span>, Vec<Span>)> {
+pub fn operands(text: &Text<'_>, span: Span) -> Option<(Vec<Span>, Vec<Span>)> {
     let (mut ors, mut ands) = (Vec::new(), Vec::new());
     let (mut cases, mut betweens) = (0usize, 0usize);
     for at in text.outermost(span.clone()) {
@@ -130,9 +134,18 @@ fn in_either(left: Vec<Fact>, right: Vec<Fact>) -> Vec<Fact> {
 }
 
 fn comparison(text: &Text<'_>, span: Span) -> Option<Vec<Fact>> {
+    let whole = |span: &Span| text.inside(span.start).filter(|inner| inner.end + 1 == span.end);
+    if text.is(span.start, "EXISTS") {
+        return Some(vec![Fact::Exists(whole(&(span.start + 1..span.end))?.start)]);
+    }
     let operator = text.outermost(span.clone()).find(|&at| text.is_any(at, &["=", "IN"]))?;
     let (left, right) = (span.start..operator, operator + 1..span.end);
     if text.is(operator, "=") {
+        // These are spelled like columns.
+        let is_value = |side: &Span| side.len() == 1 && text.is_any(side.start, &["TRUE", "FALSE"]);
+        if is_value(&left) || is_value(&right) {
+            return None;
+        }
         let fact = match (column(text, left.clone()), constant(text, right.clone())) {
             (Some(column), Some(value)) => Fact::OneOf(column, vec![value]),
             (Some(first), None) => Fact::Equal(first, column(text, right)?),
@@ -140,7 +153,9 @@ fn comparison(text: &Text<'_>, span: Span) -> Option<Vec<Fact>> {
         };
         return Some(vec![fact]);
     }
-    let whole = |span: &Span| text.inside(span.start).filter(|inner| inner.end + 1 == span.end);
+    if text.is(right.start + 1, "SELECT") {
+        return Some(vec![Fact::Within(column(text, left)?, whole(&right)?.start)]);
+    }
     let list = text.list(whole(&right)?);
     if let Some(column) = column(text, left.clone()) {
         let values = list.into_iter().map(|value| constant(text, value)).collect::<Option<_>>()?;

@@ -4,8 +4,10 @@
 pub mod charset;
 pub mod control;
 pub mod ddl;
+pub mod directives;
 pub mod effects;
 pub mod expr;
+pub mod item;
 pub mod lexer;
 pub mod options;
 pub mod outline;
@@ -14,6 +16,7 @@ pub mod splice;
 pub mod split;
 pub mod text;
 pub mod value;
+pub mod vschema;
 
 /// How deep subqueries and brackets are followed. MySQL stops at 63 nested SELECTs.
 pub const MAX_DEPTH: usize = 64;

@@ -8,14 +8,19 @@ use super::text::Text;
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum GateOption {
     ReadYourWrites,
+    AllowScatter,
+    /// In milliseconds; 0 is none.
+    QueryTimeout,
 }
 
 impl GateOption {
-    const ALL: [Self; 1] = [Self::ReadYourWrites];
+    const ALL: [Self; 3] = [Self::ReadYourWrites, Self::AllowScatter, Self::QueryTimeout];
 
     pub fn name(self) -> &'static str {
         match self {
             Self::ReadYourWrites => "read_your_writes",
+            Self::AllowScatter => "allow_scatter",
+            Self::QueryTimeout => "query_timeout",
         }
     }
 

@@ -23,7 +23,7 @@ pub enum Unreadable {
 type Parsed<T = ()> = Result<T, Unreadable>;
 
 /// One use of a table.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Default)]
 pub struct TableUse {
     /// The query block that it stands in. Block 0 is the outermost.
     pub block: usize,
@@ -32,6 +32,52 @@ pub struct TableUse {
     pub alias: String,
     /// Whether an outer join may put NULLs in its place.
     pub optional: bool,
+    /// Its name, and the partitions after it.
+    pub span: Span,
+    pub has_alias: bool,
+    pub index_hints: Span,
+    /// The entry of [`Outline::ctes`] that it names.
+    pub cte: Option<usize>,
+    /// The block whose select list names its columns, if it is a query.
+    pub body: Option<usize>,
+}
+
+/// One SELECT, or the outermost part of a write. The spans hold whole clauses, with their keywords.
+#[derive(Debug, Clone, Default)]
+pub struct Block {
+    /// The block whose tables it can name as a correlated subquery.
+    pub outer: Option<usize>,
+    pub span: Span,
+    /// The select list, without its options.
+    pub list: Span,
+    pub distinct: bool,
+    pub filter: Option<Span>,
+    pub group: Option<Span>,
+    pub having: Option<Span>,
+    pub order: Option<Span>,
+    pub limit: Option<Span>,
+    pub locks: Vec<Span>,
+    /// It has more than these clauses say: a set operation, a window, INTO and the like.
+    pub intricate: bool,
+}
+
+impl Block {
+    /// Whether each of its rows comes from one row of its tables, whatever other rows there are.
+    pub fn is_row_by_row(&self, text: &Text<'_>) -> bool {
+        !self.intricate
+            && self.group.is_none()
+            && self.having.is_none()
+            && self.limit.is_none()
+            && !self.span.clone().any(|at| expr::is_aggregate(text, at) || text.is(at, ":="))
+    }
+}
+
+/// A common table expression.
+#[derive(Debug, Clone)]
+pub struct Cte {
+    /// From its name to the bracket that closes its query.
+    pub span: Span,
+    body: Option<usize>,
 }
 
 #[derive(Debug, Clone)]
@@ -50,6 +96,8 @@ pub struct Condition {
     pub sees: Range<usize>,
     /// The tables whose rows play no part unless they pass it.
     pub filters: Range<usize>,
+    /// Those of them that an earlier outer join may have put NULLs for.
+    pub nullable: Vec<usize>,
 }
 
 #[derive(Debug, Clone, Default)]
@@ -67,8 +115,8 @@ pub struct Outline {
     pub change: Change,
     pub tables: Vec<TableUse>,
     pub conditions: Vec<Condition>,
-    /// For each block, the block whose tables it can name as a correlated subquery.
-    pub outer: Vec<Option<usize>>,
+    pub blocks: Vec<Block>,
+    pub ctes: Vec<Cte>,
     /// The entries of every select list.
     pub items: Vec<Span>,
     /// A feature of the outermost block that needs the rows of all shards in one place.
@@ -82,6 +130,11 @@ impl Outline {
         let mut parser = Parser { text, outline: Self::default(), ctes: Vec::new(), depth: 0 };
         parser.statement()?;
         Ok(parser.outline)
+    }
+
+    /// The subquery whose first token is at `start`.
+    pub fn block_at(&self, start: usize) -> Option<usize> {
+        self.blocks.iter().position(|block| block.span.start == start)
     }
 
     /// The tables of `block`, among `range`, that `column` may belong to by its qualifier.
@@ -119,13 +172,14 @@ const MAX_TABLES: usize = 4096;
 struct Parser<'a> {
     text: &'a Text<'a>,
     outline: Outline,
-    ctes: Vec<String>,
+    /// The common table expressions in scope, with their places in [`Outline::ctes`].
+    ctes: Vec<(String, usize)>,
     depth: usize,
 }
 
 impl Parser<'_> {
     fn statement(&mut self) -> Parsed {
-        let (text, block) = (self.text, self.block(None));
+        let (text, block) = (self.text, self.block(0..self.text.len(), None));
         let start = self.with(0)?;
         let rest = start + 1..text.len();
         match text.keyword(start).as_str() {
@@ -133,16 +187,21 @@ impl Parser<'_> {
             "UPDATE" => self.update(rest),
             "DELETE" => self.delete(rest),
             "SET" | "DO" | "CALL" => {
-                self.combines(block, "a subquery in SET, DO or CALL");
+                self.intricate(block, "a subquery in SET, DO or CALL");
                 self.subqueries(rest, None)
             }
             _ => self.query(start..text.len(), block),
         }
     }
 
-    fn block(&mut self, outer: Option<usize>) -> usize {
-        self.outline.outer.push(outer);
-        self.outline.outer.len() - 1
+    fn block(&mut self, span: Span, outer: Option<usize>) -> usize {
+        self.outline.blocks.push(Block { outer, span, ..Block::default() });
+        self.outline.blocks.len() - 1
+    }
+
+    fn intricate(&mut self, block: usize, feature: &'static str) {
+        self.outline.blocks[block].intricate = true;
+        self.combines(block, feature);
     }
 
     fn combines(&mut self, block: usize, feature: &'static str) {
@@ -178,15 +237,17 @@ impl Parser<'_> {
         let recursive = text.is(at + 1, "RECURSIVE");
         at += usize::from(recursive);
         loop {
-            let name = self.name(at + 1)?;
-            at = if text.is(at + 2, "(") { text.step(at + 2) } else { at + 2 };
+            let (name, start, renames) = (self.name(at + 1)?, at + 1, text.is(at + 2, "("));
+            at = if renames { text.step(at + 2) } else { at + 2 };
             let body = self.inside(text.past(at, &["AS"]))?;
             at = body.end + 1;
+            let (index, block) = (self.outline.ctes.len(), self.outline.blocks.len());
+            self.outline.ctes.push(Cte { span: start..at, body: (!renames && !recursive).then_some(block) });
             if recursive {
-                self.ctes.push(name.clone());
+                self.ctes.push((name.clone(), index));
             }
             self.subquery(body, None)?;
-            self.ctes.push(name);
+            self.ctes.push((name, index));
             if !text.is(at, ",") {
                 return Ok(at);
             }
@@ -194,7 +255,7 @@ impl Parser<'_> {
     }
 
     fn subquery(&mut self, span: Span, outer: Option<usize>) -> Parsed {
-        let block = self.block(outer);
+        let block = self.block(span.clone(), outer);
         self.nested(|parser| parser.query(span, block))
     }
 
@@ -204,10 +265,10 @@ impl Parser<'_> {
         let mut term = block;
         for operator in text.outermost(start..span.end).filter(|&at| text.is_any(at, SET_OPERATORS))
         {
-            self.combines(block, "UNION, INTERSECT or EXCEPT");
+            self.intricate(block, "UNION, INTERSECT or EXCEPT");
             self.term(start..operator, term)?;
             start = text.past_any(operator + 1, &["ALL", "DISTINCT"]);
-            term = self.block(self.outline.outer.get(block).copied().flatten());
+            term = self.block(start..span.end, self.outline.blocks[block].outer);
         }
         self.term(start..span.end, term)?;
         self.ctes.truncate(known);
@@ -219,7 +280,10 @@ impl Parser<'_> {
         if let Some(inner) = text.inside(span.start) {
             let tail = inner.end + 1..span.end;
             if !tail.is_empty() {
-                self.combines(block, "clauses after a query in brackets");
+                self.intricate(block, "clauses after a query in brackets");
+                let locks = |&at: &usize| text.is_any(at, &["FOR", "LOCK"]);
+                let lock = text.outermost(tail.clone()).find(locks);
+                self.outline.blocks[block].locks.extend(lock.map(|at| at..tail.end));
             }
             self.nested(|parser| parser.query(inner, block))?;
             return self.subqueries(tail, None);
@@ -240,8 +304,11 @@ impl Parser<'_> {
         let items = text.past_any(span.start, SELECT_OPTIONS)..span.end;
         for at in span.start..items.start {
             match text.keyword(at).as_str() {
-                "DISTINCT" | "DISTINCTROW" => self.combines(block, "DISTINCT"),
-                "SQL_CALC_FOUND_ROWS" => self.combines(block, "SQL_CALC_FOUND_ROWS"),
+                "DISTINCT" | "DISTINCTROW" => {
+                    self.outline.blocks[block].distinct = true;
+                    self.combines(block, "DISTINCT")
+                }
+                "SQL_CALC_FOUND_ROWS" => self.intricate(block, "SQL_CALC_FOUND_ROWS"),
                 _ => {}
             }
         }
@@ -249,6 +316,7 @@ impl Parser<'_> {
         if block == 0 && items.clone().any(|at| expr::is_aggregate(text, at)) {
             self.combines(block, "an aggregate or window function");
         }
+        self.outline.blocks[block].list = items.clone();
         self.outline.items.extend(text.list(items.clone()));
         self.subqueries(items, Some(block))
     }
@@ -271,6 +339,16 @@ impl Parser<'_> {
         while at < span.end {
             let body = at + 1..self.next_clause(at + 1..span.end);
             let keyword = self.text.keyword(at);
+            let (clause, parts) = (at..body.end, &mut self.outline.blocks[block]);
+            match keyword.as_str() {
+                "WHERE" => parts.filter = Some(clause),
+                "GROUP" => parts.group = Some(clause),
+                "HAVING" => parts.having = Some(clause),
+                "ORDER" => parts.order = Some(clause),
+                "LIMIT" => parts.limit = Some(clause),
+                "FOR" | "LOCK" => parts.locks.push(clause),
+                _ => {}
+            }
             at = body.end;
             match keyword.as_str() {
                 "FROM" => {
@@ -284,20 +362,25 @@ impl Parser<'_> {
                         block,
                         test,
                         sees: all.clone(),
+                        nullable: self.nullable(all.clone()),
                         filters: all,
                     });
                 }
                 "GROUP" => self.combines(block, "GROUP BY"),
                 "HAVING" => self.combines(block, "HAVING"),
-                "WINDOW" => self.combines(block, "a window"),
+                "WINDOW" => self.intricate(block, "a window"),
                 "ORDER" => self.combines(block, "ORDER BY"),
-                "INTO" => self.combines(block, "SELECT INTO"),
+                "INTO" => self.intricate(block, "SELECT INTO"),
                 "LIMIT" if block == 0 => self.outline.limit = Some(body.clone()),
                 _ => {}
             }
             self.subqueries(body, (keyword == "WHERE").then_some(block))?;
         }
         Ok(())
+    }
+
+    fn nullable(&self, tables: Range<usize>) -> Vec<usize> {
+        tables.filter(|&table| self.outline.tables[table].optional).collect()
     }
 
     /// Whether a query starts at `at`, as opposed to an expression or a join.

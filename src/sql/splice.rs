@@ -1,6 +1,7 @@
 //! Builds a statement from pieces of a client's. Each piece keeps its bytes and its parameters.
 
 use std::borrow::Cow;
+use std::cmp::Reverse;
 
 use super::text::{Span, Text};
 
@@ -31,6 +32,21 @@ impl<'a> From<&'a [u8]> for Outbound<'a> {
 pub struct Edit {
     pub span: Span,
     pub sql: Vec<u8>,
+}
+
+impl Edit {
+    pub fn new(span: Span, sql: impl Into<Vec<u8>>) -> Self {
+        Self { span, sql: sql.into() }
+    }
+
+    /// Puts edits in the order that a [`Splice`] needs, without those inside or equal to others.
+    pub fn settle(mut edits: Vec<Self>) -> Vec<Self> {
+        edits.sort_by_key(|edit| (edit.span.start, !edit.span.is_empty(), Reverse(edit.span.end)));
+        edits.dedup_by(|later, kept| {
+            later.span.start < kept.span.end || (later.span == kept.span && later.sql == kept.sql)
+        });
+        edits
+    }
 }
 
 pub struct Splice<'a> {
@@ -79,6 +95,14 @@ impl<'a> Splice<'a> {
         self.push(if last.versioned { " */" } else { "" });
         let number = |position| self.placeholders.partition_point(|&at| at < position);
         self.slots.extend((number(span.start)..number(span.end)).map(Slot::Client));
+    }
+
+    /// Copies `span` with other edits than the statement's own.
+    pub fn copy_edited(&mut self, span: Span, edits: &[Edit]) -> &mut Self {
+        let mut other = Splice::new(self.text, self.placeholders, edits);
+        other.copy(span);
+        self.slots.extend(other.slots);
+        self.push(other.sql)
     }
 
     pub fn finish(self) -> Outbound<'static> {

@@ -18,6 +18,8 @@ impl Code {
     pub const NO_DATABASE: Self = Self(1046, *b"3D000");
     pub const UNKNOWN_COMMAND: Self = Self(1047, *b"08S01");
     pub const UNKNOWN_DATABASE: Self = Self(1049, *b"42000");
+    pub const UNKNOWN_COLUMN: Self = Self(1054, *b"42S22");
+    pub const DUPLICATE: Self = Self(1062, *b"23000");
     pub const SYNTAX: Self = Self(1064, *b"42000");
     pub const EMPTY_QUERY: Self = Self(1065, *b"42000");
     pub const NO_SUCH_THREAD: Self = Self(1094, *b"HY000");
@@ -31,6 +33,7 @@ impl Code {
     pub const NEEDS_PRIMARY_KEY: Self = Self(1173, *b"42000");
     pub const DURING_COMMIT: Self = Self(1180, *b"HY000");
     pub const WRONG_ARGUMENTS: Self = Self(1210, *b"HY000");
+    pub const DEADLOCK: Self = Self(1213, *b"40001");
     pub const WRONG_VALUE_FOR_VARIABLE: Self = Self(1231, *b"42000");
     pub const LIMIT_REACHED: Self = Self(1226, *b"42000");
     pub const PRIVILEGE_NEEDED: Self = Self(1227, *b"42000");

@@ -1,6 +1,7 @@
 //! The MySQL client/server protocol as pure functions over bytes.
 //! Nothing here touches a socket, and no input may make it panic.
 
+pub mod cells;
 pub mod codec;
 pub mod error;
 pub mod handshake;
@@ -94,9 +95,12 @@ pub mod field {
     pub const FLOAT: u8 = 4;
     pub const DOUBLE: u8 = 5;
     pub const NULL: u8 = 6;
+    pub const TIMESTAMP: u8 = 7;
     pub const LONGLONG: u8 = 8;
     pub const INT24: u8 = 9;
     pub const DATE: u8 = 10;
+    pub const TIME: u8 = 11;
+    pub const DATETIME: u8 = 12;
     pub const YEAR: u8 = 13;
     pub const VARCHAR: u8 = 15;
     pub const NEWDECIMAL: u8 = 246;

@@ -132,3 +132,18 @@ pub fn put_binary_row(columns: &[Column], row: &Row, out: &mut Vec<u8>) {
         }
     }
 }
+
+/// A column's definition with another origin. `origin` maps a table to a database and a table.
+pub fn with_origin<'a>(
+    definition: &[u8],
+    origin: impl FnOnce(&[u8]) -> Option<(&'a str, &'a str)>,
+) -> Option<Vec<u8>> {
+    let mut reader = Reader(definition);
+    let [catalog, _, alias, table] = [(); 4].map(|()| reader.string().unwrap_or_default());
+    let ((database, table), mut out) = (origin(table)?, Vec::new());
+    for text in [catalog, database.as_bytes(), alias, table.as_bytes()] {
+        out.put_string(text);
+    }
+    out.extend_from_slice(reader.0);
+    Some(out)
+}

@@ -17,7 +17,7 @@ pub struct ParamType {
 
 impl ParamType {
     /// The size of a value of this type; `None` when each value says its own.
-    fn width(self) -> Option<usize> {
+    pub fn width(self) -> Option<usize> {
         match self.kind {
             field::NULL => Some(0),
             field::TINY => Some(1),

@@ -11,13 +11,15 @@ use self::writes::written;
 use super::colocate::{Colocation, Source};
 use super::insert::{self, Destination, IdColumn, InsertPlan};
 use super::model::{Catalog, Distribution, Model, is_system_schema};
-use super::plan::{InsertId, Keyed, Limit, Plan, Route, across_shards, moves_row};
+use super::plan::{InsertId, Keyed, Limit, Plan, Route, Tier, across_shards};
 use super::range::KeyspaceId;
 use super::schema::{Program, Schema, same_column};
 use crate::sql::MAX_DEPTH;
 use crate::sql::control::{Verb, classify};
-use crate::sql::effects::{self, Effects, Scan, SessionFact};
+use crate::sql::directives::Directives;
+use crate::sql::effects::{Effects, Scan, SessionFact};
 use crate::sql::expr;
+use crate::sql::item::Item;
 use crate::sql::lexer::Kind;
 use crate::sql::outline::{self, Assignment, Change, Outline, Unreadable};
 use crate::sql::text::{ObjectName, Span, Text};
@@ -39,6 +41,13 @@ pub struct Context<'a> {
     /// Whether the session has named one shard of `database`.
     pub targeted: bool,
     pub temporary: &'a [Temporary],
+}
+
+impl Context<'_> {
+    pub fn is_temporary(&self, object: &ObjectName) -> bool {
+        let database = object.database.as_deref().or(self.database);
+        self.temporary.iter().any(|table| Some(&*table.keyspace) == database && table.name == object.name)
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -70,6 +79,8 @@ pub fn plan(text: &Text<'_>, context: Context<'_>) -> Result<Plan, PlanError> {
         insert_id: InsertId::Unchanged,
         uses_tables: false,
         reads_metadata: false,
+        routine_reads: false,
+        directives: Directives::of(text)?,
     };
     let outline = match plan.verb {
         Verb::Control(_) => return Ok(plan),
@@ -82,7 +93,8 @@ pub fn plan(text: &Text<'_>, context: Context<'_>) -> Result<Plan, PlanError> {
     let tables =
         outline.iter().flat_map(|outline| &outline.tables).filter_map(|table| table.name.clone());
     let named: Vec<ObjectName> = tables.chain(named_objects(text, &plan)).collect();
-    let model = keyspace_of(&named, context)?;
+    let may_gather = outline.is_ok() && !context.targeted && is_gatherable(&plan.verb);
+    let (model, several) = keyspace_of(&named, context, may_gather)?;
     plan.keyspace = model.map(|model| model.name.clone());
     plan.uses_tables = !named.is_empty() || outline.is_err();
     plan.reads_metadata = plan.uses_tables
@@ -102,14 +114,18 @@ pub fn plan(text: &Text<'_>, context: Context<'_>) -> Result<Plan, PlanError> {
             .items
             .iter()
             .filter(has_fact)
-            .filter(|item| !effects::has_alias(text, item))
+            .filter(|item| !Item::of(text, Span::clone(item)).has_alias)
             .cloned()
             .collect();
     }
     if let Some(model) = model {
-        Planner { text, context, model, named: &named, plan: &mut plan }.route(outline)?;
+        Planner { text, context, model, named: &named, plan: &mut plan }.route(outline, several)?;
     }
     Ok(plan)
+}
+
+fn is_gatherable(verb: &Verb) -> bool {
+    matches!(verb, Verb::Query | Verb::Write | Verb::Set | Verb::Do)
 }
 
 struct Planner<'a> {
@@ -135,7 +151,8 @@ impl<'a> Planner<'a> {
         self.context.temporary.iter().find(is_it).filter(|_| self.is_ours(object))
     }
 
-    fn route(&mut self, outline: Result<Outline, Unreadable>) -> Result<(), PlanError> {
+    /// With `several`, the statement names tables of other keyspaces too.
+    fn route(&mut self, outline: Result<Outline, Unreadable>, several: bool) -> Result<(), PlanError> {
         let Some(schema) = self.model.schema.as_deref() else {
             return Err(self.stale(Code::GENERAL.with(format!(
                 "the schema of keyspace `{}` cannot be read yet; see `shardgate status`",
@@ -144,7 +161,7 @@ impl<'a> Planner<'a> {
         };
         let programs = self.programs(schema)?;
         let targeted = self.context.targeted && self.context.database == Some(&self.model.name);
-        if targeted || !self.model.spread {
+        if !several && (targeted || !self.model.spread) {
             return self.pass_through(schema, outline.ok());
         }
         let outline = match outline {
@@ -181,23 +198,34 @@ impl<'a> Planner<'a> {
             Verb::Describe => Route::Any,
             Verb::Maintain | Verb::LockTables => Route::All,
             Verb::Direct => return Err(across_shards(&self.text.keyword(0)).into()),
-            Verb::Load => {
-                return Err(unsupported("LOAD DATA on a sharded keyspace; use INSERT").into());
-            }
+            Verb::Load => Route::Gather,
             _ => {
-                if let Some(reason) = self.model.needs_all_shards(&programs) {
+                if let Some(reason) = self.model.needs_all_shards(&programs).filter(|_| self.model.spread) {
                     return Err(unsupported(format_args!(
-                        "a routine, view or trigger that {reason}, unless one shard is targeted with USE `keyspace:shard`"
+                        "a routine or trigger that {reason}, unless one shard is targeted with USE `keyspace:shard`"
                     )).into());
                 }
-                self.spread(schema, &outline)?
+                match several || self.has_spread_view(schema) {
+                    true => Route::Gather,
+                    false => self.spread(schema, &outline)?,
+                }
             }
         };
         Ok(())
     }
 
-    /// Adds the effects of the stored programs that the statement runs, and returns them as one.
-    fn programs(&mut self, schema: &Schema) -> Result<Program, PlanError> {
+    fn views(&self, schema: &'a Schema) -> impl Iterator<Item = &'a Program> {
+        let ours = self.named.iter().filter(|object| self.is_ours(object) && self.temporary(object).is_none());
+        ours.filter_map(|object| Some(schema.find(&schema.views, &object.name)?.1))
+    }
+
+    fn has_spread_view(&self, schema: &'a Schema) -> bool {
+        self.views(schema).any(|view| self.model.needs_all_shards(&schema.reach(view.clone())).is_some())
+    }
+
+    /// Adds the effects of the stored programs that the statement runs, and returns its routines
+    /// and triggers as one.
+    fn programs(&mut self, schema: &'a Schema) -> Result<Program, PlanError> {
         let mut programs = Program::default();
         if self.plan.verb == Verb::Ddl && crate::sql::ddl::defines_program(self.text) {
             self.plan.scan.effects = Effects::default();
@@ -214,9 +242,7 @@ impl<'a> Planner<'a> {
         {
             let triggers =
                 schema.table(&object.name).filter(|_| writes).map(|table| &table.triggers);
-            triggers
-                .or(schema.find(&schema.views, &object.name).map(|(_, view)| view))
-                .inspect(|found| programs.merge(found));
+            triggers.inspect(|found| programs.merge(found));
             if self.plan.verb == Verb::Call
                 && self.named.last() == Some(object)
                 && !schema.routines.contains_key(&object.name.to_lowercase())
@@ -227,6 +253,10 @@ impl<'a> Planner<'a> {
             }
         }
         programs.calls.extend(self.plan.scan.calls.iter().map(|call| call.name.to_lowercase()));
+        let routines = schema.reach(programs.clone());
+        let called = Program { calls: programs.calls.clone(), ..Program::default() };
+        self.plan.routine_reads = !schema.reach(called).tables.is_empty();
+        self.views(schema).for_each(|view| programs.merge(view));
         let programs = schema.reach(programs);
         self.plan.uses_tables |= programs.dynamic || !programs.tables.is_empty();
         let effects = &mut self.plan.scan.effects;
@@ -234,7 +264,7 @@ impl<'a> Planner<'a> {
         effects.sets_insert_id |=
             self.plan.verb == Verb::Call && (programs.writes || programs.dynamic);
         self.plan.reads_only &= !(programs.writes || effects.opaque || effects.changes_locks);
-        Ok(programs)
+        Ok(routines)
     }
 
     fn pass_through(&mut self, schema: &Schema, outline: Option<Outline>) -> Result<(), PlanError> {
@@ -324,9 +354,9 @@ impl<'a> Planner<'a> {
             match (first.table, &first.distribution) {
                 (Some(_), _)
                     if others.iter().any(Source::is_spread)
-                        && !matches!(insert.source, outline::Source::Query) =>
+                        || matches!(insert.source, outline::Source::Query) =>
                 {
-                    return Err(unsupported("a subquery over a sharded table in an INSERT").into());
+                    return Ok(Route::Gather);
                 }
                 (Some(_), _) => {
                     return self.insert(insert, first).map(|plan| Route::Insert(Box::new(plan)));
@@ -337,23 +367,21 @@ impl<'a> Planner<'a> {
         if !sources.iter().any(Source::is_spread) {
             return Ok(Route::Any);
         }
-        Ok(Route::Keyed(self.keyed(outline, &sources)?))
+        Ok(self.keyed(outline, &sources)?)
     }
 
-    fn keyed(&self, outline: &Outline, sources: &[Source<'_>]) -> Result<Keyed, ServerError> {
+    fn keyed(&self, outline: &Outline, sources: &[Source<'_>]) -> Result<Route, ServerError> {
         let (groups, together) = Colocation::new(self.text, outline, sources).groups();
         let effects = &self.plan.scan.effects;
         let limit = outline.limit.clone().and_then(|span| limit(self.text, span));
-        let reason = [
-            (!together)
-                .then_some("a join or subquery whose tables are not joined on their shard keys"),
-            outline.combines_rows,
-            (outline.limit.is_some() && self.plan.verb == Verb::Write)
-                .then_some("LIMIT in a write"),
-            (outline.limit.is_some() && limit.is_none()).then_some("this LIMIT"),
-            (!effects.assigns.is_empty()).then_some("assigning a user variable"),
-            effects.sets_insert_id.then_some("LAST_INSERT_ID with an argument"),
-        ];
+        let leaves_state = !effects.assigns.is_empty() || effects.sets_insert_id;
+        let across = match self.plan.verb {
+            _ if !together || leaves_state || outline.limit.is_some() != limit.is_some() => Tier::Gather,
+            Verb::Query if outline.combines_rows.is_some() => Tier::Merge,
+            Verb::Query => Tier::Scatter,
+            _ if outline.combines_rows.is_some() || limit.is_some() => Tier::Gather,
+            _ => Tier::Scatter,
+        };
         let (mut new_keys, mut new_ids) = (Vec::new(), Vec::new());
         let assignments = match &outline.change {
             Change::Update(assignments) => assignments.as_slice(),
@@ -369,27 +397,17 @@ impl<'a> Planner<'a> {
                     .key()
                     .filter(|key| !unchanged && same_column(&key.column.name, &column.name))
                 {
-                    new_keys.push((key.clone(), constant.ok_or_else(|| moves_row(&column.name))?));
+                    let Some(constant) = constant else { return Ok(Route::Gather) };
+                    new_keys.push((key.clone(), constant));
                 }
                 if let Some(id) = id.filter(|id| !unchanged && same_column(&id.name, &column.name))
                 {
-                    let computed = || {
-                        unsupported(format_args!(
-                            "computing a new value for AUTO_INCREMENT column `{}`",
-                            id.name
-                        ))
-                    };
-                    new_ids.push((IdColumn::new(source.name, id)?, constant.ok_or_else(computed)?));
+                    let Some(constant) = constant else { return Ok(Route::Gather) };
+                    new_ids.push((IdColumn::new(source.name, id)?, constant));
                 }
             }
         }
-        Ok(Keyed {
-            groups,
-            new_keys,
-            new_ids,
-            single_shard_only: reason.into_iter().flatten().next().map(Into::into),
-            limit,
-        })
+        Ok(Route::Keyed(Keyed { groups, new_keys, new_ids, across, limit }))
     }
 }
 

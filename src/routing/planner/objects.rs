@@ -71,21 +71,27 @@ fn is_database_option(word: &str) -> bool {
         .contains(&word.to_lowercase().as_str())
 }
 
+/// The keyspace that a statement runs in, and whether it names tables of another too.
 pub fn keyspace_of<'a>(
     named: &[ObjectName],
     context: Context<'a>,
-) -> Result<Option<&'a Model>, ServerError> {
-    let mut chosen: Option<&Model> = None;
+    may_gather: bool,
+) -> Result<(Option<&'a Model>, bool), ServerError> {
+    let selected = context.database.and_then(|database| context.catalog.get(database));
+    let (mut chosen, mut several) = (None::<&Model>, false);
     for object in named {
         let database = object.database.as_deref().or(context.database).ok_or_else(no_database)?;
         // MySQL refuses a database that is no keyspace, since no backend account may use it.
         let Some(model) = context.catalog.get(database) else { continue };
-        if let Some(other) = chosen.replace(model).filter(|other| other.name != model.name) {
+        let first = chosen.get_or_insert(model);
+        several |= first.name != model.name;
+        if several && !may_gather {
             return Err(unsupported(format_args!(
-                "one statement over keyspaces `{}` and `{}`",
-                other.name, model.name
+                "this statement over keyspaces `{}` and `{}`",
+                first.name, model.name
             )));
         }
     }
-    Ok(chosen.or_else(|| context.catalog.get(context.database?)))
+    // Functions are looked up in the selected keyspace.
+    Ok((if several { selected.or(chosen) } else { chosen.or(selected) }, several))
 }

@@ -8,7 +8,7 @@ use crate::routing::plan::{Route, moves_row};
 use crate::routing::schema::{Table, same_column};
 use crate::sql::expr;
 use crate::sql::lexer::Kind;
-use crate::sql::outline::{Assignment, Change, Insert, Outline};
+use crate::sql::outline::{self, Assignment, Change, Insert, Outline};
 use crate::wire::error::{Code, unsupported};
 
 impl Planner<'_> {
@@ -70,7 +70,7 @@ impl Planner<'_> {
             |table: &Table| table.columns.iter().any(|column| column.random_default);
         let ordered = |at| self.text.is(at, "ORDER");
         if sources.iter().any(Source::is_spread) {
-            return refuse("a sharded or temporary table");
+            return Ok(Route::Gather);
         } else if effects.random || effects.locks {
             return refuse("RAND, UUID, SYSDATE or a named lock");
         } else if !effects.assigns.is_empty() || effects.sets_insert_id {
@@ -99,6 +99,8 @@ impl Planner<'_> {
         }
         if self.model.id_column(source.name, table).is_none() {
             return Ok(Route::Copies(None));
+        } else if matches!(insert.source, outline::Source::Query) {
+            return Ok(Route::Gather);
         }
         Ok(Route::Copies(Some(Box::new(self.insert(insert, source)?))))
     }

@@ -2,7 +2,7 @@
 
 use super::{Condition, MAX_TABLES, Parsed, Parser, TableUse, Test, Unreadable};
 use crate::sql::lexer::Kind;
-use crate::sql::text::{ObjectName, Span};
+use crate::sql::text::Span;
 
 const JOIN_PREFIXES: &[&str] = &["NATURAL", "INNER", "CROSS", "LEFT", "RIGHT", "OUTER"];
 const INDEX_HINTS: &[&str] = &["USE", "IGNORE", "FORCE"];
@@ -15,16 +15,11 @@ impl Parser<'_> {
         self.text.list(span).into_iter().try_for_each(|part| self.joins(part, block))
     }
 
-    pub(super) fn add_table(
-        &mut self,
-        block: usize,
-        name: Option<ObjectName>,
-        alias: String,
-    ) -> Parsed {
+    pub(super) fn add_table(&mut self, table: TableUse) -> Parsed {
         if self.outline.tables.len() >= MAX_TABLES {
             return Err(Unreadable::TooDeep);
         }
-        self.outline.tables.push(TableUse { block, name, alias, optional: false });
+        self.outline.tables.push(table);
         Ok(())
     }
 
@@ -49,6 +44,7 @@ impl Parser<'_> {
                 (_, true) => first..middle,
                 _ => sees.clone(),
             };
+            let nullable = self.nullable(filters.clone());
             for table in self.outline.tables.get_mut(filters.clone()).unwrap_or_default() {
                 table.optional |= keeps_left || keeps_right;
             }
@@ -66,7 +62,7 @@ impl Parser<'_> {
             } else {
                 continue;
             };
-            self.outline.conditions.push(Condition { block, test, sees, filters });
+            self.outline.conditions.push(Condition { block, test, sees, filters, nullable });
         }
         Ok(())
     }
@@ -75,13 +71,14 @@ impl Parser<'_> {
     fn factor(&mut self, span: Span, block: usize) -> Parsed<usize> {
         let text = self.text;
         let mut at = text.past(span.start, &["LATERAL"]);
-        let mut name = None;
+        let (mut name, mut body) = (None, None);
         if let Some(inner) = text.inside(at) {
             at = inner.end + 1;
             if !self.is_query(inner.start) {
                 self.nested(|parser| parser.table_list(inner, block))?;
                 return Ok(at);
             }
+            body = Some(self.outline.blocks.len());
             self.subquery(inner, None)?;
         } else if text.are(at, &["JSON_TABLE", "("]) {
             let arguments = self.inside(at + 1)?;
@@ -93,19 +90,33 @@ impl Parser<'_> {
             name = Some(object);
         }
         let mut alias = name.as_ref().map(|object| object.name.clone()).unwrap_or_default();
+        let (named, mut has_alias) = (span.start..at, false);
         at = text.past(at, &["AS"]);
         let reserved = text.is_any(at, &["ON", "USING"]) || text.is_any(at, INDEX_HINTS);
         if at < span.end && text.is_name(at) && !reserved && self.past_join(at).is_none() {
-            alias = self.name(at)?;
+            (alias, has_alias) = (self.name(at)?, true);
+            body = body.filter(|_| !text.is(at + 1, "("));
             at = if name.is_none() && text.is(at + 1, "(") { text.step(at + 1) } else { at + 1 };
         }
+        let hints = at;
         while at < span.end && text.is_any(at, INDEX_HINTS) {
             let list = (at..span.end).find(|&at| text.kind(at) == Some(Kind::Symbol));
             at = text.step(list.ok_or(Unreadable::Syntax)?);
         }
-        let name =
-            name.filter(|object| object.database.is_some() || !self.ctes.contains(&object.name));
-        self.add_table(block, name, alias)?;
+        let bare = name.as_ref().filter(|object| object.database.is_none());
+        let cte = bare.and_then(|object| self.ctes.iter().rfind(|(known, _)| *known == object.name));
+        let cte = cte.map(|(_, index)| *index);
+        self.add_table(TableUse {
+            block,
+            name: name.filter(|_| cte.is_none()),
+            alias,
+            optional: false,
+            span: named,
+            has_alias,
+            index_hints: hints..at,
+            cte,
+            body: cte.map_or(body, |cte| self.outline.ctes[cte].body),
+        })?;
         Ok(at)
     }
 }

@@ -1,6 +1,6 @@
 //! INSERT, REPLACE, UPDATE and DELETE.
 
-use super::{Change, Parsed, Parser, Unreadable};
+use super::{Change, Parsed, Parser, TableUse, Unreadable};
 use crate::sql::expr::{self, ColumnName};
 use crate::sql::text::Span;
 
@@ -40,13 +40,13 @@ impl Parser<'_> {
     pub(super) fn insert(&mut self, span: Span) -> Parsed {
         let text = self.text;
         let options = span.start..text.past_any(span.start, OPTIONS);
-        let (table, mut at) =
-            text.object(text.past(options.end, &["INTO"])).ok_or(Unreadable::Syntax)?;
-        self.add_table(0, Some(table.clone()), table.name)?;
+        let start = text.past(options.end, &["INTO"]);
+        let (table, mut at) = text.object(start).ok_or(Unreadable::Syntax)?;
         if text.is(at, "PARTITION") {
             at = text.step(at + 1);
         }
-        let head = 0..at;
+        let (head, alias) = (0..at, table.name.clone());
+        self.add_table(TableUse { name: Some(table), alias, span: start..at, ..TableUse::default() })?;
         let mut columns = None;
         if let Some(list) = text.inside(at).filter(|list| !self.is_query(list.start)) {
             at = list.end + 1;
