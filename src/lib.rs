@@ -3,13 +3,16 @@
 
 mod admin;
 mod backend;
+mod binlog;
 mod buffer;
 mod cli;
+mod clock;
 mod config;
 mod control;
 mod demo;
 mod document;
 mod gate;
+mod grpc;
 mod gtid;
 mod health;
 mod net;
@@ -17,6 +20,7 @@ mod routing;
 mod serve;
 mod sql;
 mod topology;
+mod vstream;
 mod wire;
 
 /// Runs the `shardgate` command with this process's arguments.
@@ -32,6 +36,8 @@ pub mod internals {
     pub use crate::backend::pool::Pool;
     pub use crate::demo::install::{Mysqld, find_etcd};
     pub use crate::demo::layout::reserve_port;
+    pub use crate::grpc::api as vitess;
+    pub use crate::gtid::{Gtid, GtidSet};
     pub use crate::health::HealthSettings;
     pub use crate::health::probe::{Mode, Observation, Replication};
     pub use crate::health::shard::{Duty, Shard};
@@ -52,4 +58,9 @@ pub mod internals {
     pub use crate::topology::names::TabletType;
     pub use crate::topology::records::Counter;
     pub use crate::topology::store::{Store, Swap, Write};
+    pub use crate::wire::rows::{Column as ResultColumn, Rows};
+
+    pub mod binlog {
+        pub use crate::binlog::*;
+    }
 }

@@ -3,15 +3,20 @@
 
 mod access;
 mod bad_input;
+mod binlog;
 mod cases;
+mod churn;
 #[path = "../support/client.rs"]
 mod client;
+#[path = "../support/consumer.rs"]
+mod consumer;
 #[path = "../support/demo.rs"]
 mod demo;
 mod drivers;
 #[path = "../support/etcd.rs"]
 mod etcd;
 mod failover;
+mod grpc;
 mod harness;
 mod layers;
 mod ledger;
@@ -22,6 +27,10 @@ mod protocol;
 mod recovery;
 mod replicas;
 mod routing;
+mod samples;
 mod stores;
+mod streams;
 mod tables;
+mod tap;
 mod transactions;
+mod values;
