@@ -30,7 +30,7 @@ fn route(route: &Route, text: &Text<'_>, map: &ShardMap) {
     let shards = keyed.shards(map, |key, constant, purpose| {
         key.place(&Value::written(text, constant), purpose, charsets)
     });
-    assert_eq!(black_box(shards.unwrap()).len(), 1);
+    assert_eq!(black_box(shards.shards).len(), 1);
 }
 
 fn lexing(criterion: &mut Criterion) {

@@ -217,6 +217,7 @@ fn column(row: &Row) -> Column {
         auto_increment: extra.contains("auto_increment"),
         invisible: extra.contains("invisible"),
         computed: extra.contains(" generated") || extra.contains("on update"),
+        generated: extra.contains(" generated"),
         random_default: extra.contains("default_generated")
             && Program::read(Some(&text("fallback")), Dialect::default()).effects.random,
     }

@@ -196,8 +196,27 @@ impl<'a> Colocation<'a> {
         }
     }
 
+    /// Whether the table is in the outermost block, or in queries that only pass its rows on to it.
+    fn is_in_every_row(&self, text: &Text<'_>, table: usize) -> bool {
+        let Outline { tables, blocks, .. } = self.outline;
+        let mut used = &tables[table];
+        for _ in 0..crate::sql::MAX_DEPTH {
+            if used.optional || used.block == 0 {
+                break;
+            }
+            let (index, block) = (used.block, &blocks[used.block]);
+            let Some(outer) = tables.iter().find(|outer| outer.body == Some(index)) else { break };
+            let uses = tables.iter().filter(|other| other.body == Some(index)).count();
+            if uses > 1 || block.distinct || block.order.is_some() || !block.is_row_by_row(text) {
+                break;
+            }
+            used = outer;
+        }
+        used.block == 0 && !used.optional
+    }
+
     /// The reach of each group of tables, and whether shards can answer each for its own rows.
-    pub fn groups(&self) -> (Vec<Reach>, bool) {
+    pub fn groups(&self, text: &Text<'_>) -> (Vec<Reach>, bool) {
         let mut spread: Vec<usize> =
             (0..self.sources.len()).filter(|&table| self.sources[table].is_spread()).collect();
         spread.sort_by_key(|&table| match (&self.values[table], self.sources[table].key()) {
@@ -211,9 +230,7 @@ impl<'a> Colocation<'a> {
             spread.iter().all(|&table| covered[table])
         };
         // Each row of the result must come from exactly one row of the leading table.
-        let in_every_row = |&table: &usize| {
-            self.outline.tables[table].block == 0 && !self.outline.tables[table].optional
-        };
+        let in_every_row = |&table: &usize| self.is_in_every_row(text, table);
         if let Some(root) = spread.iter().copied().filter(in_every_row).find(leads_all) {
             return (vec![self.reach(root)], true);
         }

@@ -9,7 +9,7 @@ use super::key::{Placement, Purpose, ShardKey};
 use super::range::{KeyspaceId, ShardMap};
 use crate::sql::control::Verb;
 use crate::sql::directives::Directives;
-use crate::sql::effects::{Effects, Scan};
+use crate::sql::effects::Scan;
 use crate::sql::expr::Constant;
 use crate::sql::text::Span;
 use crate::wire::error::{ServerError, unsupported};
@@ -31,29 +31,8 @@ pub struct Plan {
     pub reads_metadata: bool,
     /// Whether it calls a stored function that reads a table.
     pub routine_reads: bool,
+    pub spans_keyspaces: bool,
     pub directives: Directives,
-}
-
-impl Plan {
-    /// The plan of a statement that the gate sends on this one's behalf. That one sees the same
-    /// session, and leaves nothing in it.
-    pub fn part(&self, keyspace: &Arc<str>, verb: Verb) -> Self {
-        let Effects { variables, reads_insert_id, .. } = self.scan.effects.clone();
-        let effects = Effects { variables, reads_insert_id, ..Effects::default() };
-        Self {
-            reads_only: verb == Verb::Query,
-            verb,
-            keyspace: Some(keyspace.clone()),
-            route: Route::All,
-            scan: Scan { effects, ..self.scan.clone() },
-            unnamed_items: Vec::new(),
-            insert_id: InsertId::Unchanged,
-            uses_tables: true,
-            reads_metadata: false,
-            routine_reads: false,
-            directives: self.directives.clone(),
-        }
-    }
 }
 
 #[derive(Debug, Clone)]
@@ -183,6 +162,6 @@ pub fn across_shards(feature: &str) -> ServerError {
 
 pub fn moves_row(column: &str) -> ServerError {
     unsupported(format_args!(
-        "changing shard key `{column}`, which could move the row; delete it and insert it again"
+        "changing shard key `{column}` so that the row could move to another shard; delete it and insert it again"
     ))
 }

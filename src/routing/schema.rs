@@ -69,6 +69,7 @@ pub struct Column {
     pub invisible: bool,
     /// MySQL sets it, whatever a statement says: a generated column, or one with ON UPDATE.
     pub computed: bool,
+    pub generated: bool,
     /// Its default differs from server to server.
     pub random_default: bool,
 }

@@ -115,6 +115,22 @@ impl<'a> Scope<'a> {
         self.lists[block].1
     }
 
+    /// Whether a row of the column's table plays no part unless it passes the condition.
+    pub fn filters(&self, condition: &Condition, found: &Resolved<'_>) -> bool {
+        condition.filters.contains(&found.via) && self.outline.tables[found.via].block == condition.block
+    }
+
+    /// Whether the span has an aggregate that may be the outermost block's. One in a subquery is,
+    /// if all its columns are from outside.
+    pub fn aggregates(&self, span: Span) -> bool {
+        let text = self.text;
+        span.filter(|&at| expr::is_aggregate(text, at)).any(|at| {
+            let block = self.outline.blocks.iter().rposition(|block| block.span.contains(&at)).unwrap_or(0);
+            let mut names = (at + 1..text.step(at + 1)).filter(|&at| text.is_name(at) && !text.follows(at, &["."])).peekable();
+            block == 0 || (names.peek().is_some() && !names.any(|at| self.column(block, at..text.past_name(at)).is_some()))
+        })
+    }
+
     pub fn all(&self) -> Range<usize> {
         0..self.stored.len()
     }

@@ -73,7 +73,9 @@ pub fn facts(text: &Text<'_>, condition: Span) -> Vec<Fact> {
 
 fn facts_within(text: &Text<'_>, span: Span, depth: usize) -> Vec<Fact> {
     let span = text.unbracketed(span);
-    let Some((alternatives, terms)) = operands(text, span.clone()).filter(|_| depth > 0) else {
+    // The ANDs of a subquery in brackets are its own.
+    let is_query = text.outermost(span.clone()).any(|at| text.is_any(at, &["SELECT", "TABLE"]));
+    let Some((alternatives, terms)) = operands(text, span.clone()).filter(|_| depth > 0 && !is_query) else {
         return Vec::new();
     };
     if alternatives.len() > 1 {

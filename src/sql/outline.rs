@@ -64,10 +64,14 @@ pub struct Block {
 impl Block {
     /// Whether each of its rows comes from one row of its tables, whatever other rows there are.
     pub fn is_row_by_row(&self, text: &Text<'_>) -> bool {
+        self.limit.is_none() && self.keeps_rows(text)
+    }
+
+    /// The same, but for its LIMIT.
+    pub fn keeps_rows(&self, text: &Text<'_>) -> bool {
         !self.intricate
             && self.group.is_none()
             && self.having.is_none()
-            && self.limit.is_none()
             && !self.span.clone().any(|at| expr::is_aggregate(text, at) || text.is(at, ":="))
     }
 }
@@ -113,6 +117,10 @@ pub enum Change {
 #[derive(Debug, Clone, Default)]
 pub struct Outline {
     pub change: Change,
+    /// Where the statement's first word after any `WITH` stands.
+    pub verb: usize,
+    /// The tables and joins of an UPDATE or DELETE.
+    pub sources: Span,
     pub tables: Vec<TableUse>,
     pub conditions: Vec<Condition>,
     pub blocks: Vec<Block>,
@@ -182,6 +190,7 @@ impl Parser<'_> {
         let (text, block) = (self.text, self.block(0..self.text.len(), None));
         let start = self.with(0)?;
         let rest = start + 1..text.len();
+        self.outline.verb = start;
         match text.keyword(start).as_str() {
             "INSERT" | "REPLACE" => self.insert(rest),
             "UPDATE" => self.update(rest),
@@ -269,6 +278,8 @@ impl Parser<'_> {
             self.term(start..operator, term)?;
             start = text.past_any(operator + 1, &["ALL", "DISTINCT"]);
             term = self.block(start..span.end, self.outline.blocks[block].outer);
+            // The ORDER BY and LIMIT after the last term are not its own.
+            self.outline.blocks[term].intricate = true;
         }
         self.term(start..span.end, term)?;
         self.ctes.truncate(known);

@@ -27,6 +27,19 @@ impl<'a> From<&'a [u8]> for Outbound<'a> {
     }
 }
 
+impl Outbound<'_> {
+    pub fn push(&mut self, sql: impl AsRef<[u8]>) -> &mut Self {
+        self.sql.to_mut().extend_from_slice(sql.as_ref());
+        self
+    }
+
+    /// Adds a piece that a [`Splice`] made, with its parameters.
+    pub fn append(&mut self, piece: &Outbound<'_>) -> &mut Self {
+        self.slots.get_or_insert_default().extend(piece.slots.iter().flatten());
+        self.push(&piece.sql)
+    }
+}
+
 /// New text in the place of some tokens. With an empty span it goes after the token before.
 #[derive(Debug, Clone)]
 pub struct Edit {

@@ -86,6 +86,14 @@ impl<'a> Text<'a> {
         at
     }
 
+    /// The position after the token at `at`, or after the whole dotted name that it starts.
+    pub fn past_name(&self, mut at: usize) -> usize {
+        while self.is_name(at) && self.is(at + 1, ".") && self.is_name(at + 2) {
+            at += 2;
+        }
+        at + 1
+    }
+
     /// Whether the token before `at` is one of these.
     pub fn follows(&self, at: usize, words: &[&str]) -> bool {
         at > 0 && self.is_any(at - 1, words)

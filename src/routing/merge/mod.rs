@@ -60,6 +60,7 @@ pub struct Merge {
     pub statement: Outbound<'static>,
     /// Whether a shard sends no more rows than the client wants.
     pub is_limited: bool,
+    pub locks: bool,
     shape: Shape,
 }
 
@@ -101,7 +102,7 @@ impl Merge {
         // A random value must be drawn once, for the shard's order and for the gate's.
         let shuffles = matches!(order.as_slice(), [only] if only.item.is_none() && is_random(only));
         let clauses = [Some(&block.list), block.having.as_ref(), block.order.as_ref()];
-        let aggregates = clauses.into_iter().flatten().flat_map(Span::clone).any(|at| expr::is_aggregate(text, at));
+        let aggregates = clauses.into_iter().flatten().any(|clause| scope.aggregates(clause.clone()));
         let grouped = aggregates || !group.is_empty();
         if random && (grouped || block.distinct || !shuffles) || (grouped && block.distinct) {
             return None;
@@ -140,7 +141,7 @@ impl Merge {
             out.push(" ").copy(lock.clone());
         }
         let shape = Shape { added: builder.added.len(), ..builder.shape };
-        Some(Self { statement: out.finish(), is_limited, shape })
+        Some(Self { statement: out.finish(), is_limited, locks: !block.locks.is_empty(), shape })
     }
 }
 
@@ -187,7 +188,7 @@ impl Builder<'_> {
             let term = self.item_term(item);
             match Aggregate::of(text, term.value.clone()) {
                 Some(aggregate) => drop(self.fold(&aggregate, &term)?),
-                None if term.value.clone().any(|at| expr::is_aggregate(text, at)) => return None,
+                None if self.scope.aggregates(term.value.clone()) => return None,
                 // A shard without rows would give NULL for it.
                 None if group.is_empty() && expr::constant(text, term.value.clone()).is_none() => return None,
                 None => {}
@@ -206,7 +207,7 @@ impl Builder<'_> {
         for term in order.iter().filter(|_| !streams) {
             let key = match Aggregate::of(text, term.value.clone()) {
                 Some(aggregate) => self.fold(&aggregate, term)?,
-                None if term.value.clone().any(|at| expr::is_aggregate(text, at)) => return None,
+                None if self.scope.aggregates(term.value.clone()) => return None,
                 None => self.key(term)?,
             };
             self.shape.resort.push(Key { descending: term.descending, ..key });

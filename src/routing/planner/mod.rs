@@ -80,6 +80,7 @@ pub fn plan(text: &Text<'_>, context: Context<'_>) -> Result<Plan, PlanError> {
         uses_tables: false,
         reads_metadata: false,
         routine_reads: false,
+        spans_keyspaces: false,
         directives: Directives::of(text)?,
     };
     let outline = match plan.verb {
@@ -96,6 +97,7 @@ pub fn plan(text: &Text<'_>, context: Context<'_>) -> Result<Plan, PlanError> {
     let may_gather = outline.is_ok() && !context.targeted && is_gatherable(&plan.verb);
     let (model, several) = keyspace_of(&named, context, may_gather)?;
     plan.keyspace = model.map(|model| model.name.clone());
+    plan.spans_keyspaces = several;
     plan.uses_tables = !named.is_empty() || outline.is_err();
     plan.reads_metadata = plan.uses_tables
         && named.iter().all(|object| {
@@ -371,7 +373,7 @@ impl<'a> Planner<'a> {
     }
 
     fn keyed(&self, outline: &Outline, sources: &[Source<'_>]) -> Result<Route, ServerError> {
-        let (groups, together) = Colocation::new(self.text, outline, sources).groups();
+        let (groups, together) = Colocation::new(self.text, outline, sources).groups(self.text);
         let effects = &self.plan.scan.effects;
         let limit = outline.limit.clone().and_then(|span| limit(self.text, span));
         let leaves_state = !effects.assigns.is_empty() || effects.sets_insert_id;

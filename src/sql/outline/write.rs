@@ -22,6 +22,8 @@ pub struct Insert {
     /// The names in the column list, or on the left sides of `SET`.
     pub columns: Option<Vec<Span>>,
     pub source: Source,
+    /// The rows or the query, with the word that starts them.
+    pub rows: Span,
     /// What follows the rows: a row alias and `ON DUPLICATE KEY UPDATE`.
     pub tail: Span,
     pub on_duplicate: Vec<Assignment>,
@@ -55,7 +57,7 @@ impl Parser<'_> {
         const UPSERT: &[&str] = &["ON", "DUPLICATE", "KEY", "UPDATE"];
         let upsert =
             text.outermost(at..span.end).find(|&at| text.are(at, UPSERT)).unwrap_or(span.end);
-        let mut end = upsert;
+        let (first, mut end) = (at, upsert);
         let source = if text.is_any(at, &["VALUES", "VALUE"]) {
             let mut rows = Vec::new();
             loop {
@@ -91,6 +93,7 @@ impl Parser<'_> {
             head,
             columns,
             source,
+            rows: first..end,
             tail: end..span.end,
             on_duplicate: self.assignments(upsert + UPSERT.len()..span.end, None)?,
         });
@@ -104,6 +107,7 @@ impl Parser<'_> {
             .outermost(start..span.end)
             .find(|&at| text.is(at, "SET"))
             .ok_or(Unreadable::Syntax)?;
+        self.outline.sources = start..set;
         self.table_list(start..set, 0)?;
         let clauses = self.next_clause(set..span.end);
         self.outline.change = Change::Update(self.assignments(set + 1..clauses, Some(0))?);
@@ -122,6 +126,7 @@ impl Parser<'_> {
         let (targets, tables) = using.map_or((start..from, from), |using| (from + 1..using, using));
         let targets = text.list(targets).into_iter().filter_map(|target| text.object(target.start));
         self.outline.change = Change::Delete(targets.map(|(object, _)| object.name).collect());
+        self.outline.sources = tables + 1..clauses;
         self.table_list(tables + 1..clauses, 0)?;
         self.clauses(clauses..span.end, 0, first)
     }

@@ -1,0 +1,74 @@
+//! Edits that put something else in a table's place, and leave every name in the result as it was.
+
+use crate::routing::insert::encoded;
+use crate::routing::scope::Scope;
+use crate::sql::expr;
+use crate::sql::item::{Item, keep_name};
+use crate::sql::outline::{Outline, TableUse};
+use crate::sql::splice::Edit;
+use crate::sql::text::Text;
+use crate::wire::error::ServerError;
+
+/// The longest name that a column of a derived table may be given.
+const MAX_COLUMN_NAME: usize = 64;
+
+pub fn copy_name(table: usize) -> String {
+    format!("_shardgate_{table}")
+}
+
+/// The quoted name by which a table goes once it is replaced. Two keyspaces may have tables of one
+/// name, and those then need different aliases.
+pub fn alias(text: &Text<'_>, outline: &Outline, used: &TableUse) -> Result<Vec<u8>, ServerError> {
+    let database = |table: &TableUse| table.name.as_ref().and_then(|object| object.database.clone());
+    let clashes = |other: &TableUse| {
+        !used.has_alias && other.block == used.block && other.alias == used.alias && database(other) != database(used)
+    };
+    match database(used).filter(|_| outline.tables.iter().any(clashes)) {
+        Some(database) => encoded(text, &format!("{database}.{}", used.alias)),
+        None => encoded(text, &used.alias),
+    }
+}
+
+/// Puts `source` in a table's place, and `columns` after its alias.
+pub fn replace(text: &Text<'_>, outline: &Outline, used: &TableUse, source: &[u8], columns: &[u8]) -> Result<Edit, ServerError> {
+    let (mut start, mut sql) = (used.span.start, Vec::new());
+    if text.follows(start, &["TABLE"]) {
+        (start, sql) = (start - 1, b"SELECT * FROM ".to_vec());
+    }
+    sql.extend([source, b" AS ", &alias(text, outline, used)?, columns].concat());
+    Ok(Edit::new(start..used.index_hints.end, sql))
+}
+
+/// Adds what must change along with the `replaced` tables: columns lose their database, and entries
+/// of select lists that are named after their text keep that name.
+pub fn complete(text: &Text<'_>, outline: &Outline, replaced: &[&TableUse], mut edits: Vec<Edit>) -> Result<Vec<Edit>, ServerError> {
+    for at in (0..text.len()).filter(|&at| text.is(at + 1, ".") && text.is(at + 3, ".")) {
+        let Some((object, _)) = text.object(at) else { continue };
+        let named = replaced.iter().filter(|used| used.alias == object.name);
+        let exact = named.clone().find(|used| used.name.as_ref() == Some(&object));
+        if let Some(used) = exact.or_else(|| named.min_by_key(|used| used.name.as_ref().map(|name| name.database.is_some()))) {
+            edits.push(Edit::new(at..at + 4, [alias(text, outline, used)?, b".".into()].concat()));
+        }
+    }
+    let mut starts: Vec<usize> = edits.iter().map(|edit| edit.span.start).collect();
+    starts.sort_unstable();
+    let outermost = outline.blocks.first().map(|block| block.list.clone()).unwrap_or_default();
+    let outermost = text.list(outermost);
+    for span in &outline.items {
+        let is_edited = starts.get(starts.partition_point(|&at| at < span.start)).is_some_and(|at| span.contains(at));
+        let Some(item) = is_edited.then(|| Item::of(text, span.clone())) else { continue };
+        let may_be_named = text.source(span.clone()).len() <= MAX_COLUMN_NAME || outermost.contains(span);
+        if may_be_named && !item.has_alias && !item.is_star(text) && expr::column(text, span.clone()).is_none() {
+            edits.push(keep_name(text, span));
+        }
+    }
+    Ok(Edit::settle(edits))
+}
+
+pub fn to_copies(scope: &Scope<'_>, copied: &[usize]) -> Result<Vec<Edit>, ServerError> {
+    let (text, outline, mut edits) = (scope.text, scope.outline, Vec::new());
+    for &table in copied {
+        edits.push(replace(text, outline, &outline.tables[table], copy_name(table).as_bytes(), b"")?);
+    }
+    complete(text, outline, &copied.iter().map(|&table| &outline.tables[table]).collect::<Vec<_>>(), edits)
+}
