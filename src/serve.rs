@@ -134,6 +134,7 @@ pub async fn start(settings: Settings) -> Result<Running> {
         &engine.runtime,
     );
     let operators = operators.tap_io(|socket| drop(socket.set_nodelay(true)));
+    tasks.spawn(endless(gate.clone().end_deadlocks()));
     tasks.spawn(listener::serve(gate, clients));
     tasks.spawn(axum::serve(operators, admin.router()).into_future());
     Ok(Running { directory, office, tasks, _streams: streams })

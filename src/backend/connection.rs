@@ -168,6 +168,14 @@ impl Connection {
         }
     }
 
+    pub async fn configure(&mut self, settings: &Settings) -> Result<(), Failure> {
+        if self.settings != *settings {
+            self.execute(format!("SET {}", settings.assignments_from(&self.settings).join(","))).await?;
+            self.settings = settings.clone();
+        }
+        Ok(())
+    }
+
     /// Rolls back and forgets everything that any session left here.
     pub async fn reset(&mut self) -> Result<(), Failure> {
         self.link.out.command(command::RESET_CONNECTION, b"");

@@ -2,7 +2,7 @@
 
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 use std::thread::ThreadId;
 
 use parking_lot::Mutex;
@@ -40,6 +40,7 @@ pub struct Pool {
     /// How many of those in use are only kept for a session's state, with nothing under way.
     parked: AtomicUsize,
     stalled: AtomicBool,
+    scratch: OnceLock<Arc<Pool>>,
 }
 
 impl std::fmt::Debug for Pool {
@@ -73,7 +74,19 @@ impl Pool {
             open: Mutex::default(),
             parked: AtomicUsize::new(0),
             stalled: AtomicBool::new(false),
+            scratch: OnceLock::new(),
         }
+    }
+
+    /// A quarter as many connections again, for gathers. A transaction that waited for one of this
+    /// pool's could be waiting for itself.
+    pub fn scratch(&self) -> Arc<Self> {
+        let make = || {
+            let backend = BackendSettings { pool_size: self.backend.pool_size.div_ceil(4), ..(*self.backend).clone() };
+            let pool = Self::new("", self.alias.clone(), self.address.clone(), Arc::new(backend));
+            Arc::new(Self { place: format!("{}, for gathers", self.place).into(), ..pool })
+        };
+        self.scratch.get_or_init(make).clone()
     }
 
     pub fn in_use(&self) -> usize {
@@ -198,11 +211,13 @@ impl Pool {
     /// Closes the idle connections. When one is lost, the others are likely dead too.
     pub fn drop_idle(&self) {
         drop(std::mem::take(&mut *self.idle.lock()));
+        self.scratch.get().inspect(|scratch| scratch.drop_idle());
     }
 
     /// Also fails every request that waits for this tablet.
     pub fn abandon(&self) {
         self.drop_idle();
+        self.scratch.get().inspect(|scratch| scratch.abandon());
         self.open.lock().drain(..).filter_map(|link| link.upgrade()).for_each(|link| link.raise());
     }
 }

@@ -92,6 +92,10 @@ section!(Limits {
     max_connections: usize = 20_000,
     max_streams: usize = 256,
     max_packet: ByteSize = ByteSize::mib(64),
+    gather_rows: u64 = 1_000_000,
+    gather_bytes: ByteSize = ByteSize::mib(256),
+    #[serde(with = "humantime_serde")]
+    query_timeout: Duration = Duration::ZERO,
     #[serde(with = "humantime_serde")]
     login_timeout: Duration = Duration::from_secs(10),
     #[serde(with = "humantime_serde")]
@@ -123,6 +127,7 @@ section!(Buffer {
 section!(Routing {
     read_fallback: Vec<TabletType> = Vec::new(),
     cross_shard_transactions: bool = true,
+    allow_scatter: bool = true,
 });
 
 section!(Recovery { enabled: bool = true, promote_without_semi_sync: bool = false });

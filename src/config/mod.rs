@@ -22,7 +22,7 @@ use crate::control::arguments::{AddTablet, CreateKeyspace};
 use crate::control::declare::Declared;
 use crate::control::keyspaces::first_shards;
 use crate::document;
-use crate::gate::GateSettings;
+use crate::gate::{GateSettings, GatherLimits};
 use crate::gate::accounts::Account;
 use crate::health::HealthSettings;
 use crate::net::tls::{self, ClientTls};
@@ -257,6 +257,9 @@ impl Config {
             write_timeout: limits.write_timeout,
             read_fallback: routing.read_fallback.clone(),
             cross_shard_transactions: routing.cross_shard_transactions,
+            allow_scatter: routing.allow_scatter,
+            query_timeout_ms: limits.query_timeout.as_millis().min(u32::MAX.into()) as u64,
+            gather: GatherLimits { rows: limits.gather_rows, bytes: limits.gather_bytes.0 },
         })
     }
 

@@ -32,8 +32,9 @@ const NET_TIMEOUT_SECONDS: &str = "3";
 
 const READ_WRITE: &str = "SELECT, INSERT, UPDATE, DELETE, CREATE, DROP, REFERENCES, INDEX, ALTER, CREATE TEMPORARY TABLES, \
     LOCK TABLES, EXECUTE, CREATE VIEW, SHOW VIEW, CREATE ROUTINE, ALTER ROUTINE, EVENT, TRIGGER";
-/// Without EXECUTE, since a routine runs with its definer's rights and could write.
-const READ_ONLY: &str = "SELECT, SHOW VIEW";
+/// Without EXECUTE, since a routine runs with its definer's rights and could write. A gather
+/// needs temporary tables.
+const READ_ONLY: &str = "SELECT, SHOW VIEW, CREATE TEMPORARY TABLES";
 
 /// A connection that changes nothing.
 pub async fn inspect(backend: &BackendSettings, address: &Address) -> Result<Admin> {

@@ -10,6 +10,7 @@ use crate::routing::key::Placement;
 use crate::routing::model::{Distribution, Model};
 use crate::routing::vschema::{Layout, VSchema};
 use crate::sql::quote;
+use crate::sql::vschema::VSchemaChange;
 use crate::topology::names::TabletType;
 use crate::topology::records::KeyspaceRecord;
 
@@ -19,15 +20,24 @@ const SAMPLE_ROWS: usize = 10_000;
 /// Returns what to tell the operator.
 pub async fn apply(directory: &Directory, name: &str, file: &[u8]) -> Result<String> {
     let vschema = VSchema::parse(file).map_err(Error::msg)?;
-    change(directory, name, |_| Ok(vschema)).await
+    Ok(replace(directory, name, None, |_| Ok(vschema)).await?.join("\n"))
 }
 
-/// Replaces the VSchema with what `edit` makes of the current one.
-pub async fn change(
+/// Carries out an `ALTER VSCHEMA` of the table or vindex `object`, and returns its warnings.
+pub async fn alter(directory: &Directory, name: &str, object: &str, change: &VSchemaChange) -> Result<Vec<String>> {
+    let table = Some(object).filter(|_| !matches!(change, VSchemaChange::CreateVindex(_) | VSchemaChange::DropVindex));
+    let lines = replace(directory, name, table, |old| old.altered(object, change)).await?;
+    Ok(lines.iter().filter_map(|line| line.strip_prefix("warning: ")).map(String::from).collect())
+}
+
+/// Replaces the VSchema with what `edit` makes of the current one. The entry of the `declared`
+/// table is no longer one that CREATE TABLE made.
+async fn replace(
     directory: &Directory,
     name: &str,
+    declared: Option<&str>,
     edit: impl FnOnce(&VSchema) -> Result<VSchema, String>,
-) -> Result<String> {
+) -> Result<Vec<String>> {
     let _lock = directory.lock_vschema().await?;
     let view = directory.view();
     let keyspace =
@@ -47,6 +57,7 @@ pub async fn change(
     let mut automatic = old.automatic_tables.clone();
     automatic.retain(|table| {
         vschema.sharded
+            && declared != Some(table)
             && (!vschema.tables.contains_key(table)
                 || vschema.layout(table) == old.vschema.layout(table))
     });
@@ -81,7 +92,7 @@ pub async fn change(
     };
     directory.topology.edit_keyspace(name, replace).await?;
     directory.rebuild();
-    Ok(lines.join("\n"))
+    Ok(lines)
 }
 
 /// Returns warnings about the tables whose entries change.

@@ -2,6 +2,7 @@
 
 pub mod accounts;
 mod client;
+mod deadlock;
 pub mod directory;
 pub mod embedded;
 mod ids;
@@ -24,6 +25,7 @@ use self::directory::Directory;
 use self::ids::Ids;
 use self::registry::Registry;
 use crate::topology::names::TabletType;
+use crate::wire::error::{Code, ServerError};
 use crate::wire::handshake::Plugin;
 
 pub struct GateSettings {
@@ -39,6 +41,31 @@ pub struct GateSettings {
     /// Where a replica or rdonly read goes when its own type has no healthy tablet.
     pub read_fallback: Vec<TabletType>,
     pub cross_shard_transactions: bool,
+    /// What the session variables `allow_scatter` and `query_timeout` start as.
+    pub allow_scatter: bool,
+    pub query_timeout_ms: u64,
+    pub gather: GatherLimits,
+}
+
+/// The most that one statement may bring together.
+#[derive(Debug, Clone, Copy)]
+pub struct GatherLimits {
+    pub rows: u64,
+    pub bytes: u64,
+}
+
+impl GatherLimits {
+    fn check(self, rows: u64, bytes: u64) -> Result<(), ServerError> {
+        let (limit, unit) = match (rows > self.rows, bytes > self.bytes) {
+            (true, _) => (self.rows, "rows"),
+            (_, true) => (self.bytes, "bytes"),
+            _ => return Ok(()),
+        };
+        Err(Code::LIMIT_REACHED.with(format!(
+            "the statement needs over {limit} {unit} from the shards in one place; narrow it (VEXPLAIN shows what it fetches) \
+             or raise limits.gather_{unit}"
+        )))
+    }
 }
 
 /// Handles are resolved once, so that counting a query costs no look-up.

@@ -21,7 +21,17 @@ pub struct Activity {
     /// When the request under way began.
     pub busy_since: Option<Instant>,
     pub killed: bool,
-    running: Vec<(Arc<Pool>, Arc<Identity>, u32)>,
+    pub verdict: Option<Verdict>,
+    pub running: Vec<(Arc<Pool>, Arc<Identity>, u32)>,
+    /// The other connections of its transaction.
+    pub holding: Vec<(Arc<Pool>, u32)>,
+}
+
+/// Why the gate itself has stopped a statement.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Verdict {
+    TimedOut,
+    Deadlocked,
 }
 
 #[derive(Debug)]
@@ -36,8 +46,10 @@ pub struct Handle {
 
 impl Handle {
     /// Notes that the client's statement is about to run here. False if it has been killed.
-    pub fn starts(&self, lease: &Lease) -> bool {
+    pub fn starts<'a>(&self, lease: &Lease, holding: impl Iterator<Item = &'a Lease>) -> bool {
         let mut activity = self.activity.lock();
+        activity.holding.clear();
+        activity.holding.extend(holding.map(|lease| (lease.pool().clone(), lease.thread_id)));
         if !activity.killed {
             activity.running.push((lease.pool().clone(), lease.identity.clone(), lease.thread_id));
         }
@@ -57,12 +69,27 @@ impl Handle {
         drop(self.killing.lock().await);
     }
 
+    /// Marks the request that began at `since` as killed, if it still runs. [`Self::stop`] follows.
+    pub fn condemn(&self, since: Instant, verdict: Verdict) -> bool {
+        let mut activity = self.activity.lock();
+        let still_runs = activity.busy_since == Some(since) && !activity.killed;
+        if still_runs {
+            (activity.killed, activity.verdict) = (true, Some(verdict));
+        }
+        still_runs
+    }
+
     /// Stops the client's statement, and with `connection` the client too.
     pub async fn kill(self: Arc<Self>, connection: bool) {
         self.activity.lock().killed = true;
         if connection {
             self.interrupt.raise();
         }
+        self.stop().await;
+    }
+
+    /// Has the shards stop a statement that is marked as killed.
+    pub async fn stop(self: Arc<Self>) {
         if self.kill_running().await {
             // A kill that overtakes its statement on the way to MySQL is lost, so say it again.
             tokio::spawn(async move {

@@ -44,7 +44,7 @@ impl Model {
             Some(Layout::Keyed { column, vindex }) => (column, vindex),
             None => {
                 return Err(format!(
-                    "table `{name}` has no VSchema entry; add one with `shardgate vschema apply`"
+                    "table `{name}` has no VSchema entry; add one with ALTER VSCHEMA or `shardgate vschema apply`"
                 ));
             }
         };

@@ -11,6 +11,7 @@ use super::codec::{Malformed, Outbox, Reader};
 pub struct Code(pub u16, pub [u8; 5]);
 
 impl Code {
+    pub const SORT_ABORTED: Self = Self(1028, *b"HY001");
     pub const TOO_MANY_CONNECTIONS: Self = Self(1040, *b"08004");
     pub const BAD_HANDSHAKE: Self = Self(1043, *b"08S01");
     pub const DATABASE_DENIED: Self = Self(1044, *b"42000");
@@ -94,6 +95,12 @@ impl ServerError {
     /// 1161), the server went offline (3032) or the connection idled out (4031).
     pub fn ends_connection(&self) -> bool {
         matches!(self.code.0, 1053 | 1152..=1161 | 1184 | 3032 | 3169 | 4031)
+    }
+
+    /// Whether MySQL could not make sense of the statement: its syntax (1064), a name (1052, 1054,
+    /// 1247), its grouping (1055, 1056, 1111, 1140, 3029, 3065) or its number of columns (1117, 1241).
+    pub fn is_about_names(&self) -> bool {
+        matches!(self.code.0, 1052 | 1054..=1056 | 1064 | 1111 | 1117 | 1140 | 1241 | 1247 | 3029 | 3065)
     }
 
     /// Adds the gate's own words after the server's.

@@ -36,6 +36,10 @@ impl Column {
         Self { name: name.into(), collation: BINARY_COLLATION, length, kind, flags, decimals: 0 }
     }
 
+    pub fn signed(self) -> Self {
+        Self { flags: self.flags & !UNSIGNED, ..self }
+    }
+
     pub fn is_unsigned(&self) -> bool {
         self.flags & UNSIGNED != 0
     }

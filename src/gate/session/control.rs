@@ -84,6 +84,12 @@ impl Session {
                 let rows = self.show(*show, text, view)?;
                 return Ok(self.client.rows(&rows, bindings.is_binary()));
             }
+            Control::AlterVSchema => return self.alter_vschema(text, view).await,
+            Control::NextValue { count, table } => {
+                let plan = self.plan(text).await?.1;
+                let first = self.next_value(&self.request(text, bindings, &plan, view)?, *count, *table).await?;
+                return Ok(self.client.rows(&super::vschema::next_value_rows(Some(first)), bindings.is_binary()));
+            }
             Control::Vexplain(start) => {
                 let rows = self.vexplain(text, *start, bindings).await?;
                 return Ok(self.client.rows(&rows, bindings.is_binary()));

@@ -26,6 +26,7 @@ impl Session {
     pub(super) async fn ddl(&mut self, request: &Request<'_>) -> Outcome {
         let ddl = Ddl::of(request.text);
         if self.is_temporary(request, &ddl)? {
+            self.require_write(request)?;
             return self.temporary_ddl(request, &ddl).await;
         }
         if let Ddl::Database(name) = &ddl
@@ -41,6 +42,7 @@ impl Session {
         self.commit_before(request).await?;
         let (directory, name) = (self.gate.directory.clone(), &request.keyspace.name);
         let managed = request.keyspace.record.vschema.sharded && request.targeted.is_none();
+        let named = self.named_shards(request)?;
         let changes_vschema = matches!(ddl, Ddl::CreateTable(_) | Ddl::DropTables { .. })
             || !ddl.renames().is_empty();
         if managed {
@@ -52,12 +54,15 @@ impl Session {
             directory.refresh(name).await?;
         }
         let before = self.model(name)?;
+        // DDL that is being finished was checked, and recorded, when it first ran.
+        let managed = managed && named.is_none();
         if managed && let Err(refusal) = self.check_ddl(request, &ddl, &before).await {
             self.check_syntax(request).await?;
             return Err(refusal);
         }
-        let shards = match request.plan.route {
-            Route::All => request.serving().shards.iter().collect(),
+        let shards = match (named, &request.plan.route) {
+            (Some(shards), _) => shards,
+            (None, Route::All) => request.serving().shards.iter().collect(),
             _ => vec![self.any_shard(request)],
         };
         let mut request = Request { transactional: false, ..request.clone() };
@@ -82,6 +87,17 @@ impl Session {
                 .for_each(|ending| ending.ok.warnings = ending.ok.warnings.saturating_add(1));
         }
         outcome
+    }
+
+    /// The shards of a `SHARDS` directive.
+    fn named_shards<'a>(&self, request: &Request<'a>) -> Result<Option<Vec<&'a Arc<Shard>>>, Failure> {
+        let Some(names) = &request.directives.shards else { return Ok(None) };
+        let all = &request.serving().shards;
+        let is_named = |shard: &Shard, name: &String| name.parse().is_ok_and(|name| shard.id.shard.same_range(&name));
+        if let Some(name) = names.iter().find(|name| !all.iter().any(|shard| is_named(shard, name))) {
+            return Err(Code::WRONG_ARGUMENTS.with(format!("SHARDS names `{name:.64}`, which does not serve; see SHOW VITESS_SHARDS")).into());
+        }
+        Ok(Some(all.iter().filter(|shard| names.iter().any(|name| is_named(shard, name))).collect()))
     }
 
     fn model(&self, keyspace: &str) -> anyhow::Result<Model> {
@@ -165,9 +181,10 @@ impl Session {
             return Ok(Ok(ending));
         };
         let failed: Vec<&str> = failures.iter().map(|(name, _)| name.as_str()).collect();
-        let (done, failed) = (done.join(", "), failed.join(", "));
+        let ranges: Vec<&str> = failed.iter().filter_map(|name| name.rsplit('/').next()).collect();
+        let (done, failed, ranges) = (done.join(", "), failed.join(", "), ranges.join(","));
         let note = format!(
-            "the DDL is applied on {done} but failed on {failed}; finish it there after USE `keyspace:shard`"
+            "the DDL is applied on {done} but failed on {failed}; to finish it, send it again with /*vt+ SHARDS={ranges} */ after its first word"
         );
         // With some shards changed it must not be planned again.
         let progress = if *progress == Progress::Rerouted { Progress::Rejected } else { *progress };

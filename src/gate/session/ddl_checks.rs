@@ -97,7 +97,7 @@ fn check_create(create: &CreateTable, model: &Model, schema: &Schema) -> Result<
         Some(_) => Ok(()),
         None => Err(Code::NEEDS_PRIMARY_KEY.with(format!(
             "table `{name}` needs a primary key, whose first column will be its shard key; or name a shard key, \
-             or make it a reference table, with `shardgate vschema apply` first"
+             or make it a reference table, with ALTER VSCHEMA first"
         ))),
     }
 }

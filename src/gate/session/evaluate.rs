@@ -29,7 +29,7 @@ pub struct Question<'a> {
 impl Session {
     /// A connection for the gate's own question, which joins no transaction. It is one that the
     /// session holds if there is one, so a full pool cannot make a transaction wait for itself.
-    pub(super) async fn scratch(&mut self, request: &Request<'_>) -> Result<usize, Failure> {
+    pub(super) async fn any_connection(&mut self, request: &Request<'_>) -> Result<usize, Failure> {
         let request = Request { transactional: false, ..request.clone() };
         let shard = self.any_shard(&request);
         self.acquire(&request, shard, &mut Vec::new())
@@ -42,7 +42,7 @@ impl Session {
         request: &Request<'_>,
         sql: String,
     ) -> Result<Rows, Failure> {
-        let index = self.scratch(request).await?;
+        let index = self.any_connection(request).await?;
         let lease = &mut self.held[index].lease;
         let answer =
             lease.query(sql).await.map_err(|failure| failure.before_statement(&lease.place));
@@ -97,7 +97,7 @@ impl Session {
         if !self.held.iter().any(|held| held.joined) {
             request.settings = Some(self.state.settings.with([("autocommit", Some("ON"))]));
         }
-        let index = self.scratch(&request).await?;
+        let index = self.any_connection(&request).await?;
         let answer = self.use_scratch_table(&request, index, &question).await;
         let lease = &mut self.held[index].lease;
         if !lease.busy {

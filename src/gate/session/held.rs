@@ -32,7 +32,7 @@ pub struct Pins {
 }
 
 impl Pins {
-    fn hold_state(&self) -> bool {
+    pub fn hold_state(&self) -> bool {
         self.temporary_tables || self.locked_tables || self.opaque || !self.locks.is_empty()
     }
 }
@@ -54,6 +54,11 @@ pub struct Held {
 }
 
 impl Held {
+    pub fn new(request: &Request<'_>, shard: Arc<Shard>, lease: Lease) -> Self {
+        let (keyspace, kind, pins) = (request.keyspace.name.clone(), request.kind, Pins::default());
+        Self { keyspace, shard, kind, lease, pins, joined: false, wrote: false, outdated: false, strayed: false }
+    }
+
     pub fn name(&self) -> String {
         format!("{}/{}", self.keyspace, self.shard.id.shard)
     }
@@ -159,23 +164,8 @@ impl Session {
                     continue;
                 }
                 Ok(lease) => {
-                    let (keyspace, shard, kind, index) = (
-                        request.keyspace.name.clone(),
-                        shard.clone(),
-                        request.kind,
-                        self.held.len(),
-                    );
-                    self.held.push(Held {
-                        keyspace,
-                        shard,
-                        kind,
-                        lease,
-                        pins: Pins::default(),
-                        joined: false,
-                        wrote: false,
-                        outdated: false,
-                        strayed: false,
-                    });
+                    let index = self.held.len();
+                    self.held.push(Held::new(request, shard.clone(), lease));
                     match self.make_ready(request, index).await {
                         Ok(()) => return Ok(index),
                         Err(failure) => {
@@ -209,7 +199,7 @@ impl Session {
         TURN.replace(TURN.get().wrapping_add(1)).wrapping_mul(0x9e37_79b9) >> 16
     }
 
-    async fn make_ready(&mut self, request: &Request<'_>, index: usize) -> Result<(), Failure> {
+    pub(super) async fn make_ready(&mut self, request: &Request<'_>, index: usize) -> Result<(), Failure> {
         let (held, effects) = (&self.held[index], &request.plan.scan.effects);
         let ready = held.lease.settings
             == *request.settings.as_ref().unwrap_or(&self.state.settings)
@@ -233,12 +223,7 @@ impl Session {
         if lease.residue.is_some_and(|session| session != state.token) {
             lease.reset().await?;
         }
-        let settings = request.settings.as_ref().unwrap_or(&state.settings);
-        if lease.settings != *settings {
-            let sql = format!("SET {}", settings.assignments_from(&lease.settings).join(","));
-            lease.execute(sql).await?;
-            lease.settings = settings.clone();
-        }
+        lease.configure(request.settings.as_ref().unwrap_or(&state.settings)).await?;
         let system = self
             .target
             .database

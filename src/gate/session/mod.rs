@@ -1,23 +1,33 @@
 //! One client's connection: its commands, in turn, on its own task.
 
 mod aftermath;
+mod alarm;
 mod control;
 mod ddl;
 mod ddl_checks;
+mod derived;
 mod evaluate;
+mod explain;
+mod gather;
 mod held;
 mod hold;
 mod insert;
+mod merge;
 mod options;
 mod own_writes;
 mod prepared;
 mod relay;
 mod request;
 mod scatter;
+mod scratch;
 mod show;
+mod sources;
 mod state;
 mod statement;
 mod transaction;
+mod unit;
+mod vschema;
+mod write_back;
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -121,6 +131,8 @@ impl Session {
         )?;
         self.state.last_statement = last_statement;
         self.state.read_your_writes = self.account.read_your_writes;
+        self.state.allow_scatter = self.gate.settings.allow_scatter;
+        self.state.timeout_ms = self.gate.settings.query_timeout_ms;
         Ok(())
     }
 
@@ -172,7 +184,8 @@ impl Session {
 
     fn set_busy(&self, since: Option<Instant>) {
         let mut activity = self.registered.handle.activity.lock();
-        (activity.busy_since, activity.killed) = (since, false);
+        (activity.busy_since, activity.killed, activity.verdict) = (since, false, None);
+        activity.holding.clear();
     }
 
     async fn refuse_packet(&mut self) {

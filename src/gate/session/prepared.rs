@@ -10,6 +10,7 @@ use super::{Outcome, Session};
 use crate::backend::connection::Prepared;
 use crate::backend::failure::{Failure, Progress};
 use crate::gate::client::Ending;
+use crate::routing::plan::Plan;
 use crate::sql::control::{Control, Verb, syntax_error};
 use crate::sql::quote;
 use crate::sql::split::Lexed;
@@ -35,6 +36,19 @@ pub struct Statement {
     error: Option<ServerError>,
 }
 
+fn definition(column: &Column) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    column.put(&mut bytes);
+    bytes
+}
+
+/// For a statement that no shard has prepared as it is written.
+fn described(plan: &Plan, columns: Vec<Vec<u8>>) -> Prepared {
+    let params = plan.scan.placeholders.iter().take(u16::MAX.into());
+    let params = params.map(|_| definition(&Column::text("?", 0))).collect();
+    Prepared { head: PrepareOk::default(), params, columns }
+}
+
 impl Session {
     fn room_for_statements(&self) -> usize {
         (self.gate.settings.max_packet_bytes * 2).saturating_sub(self.state.statement_bytes)
@@ -58,7 +72,7 @@ impl Session {
 
     /// Has a shard prepare the statement, for its columns or for its error.
     pub(super) async fn describe(&mut self, request: &Request<'_>) -> Result<Prepared, Failure> {
-        let (index, statement) = (self.scratch(request).await?, request.whole());
+        let (index, statement) = (self.any_connection(request).await?, request.whole());
         let lease = &mut self.held[index].lease;
         match lease.prepare(&statement.sql).await {
             Ok(prepared) => {
@@ -88,7 +102,11 @@ impl Session {
         let text = lexed.text();
         let (view, plan) = self.plan(&text).await?;
         let Verb::Control(control) = &plan.verb else {
-            return self.describe(&self.request(&text, Bindings::None, &plan, &view)?).await;
+            let request = self.request(&text, Bindings::None, &plan, &view)?;
+            return match plan.spans_keyspaces {
+                true => Ok(described(&plan, self.describe_gathered(&request).await?)),
+                false => self.describe(&request).await,
+            };
         };
         let columns = match control {
             Control::Prepare(_) | Control::Execute(..) | Control::Deallocate(_) | Control::Use => {
@@ -97,26 +115,16 @@ impl Session {
                     .into());
             }
             Control::Show(show) => self.show(*show, &text, &view)?.columns,
-            Control::Vexplain(_) => super::show::vexplain_rows(Vec::new()).columns,
+            Control::Vexplain(_) => super::explain::vexplain_rows(Vec::new()).columns,
+            Control::NextValue { .. } => super::vschema::next_value_rows(None).columns,
             _ => Vec::new(),
         };
-        let definition = |column: &Column| {
-            let mut bytes = Vec::new();
-            column.put(&mut bytes);
-            bytes
-        };
-        let params = plan
-            .scan
-            .placeholders
-            .iter()
-            .take(u16::MAX.into())
-            .map(|_| definition(&Column::text("?", 0)))
-            .collect();
-        Ok(Prepared {
-            head: PrepareOk::default(),
-            params,
-            columns: columns.iter().map(definition).collect(),
-        })
+        Ok(described(&plan, columns.iter().map(definition).collect()))
+    }
+
+    /// Names the future's type, which recursion needs.
+    pub(super) fn describe_again<'a>(&'a mut self, lexed: &'a Lexed) -> std::pin::Pin<Box<dyn Future<Output = Result<Prepared, Failure>> + Send + 'a>> {
+        Box::pin(self.describe_statement(lexed))
     }
 
     pub(super) async fn prepare(&mut self, sql: &[u8]) -> Result<(), Failure> {
@@ -267,7 +275,7 @@ impl Session {
         let lexed = Lexed::new([b"DESCRIBE ".into(), table].concat(), self.state.dialect)?;
         let text = lexed.text();
         let (view, plan) = self.plan(&text).await?;
-        let index = self.scratch(&self.request(&text, Bindings::None, &plan, &view)?).await?;
+        let index = self.any_connection(&self.request(&text, Bindings::None, &plan, &view)?).await?;
         let lease = &mut self.held[index].lease;
         lease.link.out.command(command::FIELD_LIST, body);
         lease.send().await?;

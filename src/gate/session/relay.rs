@@ -22,12 +22,12 @@ use crate::wire::codec::{MAX_FRAME, Malformed};
 use crate::wire::error::{Code, ServerError};
 use crate::wire::ok::OkPacket;
 use crate::wire::reply::{Part, Scanner};
-use crate::wire::rows::Column;
+use crate::wire::rows::{Column, with_origin};
 use crate::wire::statement::{OPEN_CURSOR, Param, ParamType, write_execute};
 use crate::wire::{command, field, status};
 
 /// Rows wait for more up to this size, as they do in MySQL's own buffer.
-const FLUSH_BYTES: usize = 16 << 10;
+pub const FLUSH_BYTES: usize = 16 << 10;
 
 /// Which of a result's rows reach the client.
 #[derive(Debug, Clone)]
@@ -39,17 +39,23 @@ pub struct Rows {
     columns: Option<Vec<(Vec<u8>, u8)>>,
     /// The backend's id of the statement that was asked for a cursor.
     cursor: Option<u32>,
+    /// The temporary tables of a gather, each with the database and the table that it copies.
+    copies: Option<Arc<[[String; 3]]>>,
 }
 
 impl Rows {
     pub fn relayed() -> Self {
-        Self { skip: 0, take: u64::MAX, sent: 0, columns: None, cursor: None }
+        Self { skip: 0, take: u64::MAX, sent: 0, columns: None, cursor: None, copies: None }
     }
 
     /// Whether the client has got nothing since `before`, when it had the columns already.
     pub fn unchanged_since(&self, before: &Self) -> bool {
         (self.skip, self.sent) == (before.skip, before.sent)
             && before.columns.as_ref().is_some_and(|columns| !columns.is_empty())
+    }
+
+    pub fn of_copies(copies: Arc<[[String; 3]]>) -> Self {
+        Self { copies: Some(copies), ..Self::joined(0, u64::MAX) }
     }
 
     pub fn joined(skip: u64, take: u64) -> Self {
@@ -141,8 +147,11 @@ impl Session {
             self.writes.under_way = true;
         }
         rows.cursor = self.load(request.bindings, index, statement, wants_cursor).await?;
-        let (held, handle) = (&mut self.held[index], &self.registered.handle);
-        if !handle.starts(&held.lease) {
+        let others = self.held.iter().enumerate().filter(|(other, held)| held.joined && *other != index);
+        let handle = &self.registered.handle;
+        let started = handle.starts(&self.held[index].lease, others.map(|(_, held)| &held.lease));
+        let held = &mut self.held[index];
+        if !started {
             held.lease.link.out.bytes.clear();
             return Err(interrupted());
         }
@@ -268,6 +277,11 @@ impl Session {
                 _ => held.lease.close_statement(id),
             }
         }
+        self.settle(request, index, outcome, killed).await
+    }
+
+    /// Takes over what a statement that has ended left on its connection.
+    pub(super) async fn settle(&mut self, request: &Request<'_>, index: usize, outcome: Outcome, killed: bool) -> Outcome {
         match outcome {
             Ok(ending) if !killed && self.left_nothing(request, index, &ending) => Ok(ending),
             outcome => Box::pin(self.aftermath(request, index, outcome, killed)).await,
@@ -326,7 +340,13 @@ pub async fn relay(
             Part::ColumnCount if follows_another => {}
             Part::ColumnCount => client.link.out.frame(frame),
             Part::Column => {
-                if !follows_another {
+                if let Some(copies) = &rows.copies {
+                    let origin = |name: &[u8]| {
+                        let [_, database, table] = copies.iter().find(|[copy, ..]| copy.as_bytes() == name)?;
+                        Some((database.as_str(), table.as_str()))
+                    };
+                    client.column(with_origin(frame, origin).as_deref().unwrap_or(frame));
+                } else if !follows_another {
                     client.column(frame);
                 }
                 if let Some(first) = &mut rows.columns {

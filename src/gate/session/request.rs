@@ -10,8 +10,10 @@ use crate::gate::directory::{Keyspace, Serving, View};
 use crate::health::shard::Shard;
 use crate::routing::model::Model;
 use crate::routing::plan::Plan;
+use crate::sql::directives::Directives;
 use crate::sql::effects::SessionFact;
 use crate::sql::expr::Constant;
+use crate::sql::item::keep_name;
 use crate::sql::quote;
 use crate::sql::splice::{Edit, Outbound, Splice};
 use crate::sql::text::Text;
@@ -56,6 +58,10 @@ pub struct Request<'a> {
     pub settings: Option<Settings>,
     /// Whether it is part of the session's transaction, if there is one.
     pub transactional: bool,
+    /// Those of the client's own statement.
+    pub directives: &'a Directives,
+    /// Whether it writes rows that a gather has worked out.
+    pub written_back: bool,
 }
 
 impl<'a> Request<'a> {
@@ -145,14 +151,7 @@ impl Session {
             .facts
             .iter()
             .map(|(span, fact)| Edit { span: span.clone(), sql: sql(*fact).into() });
-        let aliases = plan.unnamed_items.iter().map(|item| {
-            let source = text.source(item.clone());
-            let alias = if source.len() > 255 { b"expression" } else { source };
-            Edit {
-                span: item.end..item.end,
-                sql: [b"AS ".into(), quote::name_bytes(alias, text.dialect.charset)].concat(),
-            }
-        });
+        let aliases = plan.unnamed_items.iter().map(|item| keep_name(text, item));
         let mut edits: Vec<Edit> = values.chain(aliases).collect();
         edits.sort_by_key(|edit| (edit.span.start, edit.span.end));
         edits

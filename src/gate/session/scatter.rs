@@ -9,7 +9,7 @@ use super::{Outcome, Session};
 use crate::backend::failure::{Failure, Progress};
 use crate::gate::client::Ending;
 use crate::health::shard::Shard;
-use crate::routing::plan::Route;
+use crate::routing::plan::{Keyed, Route};
 use crate::sql::control::Verb;
 use crate::sql::splice::{Edit, Outbound};
 use crate::sql::value::Value;
@@ -45,18 +45,11 @@ impl Session {
         Ok(request)
     }
 
-    /// The statement for each shard, and the rows of them all that the client wants.
-    pub(super) fn with_limit<'a>(
-        &self,
-        request: &Request<'a>,
-    ) -> Result<(Request<'a>, Rows), Failure> {
-        let mut request = request.clone();
-        let Route::Keyed(crate::routing::plan::Keyed { limit: Some(limit), .. }) =
-            &request.plan.route
-        else {
-            let take =
-                self.state.number("sql_select_limit").filter(|_| request.plan.verb == Verb::Query);
-            return Ok((request, Rows::joined(0, take.unwrap_or(u64::MAX))));
+    /// How many rows the client skips, and how many it takes.
+    pub(super) fn window(&self, request: &Request<'_>) -> Result<(u64, u64), Failure> {
+        let Route::Keyed(Keyed { limit: Some(limit), .. }) = &request.plan.route else {
+            let take = self.state.number("sql_select_limit").filter(|_| request.plan.verb == Verb::Query);
+            return Ok((0, take.unwrap_or(u64::MAX)));
         };
         let number = |constant| {
             let number = match request.value(constant, &self.state) {
@@ -72,8 +65,13 @@ impl Session {
                 .and_then(|number| u64::try_from(number).ok())
                 .ok_or_else(|| Code::WRONG_ARGUMENTS.with("Incorrect arguments to LIMIT"))
         };
-        let (skip, take) = (limit.offset.map_or(Ok(0), number)?, number(limit.count)?);
-        if skip > 0 {
+        Ok((limit.offset.map_or(Ok(0), number)?, number(limit.count)?))
+    }
+
+    /// The statement for each shard, and the rows of them all that the client wants.
+    pub(super) fn with_limit<'a>(&self, request: &Request<'a>) -> Result<(Request<'a>, Rows), Failure> {
+        let ((skip, take), mut request) = (self.window(request)?, request.clone());
+        if let (1.., Route::Keyed(Keyed { limit: Some(limit), .. })) = (skip, &request.plan.route) {
             request.edits.push(Edit {
                 span: limit.span.clone(),
                 sql: skip.saturating_add(take).to_string().into(),

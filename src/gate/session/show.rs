@@ -1,29 +1,19 @@
-//! `SHOW` for what only the gate knows, and `VEXPLAIN PLAN`. An account sees only its keyspaces.
+//! `SHOW` for what only the gate knows. An account sees only its keyspaces.
 
 use std::sync::Arc;
 
 use super::Session;
-use super::request::{Bindings, Request};
 use super::state::is_error;
-use crate::backend::failure::Failure;
 use crate::gate::directory::{Keyspace, View};
-use crate::health::shard::Shard;
-use crate::routing::insert::{Cell, Destination, Fills, InsertPlan};
-use crate::routing::key::{Placement, Purpose};
 use crate::routing::model::SYSTEM_SCHEMAS;
-use crate::routing::plan::Route;
 use crate::routing::planner::no_database;
 use crate::routing::vschema::VindexSpec;
-use crate::sql::control::{Show, Verb, syntax_error};
+use crate::sql::control::{Show, syntax_error};
 use crate::sql::quote::like;
 use crate::sql::text::Text;
 use crate::wire::error::{Code, ServerError, unsupported};
 use crate::wire::field;
 use crate::wire::rows::{Column, Rows, number};
-
-pub fn vexplain_rows(rows: Vec<Vec<String>>) -> Rows {
-    Rows::of_text(&["Keyspace", "Route", "Shard", "Query"], rows)
-}
 
 impl Session {
     fn visible<'a>(&'a self, view: &'a View) -> impl Iterator<Item = &'a Keyspace> {
@@ -248,99 +238,5 @@ impl Session {
             Some(row(entry.columns().join(", "), &entry.name, vschema.vindexes.get(&entry.name)?))
         });
         Ok(Rows::of_text(&["Columns", "Name", "Type", "Params", "Owner"], rows))
-    }
-
-    /// Says where the statement from token `start` on would go. It runs nothing and takes no id.
-    pub(super) async fn vexplain(
-        &mut self,
-        outer: &Text<'_>,
-        start: usize,
-        bindings: Bindings<'_>,
-    ) -> Result<Rows, Failure> {
-        let tokens = outer.tokens.get(start..).unwrap_or_default();
-        let first = tokens.first().ok_or_else(|| syntax_error(outer, start))?;
-        let text = Text { tokens, start: first.start as usize, ..*outer };
-        let (view, plan) = self.plan(&text).await?;
-        if matches!(plan.verb, Verb::Control(_)) {
-            return Ok(vexplain_rows(vec![vec![
-                String::new(),
-                "gate".into(),
-                String::new(),
-                String::from_utf8_lossy(text.sql()).into(),
-            ]]));
-        }
-        let mut request = self.request(&text, bindings, &plan, &view)?;
-        let serving = request.serving();
-        let (route, shards): (_, Vec<&Arc<Shard>>) = match &plan.route {
-            Route::Insert(insert) => return Ok(self.explain_insert(&request, insert)),
-            Route::Unreadable => return Err(syntax_error(&text, 0).into()),
-            Route::Any
-                if request.targeted.is_some()
-                    || !request.model().is_some_and(|model| model.spread) =>
-            {
-                ("pass-through", vec![self.any_shard(&request)])
-            }
-            Route::Any => ("any shard", vec![self.any_shard(&request)]),
-            Route::At(id) => ("one shard", vec![&serving.shards[serving.map.find(id)]]),
-            Route::All | Route::Copies(_) => ("every shard", serving.shards.iter().collect()),
-            Route::Keyed(keyed) => match self.keyed_shards(&request, keyed).await?.as_slice() {
-                [only] => ("one shard", vec![&serving.shards[*only]]),
-                several => {
-                    request = self.with_limit(&request)?.0;
-                    ("scatter", several.iter().map(|&index| &serving.shards[index]).collect())
-                }
-            },
-        };
-        let sql = String::from_utf8_lossy(&request.whole().sql).into_owned();
-        let row = |shard: &Arc<Shard>| {
-            vec![
-                request.keyspace.name.to_string(),
-                route.into(),
-                shard.id.shard.to_string(),
-                sql.clone(),
-            ]
-        };
-        Ok(vexplain_rows(shards.into_iter().map(row).collect()))
-    }
-
-    fn explain_insert(&self, request: &Request<'_>, plan: &InsertPlan) -> Rows {
-        let (map, mut groups) =
-            (&request.serving().map, std::collections::BTreeMap::<_, Vec<_>>::new());
-        for row in &plan.rows {
-            let placement = match (&plan.destination, &row.key) {
-                (Destination::At(id), _) => Placement::At(id.clone()),
-                (Destination::Keyed(key), Cell::Given(_, Some(value))) => key.place(
-                    &request.value(*value, &self.state),
-                    Purpose::Store,
-                    self.state.charsets(),
-                ),
-                _ => Placement::Unsure,
-            };
-            let shard = if let Placement::At(id) = placement { Some(map.find(&id)) } else { None };
-            groups.entry(shard).or_default().push(row);
-        }
-        let later = |absent: bool| absent.then(|| crate::routing::insert::Fill::Sql("?".into()));
-        let first = plan.rows.first();
-        let fills = Fills {
-            id: later(plan.id.is_some() && first.is_some_and(|row| row.id == Cell::Absent)),
-            key: later(
-                plan.key().is_some()
-                    && !plan.key_is_id()
-                    && first.is_some_and(|row| row.key == Cell::Absent),
-            ),
-        };
-        let row = |(shard, rows): (Option<usize>, Vec<_>)| {
-            let mut splice = request.splice();
-            plan.write(&mut splice, rows.into_iter().map(|row| (row, &fills)), false);
-            let shard =
-                shard.map_or("known when it runs".into(), |index| map.names()[index].to_string());
-            vec![
-                request.keyspace.name.to_string(),
-                "by row".into(),
-                shard,
-                String::from_utf8_lossy(splice.finish().sql.trim_ascii()).into(),
-            ]
-        };
-        vexplain_rows(groups.into_iter().map(row).collect())
     }
 }

@@ -32,6 +32,9 @@ pub struct State {
     /// With it, `id IS NULL` would find the last row that anyone inserted on a pooled connection.
     pub auto_is_null: bool,
     pub read_your_writes: bool,
+    pub allow_scatter: bool,
+    /// 0 is none.
+    pub timeout_ms: u64,
     client_charset: String,
     connection_charset: String,
     pub variables: BTreeMap<String, Variable>,

@@ -10,7 +10,7 @@ use crate::backend::failure::{Failure, Progress};
 use crate::gate::directory::{Keyspace, View};
 use crate::health::shard::Shard;
 use crate::routing::key::{Placement, Purpose};
-use crate::routing::plan::{Keyed, Plan, Route, Shards};
+use crate::routing::plan::{Keyed, Plan, Reached, Route, Tier};
 use crate::routing::planner::{Context, PlanError};
 use crate::sql::control::Verb;
 use crate::sql::expr::Constant;
@@ -62,27 +62,48 @@ impl Session {
         if self.held.iter().any(|held| held.pins.opaque) {
             Box::pin(self.recover_variables(&request)).await?;
         }
+        let alarm = self.set_alarm(&plan);
+        match self.dispatch(&request).await {
+            Ok(ending) if alarm.is_none() => Ok(ending),
+            outcome => {
+                drop(alarm);
+                Box::pin(self.apply_verdict(&plan, outcome)).await
+            }
+        }
+    }
+
+    pub(super) async fn dispatch(&mut self, request: &Request<'_>) -> Outcome {
+        let (text, plan) = (request.text, request.plan);
         let shard = match (&plan.verb, &plan.route) {
             (Verb::Set, _) if sets_option(text) => {
-                return Box::pin(self.set_options(&request)).await;
+                return Box::pin(self.set_options(request)).await;
             }
-            (Verb::Ddl, _) => return Box::pin(self.ddl(&request)).await,
+            (Verb::Ddl, _) => return Box::pin(self.ddl(request)).await,
             (Verb::LockTables | Verb::Maintain, _) => {
-                return Box::pin(self.on_tables(&request)).await;
+                return Box::pin(self.on_tables(request)).await;
             }
-            (_, Route::Any) => self.any_shard(&request),
+            (_, Route::Any) => self.any_shard(request),
             (_, Route::Keyed(keyed)) if keyed.new_ids.is_empty() => {
-                match self.shards_at_once(&request, keyed) {
-                    Some(Ok(shards)) if shards.len() == 1 => &request.serving().shards[shards[0]],
-                    _ => return Box::pin(self.spread(&request)).await,
+                match self.shards_at_once(request, keyed) {
+                    Some(Reached { shards, may_move: false, .. }) if shards.len() == 1 => &request.serving().shards[shards[0]],
+                    _ => return Box::pin(self.spread(request)).await,
                 }
             }
             (_, Route::Keyed(keyed)) => {
-                return Box::pin(self.update_ids(&request, &keyed.new_ids)).await;
+                return Box::pin(self.update_ids(request, &keyed.new_ids)).await;
             }
-            _ => return Box::pin(self.spread(&request)).await,
+            _ => return Box::pin(self.spread(request)).await,
         };
-        self.on_shard(&request, shard, &request.whole(), &mut Rows::relayed()).await
+        self.on_shard(request, shard, &request.whole(), &mut Rows::relayed()).await
+    }
+
+    pub(super) fn context<'a>(&'a self, view: &'a View) -> Context<'a> {
+        Context {
+            catalog: &view.catalog,
+            database: self.target.database.as_deref(),
+            targeted: self.target.shard.is_some(),
+            temporary: &self.state.temporary,
+        }
     }
 
     pub(super) async fn plan(
@@ -92,13 +113,10 @@ impl Session {
         let mut refreshed = false;
         loop {
             let view = self.gate.directory.view();
-            let context = Context {
-                catalog: &view.catalog,
-                database: self.target.database.as_deref(),
-                targeted: self.target.shard.is_some(),
-                temporary: &self.state.temporary,
-            };
-            match view.plans.plan(text, context, &mut self.shape) {
+            let mut shape = std::mem::take(&mut self.shape);
+            let planned = view.plans.plan(text, self.context(&view), &mut shape);
+            self.shape = shape;
+            match planned {
                 Ok(plan) => return Ok((view, plan)),
                 Err(PlanError::Stale(keyspace, _)) if !std::mem::replace(&mut refreshed, true) => {
                     self.account.require(&keyspace)?;
@@ -127,15 +145,7 @@ impl Session {
             None => self.default_keyspace(view)?,
         };
         let permission = self.account.require(&keyspace.name)?;
-        let found_rows = self.client.has(FOUND_ROWS);
-        let identity = match &self.account.backend {
-            None => keyspace.identity(permission, found_rows).clone(),
-            Some(own) => Arc::new(Identity {
-                credentials: own.clone(),
-                database: keyspace.name.to_string(),
-                found_rows,
-            }),
-        };
+        let identity = self.identity(keyspace, permission);
         let named = self
             .target
             .shard
@@ -162,6 +172,8 @@ impl Session {
             },
             settings: None,
             transactional: plan.uses_tables,
+            directives: &plan.directives,
+            written_back: false,
         };
         if plan.scan.effects.locks && !plan.uses_tables {
             (request.kind, request.targeted) = (TabletType::Primary, None);
@@ -176,6 +188,7 @@ impl Session {
         // A backend account of the client's own may have more rights than the client.
         if self.account.backend.is_some()
             && !plan.reads_only
+            && !plan.spans_keyspaces
             && (plan.verb != Verb::Query || plan.uses_tables)
         {
             self.require_write(&request)?;
@@ -183,9 +196,21 @@ impl Session {
         Ok(request)
     }
 
+    pub(super) fn identity(&self, keyspace: &Keyspace, permission: Permission) -> Arc<Identity> {
+        let found_rows = self.client.has(FOUND_ROWS);
+        match &self.account.backend {
+            None => keyspace.identity(permission, found_rows).clone(),
+            Some(own) => Arc::new(Identity { credentials: own.clone(), database: keyspace.name.to_string(), found_rows }),
+        }
+    }
+
     pub(super) fn require_write(&self, request: &Request<'_>) -> Result<(), ServerError> {
-        let (user, keyspace) = (&self.account.credentials.user, &request.keyspace.name);
-        match request.permission {
+        self.require_write_to(&request.keyspace.name)
+    }
+
+    pub(super) fn require_write_to(&self, keyspace: &str) -> Result<(), ServerError> {
+        let user = &self.account.credentials.user;
+        match self.account.require(keyspace)? {
             Permission::ReadWrite => Ok(()),
             Permission::ReadOnly => Err(Code::COMMAND_DENIED.with(format!(
                 "command denied to user '{user}'@'%': it may only read '{keyspace}'"
@@ -271,7 +296,7 @@ impl Session {
         &self,
         request: &Request<'_>,
         keyed: &Keyed,
-    ) -> Option<Result<Shards, ServerError>> {
+    ) -> Option<Reached> {
         let mut weighed = false;
         let shards = keyed.shards(&request.serving().map, |key, constant, purpose| {
             let placement =
@@ -282,11 +307,11 @@ impl Session {
         (!weighed).then_some(shards)
     }
 
-    pub(super) async fn keyed_shards(
+    async fn keyed_shards(
         &mut self,
         request: &Request<'_>,
         keyed: &Keyed,
-    ) -> Result<Shards, Failure> {
+    ) -> Result<Reached, Failure> {
         let (map, mut placements) = (&request.serving().map, Vec::new());
         let unweighed = keyed.shards(map, |key, constant, purpose: Purpose| {
             let placement =
@@ -296,7 +321,7 @@ impl Session {
         });
         let weights = self.weigh(request, &placements).await?;
         if weights.is_empty() {
-            return Ok(unweighed?);
+            return Ok(unweighed);
         }
         Ok(keyed.shards(map, |key, constant, purpose| {
             match key.place(&request.value(constant, &self.state), purpose, self.state.charsets()) {
@@ -305,7 +330,20 @@ impl Session {
                 }
                 placement => placement,
             }
-        })?)
+        }))
+    }
+
+    /// The shards that the statement's keys lead to, and its tier unless one can run it alone.
+    pub(super) async fn reach<'a>(&mut self, request: &Request<'a>, keyed: &Keyed) -> Result<(Vec<&'a Arc<Shard>>, Option<Tier>), Failure> {
+        let Reached { shards, unbounded, may_move } = self.keyed_shards(request, keyed).await?;
+        let tier = if may_move { Some(Tier::Gather) } else { (shards.len() > 1).then_some(keyed.across) };
+        // Each fetch of a gather is judged for itself.
+        let scatters = unbounded && tier.is_some_and(|tier| tier != Tier::Gather);
+        if scatters && !(self.state.allow_scatter || request.directives.allow_scatter) {
+            let message = "the statement would ask every shard, and allow_scatter is off; give the shard key, or add /*vt+ ALLOW_SCATTER */ after its first word";
+            return Err(Code::NOT_SUPPORTED.with(message).into());
+        }
+        Ok((shards.iter().map(|&index| &request.serving().shards[index]).collect(), tier))
     }
 
     /// Every route but the plain way to one shard.
@@ -327,10 +365,14 @@ impl Session {
             Route::Any => vec![self.any_shard(request)],
             Route::At(id) => vec![&serving.shards[serving.map.find(id)]],
             Route::Copies(None) | Route::All => serving.shards.iter().collect(),
-            Route::Keyed(keyed) => {
-                let shards = self.keyed_shards(request, keyed).await?;
-                shards.iter().map(|&index| &serving.shards[index]).collect()
-            }
+            Route::Gather => return Box::pin(self.gather(request)).await,
+            Route::Keyed(keyed) => match self.reach(request, keyed).await? {
+                (_, Some(Tier::Gather)) => return Box::pin(self.gather(request)).await,
+                (shards, Some(tier)) if tier == Tier::Merge || self.tolerates_errors(request) => {
+                    return Box::pin(self.merge(request, &shards)).await;
+                }
+                (shards, _) => shards,
+            },
         };
         if let [shard] = shards.as_slice() {
             return self.on_shard(request, shard, &request.whole(), &mut Rows::relayed()).await;

@@ -21,6 +21,8 @@ pub struct Transaction {
     savepoints: Vec<String>,
     /// A connection died under it. Nothing runs until the client has ended it.
     lost: bool,
+    /// It is the gate's, and only gives one statement's reads a snapshot of each shard.
+    only_reads: bool,
 }
 
 impl Transaction {
@@ -47,6 +49,15 @@ impl Transaction {
     /// Starts the transaction in which the gate wraps one statement.
     pub fn begin_for_statement(&mut self) {
         self.begin = Some("BEGIN".into());
+    }
+
+    pub fn begin_for_reading(&mut self) {
+        self.begin_for_statement();
+        self.only_reads = true;
+    }
+
+    pub fn has_savepoint(&self, name: &str) -> bool {
+        self.savepoints.iter().any(|known| known == name)
     }
 }
 
@@ -78,6 +89,7 @@ impl Session {
     ) -> Result<(), Failure> {
         let is_second = self.held.iter().any(|held| held.joined);
         if is_second
+            && !self.state.transaction.only_reads
             && !self.gate.settings.cross_shard_transactions
             && !matches!(request.plan.route, Route::Copies(_))
         {

@@ -26,6 +26,7 @@ pub struct Staging {
     pub head: Outbound<'static>,
     pub tail: Outbound<'static>,
     pub replaces: bool,
+    pub ignores: bool,
     /// The quoted columns, in brackets.
     list: Vec<u8>,
 }
@@ -59,6 +60,7 @@ impl Staging {
             head,
             tail: Outbound::default(),
             replaces: false,
+ ignores: false,
             list,
         })
     }
@@ -96,7 +98,7 @@ impl Staging {
         // With LOCAL, MySQL skips duplicates unless it replaces them.
         head.push(if replaces { "REPLACE INTO " } else { "INSERT IGNORE INTO " }).copy(into + 2..rest);
         let id = stored.model.id_column(stored.name, stored.table);
-        let staging = Self { replaces, ..Self::new(text, head.finish(), (stored.table, id), &columns)? };
+        let staging = Self { replaces, ignores: !replaces, ..Self::new(text, head.finish(), (stored.table, id), &columns)? };
         let mut out = Splice::new(text, placeholders, setting.edits);
         out.copy(0..into + 2).push(format!(" {NAME} "));
         match listed {
@@ -139,6 +141,6 @@ impl Builder<'_> {
         let staging = Staging::new(text, head.finish(), (table, id), &columns)?;
         out.push(if insert.ignore { "INSERT IGNORE INTO " } else { "INSERT INTO " }).push(NAME);
         out.push(if matches!(insert.source, Source::Set(_)) { b" " } else { staging.list.as_slice() }).copy(insert.rows.clone());
-        Ok(Staging { tail: tail.finish(), replaces: insert.replace, ..staging })
+        Ok(Staging { tail: tail.finish(), replaces: insert.replace, ignores: insert.ignore, ..staging })
     }
 }

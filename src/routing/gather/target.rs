@@ -24,7 +24,7 @@ pub struct Target {
     /// Empty for a DELETE.
     assigned: Vec<Named>,
     pub key: Option<String>,
-    head: Outbound<'static>,
+    pub head: Outbound<'static>,
 }
 
 /// One marked row.
@@ -37,6 +37,10 @@ pub struct Changed {
 }
 
 impl Target {
+    pub fn is_updated(&self) -> bool {
+        !self.assigned.is_empty()
+    }
+
     pub(super) fn is_identified_by(&self, column: &Column) -> bool {
         self.identity.iter().any(|(carried, _)| carried.column.name == column.name)
     }

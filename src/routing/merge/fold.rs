@@ -9,6 +9,7 @@ use super::order::{Position, Reading, SortColumn, Unmergeable, integer, parse};
 use super::{At, Fold, Key, Merge, Shape, Weights};
 use crate::wire::cells::{Cells, Layout};
 use crate::wire::codec::Malformed;
+use crate::wire::error::{ServerError, unsupported};
 use crate::wire::field;
 use crate::wire::rows::Column;
 
@@ -93,6 +94,14 @@ impl<'a> Merger<'a> {
     /// Where a row stands in the order in which the shards send theirs.
     pub fn position(&self, row: &Cells) -> Result<Position, Malformed> {
         Position::of(&self.layout, &self.keys, row)
+    }
+
+    /// MySQL sorts long texts by their first bytes only, and a shard's groups then come apart.
+    pub fn check_order(&self, earlier: &Position, later: &Position) -> Result<(), ServerError> {
+        match self.groups() && later < earlier {
+            true => Err(unsupported("grouping across shards by texts that differ only after max_sort_length; raise it")),
+            false => Ok(()),
+        }
     }
 
     /// Where a finished group stands in the result, if that has another order.

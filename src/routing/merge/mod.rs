@@ -58,8 +58,6 @@ enum Fold {
 #[derive(Debug, Clone)]
 pub struct Merge {
     pub statement: Outbound<'static>,
-    /// Whether a shard sends no more rows than the client wants.
-    pub is_limited: bool,
     pub locks: bool,
     shape: Shape,
 }
@@ -141,7 +139,7 @@ impl Merge {
             out.push(" ").copy(lock.clone());
         }
         let shape = Shape { added: builder.added.len(), ..builder.shape };
-        Some(Self { statement: out.finish(), is_limited, locks: !block.locks.is_empty(), shape })
+        Some(Self { statement: out.finish(), locks: !block.locks.is_empty(), shape })
     }
 }
 

@@ -113,12 +113,6 @@ impl Position {
         }
         Ok(position)
     }
-
-    /// The length of its longest text.
-    pub fn longest(&self) -> usize {
-        let length = |(value, _): &(Sortable, bool)| if let Sortable::Bytes(bytes, _) = value { bytes.len() } else { 0 };
-        self.0.iter().map(length).max().unwrap_or(0)
-    }
 }
 
 fn padded(a: &[u8], b: &[u8], padding: &[u8]) -> Ordering {
