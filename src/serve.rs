@@ -32,7 +32,8 @@ const LATENCY_BUCKETS: [f64; 11] =
     [0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.01, 0.05, 0.25, 1.0, 5.0, 30.0];
 
 /// They are shown from the start, so that an alert sees their first rise.
-const RARE_COUNTERS: [&str; 5] = [
+const RARE_COUNTERS: [&str; 6] = [
+    "shardgate_deadlocks_total",
     "shardgate_partial_commits_total",
     "shardgate_replays_total",
     "shardgate_reparents_total",

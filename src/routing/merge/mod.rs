@@ -8,7 +8,7 @@ mod terms;
 use bigdecimal::BigDecimal;
 
 pub use self::fold::{Merger, Sorter};
-pub use self::order::{Position, Unmergeable};
+pub use self::order::Position;
 use self::terms::{Aggregate, Term};
 use super::schema::ColumnType;
 use super::scope::Scope;
