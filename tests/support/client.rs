@@ -283,6 +283,18 @@ impl Client {
         self.replies().remove(0)
     }
 
+    /// Runs a `LOAD DATA LOCAL`.
+    #[allow(dead_code)]
+    pub fn load(&mut self, sql: &str, file: &[u8]) -> Reply {
+        self.send(0x03, sql.as_bytes());
+        let request = self.read().unwrap();
+        if request[0] != 0xfb {
+            return Reply::default().end(&request, false);
+        }
+        file.chunks(1 << 16).chain([&[][..]]).for_each(|piece| self.write(piece));
+        self.reply()
+    }
+
     /// The rows of a statement that must succeed.
     #[track_caller]
     pub fn ok(&mut self, sql: &str) -> String {

@@ -1,0 +1,91 @@
+//! Sends a statement to the gate and to a plain MySQL, and says how their replies differ.
+
+use crate::client::{Client, Reply};
+use crate::harness::Twins;
+
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Manner {
+    pub binary: bool,
+    pub ordered: bool,
+    /// Whether MySQL may show any of the spellings that a collation calls equal.
+    pub any_spelling: bool,
+}
+
+/// Whether the statement itself has an ORDER BY, and not only something in brackets.
+pub fn is_ordered(sql: &str) -> bool {
+    sql.match_indices("order by").any(|(at, _)| sql[..at].matches('(').count() == sql[..at].matches(')').count())
+}
+
+fn ask(client: &mut Client, sql: &str, binary: bool) -> Reply {
+    if !binary {
+        return client.query(sql);
+    }
+    client.prepare(sql).map_or_else(|error| error, |id| {
+        let reply = client.execute(id, 0, &[]).remove(0);
+        client.send(0x19, &id);
+        reply
+    })
+}
+
+/// The row with its short texts in lower case, without accents and trailing spaces.
+fn respelled(mut row: &[u8], columns: &[(String, u8)], binary: bool) -> Vec<u8> {
+    let head = row.split_off(..if binary { 1 + (columns.len() + 2).div_ceil(8) } else { 0 }).unwrap();
+    let mut out = head.to_vec();
+    for (bit, (_, kind)) in (10..).zip(columns) {
+        let fixed = match kind {
+            _ if binary && head[bit / 8] >> (bit % 8) & 1 != 0 => Some(0),
+            _ if !binary => (row[0] == 0xfb).then_some(1),
+            1 => Some(1),
+            2 | 13 => Some(2),
+            3 | 4 | 9 => Some(4),
+            5 | 8 => Some(8),
+            _ => None,
+        };
+        let cell = row.split_off(..fixed.unwrap_or_else(|| 1 + usize::from(row[0]))).unwrap();
+        match str::from_utf8(cell.get(1..).unwrap_or_default()).ok().filter(|_| fixed.is_none() && *kind > 246) {
+            Some(text) => out.extend(format!("<{}>", text.to_lowercase().replace('é', "e").trim_end()).bytes()),
+            None => out.extend(cell),
+        }
+    }
+    out
+}
+
+fn comparable(mut reply: Reply, manner: Manner) -> Reply {
+    if reply.error.is_some() {
+        return Reply { error: reply.error, ..Reply::default() };
+    }
+    if manner.any_spelling {
+        reply.rows = reply.rows.iter().map(|row| respelled(row, &reply.columns, manner.binary)).collect();
+    }
+    if !manner.ordered {
+        reply.rows.sort();
+    }
+    reply
+}
+
+impl Twins {
+    /// The plain server's reply, if the gate's is the same.
+    pub fn compare(&mut self, sql: &str, manner: Manner) -> Result<Reply, String> {
+        let replies = [&mut self.gate, &mut self.plain].map(|client| ask(client, sql, manner.binary));
+        let [gate, plain] = replies.clone().map(|reply| comparable(reply, manner));
+        if gate == plain {
+            return Ok(replies.into_iter().nth(1).unwrap());
+        }
+        let first = gate.rows.iter().zip(&plain.rows).take_while(|(a, b)| a == b).count();
+        let show = |reply: &Reply, whole: &Reply| {
+            let row = reply.rows.get(first).map(|row| row.escape_ascii().to_string());
+            let rest = Reply { rows: Vec::new(), message: whole.message.clone(), ..reply.clone() };
+            format!("{} rows, row {first}: {row:?}, {rest:?}", reply.rows.len())
+        };
+        Err(format!("{sql}\n  {manner:?}\n   gate: {}\n  plain: {}", show(&gate, &replies[0]), show(&plain, &replies[1])))
+    }
+
+    /// For a statement that must succeed on both.
+    #[track_caller]
+    pub fn agree(&mut self, sql: &str) -> Reply {
+        let manner = Manner { ordered: is_ordered(sql), ..Manner::default() };
+        let reply = self.compare(sql, manner).unwrap_or_else(|difference| panic!("{difference:.3000}"));
+        assert_eq!(reply.error, None, "{sql:.300}: {}", reply.message);
+        reply
+    }
+}
