@@ -59,6 +59,6 @@ select * from bounded
 create table line (a int, b varchar(5), v int, doubled int, seen timestamp not null default '2001-01-01' on update current_timestamp, primary key (a, b))
 create trigger doubling before update on line for each row set new.doubled = new.v * 2
 insert into line (a, b, v) select id, 'x', qty from item
-update line set v = 3 where a in (select item_id from sale)
+update line set v = 4 where a in (select item_id from sale)
 update line set b = concat(b, v) where v is not null order by a desc limit 5
 select a, b, v, doubled, seen > '2002-01-01' from line

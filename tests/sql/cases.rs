@@ -35,8 +35,9 @@ fn run(cases: &str, sharded: &Demo, plain: &Demo) {
         for line in block.lines().skip(1) {
             // A statement that both must refuse is marked, so that a mistake in a case cannot pass.
             let (sql, fails) = line.strip_suffix(" -- fails").map_or((line, false), |sql| (sql, true));
-            let binary = binary && !TEXT_ONLY.iter().any(|start| sql.starts_with(start));
-            match twins.compare(sql, Manner { binary, ordered: is_ordered(sql), any_spelling: false }) {
+            // MySQL warns of VALUES() when it prepares a statement, and a gather when it runs one.
+            let binary = binary && !sql.contains("values(") && !TEXT_ONLY.iter().any(|start| sql.starts_with(start));
+            match twins.compare(sql, Manner { binary, ordered: is_ordered(sql), ..Manner::default() }) {
                 Ok(reply) if cases != QUERIES && reply.error.is_some() != fails => differences.push(format!("{line}\n  {}", reply.message)),
                 outcome => differences.extend(outcome.err()),
             }

@@ -9,6 +9,8 @@ pub struct Manner {
     pub ordered: bool,
     /// Whether MySQL may show any of the spellings that a collation calls equal.
     pub any_spelling: bool,
+    /// Whether their number may differ, if MySQL raises any. It depends on the plan.
+    pub any_warnings: bool,
 }
 
 /// Whether the statement itself has an ORDER BY, and not only something in brackets.
@@ -67,7 +69,10 @@ impl Twins {
     /// The plain server's reply, if the gate's is the same.
     pub fn compare(&mut self, sql: &str, manner: Manner) -> Result<Reply, String> {
         let replies = [&mut self.gate, &mut self.plain].map(|client| ask(client, sql, manner.binary));
-        let [gate, plain] = replies.clone().map(|reply| comparable(reply, manner));
+        let [mut gate, plain] = replies.clone().map(|reply| comparable(reply, manner));
+        if manner.any_warnings && plain.warnings > 0 {
+            gate.warnings = plain.warnings;
+        }
         if gate == plain {
             return Ok(replies.into_iter().nth(1).unwrap());
         }

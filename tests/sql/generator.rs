@@ -277,6 +277,6 @@ impl Generator {
                 sql += &format!(" limit {}{}", self.random.random_range(0..12), self.pick(&["", "", " offset 1", " offset 5"]));
             }
         }
-        (sql, Manner { binary: self.chance(40), ordered, any_spelling: self.any_spelling })
+        (sql, Manner { binary: self.chance(40), ordered, any_spelling: self.any_spelling, any_warnings: true })
     }
 }

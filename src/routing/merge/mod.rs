@@ -316,12 +316,13 @@ impl Builder<'_> {
         let aggregate = Aggregate::of(text, span.clone());
         let kind = aggregate.as_ref().and_then(|found| self.scope.column(0, found.argument.clone())).map(|found| &found.column.kind);
         let is_no_text = aggregate.is_some_and(|found| ["COUNT", "SUM", "AVG"].contains(&found.name.as_str()))
-            || kind.is_some_and(|kind| matches!(kind, ColumnType::Integer { .. } | ColumnType::Decimal { .. } | ColumnType::Date | ColumnType::DateTime { .. }));
+            || kind.is_some_and(|kind| matches!(kind, ColumnType::Integer { .. } | ColumnType::Decimal { .. } | ColumnType::Date | ColumnType::DateTime { .. } | ColumnType::Timestamp));
+        // Without CONCAT, weighing a number earns a warning.
         let weights = match (is_no_text, self.block.group.is_some()) {
             (true, _) => Weights::None,
             // ONLY_FULL_GROUP_BY would not see that these depend on a grouped expression.
-            (_, true) => Weights::Beside(self.add("ANY_VALUE(WEIGHT_STRING(", span, "))"), self.add("ANY_VALUE(CAST(COLLATION(", span, ") AS BINARY))")),
-            (_, false) => Weights::Beside(self.add("WEIGHT_STRING(", span, ")"), self.add("CAST(COLLATION(", span, ") AS BINARY)")),
+            (_, true) => Weights::Beside(self.add("ANY_VALUE(WEIGHT_STRING(CONCAT(", span, ")))"), self.add("ANY_VALUE(CAST(COLLATION(", span, ") AS BINARY))")),
+            (_, false) => Weights::Beside(self.add("WEIGHT_STRING(CONCAT(", span, "))"), self.add("CAST(COLLATION(", span, ") AS BINARY)")),
         };
         Some(Key { value, weights, descending: term.descending })
     }
