@@ -1,55 +1,70 @@
-//! Clients that are not written in Rust. `make test-all` runs these.
+//! Real drivers, ORMs and tools, each through its usual set-up. `make test-all` runs these.
 #![allow(clippy::unwrap_used)]
 
 #[allow(dead_code)]
+#[path = "../support/client.rs"]
+mod client;
+#[allow(dead_code)]
 #[path = "../support/demo.rs"]
 mod demo;
+mod dump;
+#[allow(dead_code)]
+#[path = "../gate/harness.rs"]
+mod harness;
+mod sysbench;
 
 use std::process::Command;
 
 use demo::Demo;
+use sqlx::{Executor, MySqlPool};
 
+const FOLDER: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/drivers");
+
+/// Returns what it printed.
 fn succeed(command: &mut Command) -> String {
     let output = command.output().unwrap_or_else(|error| panic!("cannot run {command:?}: {error}"));
-    let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
-    assert!(output.status.success(), "{command:?}\n{text}");
-    text
+    let [out, errors] = [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes));
+    assert!(output.status.success(), "{command:?}\n{out:.2000}\n{errors}");
+    out.into()
+}
+
+fn python(demo: &Demo, script: &str) {
+    let mut python = Command::new(std::env::var("PYTHON").unwrap_or("python3".into()));
+    assert_eq!(succeed(python.arg(format!("{FOLDER}/{script}")).arg(demo.port.to_string())), "done\n");
 }
 
 #[test]
-fn pymysql_works() {
+fn drivers_and_sqlalchemy_work_on_a_sharded_keyspace() {
     let demo = Demo::start(&["--replicas", "0"]);
-    let python = std::env::var("PYTHON").unwrap_or("python3".into());
-    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/drivers/use_pymysql.py");
-    assert_eq!(succeed(Command::new(python).args([script, &demo.port.to_string()])), "done\n");
+    for script in ["use_pymysql.py", "use_connector.py", "use_sqlalchemy.py"] {
+        python(&demo, script);
+    }
+    tokio::runtime::Runtime::new().unwrap().block_on(use_sqlx(demo.port)).unwrap();
+    let jar = std::env::var("MARIADB_JAR").unwrap_or("/usr/share/java/mariadb-java-client.jar".into());
+    let arguments = ["-cp", &jar, &format!("{FOLDER}/UseConnectorJ.java"), &demo.port.to_string()];
+    assert_eq!(succeed(Command::new("java").args(arguments)), "done\n");
+}
+
+async fn use_sqlx(port: u16) -> sqlx::Result<()> {
+    let pool = MySqlPool::connect(&format!("mysql://app:app@127.0.0.1:{port}/commerce")).await?;
+    let (mut transaction, mut ids) = (pool.begin().await?, Vec::new());
+    for email in ["c", "a", "d", "b"] {
+        let insert = sqlx::query("insert into customer (email, city) values (?, 'Graz')").bind(email);
+        ids.push(transaction.execute(insert).await?.last_insert_id() as i64);
+    }
+    transaction.commit().await?;
+    let page = sqlx::query_as("select id, email from customer where city = ? order by email limit ?");
+    let page: Vec<(i64, String)> = page.bind("Graz").bind(2).fetch_all(&pool).await?;
+    assert_eq!(page, [(ids[1], "a".into()), (ids[3], "b".into())]);
+    let pairs = sqlx::query_scalar::<_, i64>("select count(*) from customer a join customer b using (city) where a.id = ?");
+    assert_eq!(pairs.bind(ids[0]).fetch_one(&pool).await?, 4);
+    pool.close().await;
+    Ok(())
 }
 
 #[test]
-fn sysbench_runs_unchanged_on_two_shards() {
-    let demo = Demo::start(&["--replicas", "0", "--empty"]);
-    let sysbench = |arguments: &[&str]| {
-        let mut command = Command::new("sysbench");
-        command.args([
-            "oltp_point_select",
-            "--mysql-host=127.0.0.1",
-            "--mysql-user=app",
-            "--mysql-password=app",
-            "--mysql-db=commerce",
-        ]);
-        succeed(
-            command
-                .arg(format!("--mysql-port={}", demo.port))
-                .args(["--tables=2", "--threads=4", "--events=2000", "--time=0"])
-                .args(arguments),
-        )
-    };
-    sysbench(&["prepare"]);
-    for mode in ["--db-ps-mode=disable", "--db-ps-mode=auto"] {
-        let report = sysbench(&[mode, "run"]).split_whitespace().collect::<Vec<_>>().join(" ");
-        assert!(
-            report.contains("queries: 2000 ") && report.contains("ignored errors: 0 "),
-            "{report}"
-        );
-    }
-    sysbench(&["cleanup"]);
+fn django_migrates_and_works_on_an_unsharded_keyspace() {
+    let demo = Demo::shards(1);
+    demo.run(&["vschema", "apply", "commerce", &demo.file("unsharded.json", "{}")]);
+    python(&demo, "use_django.py");
 }

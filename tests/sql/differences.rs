@@ -1,1 +1,102 @@
-//! x
+//! Holds the differences from one MySQL that docs/sql.md lists. Its examples of refusals are run as
+//! they stand there.
+
+use crate::client::{APP, Client};
+use crate::demo::Demo;
+use crate::harness::{LEFT, RIGHT};
+
+const MANUAL: &str = include_str!("../../docs/sql.md");
+const SCHEMA: &[&str] = &[
+    "create table t (id int primary key, v int default 5, s varchar(2000), g int as (v + 1), fulltext (s))",
+    "insert into t (id, v) values (1, 1), (2, 2), (3, 3), (4, 4), (5, 5), (6, 6)",
+    "create table n (id int auto_increment primary key, k int unique)",
+    "alter vschema add reference table r",
+    "create table r (id int primary key, v int)",
+    "alter vschema on keyless add vindex hash (id)",
+    "create table keyless (id int)",
+    "create view w as select * from t",
+    "create function total() returns int reads sql data return (select count(*) from t)",
+    "create procedure p(x int) do x",
+];
+
+#[test]
+fn every_listed_difference_holds() {
+    let demo = Demo::shards(2);
+    let mut app = demo.app();
+    SCHEMA.iter().for_each(|sql| drop(app.ok(sql)));
+    let section = MANUAL.split("\n## ").find(|section| section.starts_with("Refused")).unwrap();
+    let rows = section.lines().filter(|line| line.starts_with("| ")).skip(1);
+    let examples: Vec<&str> = rows.flat_map(|row| row.split(" | ").nth(1).unwrap().split('`').skip(1).step_by(2)).collect();
+    assert!(examples.len() > 25);
+    for sql in examples {
+        let reply = app.query(sql);
+        assert!(matches!(reply.error, Some(1235 | 1227 | 1044)), "{sql}: {reply:?}");
+    }
+    assert_eq!(app.ok("select count(*), sum(id), sum(v) from t"), "6,21,21", "a refusal changes nothing");
+    refusals_that_depend_on_the_session(&demo);
+    shards_share_no_snapshot(&demo, &mut app);
+    more_is_locked(&demo, &mut app);
+    values_and_messages(&demo, &mut app);
+}
+
+fn refusals_that_depend_on_the_session(demo: &Demo) {
+    let mut app = demo.app();
+    app.ok("create function colors() returns int reads sql data return (select count(*) from r)");
+    app.ok("create procedure finish() commit");
+    app.ok("create view escaped as select id, '\\\\' b from t");
+    app.ok("begin");
+    app.ok("update t set s = ''");
+    app.fails(1235, "select colors() from t union select 1");
+    app.fails(1235, "call finish()");
+    app.ok("rollback");
+    app.ok("set sql_mode = 'NO_BACKSLASH_ESCAPES', sql_auto_is_null = 1");
+    app.fails(1235, "select * from escaped");
+    app.fails(1235, "select * from t where v is null");
+    app.ok("set names gbk");
+    assert_eq!(app.query(b"insert into t (id, \xd6\xd0) values (1, 1)").error, Some(1235));
+}
+
+fn shards_share_no_snapshot(demo: &Demo, app: &mut Client) {
+    app.ok("begin");
+    app.ok("select v from t where id = 1");
+    demo.app().ok("update t set v = 0 where id in (1, 4)");
+    assert_eq!(app.ok("select id, v from t where id in (1, 4)"), "1,1 4,0");
+    app.ok("commit");
+}
+
+fn more_is_locked(demo: &Demo, app: &mut Client) {
+    for sql in ["select id from t order by id limit 1 for update", "update t set v = 9 order by id limit 1"] {
+        app.ok("begin");
+        app.ok(sql);
+        demo.app().fails(3572, "select id from t where id = 4 for update nowait");
+        app.ok("rollback");
+    }
+}
+
+fn values_and_messages(demo: &Demo, app: &mut Client) {
+    app.ok("insert into n values (1, 7), (4, 7)");
+    assert!(app.fails(1264, "insert into t (id, v) values (9, 0), (11, 1e12)").contains("row 1"));
+    assert_eq!(app.query("select id from t order by id + 'x'").warnings, app.query("show warnings").rows.len() as u16);
+    assert_eq!(app.query("select cast('x' as signed) from t where id in (1, 4)").warnings, 1);
+    assert_eq!(app.query("analyze table t").rows.len(), 2);
+    assert_eq!(app.ok("select table_rows < 6 from information_schema.tables where table_name = 't'"), "1");
+
+    app.ok("create table j (id int primary key, doc json)");
+    app.ok("insert into j values (1, json_array(date '2024-01-01', 1.25, 1.50))");
+    let sql = "select doc, json_type(doc->'$[0]'), json_type(doc->'$[1]') from j";
+    assert_eq!(app.ok(sql), r#"["2024-01-01", 1.25, 1.50],DATE,DECIMAL"#);
+    assert_eq!(app.ok(&format!("{sql} union all {sql} where 0")), r#"["2024-01-01", 1.25, 1.50],STRING,DOUBLE"#);
+
+    let cursor = app.prepare("select id from t order by id").unwrap();
+    assert_eq!(app.execute(cursor, 1, &[])[0].rows.len(), 6, "no cursor is opened");
+    app.ok("create function who() returns text no sql return user()");
+    assert!(app.ok("select user(), who()").starts_with("app@127.0.0.1,sg_commerce_rw@"));
+    assert!(app.ok("select distinct user from information_schema.processlist").starts_with("sg_"));
+
+    app.ok("create table m (id int primary key) engine = myisam");
+    app.ok("insert into m values (4)");
+    app.fails(1062, "insert into m values (4), (1)");
+    assert_eq!([LEFT, RIGHT].map(|tablet| demo.root(tablet).ok("table m")), ["1", "4"]);
+    let compress = crate::client::Login { flags: APP.flags | 1 << 5, ..APP };
+    assert_eq!(Client::connect(demo.port, compress).unwrap().ok("select 1"), "1", "replies are not compressed");
+}

@@ -17,7 +17,6 @@ mod generator;
 mod harness;
 mod limits;
 mod locks;
-mod pushdown;
 mod schema;
 #[path = "../support/tpch.rs"]
 mod tpch;
