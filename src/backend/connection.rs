@@ -170,7 +170,8 @@ impl Connection {
 
     pub async fn configure(&mut self, settings: &Settings) -> Result<(), Failure> {
         if self.settings != *settings {
-            self.execute(format!("SET {}", settings.assignments_from(&self.settings).join(","))).await?;
+            self.execute(format!("SET {}", settings.assignments_from(&self.settings).join(",")))
+                .await?;
             self.settings = settings.clone();
         }
         Ok(())

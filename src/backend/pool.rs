@@ -82,7 +82,10 @@ impl Pool {
     /// pool's could be waiting for itself.
     pub fn scratch(&self) -> Arc<Self> {
         let make = || {
-            let backend = BackendSettings { pool_size: self.backend.pool_size.div_ceil(4), ..(*self.backend).clone() };
+            let backend = BackendSettings {
+                pool_size: self.backend.pool_size.div_ceil(4),
+                ..(*self.backend).clone()
+            };
             let pool = Self::new("", self.alias.clone(), self.address.clone(), Arc::new(backend));
             Arc::new(Self { place: format!("{}, for gathers", self.place).into(), ..pool })
         };

@@ -123,7 +123,11 @@ async fn read_view_columns(admin: &mut Admin, database: &str, schema: &mut Schem
     Ok(())
 }
 
-async fn read_paddings(admin: &mut Admin, known: Option<&Schema>, schema: &mut Schema) -> Result<()> {
+async fn read_paddings(
+    admin: &mut Admin,
+    known: Option<&Schema>,
+    schema: &mut Schema,
+) -> Result<()> {
     let columns = schema.tables.values().flat_map(|table| &table.columns);
     for collation in columns.filter_map(|column| column.collation.as_ref()) {
         if schema.paddings.contains_key(collation) {
@@ -133,7 +137,8 @@ async fn read_paddings(admin: &mut Admin, known: Option<&Schema>, schema: &mut S
             Some(padding) => padding.clone(),
             None => {
                 let charset = quote::name(collation.split('_').next().unwrap_or_default());
-                let space = format!("CONVERT(' ' USING {charset}) COLLATE {}", quote::name(collation));
+                let space =
+                    format!("CONVERT(' ' USING {charset}) COLLATE {}", quote::name(collation));
                 admin.row(format!("SELECT IF({space} = '', WEIGHT_STRING({space}), X'')")).await?
             }
         };

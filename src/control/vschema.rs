@@ -24,8 +24,14 @@ pub async fn apply(directory: &Directory, name: &str, file: &[u8]) -> Result<Str
 }
 
 /// Carries out an `ALTER VSCHEMA` of the table or vindex `object`, and returns its warnings.
-pub async fn alter(directory: &Directory, name: &str, object: &str, change: &VSchemaChange) -> Result<Vec<String>> {
-    let table = Some(object).filter(|_| !matches!(change, VSchemaChange::CreateVindex(_) | VSchemaChange::DropVindex));
+pub async fn alter(
+    directory: &Directory,
+    name: &str,
+    object: &str,
+    change: &VSchemaChange,
+) -> Result<Vec<String>> {
+    let table = Some(object)
+        .filter(|_| !matches!(change, VSchemaChange::CreateVindex(_) | VSchemaChange::DropVindex));
     let lines = replace(directory, name, table, |old| old.altered(object, change)).await?;
     Ok(lines.iter().filter_map(|line| line.strip_prefix("warning: ")).map(String::from).collect())
 }
@@ -44,6 +50,7 @@ async fn replace(
         view.keyspaces.get(name).with_context(|| format!("there is no keyspace `{name}`"))?;
     let old = &keyspace.record;
     let mut vschema = edit(&old.vschema).map_err(Error::msg)?;
+    old.check_no_workflow("a change of the VSchema").map_err(Error::msg)?;
     ensure!(
         vschema.sharded || old.shards.len() == 1,
         "sharded: `{name}` has several shards, so this must be true"

@@ -94,7 +94,8 @@ impl<'a> Colocation<'a> {
                 }
             }
             Fact::Within(column, start) => {
-                if let (Some(outer), Some(inner)) = (self.key_of(condition, &column), self.selected_key(text, start))
+                if let (Some(outer), Some(inner)) =
+                    (self.key_of(condition, &column), self.selected_key(text, start))
                     && self.together(outer, inner)
                 {
                     self.followers[outer].push(inner);

@@ -12,8 +12,12 @@ use crate::sql::lexer::Dialect;
 pub fn catalog() -> Catalog {
     let table = |names: &[&str]| {
         let kind = ColumnType::integer("bigint", false).unwrap_or_default();
-        let column =
-            |name: &&str| Column { name: (*name).into(), kind: kind.clone(), declared: "bigint".into(), ..Column::default() };
+        let column = |name: &&str| Column {
+            name: (*name).into(),
+            kind: kind.clone(),
+            declared: "bigint".into(),
+            ..Column::default()
+        };
         Table { columns: names.iter().map(column).collect(), ..Table::default() }
     };
     let program = |body| Program::read(Some(body), Dialect::default());

@@ -28,11 +28,17 @@ impl<'a> Stored<'a> {
     /// `None` for what is no table of a keyspace: a view, a temporary table or a system table.
     pub fn find(object: &ObjectName, context: Context<'a>) -> Result<Option<Self>, PlanError> {
         let database = object.database.as_deref().or(context.database).unwrap_or_default();
-        let Some(model) = context.catalog.get(database).filter(|_| !context.is_temporary(object)) else {
+        let Some(model) = context.catalog.get(database).filter(|_| !context.is_temporary(object))
+        else {
             return Ok(None);
         };
         let stale = |error| PlanError::Stale(model.name.clone(), error);
-        let missing = || stale(Code::NO_SUCH_TABLE.with(format!("Table '{database}.{}' doesn't exist", object.name)));
+        let missing = || {
+            stale(
+                Code::NO_SUCH_TABLE
+                    .with(format!("Table '{database}.{}' doesn't exist", object.name)),
+            )
+        };
         let schema: &Schema = model.schema.as_deref().ok_or_else(missing)?;
         if schema.find(&schema.views, &object.name).is_some() {
             return Ok(None);
@@ -98,11 +104,18 @@ pub struct Scope<'a> {
 }
 
 impl<'a> Scope<'a> {
-    pub fn new(text: &'a Text<'a>, outline: &'a Outline, context: Context<'a>) -> Result<Self, PlanError> {
+    pub fn new(
+        text: &'a Text<'a>,
+        outline: &'a Outline,
+        context: Context<'a>,
+    ) -> Result<Self, PlanError> {
         let stored = outline.tables.iter().map(|table| {
             table.name.as_ref().map_or(Ok(None), |object| Stored::find(object, context))
         });
-        let lists = outline.blocks.iter().map(|block| (Item::list(text, block.list.clone()), block.is_row_by_row(text)));
+        let lists = outline
+            .blocks
+            .iter()
+            .map(|block| (Item::list(text, block.list.clone()), block.is_row_by_row(text)));
         let (stored, effort) = (stored.collect::<Result<_, _>>()?, 1_000_000.into());
         Ok(Self { text, outline, stored, lists: lists.collect(), effort })
     }
@@ -117,7 +130,8 @@ impl<'a> Scope<'a> {
 
     /// Whether a row of the column's table plays no part unless it passes the condition.
     pub fn filters(&self, condition: &Condition, found: &Resolved<'_>) -> bool {
-        condition.filters.contains(&found.via) && self.outline.tables[found.via].block == condition.block
+        condition.filters.contains(&found.via)
+            && self.outline.tables[found.via].block == condition.block
     }
 
     /// Whether the span has an aggregate that may be the outermost block's. One in a subquery is,
@@ -125,9 +139,14 @@ impl<'a> Scope<'a> {
     pub fn aggregates(&self, span: Span) -> bool {
         let text = self.text;
         span.filter(|&at| expr::is_aggregate(text, at)).any(|at| {
-            let block = self.outline.blocks.iter().rposition(|block| block.span.contains(&at)).unwrap_or(0);
-            let mut names = (at + 1..text.step(at + 1)).filter(|&at| text.is_name(at) && !text.follows(at, &["."])).peekable();
-            block == 0 || (names.peek().is_some() && !names.any(|at| self.column(block, at..text.past_name(at)).is_some()))
+            let block =
+                self.outline.blocks.iter().rposition(|block| block.span.contains(&at)).unwrap_or(0);
+            let mut names = (at + 1..text.step(at + 1))
+                .filter(|&at| text.is_name(at) && !text.follows(at, &["."]))
+                .peekable();
+            block == 0
+                || (names.peek().is_some()
+                    && !names.any(|at| self.column(block, at..text.past_name(at)).is_some()))
         })
     }
 
@@ -156,7 +175,13 @@ impl<'a> Scope<'a> {
         }
     }
 
-    fn among_within(&self, block: usize, tables: Range<usize>, name: &ColumnName, depth: usize) -> Found<'a> {
+    fn among_within(
+        &self,
+        block: usize,
+        tables: Range<usize>,
+        name: &ColumnName,
+        depth: usize,
+    ) -> Found<'a> {
         let candidates = self.outline.candidates(block, tables, name);
         Found::only(candidates.map(|table| self.in_table(table, &name.name, depth)))
     }
@@ -164,7 +189,9 @@ impl<'a> Scope<'a> {
     fn in_table(&self, via: usize, name: &str, depth: usize) -> Found<'a> {
         if let Some(stored) = &self.stored[via] {
             let column = stored.table.column(name);
-            return column.map_or(Found::Nowhere, |column| Found::Column(Resolved { via, table: via, column }));
+            return column.map_or(Found::Nowhere, |column| {
+                Found::Column(Resolved { via, table: via, column })
+            });
         }
         let effort = self.effort.replace(self.effort.get().saturating_sub(1));
         let Some(body) = self.outline.tables[via].body.filter(|_| depth > 0 && effort > 0) else {
@@ -185,15 +212,25 @@ impl<'a> Scope<'a> {
                 }
             }
             Some(own) if same_column(own, name) => {
-                let column = expr::column(text, item.value.clone()).and_then(|name| inner(&name).column());
+                let column =
+                    expr::column(text, item.value.clone()).and_then(|name| inner(&name).column());
                 column.map_or(Found::Unsure, Found::Column)
             }
             // A literal is named after its value.
-            None if item.has_alias || expr::constant(text, item.value.clone()).is_some() || item.value.clone().all(|at| !text.is_name(at)) => Found::Unsure,
+            None if item.has_alias
+                || expr::constant(text, item.value.clone()).is_some()
+                || item.value.clone().all(|at| !text.is_name(at)) =>
+            {
+                Found::Unsure
+            }
             _ => Found::Nowhere,
         }));
         match found {
-            Found::Column(inner) if self.is_row_by_row(body) && !self.outline.blocks[body].distinct && !self.outline.tables[inner.via].optional => {
+            Found::Column(inner)
+                if self.is_row_by_row(body)
+                    && !self.outline.blocks[body].distinct
+                    && !self.outline.tables[inner.via].optional =>
+            {
                 Found::Column(Resolved { via, ..inner })
             }
             Found::Column(_) => Found::Unsure,

@@ -4,7 +4,7 @@ use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
 use super::key::Charsets;
-use super::plan::Route;
+use super::plan::{Route, Tier};
 use super::planner::{Context, PlanError, plan};
 use super::range::{ShardMap, ShardName};
 use super::sample;
@@ -20,11 +20,16 @@ fn route(sql: &str) -> String {
     let charsets = Charsets { client: "utf8mb4", connection: "utf8mb4" };
     match plan(&text, context).map(|plan| plan.route) {
         Err(PlanError::Refused(error) | PlanError::Stale(_, error)) => error.code.0.to_string(),
-        Ok(Route::Keyed(keyed)) => keyed
-            .shards(&map, |key, constant, purpose| {
+        Ok(Route::Keyed(keyed)) => {
+            let reached = keyed.shards(&map, |key, constant, purpose| {
                 key.place(&Value::written(&text, constant), purpose, charsets)
-            })
-            .map_or_else(|error| error.code.0.to_string(), |shards| format!("{shards:?}")),
+            });
+            match keyed.across {
+                _ if reached.may_move => "Gather".into(),
+                tier if tier != Tier::Scatter && reached.shards.len() > 1 => format!("{tier:?}"),
+                _ => format!("{:?}", reached.shards),
+            }
+        }
         Ok(route) => format!("{route:?}").chars().take_while(char::is_ascii_alphabetic).collect(),
     }
 }
@@ -59,34 +64,37 @@ const CASES: &[(&str, &str)] = &[
         "[0]",
     ),
     ("with item as (select 1 id) select * from item where id = 4", "Any"),
-    ("select * from color left join item on qty = code", "1235"),
-    ("select * from item join sale on sale_id = id", "1235"),
-    ("select * from item where id = 4 and qty in (select n from sale)", "1235"),
-    ("select * from item where id = 4 and qty in ((select 1) union select n from sale)", "1235"),
-    ("select * from item where exists (select 1 from item where id = 4)", "1235"),
-    ("select * from (select * from item limit 1) d where id = 4", "1235"),
-    ("select (select max(i.qty)) from item i", "1235"),
-    ("select distinct qty from item", "1235"),
-    ("(select * from item) order by id", "1235"),
-    ("select @a := id from item", "1235"),
-    ("set @a = (select qty from item)", "1235"),
-    ("select * from stock", "1235"),
+    ("select * from color left join item on qty = code", "Gather"),
+    ("select * from item join sale on sale_id = id", "Gather"),
+    ("select * from item where id = 4 and qty in (select n from sale)", "Gather"),
+    ("select * from item where id = 4 and qty in ((select 1) union select n from sale)", "Gather"),
+    ("select * from item where exists (select 1 from item where id = 4)", "Gather"),
+    ("select * from (select * from item limit 1) d where id = 4", "Gather"),
+    ("select (select max(i.qty)) from item i", "Merge"),
+    ("select distinct qty from item", "Merge"),
+    ("(select * from item) order by id", "Gather"),
+    ("select @a := id from item", "Gather"),
+    ("set @a = (select qty from item)", "Gather"),
+    ("select * from item where (select 1 from color where 1 and id = 4)", "[0, 1]"),
+    ("select * from item where id in (select item_id from sale)", "[0, 1]"),
+    ("select count(*) from (select * from item) d", "Merge"),
+    ("select * from stock", "Gather"),
     ("select total()", "1235"),
     ("select twice(shade) from color", "Any"),
-    ("select * from item join plain.item p", "1235"),
+    ("select * from item join plain.item p", "Gather"),
     ("select sum(qty) from plain.item", "Any"),
     ("select * from nothing", "1146"),
     ("update item set id = 4, qty = 1 where id = 4", "[1]"),
-    ("update item set id = 1 where id = 4", "1235"),
-    ("update item set id = id + 1", "1235"),
-    ("update item join color on code = qty set shade = 1", "1235"),
+    ("update item set id = 1 where id = 4", "Gather"),
+    ("update item set id = id + 1", "Gather"),
+    ("update item join color on code = qty set shade = 1", "Gather"),
     ("delete i from item i join color on code = qty", "[0, 1]"),
-    ("delete from item limit 1", "1235"),
+    ("delete from item limit 1", "Gather"),
     ("update color set shade = 2", "Copies"),
     ("update color set shade = rand()", "1235"),
     ("insert into item values (1, 2) on duplicate key update id = values(id)", "Insert"),
     ("insert into item values (1, 2) on duplicate key update id = 9", "1235"),
-    ("insert into item select * from item", "1235"),
+    ("insert into item select * from item", "Gather"),
     ("insert into item values (1)", "1136"),
     ("/*!50000 set */ @a = 1, @@GLOBAL.x = 1", "1227"),
 ];

@@ -261,7 +261,8 @@ impl VSchema {
                     define(&vindex, using.unwrap_or_else(implied))?;
                 }
                 let spec = new.tables.entry(name.into()).or_default();
-                spec.column_vindexes = vec![ColumnVindex { column, name: vindex, columns: Vec::new() }];
+                spec.column_vindexes =
+                    vec![ColumnVindex { column, name: vindex, columns: Vec::new() }];
                 (spec.kind, spec.pinned) = Default::default();
             }
             VSchemaChange::AutoIncrement { column, sequence } => {

@@ -105,7 +105,9 @@ pub fn classify(text: &Text<'_>) -> Result<Verb, ServerError> {
         "SELECT" if text.are(1, &["NEXT", "VALUE"]) && text.is_any(3, &["FROM", "FOR"]) => {
             control(Control::NextValue { count: None, table: 4 })
         }
-        "SELECT" if text.is(1, "NEXT") && text.is(3, "VALUES") && text.is_any(4, &["FROM", "FOR"]) => {
+        "SELECT"
+            if text.is(1, "NEXT") && text.is(3, "VALUES") && text.is_any(4, &["FROM", "FOR"]) =>
+        {
             control(Control::NextValue { count: Some(2), table: 5 })
         }
         "ALTER" if text.is(1, "VSCHEMA") => control(Control::AlterVSchema),

@@ -35,7 +35,9 @@ impl Directives {
         let is_on = !["0", "false"].contains(&value.to_lowercase().as_str());
         match name.to_uppercase().as_str() {
             "QUERY_TIMEOUT_MS" => {
-                let wrong = |_| Code::WRONG_ARGUMENTS.with("QUERY_TIMEOUT_MS takes a number of milliseconds");
+                let wrong = |_| {
+                    Code::WRONG_ARGUMENTS.with("QUERY_TIMEOUT_MS takes a number of milliseconds")
+                };
                 self.timeout_ms = Some(value.parse::<u32>().map_err(wrong)?.into());
             }
             "SCATTER_ERRORS_AS_WARNINGS" => self.errors_as_warnings = is_on,

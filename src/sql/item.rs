@@ -67,7 +67,8 @@ fn ends_in_alias(text: &Text<'_>, item: &Span) -> bool {
     match text.kind(last) {
         _ if !ends_operand => false,
         Some(Kind::String) => {
-            let introduces = text.kind(before) == Some(Kind::Word) && text.bytes(before).starts_with(b"_");
+            let introduces =
+                text.kind(before) == Some(Kind::Word) && text.bytes(before).starts_with(b"_");
             !(introduces
                 || text.kind(before) == Some(Kind::String)
                 || text.is_any(before, &["DATE", "TIME", "TIMESTAMP", "N"]))

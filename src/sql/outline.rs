@@ -251,7 +251,9 @@ impl Parser<'_> {
             let body = self.inside(text.past(at, &["AS"]))?;
             at = body.end + 1;
             let (index, block) = (self.outline.ctes.len(), self.outline.blocks.len());
-            self.outline.ctes.push(Cte { span: start..at, body: (!renames && !recursive).then_some(block) });
+            self.outline
+                .ctes
+                .push(Cte { span: start..at, body: (!renames && !recursive).then_some(block) });
             if recursive {
                 self.ctes.push((name.clone(), index));
             }

@@ -20,8 +20,15 @@ pub enum VSchemaChange {
     /// With the entry's `type`.
     AddTable(&'static str),
     DropTable,
-    ShardBy { vindex: String, column: String, using: Option<VindexType> },
-    AutoIncrement { column: String, sequence: String },
+    ShardBy {
+        vindex: String,
+        column: String,
+        using: Option<VindexType>,
+    },
+    AutoIncrement {
+        column: String,
+        sequence: String,
+    },
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -56,14 +63,21 @@ fn read(text: &Text<'_>) -> Option<AlterVSchema> {
     }
     if text.are(2, &["CREATE", "VINDEX"]) {
         let (object, at) = text.object(4)?;
-        return Some(AlterVSchema { object, change: VSchemaChange::CreateVindex(using(text, at)?) });
+        return Some(AlterVSchema {
+            object,
+            change: VSchemaChange::CreateVindex(using(text, at)?),
+        });
     }
     let (object, at) = text.object(3).filter(|_| text.is(2, "ON"))?;
     let change = if text.are(at, &["ADD", "VINDEX"]) {
         let columns = text.inside(at + 3).filter(|columns| columns.len() == 1)?;
         let rest = columns.end + 1;
         let using = if rest == text.len() { None } else { Some(using(text, rest)?) };
-        VSchemaChange::ShardBy { vindex: text.name(at + 2)?, column: text.name(columns.start)?, using }
+        VSchemaChange::ShardBy {
+            vindex: text.name(at + 2)?,
+            column: text.name(columns.start)?,
+            using,
+        }
     } else if text.are(at, &["ADD", "AUTO_INCREMENT"]) && text.is(at + 3, "USING") {
         let (sequence, _) = text.object(at + 4).filter(|(_, end)| *end == text.len())?;
         let sequence = sequence.database.into_iter().chain([sequence.name]).collect::<Vec<_>>();

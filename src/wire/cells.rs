@@ -32,7 +32,9 @@ impl Layout {
     pub fn split(&self, cells: &mut Cells) -> Result<(), Malformed> {
         let mut reader = Reader(&cells.packet);
         let nulls = match self.binary {
-            true => reader.u8().and(reader.take((self.columns.len() + RESERVED_BITS).div_ceil(8)))?,
+            true => {
+                reader.u8().and(reader.take((self.columns.len() + RESERVED_BITS).div_ceil(8)))?
+            }
             false => &[],
         };
         cells.values.clear();
@@ -49,7 +51,12 @@ impl Layout {
     }
 
     /// Writes a row of the first `count` columns.
-    pub fn put<'a>(&self, count: usize, value: impl Fn(usize) -> Option<&'a [u8]>, out: &mut Vec<u8>) {
+    pub fn put<'a>(
+        &self,
+        count: usize,
+        value: impl Fn(usize) -> Option<&'a [u8]>,
+        out: &mut Vec<u8>,
+    ) {
         let nulls = out.len() + 1;
         if self.binary {
             out.resize(nulls + (count + RESERVED_BITS).div_ceil(8), 0);

@@ -100,7 +100,10 @@ impl ServerError {
     /// Whether MySQL could not make sense of the statement: its syntax (1064), a name (1052, 1054,
     /// 1247), its grouping (1055, 1056, 1111, 1140, 3029, 3065) or its number of columns (1117, 1241).
     pub fn is_about_names(&self) -> bool {
-        matches!(self.code.0, 1052 | 1054..=1056 | 1064 | 1111 | 1117 | 1140 | 1241 | 1247 | 3029 | 3065)
+        matches!(
+            self.code.0,
+            1052 | 1054..=1056 | 1064 | 1111 | 1117 | 1140 | 1241 | 1247 | 3029 | 3065
+        )
     }
 
     /// Adds the gate's own words after the server's.

@@ -23,14 +23,18 @@ const FOLDER: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/drivers");
 /// Returns what it printed.
 fn succeed(command: &mut Command) -> String {
     let output = command.output().unwrap_or_else(|error| panic!("cannot run {command:?}: {error}"));
-    let [out, errors] = [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes));
+    let [out, errors] =
+        [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes));
     assert!(output.status.success(), "{command:?}\n{out:.2000}\n{errors}");
     out.into()
 }
 
 fn python(demo: &Demo, script: &str) {
     let mut python = Command::new(std::env::var("PYTHON").unwrap_or("python3".into()));
-    assert_eq!(succeed(python.arg(format!("{FOLDER}/{script}")).arg(demo.port.to_string())), "done\n");
+    assert_eq!(
+        succeed(python.arg(format!("{FOLDER}/{script}")).arg(demo.port.to_string())),
+        "done\n"
+    );
 }
 
 #[test]
@@ -40,7 +44,8 @@ fn drivers_and_sqlalchemy_work_on_a_sharded_keyspace() {
         python(&demo, script);
     }
     tokio::runtime::Runtime::new().unwrap().block_on(use_sqlx(demo.port)).unwrap();
-    let jar = std::env::var("MARIADB_JAR").unwrap_or("/usr/share/java/mariadb-java-client.jar".into());
+    let jar =
+        std::env::var("MARIADB_JAR").unwrap_or("/usr/share/java/mariadb-java-client.jar".into());
     let arguments = ["-cp", &jar, &format!("{FOLDER}/UseConnectorJ.java"), &demo.port.to_string()];
     assert_eq!(succeed(Command::new("java").args(arguments)), "done\n");
 }
@@ -49,14 +54,18 @@ async fn use_sqlx(port: u16) -> sqlx::Result<()> {
     let pool = MySqlPool::connect(&format!("mysql://app:app@127.0.0.1:{port}/commerce")).await?;
     let (mut transaction, mut ids) = (pool.begin().await?, Vec::new());
     for email in ["c", "a", "d", "b"] {
-        let insert = sqlx::query("insert into customer (email, city) values (?, 'Graz')").bind(email);
+        let insert =
+            sqlx::query("insert into customer (email, city) values (?, 'Graz')").bind(email);
         ids.push(transaction.execute(insert).await?.last_insert_id() as i64);
     }
     transaction.commit().await?;
-    let page = sqlx::query_as("select id, email from customer where city = ? order by email limit ?");
+    let page =
+        sqlx::query_as("select id, email from customer where city = ? order by email limit ?");
     let page: Vec<(i64, String)> = page.bind("Graz").bind(2).fetch_all(&pool).await?;
     assert_eq!(page, [(ids[1], "a".into()), (ids[3], "b".into())]);
-    let pairs = sqlx::query_scalar::<_, i64>("select count(*) from customer a join customer b using (city) where a.id = ?");
+    let pairs = sqlx::query_scalar::<_, i64>(
+        "select count(*) from customer a join customer b using (city) where a.id = ?",
+    );
     assert_eq!(pairs.bind(ids[0]).fetch_one(&pool).await?, 4);
     pool.close().await;
     Ok(())

@@ -8,13 +8,27 @@ use crate::harness::Twins;
 
 const FIXTURE: &str = include_str!("../cases/fixture.sql");
 const QUERIES: &str = include_str!("../cases/queries.sql");
-const OTHER_SETTINGS: &str = "set names latin1, sql_mode = 'ANSI', time_zone = '-03:00', sql_select_limit = 1, @n = 99";
+const OTHER_SETTINGS: &str =
+    "set names latin1, sql_mode = 'ANSI', time_zone = '-03:00', sql_select_limit = 1, @n = 99";
 /// MySQL prepares none of these.
-const TEXT_ONLY: &[&str] = &["begin", "start", "savepoint", "rollback to", "lock", "unlock", "prepare", "execute", "show warnings", "create trigger"];
+const TEXT_ONLY: &[&str] = &[
+    "begin",
+    "start",
+    "savepoint",
+    "rollback to",
+    "lock",
+    "unlock",
+    "prepare",
+    "execute",
+    "show warnings",
+    "create trigger",
+];
 
 fn renew(setup: &mut Twins) {
     for (kind, filter) in [("view", "="), ("table", "<>")] {
-        let sql = format!("select table_name from information_schema.tables where table_schema = 'commerce' and table_type {filter} 'VIEW'");
+        let sql = format!(
+            "select table_name from information_schema.tables where table_schema = 'commerce' and table_type {filter} 'VIEW'"
+        );
         for name in setup.plain.ok(&sql).split_whitespace() {
             setup.agree(&format!("drop {kind} {name}"));
         }
@@ -26,19 +40,32 @@ fn run(cases: &str, sharded: &Demo, plain: &Demo) {
     let (mut setup, mut other) = (Twins::new(sharded, plain, APP), sharded.app());
     let (mut is_fresh, mut differences) = (false, Vec::new());
     other.ok(OTHER_SETTINGS);
-    for (block, binary) in cases.split("-- case:").skip(1).flat_map(|block| [(block, false), (block, true)]) {
+    for (block, binary) in
+        cases.split("-- case:").skip(1).flat_map(|block| [(block, false), (block, true)])
+    {
         if !is_fresh {
             renew(&mut setup);
         }
-        is_fresh = block.lines().skip(1).all(|sql| ["select", "with", "set", "("].iter().any(|start| sql.starts_with(start)));
-        let mut twins = Twins::new(sharded, plain, if binary { Login { flags: 0, ..APP } } else { APP });
+        is_fresh = block
+            .lines()
+            .skip(1)
+            .all(|sql| ["select", "with", "set", "("].iter().any(|start| sql.starts_with(start)));
+        let mut twins =
+            Twins::new(sharded, plain, if binary { Login { flags: 0, ..APP } } else { APP });
         for line in block.lines().skip(1) {
             // A statement that both must refuse is marked, so that a mistake in a case cannot pass.
-            let (sql, fails) = line.strip_suffix(" -- fails").map_or((line, false), |sql| (sql, true));
+            let (sql, fails) =
+                line.strip_suffix(" -- fails").map_or((line, false), |sql| (sql, true));
             // MySQL warns of VALUES() when it prepares a statement, and a gather when it runs one.
-            let binary = binary && !sql.contains("values(") && !TEXT_ONLY.iter().any(|start| sql.starts_with(start));
-            match twins.compare(sql, Manner { binary, ordered: is_ordered(sql), ..Manner::default() }) {
-                Ok(reply) if cases != QUERIES && reply.error.is_some() != fails => differences.push(format!("{line}\n  {}", reply.message)),
+            let binary = binary
+                && !sql.contains("values(")
+                && !TEXT_ONLY.iter().any(|start| sql.starts_with(start));
+            match twins
+                .compare(sql, Manner { binary, ordered: is_ordered(sql), ..Manner::default() })
+            {
+                Ok(reply) if cases != QUERIES && reply.error.is_some() != fails => {
+                    differences.push(format!("{line}\n  {}", reply.message))
+                }
                 outcome => differences.extend(outcome.err()),
             }
             assert_eq!(other.ok("select @n, @s, count(distinct body) * 0 from note"), "99,NULL,0");
@@ -56,7 +83,11 @@ fn query_cases_on_one_two_and_four_shards() {
 #[test]
 fn reads_and_writes_across_shards() {
     let (sharded, plain) = (Demo::shards(2), Demo::shards(1));
-    run(concat!(include_str!("../cases/gathers.sql"), include_str!("../cases/writes.sql")), &sharded, &plain);
+    run(
+        concat!(include_str!("../cases/gathers.sql"), include_str!("../cases/writes.sql")),
+        &sharded,
+        &plain,
+    );
     let mut twins = Twins::new(&sharded, &plain, APP);
     renew(&mut twins);
     parameters_follow_their_pieces(&mut twins);
@@ -65,12 +96,30 @@ fn reads_and_writes_across_shards() {
 
 fn parameters_follow_their_pieces(twins: &mut Twins) {
     for (sql, values) in [
-        ("select id + ?, tag from item where qty > ? order by qty * ?, id limit ?, ?", &[7, 0, 2, 1, 3][..]),
-        ("select qty + ?, sale_id from item join sale on item_id = id and n >= ? where id < ? limit ?", &[1, 2, 9, 50]),
-        ("with t as (select id from item where qty > ?) select a.id, ? from t a join t b on a.id = b.id + ?", &[1, 8, 2]),
-        ("update item set qty = ? where id in (select item_id from sale where n > ?) order by id limit ?", &[40, 1, 2]),
-        ("insert into empty_one select id, qty + ? from item where id < ? on duplicate key update v = ?", &[1, 7, 0]),
-        ("insert into empty_one select id, qty + ? from item where id < ? on duplicate key update v = ?", &[2, 9, 5]),
+        (
+            "select id + ?, tag from item where qty > ? order by qty * ?, id limit ?, ?",
+            &[7, 0, 2, 1, 3][..],
+        ),
+        (
+            "select qty + ?, sale_id from item join sale on item_id = id and n >= ? where id < ? limit ?",
+            &[1, 2, 9, 50],
+        ),
+        (
+            "with t as (select id from item where qty > ?) select a.id, ? from t a join t b on a.id = b.id + ?",
+            &[1, 8, 2],
+        ),
+        (
+            "update item set qty = ? where id in (select item_id from sale where n > ?) order by id limit ?",
+            &[40, 1, 2],
+        ),
+        (
+            "insert into empty_one select id, qty + ? from item where id < ? on duplicate key update v = ?",
+            &[1, 7, 0],
+        ),
+        (
+            "insert into empty_one select id, qty + ? from item where id < ? on duplicate key update v = ?",
+            &[2, 9, 5],
+        ),
         ("select * from item left join empty_one using (id) where id > ?", &[0]),
     ] {
         let reply = twins.prepared(sql, &integers(values, true)).remove(0);
@@ -92,7 +141,8 @@ fn files_load(twins: &mut Twins) {
         ("into table note (body)", "a\nb\nc\n", "note"),
     ] {
         let sql = format!("load data local infile 'rows' {rest}");
-        let mut load = |client: &mut crate::client::Client| vec![client.load(&sql, file.as_bytes())];
+        let mut load =
+            |client: &mut crate::client::Client| vec![client.load(&sql, file.as_bytes())];
         assert!(twins.both(&sql, &mut load)[0].affected > 0, "{sql}");
         twins.agree(&format!("select * from {table}"));
     }

@@ -15,23 +15,28 @@ pub struct Manner {
 
 /// Whether the statement itself has an ORDER BY, and not only something in brackets.
 pub fn is_ordered(sql: &str) -> bool {
-    sql.match_indices("order by").any(|(at, _)| sql[..at].matches('(').count() == sql[..at].matches(')').count())
+    sql.match_indices("order by")
+        .any(|(at, _)| sql[..at].matches('(').count() == sql[..at].matches(')').count())
 }
 
 fn ask(client: &mut Client, sql: &str, binary: bool) -> Reply {
     if !binary {
         return client.query(sql);
     }
-    client.prepare(sql).map_or_else(|error| error, |id| {
-        let reply = client.execute(id, 0, &[]).remove(0);
-        client.send(0x19, &id);
-        reply
-    })
+    client.prepare(sql).map_or_else(
+        |error| error,
+        |id| {
+            let reply = client.execute(id, 0, &[]).remove(0);
+            client.send(0x19, &id);
+            reply
+        },
+    )
 }
 
 /// The row with its short texts in lower case, without accents and trailing spaces.
 fn respelled(mut row: &[u8], columns: &[(String, u8)], binary: bool) -> Vec<u8> {
-    let head = row.split_off(..if binary { 1 + (columns.len() + 2).div_ceil(8) } else { 0 }).unwrap();
+    let head =
+        row.split_off(..if binary { 1 + (columns.len() + 2).div_ceil(8) } else { 0 }).unwrap();
     let mut out = head.to_vec();
     for (bit, (_, kind)) in (10..).zip(columns) {
         let fixed = match kind {
@@ -44,8 +49,12 @@ fn respelled(mut row: &[u8], columns: &[(String, u8)], binary: bool) -> Vec<u8> 
             _ => None,
         };
         let cell = row.split_off(..fixed.unwrap_or_else(|| 1 + usize::from(row[0]))).unwrap();
-        match str::from_utf8(cell.get(1..).unwrap_or_default()).ok().filter(|_| fixed.is_none() && *kind > 246) {
-            Some(text) => out.extend(format!("<{}>", text.to_lowercase().replace('é', "e").trim_end()).bytes()),
+        match str::from_utf8(cell.get(1..).unwrap_or_default())
+            .ok()
+            .filter(|_| fixed.is_none() && *kind > 246)
+        {
+            Some(text) => out
+                .extend(format!("<{}>", text.to_lowercase().replace('é', "e").trim_end()).bytes()),
             None => out.extend(cell),
         }
     }
@@ -57,7 +66,8 @@ fn comparable(mut reply: Reply, manner: Manner) -> Reply {
         return Reply { error: reply.error, ..Reply::default() };
     }
     if manner.any_spelling {
-        reply.rows = reply.rows.iter().map(|row| respelled(row, &reply.columns, manner.binary)).collect();
+        reply.rows =
+            reply.rows.iter().map(|row| respelled(row, &reply.columns, manner.binary)).collect();
     }
     if !manner.ordered {
         reply.rows.sort();
@@ -68,7 +78,8 @@ fn comparable(mut reply: Reply, manner: Manner) -> Reply {
 impl Twins {
     /// The plain server's reply, if the gate's is the same.
     pub fn compare(&mut self, sql: &str, manner: Manner) -> Result<Reply, String> {
-        let replies = [&mut self.gate, &mut self.plain].map(|client| ask(client, sql, manner.binary));
+        let replies =
+            [&mut self.gate, &mut self.plain].map(|client| ask(client, sql, manner.binary));
         let [mut gate, plain] = replies.clone().map(|reply| comparable(reply, manner));
         if manner.any_warnings && plain.warnings > 0 {
             gate.warnings = plain.warnings;
@@ -82,14 +93,19 @@ impl Twins {
             let rest = Reply { rows: Vec::new(), message: whole.message.clone(), ..reply.clone() };
             format!("{} rows, row {first}: {row:?}, {rest:?}", reply.rows.len())
         };
-        Err(format!("{sql}\n  {manner:?}\n   gate: {}\n  plain: {}", show(&gate, &replies[0]), show(&plain, &replies[1])))
+        Err(format!(
+            "{sql}\n  {manner:?}\n   gate: {}\n  plain: {}",
+            show(&gate, &replies[0]),
+            show(&plain, &replies[1])
+        ))
     }
 
     /// For a statement that must succeed on both.
     #[track_caller]
     pub fn agree(&mut self, sql: &str) -> Reply {
         let manner = Manner { ordered: is_ordered(sql), ..Manner::default() };
-        let reply = self.compare(sql, manner).unwrap_or_else(|difference| panic!("{difference:.3000}"));
+        let reply =
+            self.compare(sql, manner).unwrap_or_else(|difference| panic!("{difference:.3000}"));
         assert_eq!(reply.error, None, "{sql:.300}: {}", reply.message);
         reply
     }

@@ -26,13 +26,19 @@ fn every_listed_difference_holds() {
     SCHEMA.iter().for_each(|sql| drop(app.ok(sql)));
     let section = MANUAL.split("\n## ").find(|section| section.starts_with("Refused")).unwrap();
     let rows = section.lines().filter(|line| line.starts_with("| ")).skip(1);
-    let examples: Vec<&str> = rows.flat_map(|row| row.split(" | ").nth(1).unwrap().split('`').skip(1).step_by(2)).collect();
+    let examples: Vec<&str> = rows
+        .flat_map(|row| row.split(" | ").nth(1).unwrap().split('`').skip(1).step_by(2))
+        .collect();
     assert!(examples.len() > 25);
     for sql in examples {
         let reply = app.query(sql);
         assert!(matches!(reply.error, Some(1235 | 1227 | 1044)), "{sql}: {reply:?}");
     }
-    assert_eq!(app.ok("select count(*), sum(id), sum(v) from t"), "6,21,21", "a refusal changes nothing");
+    assert_eq!(
+        app.ok("select count(*), sum(id), sum(v) from t"),
+        "6,21,21",
+        "a refusal changes nothing"
+    );
     refusals_that_depend_on_the_session(&demo);
     shards_share_no_snapshot(&demo, &mut app);
     more_is_locked(&demo, &mut app);
@@ -65,7 +71,10 @@ fn shards_share_no_snapshot(demo: &Demo, app: &mut Client) {
 }
 
 fn more_is_locked(demo: &Demo, app: &mut Client) {
-    for sql in ["select id from t order by id limit 1 for update", "update t set v = 9 order by id limit 1"] {
+    for sql in [
+        "select id from t order by id limit 1 for update",
+        "update t set v = 9 order by id limit 1",
+    ] {
         app.ok("begin");
         app.ok(sql);
         demo.app().fails(3572, "select id from t where id = 4 for update nowait");
@@ -76,16 +85,25 @@ fn more_is_locked(demo: &Demo, app: &mut Client) {
 fn values_and_messages(demo: &Demo, app: &mut Client) {
     app.ok("insert into n values (1, 7), (4, 7)");
     assert!(app.fails(1264, "insert into t (id, v) values (9, 0), (11, 1e12)").contains("row 1"));
-    assert_eq!(app.query("select id from t order by id + 'x'").warnings, app.query("show warnings").rows.len() as u16);
+    assert_eq!(
+        app.query("select id from t order by id + 'x'").warnings,
+        app.query("show warnings").rows.len() as u16
+    );
     assert_eq!(app.query("select cast('x' as signed) from t where id in (1, 4)").warnings, 1);
     assert_eq!(app.query("analyze table t").rows.len(), 2);
-    assert_eq!(app.ok("select table_rows < 6 from information_schema.tables where table_name = 't'"), "1");
+    assert_eq!(
+        app.ok("select table_rows < 6 from information_schema.tables where table_name = 't'"),
+        "1"
+    );
 
     app.ok("create table j (id int primary key, doc json)");
     app.ok("insert into j values (1, json_array(date '2024-01-01', 1.25, 1.50))");
     let sql = "select doc, json_type(doc->'$[0]'), json_type(doc->'$[1]') from j";
     assert_eq!(app.ok(sql), r#"["2024-01-01", 1.25, 1.50],DATE,DECIMAL"#);
-    assert_eq!(app.ok(&format!("{sql} union all {sql} where 0")), r#"["2024-01-01", 1.25, 1.50],STRING,DOUBLE"#);
+    assert_eq!(
+        app.ok(&format!("{sql} union all {sql} where 0")),
+        r#"["2024-01-01", 1.25, 1.50],STRING,DOUBLE"#
+    );
 
     let cursor = app.prepare("select id from t order by id").unwrap();
     assert_eq!(app.execute(cursor, 1, &[])[0].rows.len(), 6, "no cursor is opened");
@@ -98,5 +116,9 @@ fn values_and_messages(demo: &Demo, app: &mut Client) {
     app.fails(1062, "insert into m values (4), (1)");
     assert_eq!([LEFT, RIGHT].map(|tablet| demo.root(tablet).ok("table m")), ["1", "4"]);
     let compress = crate::client::Login { flags: APP.flags | 1 << 5, ..APP };
-    assert_eq!(Client::connect(demo.port, compress).unwrap().ok("select 1"), "1", "replies are not compressed");
+    assert_eq!(
+        Client::connect(demo.port, compress).unwrap().ok("select 1"),
+        "1",
+        "replies are not compressed"
+    );
 }

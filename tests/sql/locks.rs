@@ -6,7 +6,9 @@ use crate::harness::{LEFT, RIGHT};
 
 fn wait_for_lock_wait(demo: &Demo, tablet: &str) {
     let mut root = demo.root(tablet);
-    wait_for("a lock wait", || (root.ok("select count(*) from performance_schema.data_lock_waits") != "0").then_some(()));
+    wait_for("a lock wait", || {
+        (root.ok("select count(*) from performance_schema.data_lock_waits") != "0").then_some(())
+    });
 }
 
 #[test]
@@ -14,9 +16,24 @@ fn a_deadlock_across_shards_rolls_back_one_side() {
     let demo = Demo::with_table();
     // The first statements of the two, and then what each waits for.
     for [left, right, to_right, to_left] in [
-        ["update t set v = v + 1 where id = 1", "update t set v = v + 1 where id = 4", "update t set v = v + 1 where id = 4", "update t set v = v + 1 where id = 1"],
-        ["insert into t values (9, 1)", "update t set v = v + 1 where id = 6", "update t set v = v + 1 where id = 6", "select * from t where id in (6, 9) order by id for update"],
-        ["update t set v = v + 1 where id = 2", "update t set v = v + 1 where id = 4", "update t set v = v + 1 where id in (3, 4) order by id desc limit 1", "delete from t where id = 2"],
+        [
+            "update t set v = v + 1 where id = 1",
+            "update t set v = v + 1 where id = 4",
+            "update t set v = v + 1 where id = 4",
+            "update t set v = v + 1 where id = 1",
+        ],
+        [
+            "insert into t values (9, 1)",
+            "update t set v = v + 1 where id = 6",
+            "update t set v = v + 1 where id = 6",
+            "select * from t where id in (6, 9) order by id for update",
+        ],
+        [
+            "update t set v = v + 1 where id = 2",
+            "update t set v = v + 1 where id = 4",
+            "update t set v = v + 1 where id in (3, 4) order by id desc limit 1",
+            "delete from t where id = 2",
+        ],
     ] {
         let (mut first, mut second) = (demo.app(), demo.app());
         let before: u64 = first.ok("select sum(v) from t").parse().unwrap();
@@ -41,7 +58,9 @@ fn gathered_writes_lose_no_update(demo: &Demo) {
     demo.app().ok("update t set v = 0");
     std::thread::scope(|scope| {
         for mut app in [demo.app(), demo.app(), demo.app()] {
-            scope.spawn(move || (0..20).for_each(|_| drop(app.ok("update t set v = v + 1 order by id limit 5"))));
+            scope.spawn(move || {
+                (0..20).for_each(|_| drop(app.ok("update t set v = v + 1 order by id limit 5")))
+            });
         }
     });
     assert_eq!(demo.app().ok("select v, count(*) from t group by v"), "0,2 60,5");
@@ -50,10 +69,12 @@ fn gathered_writes_lose_no_update(demo: &Demo) {
 #[test]
 fn gathers_run_on_replicas_for_readers_and_between_keyspaces() {
     let mut demo = Demo::start(&["--replicas", "1"]);
-    let reader = "[[accounts]]\nuser = 'reader'\npassword = 'r'\nkeyspaces = { commerce = 'read_only' }";
+    let reader =
+        "[[accounts]]\nuser = 'reader'\npassword = 'r'\nkeyspaces = { commerce = 'read_only' }";
     demo.configure("pool_size = 1", reader);
     let (mut app, mut replica) = (demo.app(), demo.target("commerce@replica"));
-    let join = "select count(*), count(distinct a.sku) from orders a join orders b on a.id = b.quantity";
+    let join =
+        "select count(*), count(distinct a.sku) from orders a join orders b on a.id = b.quantity";
     let answer = app.ok(join);
     wait_for("the replicas", || (replica.query(join).text() == answer).then_some(()));
     replica.fails(1290, "delete from orders order by id limit 1");
@@ -62,15 +83,25 @@ fn gathers_run_on_replicas_for_readers_and_between_keyspaces() {
     assert_eq!(app.ok(join), "0,0", "a transaction that has the whole pool can gather");
     assert_eq!(replica.ok(join), answer);
     app.ok("rollback");
-    let mut reader = Client::connect(demo.port, Login { user: "reader", password: "r", ..APP }).unwrap();
+    let mut reader =
+        Client::connect(demo.port, Login { user: "reader", password: "r", ..APP }).unwrap();
     assert_eq!(reader.ok(join), answer);
-    for sql in ["delete from orders order by id limit 1", "insert into customer (email) select sku from orders", "alter vschema add reference table x", "select next value from customer"] {
+    for sql in [
+        "delete from orders order by id limit 1",
+        "insert into customer (email) select sku from orders",
+        "alter vschema add reference table x",
+        "select next value from customer",
+    ] {
         reader.fails(1142, sql);
     }
 
     add_keyspace(&demo, "zone1-0000000101");
     app.ok("create table blog.customer (id int primary key, title varchar(20))");
-    assert_eq!(app.query("insert into blog.customer select id, city from customer where id in (1, 4)").affected, 2);
+    assert_eq!(
+        app.query("insert into blog.customer select id, city from customer where id in (1, 4)")
+            .affected,
+        2
+    );
     let both = "select commerce.customer.id, title from commerce.customer join blog.customer on title = city and blog.customer.id = 4 where commerce.customer.id < 9";
     assert_eq!(app.ok(both), "4,Lisbon 8,Lisbon");
     let prepared = app.prepare(&both.replace('9', "?")).unwrap();
@@ -78,7 +109,10 @@ fn gathers_run_on_replicas_for_readers_and_between_keyspaces() {
     assert_eq!(app.query("update customer c join blog.customer b using (id) set c.city = 'Bern', b.title = c.email").affected, 4);
     assert_eq!(demo.target("blog").ok("select count(*) from customer b join commerce.customer c on title = email and city = 'Bern'"), "2");
     reader.fails(1044, both);
-    assert_eq!(demo.root(LEFT).ok("select count(*) from information_schema.innodb_temp_table_info"), "0");
+    assert_eq!(
+        demo.root(LEFT).ok("select count(*) from information_schema.innodb_temp_table_info"),
+        "0"
+    );
 
     app.ok("create table blog.seq (id int primary key, next_id bigint, cache bigint) comment 'vitess_sequence'");
     app.ok("insert into blog.seq values (0, 100, 10)");

@@ -13,7 +13,13 @@ fn the_vschema_follows_sql_and_tables_change_under_the_gate() {
     a_swap_is_noticed(&demo, &mut app);
     let (mut other, id) = (demo.app(), app.id);
     app.send(0x03, b"select sleep(600) from t order by id");
-    wait_for("the statement", || other.ok("show processlist").split(' ').any(|row| row.starts_with(&format!("{id},app,")) && row.contains(",commerce,Query,")).then_some(()));
+    wait_for("the statement", || {
+        other
+            .ok("show processlist")
+            .split(' ')
+            .any(|row| row.starts_with(&format!("{id},app,")) && row.contains(",commerce,Query,"))
+            .then_some(())
+    });
     other.ok(&format!("kill query {id}"));
     app.reply();
     [LEFT, RIGHT].iter().for_each(|tablet| demo.wait_for_running(tablet, "sleep(600)", 0));
@@ -33,10 +39,15 @@ fn keys_are_chosen(demo: &Demo, app: &mut Client) {
     ] {
         app.ok(sql);
     }
-    assert_eq!([LEFT, RIGHT].map(|tablet| demo.root(tablet).ok("select id from review")), ["3", "1 2"]);
+    assert_eq!(
+        [LEFT, RIGHT].map(|tablet| demo.root(tablet).ok("select id from review")),
+        ["3", "1 2"]
+    );
     assert_eq!([LEFT, RIGHT].map(|tablet| demo.root(tablet).ok("table color")), ["blue red"; 2]);
     assert!(app.ok("vexplain select * from mail where address = 'ann'").contains("one shard"));
-    assert!(app.fails(1105, "alter vschema add reference table review").contains("placement of rows"));
+    assert!(
+        app.fails(1105, "alter vschema add reference table review").contains("placement of rows")
+    );
     app.fails(1064, "alter vschema on review");
     assert_eq!(app.ok("select next 3 values from review"), "4");
     assert_eq!(app.query("insert into review (t_id) select id from t where id = 6").insert_id, 7);
@@ -45,8 +56,14 @@ fn keys_are_chosen(demo: &Demo, app: &mut Client) {
     assert_eq!(app.ok("show vschema vindexes on opinion"), "t_id,hash,hash,,");
     assert_eq!(app.ok("select count(*) from opinion, shade"), "8");
     app.ok("drop table opinion, shade, mail");
-    assert_eq!(app.ok("show vschema tables"), "mail opinion shade t", "entries that were asked for outlast their tables");
-    ["mail", "opinion", "shade"].iter().for_each(|table| drop(app.ok(&format!("alter vschema drop table {table}"))));
+    assert_eq!(
+        app.ok("show vschema tables"),
+        "mail opinion shade t",
+        "entries that were asked for outlast their tables"
+    );
+    ["mail", "opinion", "shade"]
+        .iter()
+        .for_each(|table| drop(app.ok(&format!("alter vschema drop table {table}"))));
     assert_eq!(app.ok("show vschema tables"), "t");
 }
 
@@ -58,9 +75,16 @@ fn ddl_is_finished(demo: &Demo, app: &mut Client) {
     app.ok("update t set v = id");
     app.fails(1210, "alter /*vt+ SHARDS=40-80 */ table t add unique (v), add extra int");
     app.ok("alter /*vt+ SHARDS=80- */ table t add unique (v), add extra int");
-    assert_eq!(demo.root(LEFT).ok("show create table t"), demo.root(RIGHT).ok("show create table t"));
+    assert_eq!(
+        demo.root(LEFT).ok("show create table t"),
+        demo.root(RIGHT).ok("show create table t")
+    );
     app.ok("update t set v = 1 where id = 4");
-    assert_eq!(app.ok("select a.id from t a join t b on a.v = b.id where b.id = 1"), "1 4", "two shards may share a unique value");
+    assert_eq!(
+        app.ok("select a.id from t a join t b on a.v = b.id where b.id = 1"),
+        "1 4",
+        "two shards may share a unique value"
+    );
 }
 
 fn a_swap_is_noticed(demo: &Demo, app: &mut Client) {

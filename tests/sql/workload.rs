@@ -14,6 +14,9 @@ fn all_tpch_queries_agree_on_four_shards() {
     tpch::load(&mut twins.plain, &tables);
     for sql in (1..=22).flat_map(tpch::statements) {
         let reply = twins.agree(&sql);
-        assert!(!sql.starts_with("select") || !["", "NULL"].contains(&reply.text().as_str()), "no rows to compare: {sql}");
+        assert!(
+            !sql.starts_with("select") || !["", "NULL"].contains(&reply.text().as_str()),
+            "no rows to compare: {sql}"
+        );
     }
 }

@@ -44,7 +44,9 @@ impl Session {
             activity.verdict.take()
         };
         let interrupted = match &outcome {
-            Err(failure) => failure.error.is(Code::INTERRUPTED) || failure.error.is(Code::SORT_ABORTED),
+            Err(failure) => {
+                failure.error.is(Code::INTERRUPTED) || failure.error.is(Code::SORT_ABORTED)
+            }
             // SLEEP() answers a kill with a value.
             Ok(_) => plan.verb == Verb::Query && plan.reads_only,
         };

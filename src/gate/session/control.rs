@@ -87,8 +87,12 @@ impl Session {
             Control::AlterVSchema => return self.alter_vschema(text, view).await,
             Control::NextValue { count, table } => {
                 let plan = self.plan(text).await?.1;
-                let first = self.next_value(&self.request(text, bindings, &plan, view)?, *count, *table).await?;
-                return Ok(self.client.rows(&super::vschema::next_value_rows(Some(first)), bindings.is_binary()));
+                let first = self
+                    .next_value(&self.request(text, bindings, &plan, view)?, *count, *table)
+                    .await?;
+                return Ok(self
+                    .client
+                    .rows(&super::vschema::next_value_rows(Some(first)), bindings.is_binary()));
             }
             Control::Vexplain(start) => {
                 let rows = self.vexplain(text, *start, bindings).await?;

@@ -39,6 +39,7 @@ impl Session {
             return Err(Code::DATABASE_DENIED.with(message).into());
         }
         self.require_write(request)?;
+        request.keyspace.record.check_no_workflow("DDL").map_err(|why| Code::GENERAL.with(why))?;
         self.commit_before(request).await?;
         let (directory, name) = (self.gate.directory.clone(), &request.keyspace.name);
         let managed = request.keyspace.record.vschema.sharded && request.targeted.is_none();
@@ -90,14 +91,26 @@ impl Session {
     }
 
     /// The shards of a `SHARDS` directive.
-    fn named_shards<'a>(&self, request: &Request<'a>) -> Result<Option<Vec<&'a Arc<Shard>>>, Failure> {
+    fn named_shards<'a>(
+        &self,
+        request: &Request<'a>,
+    ) -> Result<Option<Vec<&'a Arc<Shard>>>, Failure> {
         let Some(names) = &request.directives.shards else { return Ok(None) };
         let all = &request.serving().shards;
-        let is_named = |shard: &Shard, name: &String| name.parse().is_ok_and(|name| shard.id.shard.same_range(&name));
-        if let Some(name) = names.iter().find(|name| !all.iter().any(|shard| is_named(shard, name))) {
-            return Err(Code::WRONG_ARGUMENTS.with(format!("SHARDS names `{name:.64}`, which does not serve; see SHOW VITESS_SHARDS")).into());
+        let is_named = |shard: &Shard, name: &String| {
+            name.parse().is_ok_and(|name| shard.id.shard.same_range(&name))
+        };
+        if let Some(name) = names.iter().find(|name| !all.iter().any(|shard| is_named(shard, name)))
+        {
+            return Err(Code::WRONG_ARGUMENTS
+                .with(format!(
+                    "SHARDS names `{name:.64}`, which does not serve; see SHOW VITESS_SHARDS"
+                ))
+                .into());
         }
-        Ok(Some(all.iter().filter(|shard| names.iter().any(|name| is_named(shard, name))).collect()))
+        Ok(Some(
+            all.iter().filter(|shard| names.iter().any(|name| is_named(shard, name))).collect(),
+        ))
     }
 
     fn model(&self, keyspace: &str) -> anyhow::Result<Model> {

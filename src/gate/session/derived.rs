@@ -17,13 +17,20 @@ pub struct Derived<'a> {
 
 impl<'a> Derived<'a> {
     /// Unless it `replies` to the client, one without parameters goes as plain text.
-    pub fn new(parent: &Request<'a>, statement: Outbound<'_>, replies: bool) -> Result<Self, Failure> {
-        let number = |slot: &Slot| if let Slot::Client(number) = slot { Some(*number) } else { None };
+    pub fn new(
+        parent: &Request<'a>,
+        statement: Outbound<'_>,
+        replies: bool,
+    ) -> Result<Self, Failure> {
+        let number =
+            |slot: &Slot| if let Slot::Client(number) = slot { Some(*number) } else { None };
         let numbers = statement.slots.iter().flatten().filter_map(number);
         let (mut params, mut variables) = (None, Vec::new());
         match parent.bindings {
             Bindings::None => {}
-            Bindings::Variables(names) => variables.extend(numbers.filter_map(|number| names.get(number).cloned())),
+            Bindings::Variables(names) => {
+                variables.extend(numbers.filter_map(|number| names.get(number).cloned()))
+            }
             Bindings::Binary { params: all, .. } => {
                 let own: Vec<_> = numbers.filter_map(|number| all.get(number).copied()).collect();
                 params = Some(own).filter(|own| replies || !own.is_empty());
@@ -62,7 +69,10 @@ impl Session {
             let derived = Derived::new(parent, statement, !written_back)?;
             let text = derived.lexed.text();
             let (view, plan) = self.plan(&text).await?;
-            let directives = Directives { allow_scatter: parent.directives.allow_scatter || written_back, ..parent.directives.clone() };
+            let directives = Directives {
+                allow_scatter: parent.directives.allow_scatter || written_back,
+                ..parent.directives.clone()
+            };
             let request = self.request(&text, derived.bindings(), &plan, &view)?;
             self.dispatch(&Request { directives: &directives, written_back, ..request }).await
         })

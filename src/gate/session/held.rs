@@ -56,7 +56,17 @@ pub struct Held {
 impl Held {
     pub fn new(request: &Request<'_>, shard: Arc<Shard>, lease: Lease) -> Self {
         let (keyspace, kind, pins) = (request.keyspace.name.clone(), request.kind, Pins::default());
-        Self { keyspace, shard, kind, lease, pins, joined: false, wrote: false, outdated: false, strayed: false }
+        Self {
+            keyspace,
+            shard,
+            kind,
+            lease,
+            pins,
+            joined: false,
+            wrote: false,
+            outdated: false,
+            strayed: false,
+        }
     }
 
     pub fn name(&self) -> String {
@@ -199,7 +209,11 @@ impl Session {
         TURN.replace(TURN.get().wrapping_add(1)).wrapping_mul(0x9e37_79b9) >> 16
     }
 
-    pub(super) async fn make_ready(&mut self, request: &Request<'_>, index: usize) -> Result<(), Failure> {
+    pub(super) async fn make_ready(
+        &mut self,
+        request: &Request<'_>,
+        index: usize,
+    ) -> Result<(), Failure> {
         let (held, effects) = (&self.held[index], &request.plan.scan.effects);
         let ready = held.lease.settings
             == *request.settings.as_ref().unwrap_or(&self.state.settings)

@@ -36,19 +36,32 @@ impl Session {
     pub(super) fn plan_merge(&self, request: &Request<'_>) -> Result<Option<Merge>, Failure> {
         let ((skip, take), effects) = (self.window(request)?, &request.plan.scan.effects);
         let Ok(outline) = Outline::of(request.text) else { return Ok(None) };
-        let Ok(scope) = Scope::new(request.text, &outline, self.context(request.view)) else { return Ok(None) };
-        Ok(Merge::plan(&scope, request.splice(), effects.random, skip.saturating_add(take)))
+        let Ok(scope) = Scope::new(request.text, &outline, self.context(request.view)) else {
+            return Ok(None);
+        };
+        Ok(Merge::plan(
+            &scope,
+            request.splice(),
+            effects.random,
+            if take == 0 { 0 } else { skip.saturating_add(take) },
+        ))
     }
 
     pub(super) async fn merge(&mut self, request: &Request<'_>, shards: &[&Arc<Shard>]) -> Outcome {
         let Some(merge) = self.plan_merge(request)? else { return self.gather(request).await };
         let (skip, take) = self.window(request)?;
         let mut window = Window { skip, end: skip.saturating_add(take), seen: 0 };
-        let (may_repeat, conditions) = (self.may_repeat(request), self.state.diagnostics.new_conditions.len());
-        let (timed, mut sources, mut merged) = (self.with_one_clock(request).await?, Sources::default(), false);
-        let mut outcome = self.open(&timed, shards, (&merge.statement, merge.locks), &mut sources).await;
+        let (may_repeat, conditions) =
+            (self.may_repeat(request), self.state.diagnostics.new_conditions.len());
+        let (timed, mut sources, mut merged) =
+            (self.with_one_clock(request).await?, Sources::default(), false);
+        let mut outcome =
+            self.open(&timed, shards, (&merge.statement, merge.locks), &mut sources).await;
         if outcome.is_ok() && !sources.differ {
-            outcome = self.merge_rows(request, &merge, &mut sources, &mut window).await.map(|done| merged = done);
+            outcome = self
+                .merge_rows(request, &merge, &mut sources, &mut window)
+                .await
+                .map(|done| merged = done);
         }
         match self.close(&timed, sources, outcome).await {
             Ok(ending) if merged => {
@@ -56,7 +69,9 @@ impl Session {
                 return Ok(Ending { rows: Some(window.seen.saturating_sub(skip)), ..ending });
             }
             // Either the statement is wrong, or what the gate added to it does not fit there.
-            Err(failure) if failure.error.is_about_names() && window.seen == 0 => drop(self.describe(request).await?),
+            Err(failure) if failure.error.is_about_names() && window.seen == 0 => {
+                drop(self.describe(request).await?)
+            }
             Err(failure) => return Err(again_if_lost(failure, may_repeat)),
             Ok(_) => {}
         }
@@ -67,28 +82,52 @@ impl Session {
 
     /// Whether the statement can simply run again if a connection is lost under it.
     pub(super) fn may_repeat(&self, request: &Request<'_>) -> bool {
-        request.plan.reads_only && self.held.is_empty() && self.state.autocommit && !self.in_transaction()
+        request.plan.reads_only
+            && self.held.is_empty()
+            && self.state.autocommit
+            && !self.in_transaction()
     }
 
     /// False, with nothing sent, if the shards' columns turn out not to merge.
-    async fn merge_rows(&mut self, request: &Request<'_>, merge: &Merge, sources: &mut Sources, window: &mut Window) -> Result<bool, Failure> {
-        let (mut heads, mut filled) = (Heads { rows: vec![Cells::default(); sources.len()], order: BinaryHeap::new() }, Vec::new());
+    async fn merge_rows(
+        &mut self,
+        request: &Request<'_>,
+        merge: &Merge,
+        sources: &mut Sources,
+        window: &mut Window,
+    ) -> Result<bool, Failure> {
+        let (mut heads, mut filled) = (
+            Heads { rows: vec![Cells::default(); sources.len()], order: BinaryHeap::new() },
+            Vec::new(),
+        );
         for (number, row) in heads.rows.iter_mut().enumerate() {
             filled.extend(self.next_row(sources, number, row).await?.then_some(number));
         }
-        let Some(schema) = request.model().and_then(|model| model.schema.as_deref()) else { return Ok(false) };
+        let Some(schema) = request.model().and_then(|model| model.schema.as_deref()) else {
+            return Ok(false);
+        };
         let sample = filled.first().map(|&number| &heads.rows[number]);
-        let Ok(merger) = Merger::new(merge, sources.layout.clone(), sample, &schema.paddings) else { return Ok(false) };
+        let Ok(merger) = Merger::new(merge, sources.layout.clone(), sample, &schema.paddings)
+        else {
+            return Ok(false);
+        };
         for number in filled {
             heads.order.push(Reverse((merger.position(&heads.rows[number])?, number)));
         }
         self.client.link.out.packet(|out| out.put_varint(merger.visible as u64));
-        sources.definitions.iter().take(merger.visible).for_each(|definition| self.client.column(definition));
-        let (mut sorter, mut row, mut other) = (Sorter::default(), Cells::default(), Cells::default());
+        sources
+            .definitions
+            .iter()
+            .take(merger.visible)
+            .for_each(|definition| self.client.column(definition));
+        let (mut sorter, mut row, mut other) =
+            (Sorter::default(), Cells::default(), Cells::default());
         while window.seen < window.end
             && let Some(position) = self.take_first(&merger, sources, &mut heads, &mut row).await?
         {
-            while merger.groups() && heads.order.peek().is_some_and(|Reverse((next, _))| *next == position) {
+            while merger.groups()
+                && heads.order.peek().is_some_and(|Reverse((next, _))| *next == position)
+            {
                 self.take_first(&merger, sources, &mut heads, &mut other).await?;
                 merger.absorb(&mut row, &other)?;
             }
@@ -110,7 +149,13 @@ impl Session {
     }
 
     /// Moves the first of the shards' rows into `row`, and reads the next of that shard.
-    async fn take_first(&mut self, merger: &Merger<'_>, sources: &mut Sources, heads: &mut Heads, row: &mut Cells) -> Result<Option<Position>, Failure> {
+    async fn take_first(
+        &mut self,
+        merger: &Merger<'_>,
+        sources: &mut Sources,
+        heads: &mut Heads,
+        row: &mut Cells,
+    ) -> Result<Option<Position>, Failure> {
         let Some(Reverse((position, number))) = heads.order.pop() else { return Ok(None) };
         let head = &mut heads.rows[number];
         std::mem::swap(row, head);
@@ -122,11 +167,19 @@ impl Session {
         Ok(Some(position))
     }
 
-    async fn emit(&mut self, merger: &Merger<'_>, row: &Cells, window: &mut Window) -> Result<(), Failure> {
+    async fn emit(
+        &mut self,
+        merger: &Merger<'_>,
+        row: &Cells,
+        window: &mut Window,
+    ) -> Result<(), Failure> {
         window.seen += 1;
         if window.seen > window.skip {
             self.client.end_columns();
-            self.client.link.out.packet(|out| merger.layout.put(merger.visible, |column| row.get(column), out));
+            self.client
+                .link
+                .out
+                .packet(|out| merger.layout.put(merger.visible, |column| row.get(column), out));
             if self.client.link.out.bytes.len() >= FLUSH_BYTES {
                 self.client.flush().await?;
             }
@@ -138,7 +191,9 @@ impl Session {
 /// Has a read planned and run again, as long as the client has none of its rows.
 pub fn again_if_lost(failure: Failure, may_repeat: bool) -> Failure {
     match failure.progress {
-        Progress::OutcomeUnknown if may_repeat => Failure { progress: Progress::Rerouted, ..failure },
+        Progress::OutcomeUnknown if may_repeat => {
+            Failure { progress: Progress::Rerouted, ..failure }
+        }
         _ => failure,
     }
 }

@@ -38,13 +38,16 @@ impl Session {
         };
         let wrong = || {
             let name = option.name();
-            Code::WRONG_VALUE_FOR_VARIABLE.with(format!("Variable '{name}' can't be set to the value of '{word:.200}'"))
+            Code::WRONG_VALUE_FOR_VARIABLE
+                .with(format!("Variable '{name}' can't be set to the value of '{word:.200}'"))
         };
         match (option, word.to_lowercase().as_str()) {
             (GateOption::ReadYourWrites, "default") => Ok(self.account.read_your_writes.into()),
             (GateOption::AllowScatter, "default") => Ok(self.gate.settings.allow_scatter.into()),
             (GateOption::QueryTimeout, "default") => Ok(self.gate.settings.query_timeout_ms),
-            (GateOption::QueryTimeout, digits) => digits.parse::<u32>().map(u64::from).map_err(|_| wrong()),
+            (GateOption::QueryTimeout, digits) => {
+                digits.parse::<u32>().map(u64::from).map_err(|_| wrong())
+            }
             (_, "1" | "on" | "true") => Ok(1),
             (_, "0" | "off" | "false") => Ok(0),
             _ => Err(wrong()),
@@ -55,7 +58,10 @@ impl Session {
     pub(super) async fn set_options(&mut self, request: &Request<'_>) -> Outcome {
         let (parts, mut rest) = (request.text.list(1..request.text.len()), request.clone());
         if !matches!(request.plan.route, Route::Any) {
-            return Err(unsupported("a subquery in a SET of the gate's own variables; send two statements").into());
+            return Err(unsupported(
+                "a subquery in a SET of the gate's own variables; send two statements",
+            )
+            .into());
         }
         let mut values = Vec::new();
         for part in &parts {

@@ -123,7 +123,10 @@ impl Session {
     }
 
     /// Names the future's type, which recursion needs.
-    pub(super) fn describe_again<'a>(&'a mut self, lexed: &'a Lexed) -> std::pin::Pin<Box<dyn Future<Output = Result<Prepared, Failure>> + Send + 'a>> {
+    pub(super) fn describe_again<'a>(
+        &'a mut self,
+        lexed: &'a Lexed,
+    ) -> std::pin::Pin<Box<dyn Future<Output = Result<Prepared, Failure>> + Send + 'a>> {
         Box::pin(self.describe_statement(lexed))
     }
 
@@ -275,7 +278,8 @@ impl Session {
         let lexed = Lexed::new([b"DESCRIBE ".into(), table].concat(), self.state.dialect)?;
         let text = lexed.text();
         let (view, plan) = self.plan(&text).await?;
-        let index = self.any_connection(&self.request(&text, Bindings::None, &plan, &view)?).await?;
+        let index =
+            self.any_connection(&self.request(&text, Bindings::None, &plan, &view)?).await?;
         let lease = &mut self.held[index].lease;
         lease.link.out.command(command::FIELD_LIST, body);
         lease.send().await?;

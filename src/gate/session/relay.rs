@@ -147,7 +147,8 @@ impl Session {
             self.writes.under_way = true;
         }
         rows.cursor = self.load(request.bindings, index, statement, wants_cursor).await?;
-        let others = self.held.iter().enumerate().filter(|(other, held)| held.joined && *other != index);
+        let others =
+            self.held.iter().enumerate().filter(|(other, held)| held.joined && *other != index);
         let handle = &self.registered.handle;
         let started = handle.starts(&self.held[index].lease, others.map(|(_, held)| &held.lease));
         let held = &mut self.held[index];
@@ -281,7 +282,13 @@ impl Session {
     }
 
     /// Takes over what a statement that has ended left on its connection.
-    pub(super) async fn settle(&mut self, request: &Request<'_>, index: usize, outcome: Outcome, killed: bool) -> Outcome {
+    pub(super) async fn settle(
+        &mut self,
+        request: &Request<'_>,
+        index: usize,
+        outcome: Outcome,
+        killed: bool,
+    ) -> Outcome {
         match outcome {
             Ok(ending) if !killed && self.left_nothing(request, index, &ending) => Ok(ending),
             outcome => Box::pin(self.aftermath(request, index, outcome, killed)).await,
@@ -342,7 +349,8 @@ pub async fn relay(
             Part::Column => {
                 if let Some(copies) = &rows.copies {
                     let origin = |name: &[u8]| {
-                        let [_, database, table] = copies.iter().find(|[copy, ..]| copy.as_bytes() == name)?;
+                        let [_, database, table] =
+                            copies.iter().find(|[copy, ..]| copy.as_bytes() == name)?;
                         Some((database.as_str(), table.as_str()))
                     };
                     client.column(with_origin(frame, origin).as_deref().unwrap_or(frame));

@@ -48,7 +48,8 @@ impl Session {
     /// How many rows the client skips, and how many it takes.
     pub(super) fn window(&self, request: &Request<'_>) -> Result<(u64, u64), Failure> {
         let Route::Keyed(Keyed { limit: Some(limit), .. }) = &request.plan.route else {
-            let take = self.state.number("sql_select_limit").filter(|_| request.plan.verb == Verb::Query);
+            let take =
+                self.state.number("sql_select_limit").filter(|_| request.plan.verb == Verb::Query);
             return Ok((0, take.unwrap_or(u64::MAX)));
         };
         let number = |constant| {
@@ -69,7 +70,10 @@ impl Session {
     }
 
     /// The statement for each shard, and the rows of them all that the client wants.
-    pub(super) fn with_limit<'a>(&self, request: &Request<'a>) -> Result<(Request<'a>, Rows), Failure> {
+    pub(super) fn with_limit<'a>(
+        &self,
+        request: &Request<'a>,
+    ) -> Result<(Request<'a>, Rows), Failure> {
         let ((skip, take), mut request) = (self.window(request)?, request.clone());
         if let (1.., Route::Keyed(Keyed { limit: Some(limit), .. })) = (skip, &request.plan.route) {
             request.edits.push(Edit {

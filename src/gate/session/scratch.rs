@@ -41,7 +41,9 @@ fn own_settings() -> Settings {
 
 impl Scratch {
     pub fn lease(&mut self) -> Result<&mut Lease, Failure> {
-        self.lease.as_mut().ok_or_else(|| Failure::unanswered(format_args!("shard {}", self.shard.id), "it had the gathered rows"))
+        self.lease.as_mut().ok_or_else(|| {
+            Failure::unanswered(format_args!("shard {}", self.shard.id), "it had the gathered rows")
+        })
     }
 
     /// Readies it for the gate's own SQL.
@@ -60,7 +62,8 @@ impl Scratch {
     }
 
     pub async fn release(self) {
-        if let Some(mut lease) = self.lease.filter(|lease| !lease.busy && self.bytes <= MAX_KEPT_BYTES)
+        if let Some(mut lease) =
+            self.lease.filter(|lease| !lease.busy && self.bytes <= MAX_KEPT_BYTES)
             && lease.reset().await.is_ok()
         {
             lease.release();
@@ -73,9 +76,11 @@ impl Session {
     pub(super) async fn open_scratch(&mut self, request: &Request<'_>) -> Result<Scratch, Failure> {
         let index = self.any_connection(request).await?;
         let held = &self.held[index];
-        let (pool, identity, shard) = (held.lease.pool().scratch(), held.lease.identity.clone(), held.shard.clone());
+        let (pool, identity, shard) =
+            (held.lease.pool().scratch(), held.lease.identity.clone(), held.shard.clone());
         self.release_free();
-        let wish = Wish { identity: &identity, settings: &Settings::default(), session: self.state.token };
+        let wish =
+            Wish { identity: &identity, settings: &Settings::default(), session: self.state.token };
         Ok(Scratch { lease: Some(pool.lease(wish).await?), shard, bytes: 0 })
     }
 
@@ -84,20 +89,36 @@ impl Session {
     }
 
     /// Runs the client's statement there, with the session's settings and variables.
-    pub(super) async fn on_scratch(&mut self, request: &Request<'_>, scratch: &mut Scratch, statement: &Outbound<'_>, mut rows: Rows) -> Outcome {
-        let plan = Plan { reads_only: true, insert_id: InsertId::Unchanged, ..request.plan.clone() };
+    pub(super) async fn on_scratch(
+        &mut self,
+        request: &Request<'_>,
+        scratch: &mut Scratch,
+        statement: &Outbound<'_>,
+        mut rows: Rows,
+    ) -> Outcome {
+        let plan =
+            Plan { reads_only: true, insert_id: InsertId::Unchanged, ..request.plan.clone() };
         let settings = Some(self.state.settings.with([("autocommit", Some("ON"))]));
         let request = &Request { plan: &plan, settings, transactional: false, ..request.clone() };
         let pool = scratch.lease()?.pool().clone();
         let index = self.held.len();
-        self.held.extend(scratch.lease.take().map(|lease| super::Held::new(request, scratch.shard.clone(), lease)));
+        self.held.extend(
+            scratch
+                .lease
+                .take()
+                .map(|lease| super::Held::new(request, scratch.shard.clone(), lease)),
+        );
         let outcome = async {
             self.make_ready(request, index).await?;
             self.send(request, index, statement, &mut rows).await?;
             self.receive(request, index, &mut rows).await
         };
         let outcome = outcome.await;
-        scratch.lease = self.held.pop_if(|held| Arc::ptr_eq(held.lease.pool(), &pool)).map(|held| held.lease).filter(|lease| !lease.busy);
+        scratch.lease = self
+            .held
+            .pop_if(|held| Arc::ptr_eq(held.lease.pool(), &pool))
+            .map(|held| held.lease)
+            .filter(|lease| !lease.busy);
         // What the statement left there could not be read back.
         outcome.and_then(|ending| scratch.lease().map(|_| ending))
     }

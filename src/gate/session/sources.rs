@@ -49,7 +49,10 @@ impl Sources {
     }
 
     fn tolerate(&mut self, failure: Failure) -> Result<(), Failure> {
-        if !self.tolerant || failure.progress == Progress::Rerouted || failure.error.is(Code::INTERRUPTED) {
+        if !self.tolerant
+            || failure.progress == Progress::Rerouted
+            || failure.error.is(Code::INTERRUPTED)
+        {
             return Err(failure);
         }
         self.passed_over.push(failure);
@@ -60,7 +63,11 @@ impl Sources {
 /// Reads the start of a result: the definitions of its columns.
 pub async fn read_columns(connection: &mut Connection) -> Result<Vec<Vec<u8>>, Failure> {
     let head = connection.packet().await?;
-    let count = Reader(&head).varint().ok().filter(|count| *count > 0).ok_or_else(|| connection.garbled(Malformed))?;
+    let count = Reader(&head)
+        .varint()
+        .ok()
+        .filter(|count| *count > 0)
+        .ok_or_else(|| connection.garbled(Malformed))?;
     let mut definitions = Vec::new();
     for _ in 0..count {
         definitions.push(connection.packet().await?);
@@ -69,11 +76,18 @@ pub async fn read_columns(connection: &mut Connection) -> Result<Vec<Vec<u8>>, F
 }
 
 pub fn layout(definitions: &[Vec<u8>], binary: bool) -> Result<Layout, Malformed> {
-    Ok(Layout { columns: definitions.iter().map(|bytes| Column::parse(bytes)).collect::<Result<_, _>>()?, binary })
+    Ok(Layout {
+        columns: definitions.iter().map(|bytes| Column::parse(bytes)).collect::<Result<_, _>>()?,
+        binary,
+    })
 }
 
 /// Reads a row into `row`, or returns the result's end.
-pub async fn read_row(connection: &mut Connection, layout: &Layout, row: &mut Cells) -> Result<Option<OkPacket>, Failure> {
+pub async fn read_row(
+    connection: &mut Connection,
+    layout: &Layout,
+    row: &mut Cells,
+) -> Result<Option<OkPacket>, Failure> {
     let read = connection.link.packet(&mut row.packet, MAX_ROW_BYTES).await;
     read.map_err(|error| Failure::unanswered(&connection.place, error))?;
     let parsed = match row.packet.first() {
@@ -104,10 +118,14 @@ impl Session {
         }
         for shard in shards {
             let acquired = match sources.tolerant && self.must_wait(request, shard) {
-                true => Err(Failure::not_sent(format_args!("shard {}", shard.id), shard.why_held())),
+                true => {
+                    Err(Failure::not_sent(format_args!("shard {}", shard.id), shard.why_held()))
+                }
                 false => self.acquire(request, shard, &mut Vec::new()).await,
             };
-            acquired.map(|index| indices.push(index)).or_else(|failure| sources.tolerate(failure))?;
+            acquired
+                .map(|index| indices.push(index))
+                .or_else(|failure| sources.tolerate(failure))?;
         }
         for group in indices.chunks(if locks { 1 } else { usize::MAX }) {
             let first = sources.len();
@@ -129,10 +147,18 @@ impl Session {
 
     /// `SCATTER_ERRORS_AS_WARNINGS`. A transaction cannot go on without one of its shards.
     pub(super) fn tolerates_errors(&self, request: &Request<'_>) -> bool {
-        request.directives.errors_as_warnings && request.plan.reads_only && self.state.autocommit && !self.in_transaction()
+        request.directives.errors_as_warnings
+            && request.plan.reads_only
+            && self.state.autocommit
+            && !self.in_transaction()
     }
 
-    async fn read_head(&mut self, request: &Request<'_>, sources: &mut Sources, number: usize) -> Result<(), Failure> {
+    async fn read_head(
+        &mut self,
+        request: &Request<'_>,
+        sources: &mut Sources,
+        number: usize,
+    ) -> Result<(), Failure> {
         let lease = &mut self.held[sources.list[number].index].lease;
         let definitions = match read_columns(lease).await {
             Ok(definitions) => definitions,
@@ -143,17 +169,26 @@ impl Session {
         };
         sources.list[number].started = true;
         let own = layout(&definitions, request.bindings.is_binary())?;
-        let alike = |(a, b): (&Column, &Column)| (&a.name, a.kind, a.decimals) == (&b.name, b.kind, b.decimals);
+        let alike = |(a, b): (&Column, &Column)| {
+            (&a.name, a.kind, a.decimals) == (&b.name, b.kind, b.decimals)
+        };
         if sources.definitions.is_empty() {
             (sources.definitions, sources.layout) = (definitions, own);
-        } else if own.columns.len() != sources.layout.columns.len() || !own.columns.iter().zip(&sources.layout.columns).all(alike) {
+        } else if own.columns.len() != sources.layout.columns.len()
+            || !own.columns.iter().zip(&sources.layout.columns).all(alike)
+        {
             sources.differ = true;
         }
         Ok(())
     }
 
     /// False at the end of that shard's rows.
-    pub(super) async fn next_row(&mut self, sources: &mut Sources, number: usize, row: &mut Cells) -> Result<bool, Failure> {
+    pub(super) async fn next_row(
+        &mut self,
+        sources: &mut Sources,
+        number: usize,
+        row: &mut Cells,
+    ) -> Result<bool, Failure> {
         let source = &mut sources.list[number];
         if source.end.is_some() {
             return Ok(false);
@@ -170,7 +205,12 @@ impl Session {
     }
 
     /// Ends the read on every shard, given how it went, and returns the warnings of all.
-    pub(super) async fn close(&mut self, request: &Request<'_>, mut sources: Sources, outcome: Result<(), Failure>) -> Outcome {
+    pub(super) async fn close(
+        &mut self,
+        request: &Request<'_>,
+        mut sources: Sources,
+        outcome: Result<(), Failure>,
+    ) -> Outcome {
         for source in sources.list.iter_mut().filter(|source| source.end.is_none()) {
             let held = &mut self.held[source.index];
             let most = match held.joined || !self.state.autocommit || held.pins.hold_state() {
@@ -213,7 +253,11 @@ impl Session {
 }
 
 /// `None` if the result has over `most` further rows, which leaves the connection unusable.
-async fn skip_rest(connection: &mut Connection, started: bool, most: usize) -> Result<Option<Ending>, Failure> {
+async fn skip_rest(
+    connection: &mut Connection,
+    started: bool,
+    most: usize,
+) -> Result<Option<Ending>, Failure> {
     if !started && most > 0 {
         read_columns(connection).await?;
     }

@@ -39,6 +39,9 @@ impl Session {
                     self.release_free();
                     self.state.diagnostics.new_conditions.clear();
                     self.gate.directory.follow_topology();
+                    if plans > 1 && self.gate.directory.topology.is_reachable() {
+                        Box::pin(self.gate.directory.catch_up()).await.ok();
+                    }
                 }
                 outcome => return outcome,
             }
@@ -85,7 +88,9 @@ impl Session {
             (_, Route::Any) => self.any_shard(request),
             (_, Route::Keyed(keyed)) if keyed.new_ids.is_empty() => {
                 match self.shards_at_once(request, keyed) {
-                    Some(Reached { shards, may_move: false, .. }) if shards.len() == 1 => &request.serving().shards[shards[0]],
+                    Some(Reached { shards, may_move: false, .. }) if shards.len() == 1 => {
+                        &request.serving().shards[shards[0]]
+                    }
                     _ => return Box::pin(self.spread(request)).await,
                 }
             }
@@ -99,7 +104,7 @@ impl Session {
 
     pub(super) fn context<'a>(&'a self, view: &'a View) -> Context<'a> {
         Context {
-            catalog: &view.catalog,
+            catalog: view.planning(self.target.kind).0,
             database: self.target.database.as_deref(),
             targeted: self.target.shard.is_some(),
             temporary: &self.state.temporary,
@@ -114,7 +119,8 @@ impl Session {
         loop {
             let view = self.gate.directory.view();
             let mut shape = std::mem::take(&mut self.shape);
-            let planned = view.plans.plan(text, self.context(&view), &mut shape);
+            let planned =
+                view.planning(self.target.kind).1.plan(text, self.context(&view), &mut shape);
             self.shape = shape;
             match planned {
                 Ok(plan) => return Ok((view, plan)),
@@ -200,7 +206,11 @@ impl Session {
         let found_rows = self.client.has(FOUND_ROWS);
         match &self.account.backend {
             None => keyspace.identity(permission, found_rows).clone(),
-            Some(own) => Arc::new(Identity { credentials: own.clone(), database: keyspace.name.to_string(), found_rows }),
+            Some(own) => Arc::new(Identity {
+                credentials: own.clone(),
+                database: keyspace.name.to_string(),
+                found_rows,
+            }),
         }
     }
 
@@ -292,11 +302,7 @@ impl Session {
     }
 
     /// `None` when MySQL must weigh a key first.
-    fn shards_at_once(
-        &self,
-        request: &Request<'_>,
-        keyed: &Keyed,
-    ) -> Option<Reached> {
+    fn shards_at_once(&self, request: &Request<'_>, keyed: &Keyed) -> Option<Reached> {
         let mut weighed = false;
         let shards = keyed.shards(&request.serving().map, |key, constant, purpose| {
             let placement =
@@ -334,9 +340,14 @@ impl Session {
     }
 
     /// The shards that the statement's keys lead to, and its tier unless one can run it alone.
-    pub(super) async fn reach<'a>(&mut self, request: &Request<'a>, keyed: &Keyed) -> Result<(Vec<&'a Arc<Shard>>, Option<Tier>), Failure> {
+    pub(super) async fn reach<'a>(
+        &mut self,
+        request: &Request<'a>,
+        keyed: &Keyed,
+    ) -> Result<(Vec<&'a Arc<Shard>>, Option<Tier>), Failure> {
         let Reached { shards, unbounded, may_move } = self.keyed_shards(request, keyed).await?;
-        let tier = if may_move { Some(Tier::Gather) } else { (shards.len() > 1).then_some(keyed.across) };
+        let tier =
+            if may_move { Some(Tier::Gather) } else { (shards.len() > 1).then_some(keyed.across) };
         // Each fetch of a gather is judged for itself.
         let scatters = unbounded && tier.is_some_and(|tier| tier != Tier::Gather);
         if scatters && !(self.state.allow_scatter || request.directives.allow_scatter) {

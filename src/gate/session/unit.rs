@@ -57,7 +57,9 @@ impl Session {
             self.set("autocommit", Some("ON"));
         }
         let mut failure = match (unit, outcome) {
-            (Unit::Savepoint, Ok(ending)) => return self.savepoint("RELEASE SAVEPOINT", SAVEPOINT).await.map(|_| ending),
+            (Unit::Savepoint, Ok(ending)) => {
+                return self.savepoint("RELEASE SAVEPOINT", SAVEPOINT).await.map(|_| ending);
+            }
             (_, Ok(ending)) => return self.commit().await.map(|()| ending),
             (_, Err(failure)) => failure,
         };
@@ -70,7 +72,8 @@ impl Session {
             return Err(failure);
         }
         if failure.progress == Progress::OutcomeUnknown {
-            let error = Code::GENERAL.with("a connection was lost; the statement is undone, and nothing was committed");
+            let error = Code::GENERAL
+                .with("a connection was lost; the statement is undone, and nothing was committed");
             failure = Failure { progress: Progress::NotSent, error };
         }
         Err(failure)

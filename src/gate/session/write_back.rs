@@ -19,12 +19,19 @@ use crate::wire::cells::Cells;
 const BATCH_ROWS: usize = 500;
 
 impl Session {
-    pub(super) async fn write_back(&mut self, request: &Request<'_>, gather: &Gather, scratch: &mut Scratch) -> Outcome {
-        let targets = if let Sequel::Change(targets) = &gather.sequel { targets.as_slice() } else { &[] };
+    pub(super) async fn write_back(
+        &mut self,
+        request: &Request<'_>,
+        gather: &Gather,
+        scratch: &mut Scratch,
+    ) -> Outcome {
+        let targets =
+            if let Sequel::Change(targets) = &gather.sequel { targets.as_slice() } else { &[] };
         for sql in targets.iter().filter_map(Target::preparation) {
             scratch.lease()?.execute(sql).await?;
         }
-        let worked_out = self.on_scratch(request, scratch, &gather.statement, Rows::joined(0, 0)).await?;
+        let worked_out =
+            self.on_scratch(request, scratch, &gather.statement, Rows::joined(0, 0)).await?;
         if let Sequel::Insert(staging) = &gather.sequel {
             return self.insert_staged(request, staging, scratch, worked_out).await;
         }
@@ -36,22 +43,42 @@ impl Session {
         if targets.iter().any(Target::is_updated) {
             let counts = total.ok.info_counts();
             let [matched, changed] = [0, 1].map(|at| counts.get(at).copied().unwrap_or(0));
-            total.ok.info = format!("Rows matched: {matched}  Changed: {changed}  Warnings: {}", total.ok.warnings).as_bytes().into();
+            total.ok.info = format!(
+                "Rows matched: {matched}  Changed: {changed}  Warnings: {}",
+                total.ok.warnings
+            )
+            .as_bytes()
+            .into();
         }
         Ok(total)
     }
 
-    async fn change_marked(&mut self, request: &Request<'_>, target: &Target, scratch: &mut Scratch, total: &mut Ending) -> Result<(), Failure> {
+    async fn change_marked(
+        &mut self,
+        request: &Request<'_>,
+        target: &Target,
+        scratch: &mut Scratch,
+        total: &mut Ending,
+    ) -> Result<(), Failure> {
         let layout = scratch.read(&target.select()).await?;
         let (mut row, mut batch, mut count) = (Cells::default(), Changed::default(), 0);
         loop {
             let has_row = read_row(scratch.lease()?, &layout, &mut row).await?.is_none();
             let next = has_row.then(|| target.changed(&row)).transpose()?;
             let has_room = count < BATCH_ROWS && batch.condition.len() < BATCH_BYTES;
-            if count > 0 && !next.as_ref().is_some_and(|next| has_room && next.assignments == batch.assignments) {
-                let outcome = self.run_derived(request, target.statement(&batch), Role::WriteBack).await;
+            if count > 0
+                && !next
+                    .as_ref()
+                    .is_some_and(|next| has_room && next.assignments == batch.assignments)
+            {
+                let outcome =
+                    self.run_derived(request, target.statement(&batch), Role::WriteBack).await;
                 let ending = outcome.map_err(|failure| match &target.key {
-                    Some(key) if batch.changes_key && failure.error == across_shards("this write") => moves_row(key).into(),
+                    Some(key)
+                        if batch.changes_key && failure.error == across_shards("this write") =>
+                    {
+                        moves_row(key).into()
+                    }
                     _ => failure,
                 })?;
                 total.ok.absorb(&ending.ok);
@@ -60,13 +87,21 @@ impl Session {
             match next {
                 None => return Ok(()),
                 Some(next) if count == 0 => batch = next,
-                Some(next) => batch.condition.extend([b" OR ".as_slice(), &next.condition].concat()),
+                Some(next) => {
+                    batch.condition.extend([b" OR ".as_slice(), &next.condition].concat())
+                }
             }
             count += 1;
         }
     }
 
-    async fn insert_staged(&mut self, request: &Request<'_>, staging: &Staging, scratch: &mut Scratch, staged: Ending) -> Outcome {
+    async fn insert_staged(
+        &mut self,
+        request: &Request<'_>,
+        staging: &Staging,
+        scratch: &mut Scratch,
+        staged: Ending,
+    ) -> Outcome {
         let layout = scratch.read(staging.select.as_bytes()).await?;
         let (mut row, mut values, mut total) = (Cells::default(), Vec::new(), Ending::default());
         let (mut records, mut count, mut duplicates) = (0, 0, 0);
@@ -92,7 +127,9 @@ impl Session {
                 generated = generated.or(Some(self.state.insert_id).filter(|id| *id != earlier_id));
                 self.state.insert_id = earlier_id;
                 duplicates += match count {
-                    1 => u64::from(ok.affected_rows > 1 || (staging.ignores && ok.affected_rows == 0)),
+                    1 => u64::from(
+                        ok.affected_rows > 1 || (staging.ignores && ok.affected_rows == 0),
+                    ),
                     _ => ok.info_counts().get(1).copied().unwrap_or(0),
                 };
                 total.ok.absorb(&ok);
@@ -104,9 +141,12 @@ impl Session {
             }
         }
         self.state.insert_id = generated.unwrap_or(earlier_id);
-        let (warnings, [deleted, skipped]) = (total.ok.warnings, if staging.replaces { [duplicates, 0] } else { [0, duplicates] });
+        let (warnings, [deleted, skipped]) =
+            (total.ok.warnings, if staging.replaces { [duplicates, 0] } else { [0, duplicates] });
         let info = match request.plan.verb {
-            Verb::Load => format!("Records: {records}  Deleted: {deleted}  Skipped: {skipped}  Warnings: {warnings}"),
+            Verb::Load => format!(
+                "Records: {records}  Deleted: {deleted}  Skipped: {skipped}  Warnings: {warnings}"
+            ),
             _ if staged.ok.info.is_empty() => String::new(),
             _ => format!("Records: {records}  Duplicates: {duplicates}  Warnings: {warnings}"),
         };

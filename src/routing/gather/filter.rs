@@ -14,24 +14,124 @@ use crate::wire::rows::number;
 
 /// Words that cannot be columns.
 const RESERVED: &[&str] = &[
-    "AND", "AS", "BETWEEN", "BINARY", "CASE", "CHAR", "COLLATE", "CURRENT_DATE", "CURRENT_TIMESTAMP", "DECIMAL", "DIV",
-    "ELSE", "FALSE", "FOR", "FROM", "IN", "INTERVAL", "IS", "LIKE", "MOD", "NOT", "NULL", "OF", "OR", "REGEXP", "RLIKE",
-    "THEN", "TRUE", "UNSIGNED", "WHEN", "XOR", "_binary", "_latin1", "_utf8mb4",
+    "AND",
+    "AS",
+    "BETWEEN",
+    "BINARY",
+    "CASE",
+    "CHAR",
+    "COLLATE",
+    "CURRENT_DATE",
+    "CURRENT_TIMESTAMP",
+    "DECIMAL",
+    "DIV",
+    "ELSE",
+    "FALSE",
+    "FOR",
+    "FROM",
+    "IN",
+    "INTERVAL",
+    "IS",
+    "LIKE",
+    "MOD",
+    "NOT",
+    "NULL",
+    "OF",
+    "OR",
+    "REGEXP",
+    "RLIKE",
+    "THEN",
+    "TRUE",
+    "UNSIGNED",
+    "WHEN",
+    "XOR",
+    "_binary",
+    "_latin1",
+    "_utf8mb4",
 ];
 /// Words that are keywords unless a table has such a column.
 const KEYWORDS: &[&str] = &[
-    "DATE", "DATETIME", "DAY", "END", "ESCAPE", "HOUR", "JSON", "MEMBER", "MINUTE", "MONTH", "QUARTER", "SECOND",
-    "SIGNED", "TIME", "TIMESTAMP", "WEEK", "YEAR",
+    "DATE",
+    "DATETIME",
+    "DAY",
+    "END",
+    "ESCAPE",
+    "HOUR",
+    "JSON",
+    "MEMBER",
+    "MINUTE",
+    "MONTH",
+    "QUARTER",
+    "SECOND",
+    "SIGNED",
+    "TIME",
+    "TIMESTAMP",
+    "WEEK",
+    "YEAR",
 ];
 /// Functions that give the same on every shard, and do nothing else. All shards get one clock.
 const FUNCTIONS: &[&str] = &[
-    "ABS", "BIN_TO_UUID", "CAST", "CEIL", "CEILING", "CHAR_LENGTH", "COALESCE", "CONCAT", "CONCAT_WS", "CRC32",
-    "CURDATE", "DATEDIFF", "DATE_ADD", "DATE_FORMAT", "DATE_SUB", "DAYOFMONTH", "DAYOFWEEK", "EXTRACT", "FIELD",
-    "FIND_IN_SET", "FLOOR", "FROM_UNIXTIME", "GREATEST", "HEX", "IF", "IFNULL", "INSTR", "ISNULL", "JSON_CONTAINS",
-    "JSON_EXTRACT", "JSON_LENGTH", "JSON_OVERLAPS", "JSON_UNQUOTE", "LEAST", "LEFT", "LENGTH", "LOCATE", "LOWER",
-    "LTRIM", "MD5", "NOW", "NULLIF", "REGEXP_LIKE", "REPLACE", "RIGHT", "ROUND", "ROW", "RTRIM", "SHA2", "STR_TO_DATE",
-    "SUBSTR", "SUBSTRING", "SUBSTRING_INDEX", "TIMESTAMPDIFF", "TO_DAYS", "TRIM", "UNHEX", "UNIX_TIMESTAMP", "UPPER",
-    "UTC_TIMESTAMP", "UUID_TO_BIN",
+    "ABS",
+    "BIN_TO_UUID",
+    "CAST",
+    "CEIL",
+    "CEILING",
+    "CHAR_LENGTH",
+    "COALESCE",
+    "CONCAT",
+    "CONCAT_WS",
+    "CRC32",
+    "CURDATE",
+    "DATEDIFF",
+    "DATE_ADD",
+    "DATE_FORMAT",
+    "DATE_SUB",
+    "DAYOFMONTH",
+    "DAYOFWEEK",
+    "EXTRACT",
+    "FIELD",
+    "FIND_IN_SET",
+    "FLOOR",
+    "FROM_UNIXTIME",
+    "GREATEST",
+    "HEX",
+    "IF",
+    "IFNULL",
+    "INSTR",
+    "ISNULL",
+    "JSON_CONTAINS",
+    "JSON_EXTRACT",
+    "JSON_LENGTH",
+    "JSON_OVERLAPS",
+    "JSON_UNQUOTE",
+    "LEAST",
+    "LEFT",
+    "LENGTH",
+    "LOCATE",
+    "LOWER",
+    "LTRIM",
+    "MD5",
+    "NOW",
+    "NULLIF",
+    "REGEXP_LIKE",
+    "REPLACE",
+    "RIGHT",
+    "ROUND",
+    "ROW",
+    "RTRIM",
+    "SHA2",
+    "STR_TO_DATE",
+    "SUBSTR",
+    "SUBSTRING",
+    "SUBSTRING_INDEX",
+    "TIMESTAMPDIFF",
+    "TO_DAYS",
+    "TRIM",
+    "UNHEX",
+    "UNIX_TIMESTAMP",
+    "UPPER",
+    "UTC_TIMESTAMP",
+    "UUID_TO_BIN",
 ];
 const COMPARISONS: &[&str] = &["=", "<", ">", "<=", ">=", "<>", "!="];
 
@@ -50,8 +150,12 @@ impl Node {
         let (parts, word): (Vec<_>, _) = match self {
             Self::Local(own, sql) if *own == table => return Some(sql.clone()),
             Self::Local(..) | Self::Opaque => return None,
-            Self::All(nodes) => (nodes.iter().filter_map(|node| node.implied(table)).collect(), " AND "),
-            Self::Any(nodes) => (nodes.iter().map(|node| node.implied(table)).collect::<Option<_>>()?, " OR "),
+            Self::All(nodes) => {
+                (nodes.iter().filter_map(|node| node.implied(table)).collect(), " AND ")
+            }
+            Self::Any(nodes) => {
+                (nodes.iter().map(|node| node.implied(table)).collect::<Option<_>>()?, " OR ")
+            }
         };
         let (mut parts, mut sql) = (parts.into_iter(), Outbound::default());
         let first = parts.next()?;
@@ -68,7 +172,9 @@ impl Node {
 
     fn is_all_about(&self, table: usize) -> bool {
         match self {
-            Self::All(nodes) | Self::Any(nodes) => nodes.iter().all(|node| node.is_all_about(table)),
+            Self::All(nodes) | Self::Any(nodes) => {
+                nodes.iter().all(|node| node.is_all_about(table))
+            }
             Self::Local(own, _) => *own == table,
             Self::Opaque => false,
         }
@@ -79,7 +185,9 @@ impl Builder<'_> {
     /// One node for each of the outline's conditions.
     pub(super) fn filters(&self) -> Vec<Node> {
         let node = |condition: &Condition| match &condition.test {
-            Test::Expression(span) if !self.setting.caution.no_filters => self.node(condition, span.clone(), MAX_DEPTH),
+            Test::Expression(span) if !self.setting.caution.no_filters => {
+                self.node(condition, span.clone(), MAX_DEPTH)
+            }
             _ => Node::Opaque,
         };
         self.scope.outline.conditions.iter().map(node).collect()
@@ -87,7 +195,9 @@ impl Builder<'_> {
 
     fn node(&self, condition: &Condition, span: Span, depth: usize) -> Node {
         let span = self.scope.text.unbracketed(span);
-        let each = |parts: Vec<Span>| parts.into_iter().map(|part| self.node(condition, part, depth - 1)).collect();
+        let each = |parts: Vec<Span>| {
+            parts.into_iter().map(|part| self.node(condition, part, depth - 1)).collect()
+        };
         // The ANDs of a subquery in brackets are its own.
         if self.scope.outline.block_at(span.start).is_some() {
             return Node::Opaque;
@@ -115,13 +225,16 @@ impl Builder<'_> {
             if text.is_any(name.start, RESERVED) || text.follows(name.start, &["COLLATE"]) {
                 continue;
             } else if text.is(name.end, "(") {
-                let is_constant = text.are(name.start, &["LAST_INSERT_ID", "(", ")"]) && !effects.sets_insert_id;
+                let is_constant =
+                    text.are(name.start, &["LAST_INSERT_ID", "(", ")"]) && !effects.sets_insert_id;
                 (is_keyword || is_constant || text.is_any(name.start, FUNCTIONS)).then_some(())?;
                 continue;
             }
             let column = expr::column(text, name.clone())?;
             let found = match scope.among(condition.block, condition.sees.clone(), &column) {
-                Found::Nowhere if is_keyword && scope.seen_from(condition, &column).is_none() => continue,
+                Found::Nowhere if is_keyword && scope.seen_from(condition, &column).is_none() => {
+                    continue;
+                }
                 found => found.column()?,
             };
             if owner.replace(found).is_some_and(|other| other.table != found.table) {
@@ -150,7 +263,8 @@ impl Builder<'_> {
             Some(Kind::Symbol) => text.is_any(at, &["(", "-"]),
             _ => true,
         };
-        let compares = text.is_any(operator, COMPARISONS) || text.is_any(operator, &["IN", "LIKE", "BETWEEN"]);
+        let compares =
+            text.is_any(operator, COMPARISONS) || text.is_any(operator, &["IN", "LIKE", "BETWEEN"]);
         text.is_name(span.start)
             && !text.is_any(span.start, RESERVED)
             && ((compares && text.outermost(operator + 1..span.end).all(is_operand))
@@ -164,22 +278,32 @@ impl Builder<'_> {
         let index = outline.tables[table].block;
         let block = &outline.blocks[index];
         let limit = block.limit.as_ref().filter(|_| block.keeps_rows(text) && !block.distinct)?;
-        let mut conditions = outline.conditions.iter().zip(filters).filter(|(condition, _)| condition.block == index);
+        let mut conditions = outline
+            .conditions
+            .iter()
+            .zip(filters)
+            .filter(|(condition, _)| condition.block == index);
         if outline.tables.iter().filter(|other| other.block == index).count() > 1
             || !conditions.all(|(_, node)| node.is_all_about(table))
         {
             return None;
         }
         let mut out = self.splice();
-        let terms = block.order.as_ref().map_or(Vec::new(), |order| text.list(order.start + 2..order.end));
+        let terms =
+            block.order.as_ref().map_or(Vec::new(), |order| text.list(order.start + 2..order.end));
         for (position, term) in terms.into_iter().enumerate() {
-            let value = term.start..term.end - usize::from(text.follows(term.end, &["ASC", "DESC"]));
+            let value =
+                term.start..term.end - usize::from(text.follows(term.end, &["ASC", "DESC"]));
             let name = &scope.column(index, value)?.column.name;
             let aliases = scope.items(index).iter().filter(|item| item.has_alias);
-            if aliases.into_iter().any(|item| item.name.as_ref().is_none_or(|alias| same_column(alias, name))) {
+            if aliases
+                .into_iter()
+                .any(|item| item.name.as_ref().is_none_or(|alias| same_column(alias, name)))
+            {
                 return None;
             }
-            out.push(if position == 0 { " ORDER BY " } else { ", " }).push(encoded(text, name).ok()?);
+            out.push(if position == 0 { " ORDER BY " } else { ", " })
+                .push(encoded(text, name).ok()?);
             out.push(if text.follows(term.end, &["DESC"]) { " DESC" } else { "" });
         }
         let count = |at| number(text.bytes(limit.start + at));

@@ -20,7 +20,10 @@ pub fn literal(text: &[u8]) -> Option<String> {
     while let Some(first) = rest.first() {
         let length = match first {
             b'"' => string_length(rest),
-            b'-' | b'0'..=b'9' => rest.iter().take_while(|byte| byte.is_ascii_digit() || b"-+.e".contains(byte)).count(),
+            b'-' | b'0'..=b'9' => rest
+                .iter()
+                .take_while(|byte| byte.is_ascii_digit() || b"-+.e".contains(byte))
+                .count(),
             _ => 1,
         };
         let (token, after) = rest.split_at(length);
@@ -31,7 +34,9 @@ pub fn literal(text: &[u8]) -> Option<String> {
             (b',', Some(Step::Index(index))) => *index += 1,
             (b'"', Some(Step::Key(key))) if after.starts_with(b":") => *key = token,
             (b'-' | b'0'..=b'9', _) => {
-                repairs.extend(inexact(token).map(|number| format!(", {}, {number}", path_sql(&path))));
+                repairs.extend(
+                    inexact(token).map(|number| format!(", {}, {number}", path_sql(&path))),
+                );
                 if repairs.len() > MAX_REPAIR_BYTES {
                     return None;
                 }

@@ -81,7 +81,11 @@ struct Builder<'a> {
 }
 
 impl Gather {
-    pub fn plan(text: &Text<'_>, outline: &Outline, setting: Setting<'_>) -> Result<Self, PlanError> {
+    pub fn plan(
+        text: &Text<'_>,
+        outline: &Outline,
+        setting: Setting<'_>,
+    ) -> Result<Self, PlanError> {
         if setting.plan.verb == Verb::Load {
             let (staging, statement) = Staging::for_load(text, setting)?;
             return Ok(Self { copies: Vec::new(), statement, sequel: Sequel::Insert(staging) });
@@ -93,7 +97,8 @@ impl Gather {
             None => setting.temporary_table(used.name.as_ref()?),
         });
         let names = (0..text.len()).filter_map(|at| text.name(at)).map(|name| name.to_lowercase());
-        Ok(Builder { scope: &scope, setting, tables: tables.collect(), names: names.collect() }.build()?)
+        Ok(Builder { scope: &scope, setting, tables: tables.collect(), names: names.collect() }
+            .build()?)
     }
 }
 
@@ -115,7 +120,8 @@ fn check(text: &Text<'_>, outline: &Outline, plan: &Plan) -> Result<(), ServerEr
         Change::Insert(insert) => insert.tail.start,
         _ => text.len(),
     };
-    let is_default = |at| text.is(at, "DEFAULT") && (plan.verb == Verb::Write || text.is(at + 1, "("));
+    let is_default =
+        |at| text.is(at, "DEFAULT") && (plan.verb == Verb::Write || text.is(at + 1, "("));
     if outline.tables.len() > MAX_COPIES {
         refuse("more than 256 uses of tables")
     } else if plan.verb == Verb::Call {
@@ -141,8 +147,9 @@ impl Builder<'_> {
     fn build(&self) -> Result<Gather, ServerError> {
         let (text, outline) = (self.scope.text, self.scope.outline);
         let inserts = matches!(outline.change, Change::Insert(_));
-        let copied: Vec<usize> =
-            (usize::from(inserts)..self.tables.len()).filter(|&table| self.tables[table].is_some()).collect();
+        let copied: Vec<usize> = (usize::from(inserts)..self.tables.len())
+            .filter(|&table| self.tables[table].is_some())
+            .collect();
         let (targets, links) = (self.targets()?, links::find(self.scope));
         let copies = self.copies(&copied, &links, &targets)?;
         let mut edits = self.setting.edits.to_vec();

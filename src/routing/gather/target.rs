@@ -59,7 +59,11 @@ impl Target {
     }
 
     fn overwritten(&self) -> impl Iterator<Item = (&Carried, String)> {
-        let all = self.identity.iter().enumerate().map(|(position, (carried, _))| (carried, self.former(position)));
+        let all = self
+            .identity
+            .iter()
+            .enumerate()
+            .map(|(position, (carried, _))| (carried, self.former(position)));
         all.filter(|(carried, former)| carried.column.name != *former)
     }
 
@@ -71,17 +75,30 @@ impl Target {
 
     /// What must run on the copy before the statement does.
     pub fn preparation(&self) -> Option<String> {
-        let keep = |(carried, former): (&Carried, String)| format!("{former} = {}", quote::name(&carried.column.name));
+        let keep = |(carried, former): (&Carried, String)| {
+            format!("{former} = {}", quote::name(&carried.column.name))
+        };
         let sets: Vec<String> = self.overwritten().map(keep).collect();
-        (!sets.is_empty()).then(|| format!("UPDATE {} SET {}", copy_name(self.table), sets.join(", ")))
+        (!sets.is_empty())
+            .then(|| format!("UPDATE {} SET {}", copy_name(self.table), sets.join(", ")))
     }
 
     /// Reads the marked rows in the order in which the statement found them.
     pub fn select(&self) -> Vec<u8> {
-        let formers = self.identity.iter().enumerate().map(|(position, (carried, _))| (carried, self.former(position)));
-        let columns = formers.chain(self.assigned.iter().map(|(carried, _)| (carried, carried.column.name.clone())));
-        let list: Vec<Vec<u8>> = columns.map(|(carried, name)| carried.reading(quote::name(&name).as_bytes())).collect();
-        let rest = format!(" FROM {} WHERE {mark} IS NOT NULL ORDER BY {mark}", copy_name(self.table), mark = self.mark());
+        let formers = self
+            .identity
+            .iter()
+            .enumerate()
+            .map(|(position, (carried, _))| (carried, self.former(position)));
+        let columns = formers
+            .chain(self.assigned.iter().map(|(carried, _)| (carried, carried.column.name.clone())));
+        let list: Vec<Vec<u8>> =
+            columns.map(|(carried, name)| carried.reading(quote::name(&name).as_bytes())).collect();
+        let rest = format!(
+            " FROM {} WHERE {mark} IS NOT NULL ORDER BY {mark}",
+            copy_name(self.table),
+            mark = self.mark()
+        );
         [b"SELECT ".as_slice(), &list.join(&b','), rest.as_bytes()].concat()
     }
 
@@ -90,12 +107,21 @@ impl Target {
         let mut changed = Changed::default();
         for (position, (carried, name)) in self.identity.iter().enumerate() {
             let (value, out) = (row.get(position), &mut changed.condition);
-            out.extend([if position == 0 { b"".as_slice() } else { b" AND " }, name, if value.is_some() { b" = " } else { b" IS " }].concat());
+            out.extend(
+                [
+                    if position == 0 { b"".as_slice() } else { b" AND " },
+                    name,
+                    if value.is_some() { b" = " } else { b" IS " },
+                ]
+                .concat(),
+            );
             carried.put(value, false, out)?;
         }
         for (position, (carried, name)) in (self.identity.len()..).zip(&self.assigned) {
             let (value, out) = (row.get(position), &mut changed.assignments);
-            out.extend([if out.is_empty() { b"".as_slice() } else { b", " }, name, b" = "].concat());
+            out.extend(
+                [if out.is_empty() { b"".as_slice() } else { b", " }, name, b" = "].concat(),
+            );
             match self.identity.iter().position(|(_, own)| own == name) {
                 Some(former) if row.get(former) == value => out.extend(name),
                 _ => {
@@ -123,44 +149,81 @@ impl Builder<'_> {
             match &outline.change {
                 Change::Delete(aliases) if aliases.is_empty() || aliases.contains(&used.alias) => {}
                 Change::Update(assignments) => {
-                    let own = assignments.iter().filter(|set| set.column.table.as_ref().is_none_or(|alias| *alias == used.alias));
+                    let own = assignments.iter().filter(|set| {
+                        set.column.table.as_ref().is_none_or(|alias| *alias == used.alias)
+                    });
                     for column in own.filter_map(|set| definition?.column(&set.column.name)) {
                         assigned.extend(Some(column).filter(|column| !assigned.contains(column)));
                     }
-                    let is_generated = |at| text.name(at).and_then(|name| definition?.column(&name)).is_some_and(|column| column.generated);
+                    let is_generated = |at| {
+                        text.name(at)
+                            .and_then(|name| definition?.column(&name))
+                            .is_some_and(|column| column.generated)
+                    };
                     if assigned.is_empty() {
                         continue;
-                    } else if assignments.iter().skip(1).flat_map(|set| set.value.clone()).any(is_generated) {
-                        return Err(unsupported("reading a generated column after another is set, in an UPDATE that gathers rows"));
+                    } else if assignments
+                        .iter()
+                        .skip(1)
+                        .flat_map(|set| set.value.clone())
+                        .any(is_generated)
+                    {
+                        return Err(unsupported(
+                            "reading a generated column after another is set, in an UPDATE that gathers rows",
+                        ));
                     }
                 }
                 _ => continue,
             }
-            let definition = definition.ok_or_else(|| unsupported("writing through a view or a derived table on a sharded keyspace"))?;
+            let definition = definition.ok_or_else(|| {
+                unsupported("writing through a view or a derived table on a sharded keyspace")
+            })?;
             targets.push(self.target(table, definition, &assigned)?);
         }
         if targets.is_empty() && matches!(outline.change, Change::Update(_) | Change::Delete(_)) {
-            return Err(unsupported("writing through a view or a derived table on a sharded keyspace"));
+            return Err(unsupported(
+                "writing through a view or a derived table on a sharded keyspace",
+            ));
         }
         Ok(targets)
     }
 
-    fn target(&self, table: usize, definition: &Table, assigned: &[&Column]) -> Result<Target, ServerError> {
+    fn target(
+        &self,
+        table: usize,
+        definition: &Table,
+        assigned: &[&Column],
+    ) -> Result<Target, ServerError> {
         let (text, outline) = (self.scope.text, self.scope.outline);
         let used = &outline.tables[table];
-        let keys = std::iter::once("PRIMARY").chain(definition.unique_keys.keys().map(String::as_str));
+        let keys =
+            std::iter::once("PRIMARY").chain(definition.unique_keys.keys().map(String::as_str));
         let mut identity = keys.into_iter().find_map(|key| definition.identifying(key)).ok_or_else(|| {
             unsupported(format_args!("this write to `{}` across shards, since it has no primary key to find rows by; add one", used.alias))
         })?;
-        let key = self.scope.stored[table].as_ref().and_then(|stored| stored.key()).map(|key| &key.column);
+        let key = self.scope.stored[table]
+            .as_ref()
+            .and_then(|stored| stored.key())
+            .map(|key| &key.column);
         identity.extend(key.filter(|key| !identity.contains(key)));
         let named = |columns: &[&Column]| -> Result<Vec<Named>, ServerError> {
-            columns.iter().map(|column| Ok((Carried::new(column), encoded(text, &column.name)?))).collect()
+            columns
+                .iter()
+                .map(|column| Ok((Carried::new(column), encoded(text, &column.name)?)))
+                .collect()
         };
         let (mut head, deletes) = (self.splice(), assigned.is_empty());
-        head.push(if deletes { "DELETE " } else { "UPDATE " }).push(self.ignore()).push(if deletes { "FROM " } else { "" });
+        head.push(if deletes { "DELETE " } else { "UPDATE " })
+            .push(self.ignore())
+            .push(if deletes { "FROM " } else { "" });
         head.copy(used.span.clone()).push(if deletes { "" } else { " SET " });
-        Ok(Target { table, identity: named(&identity)?, assigned: named(assigned)?, key: key.map(|key| key.name.clone()), head: head.finish() })
+        Ok(Target {
+            table,
+            identity: named(&identity)?,
+            assigned: named(assigned)?,
+            key: key.map(|key| key.name.clone()),
+            head: head.finish(),
+        })
     }
 
     fn ignore(&self) -> &'static str {
@@ -170,16 +233,29 @@ impl Builder<'_> {
     }
 
     /// Writes the statement for the copies. A DELETE becomes an UPDATE that only marks.
-    pub(super) fn marking(&self, targets: &[Target], out: &mut Splice<'_>) -> Result<(), ServerError> {
+    pub(super) fn marking(
+        &self,
+        targets: &[Target],
+        out: &mut Splice<'_>,
+    ) -> Result<(), ServerError> {
         let (text, outline) = (self.scope.text, self.scope.outline);
         let deletes = matches!(outline.change, Change::Delete(_));
-        out.copy(0..outline.verb).push(" UPDATE ").push(self.ignore()).copy(outline.sources.clone()).push(" SET ");
+        out.copy(0..outline.verb)
+            .push(" UPDATE ")
+            .push(self.ignore())
+            .copy(outline.sources.clone())
+            .push(" SET ");
         for (position, target) in targets.iter().enumerate() {
             // UUID_SHORT() counts up, and unlike a variable it earns no warning.
-            out.push(if position == 0 { "" } else { ", " }).push(alias(text, outline, &outline.tables[target.table])?);
+            out.push(if position == 0 { "" } else { ", " }).push(alias(
+                text,
+                outline,
+                &outline.tables[target.table],
+            )?);
             out.push(format!(".{} = UUID_SHORT()", target.mark()));
         }
-        out.push(if deletes { " " } else { ", " }).copy(outline.sources.end + usize::from(!deletes)..text.len());
+        out.push(if deletes { " " } else { ", " })
+            .copy(outline.sources.end + usize::from(!deletes)..text.len());
         Ok(())
     }
 }

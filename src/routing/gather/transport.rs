@@ -33,7 +33,9 @@ impl Carried {
     pub fn new(column: &Column) -> Self {
         let charset = column.collation.as_deref().and_then(|name| name.split('_').next());
         let form = match column.type_name() {
-            "tinyint" | "smallint" | "mediumint" | "int" | "bigint" | "decimal" | "year" => Form::Number,
+            "tinyint" | "smallint" | "mediumint" | "int" | "bigint" | "decimal" | "year" => {
+                Form::Number
+            }
             "float" | "double" => Form::Double,
             "bit" => Form::Bits,
             "date" | "time" | "datetime" => Form::Moment,
@@ -75,7 +77,12 @@ impl Carried {
     }
 
     /// Writes SQL for what [`Self::reading`] gave, in the binary protocol if `binary`.
-    pub fn put(&self, value: Option<&[u8]>, binary: bool, out: &mut Vec<u8>) -> Result<(), Malformed> {
+    pub fn put(
+        &self,
+        value: Option<&[u8]>,
+        binary: bool,
+        out: &mut Vec<u8>,
+    ) -> Result<(), Malformed> {
         let Some(value) = value else {
             out.extend_from_slice(b"NULL");
             return Ok(());
@@ -86,7 +93,9 @@ impl Carried {
         };
         match &self.form {
             Form::Number | Form::Bits => out.write_all(plain()?.as_bytes()),
-            Form::Double if binary => write!(out, "{:e}", f64::from_le_bytes(value.try_into().or(Err(Malformed))?)),
+            Form::Double if binary => {
+                write!(out, "{:e}", f64::from_le_bytes(value.try_into().or(Err(Malformed))?))
+            }
             Form::Double => write!(out, "{:e}", plain()?.parse::<f64>().or(Err(Malformed))?),
             Form::Moment => write!(out, "'{}'", plain()?),
             Form::Timestamp => write!(out, "'{}'", instant(plain()?).ok_or(Malformed)?),

@@ -31,7 +31,8 @@ pub struct Merger<'a> {
 
 fn is_text(column: &Column) -> bool {
     const ENUM_OR_SET: u16 = 256 | 2048;
-    matches!(column.kind, field::VARCHAR | field::TINY_BLOB..=field::STRING) && column.flags & ENUM_OR_SET == 0
+    matches!(column.kind, field::VARCHAR | field::TINY_BLOB..=field::STRING)
+        && column.flags & ENUM_OR_SET == 0
 }
 
 impl<'a> Merger<'a> {
@@ -44,12 +45,21 @@ impl<'a> Merger<'a> {
     ) -> Result<Self, Unmergeable> {
         let shape = &merge.shape;
         let visible = layout.columns.len().checked_sub(shape.added).ok_or(Unmergeable)?;
-        let mut merger = Self { shape, layout, visible, keys: Vec::new(), resort: Vec::new(), picks: Vec::new() };
+        let mut merger = Self {
+            shape,
+            layout,
+            visible,
+            keys: Vec::new(),
+            resort: Vec::new(),
+            picks: Vec::new(),
+        };
         let bind = |key: &Key| {
             let (at, reading) = match &key.weights {
                 Weights::Given(padding) => (key.value, Reading::Bytes(padding.as_slice().into())),
                 Weights::Beside(weights, collation) if is_text(merger.column(key.value)?) => {
-                    let name = sample.map_or(Some(b"binary".as_slice()), |row| row.get(merger.index(*collation)));
+                    let name = sample.map_or(Some(b"binary".as_slice()), |row| {
+                        row.get(merger.index(*collation))
+                    });
                     let name = String::from_utf8_lossy(name.ok_or(Unmergeable)?);
                     let padding = match name == "binary" || name.contains("_0900_") {
                         true => &[][..],
@@ -65,7 +75,10 @@ impl<'a> Merger<'a> {
             (Fold::First(key), _) => bind(key).map(Some),
             (Fold::Count, Column { kind: field::LONGLONG, .. }) => Ok(None),
             // A sum of floating-point numbers depends on the order of its terms.
-            (Fold::Sum | Fold::Average { .. }, Column { kind: field::NEWDECIMAL, decimals: ..MAX_SCALE, .. }) => Ok(None),
+            (
+                Fold::Sum | Fold::Average { .. },
+                Column { kind: field::NEWDECIMAL, decimals: ..MAX_SCALE, .. },
+            ) => Ok(None),
             _ => Err(Unmergeable),
         };
         let picks = shape.folds.iter().map(pick).collect::<Result<_, _>>()?;
@@ -99,7 +112,9 @@ impl<'a> Merger<'a> {
     /// MySQL sorts long texts by their first bytes only, and a shard's groups then come apart.
     pub fn check_order(&self, earlier: &Position, later: &Position) -> Result<(), ServerError> {
         match self.groups() && later < earlier {
-            true => Err(unsupported("grouping across shards by texts that differ only after max_sort_length; raise it")),
+            true => Err(unsupported(
+                "grouping across shards by texts that differ only after max_sort_length; raise it",
+            )),
             false => Ok(()),
         }
     }
@@ -111,7 +126,9 @@ impl<'a> Merger<'a> {
 
     fn number(&self, row: &Cells, at: At) -> Result<Option<BigDecimal>, Malformed> {
         let read = |bytes| match self.column(at) {
-            Ok(Column { kind: field::LONGLONG, .. }) => integer(&self.layout, self.index(at), bytes).map(BigDecimal::from),
+            Ok(Column { kind: field::LONGLONG, .. }) => {
+                integer(&self.layout, self.index(at), bytes).map(BigDecimal::from)
+            }
             _ => parse(bytes),
         };
         row.get(self.index(at)).map(read).transpose()
@@ -127,18 +144,28 @@ impl<'a> Merger<'a> {
             let index = self.index(*at);
             match (fold, pick) {
                 (Fold::Count, _) => {
-                    let count = |row: &Cells| integer(&self.layout, index, row.get(index).ok_or(Malformed)?);
+                    let count = |row: &Cells| {
+                        integer(&self.layout, index, row.get(index).ok_or(Malformed)?)
+                    };
                     let sum = (count(group)? + count(row)?) as u64;
-                    let bytes = if self.layout.binary { sum.to_le_bytes().into() } else { sum.to_string().into_bytes() };
+                    let bytes = if self.layout.binary {
+                        sum.to_le_bytes().into()
+                    } else {
+                        sum.to_string().into_bytes()
+                    };
                     group.set(index, Some(&bytes));
                 }
                 (Fold::Sum, _) => {
                     let Some(more) = self.number(row, *at)? else { continue };
                     let sum = more + self.number(group, *at)?.unwrap_or_default();
-                    group.set(index, Some(sum.with_scale(self.scale(*at).into()).to_plain_string().as_bytes()));
+                    group.set(
+                        index,
+                        Some(sum.with_scale(self.scale(*at).into()).to_plain_string().as_bytes()),
+                    );
                 }
                 (_, Some(pick)) if row.get(index).is_some() => {
-                    let position = |row| Position::of(&self.layout, std::slice::from_ref(pick), row);
+                    let position =
+                        |row| Position::of(&self.layout, std::slice::from_ref(pick), row);
                     if group.get(index).is_none() || position(row)? < position(group)? {
                         group.set(index, row.get(index));
                         group.set(pick.index, row.get(pick.index));
@@ -155,14 +182,20 @@ impl<'a> Merger<'a> {
         for (at, fold) in &self.shape.folds {
             let Fold::Average { sum, count } = fold else { continue };
             let Some(sum) = self.number(group, *sum)? else { continue };
-            let count = self.number(group, *count)?.filter(|count| *count > BigDecimal::from(0)).ok_or(Malformed)?;
+            let count = self
+                .number(group, *count)?
+                .filter(|count| *count > BigDecimal::from(0))
+                .ok_or(Malformed)?;
             let digits = i64::from(self.scale(*at).next_multiple_of(WORD_DIGITS));
-            let quotient: BigInt = sum.with_scale(digits).into_bigint_and_scale().0 / count.into_bigint_and_scale().0;
-            let average = BigDecimal::new(quotient, digits).with_scale_round(self.scale(*at).into(), RoundingMode::HalfUp);
+            let quotient: BigInt =
+                sum.with_scale(digits).into_bigint_and_scale().0 / count.into_bigint_and_scale().0;
+            let average = BigDecimal::new(quotient, digits)
+                .with_scale_round(self.scale(*at).into(), RoundingMode::HalfUp);
             group.set(self.index(*at), Some(average.to_plain_string().as_bytes()));
         }
         for (at, passing, bound) in &self.shape.having {
-            if !self.number(group, *at)?.is_some_and(|number| passing.contains(&number.cmp(bound))) {
+            if !self.number(group, *at)?.is_some_and(|number| passing.contains(&number.cmp(bound)))
+            {
                 return Ok(false);
             }
         }
@@ -188,7 +221,8 @@ impl Sorter {
         self.rows.push((position, row));
         if self.len() / 2 > wanted {
             self.rows.sort_by(|(a, _), (b, _)| a.cmp(b));
-            self.bytes -= self.rows.drain(wanted as usize..).map(|(_, row)| size(&row)).sum::<u64>();
+            self.bytes -=
+                self.rows.drain(wanted as usize..).map(|(_, row)| size(&row)).sum::<u64>();
         }
     }
 

@@ -50,7 +50,10 @@ enum Weights {
 enum Fold {
     Count,
     Sum,
-    Average { sum: At, count: At },
+    Average {
+        sum: At,
+        count: At,
+    },
     /// MIN or MAX: the first by this key.
     First(Key),
 }
@@ -90,17 +93,30 @@ impl Merge {
     pub fn plan(scope: &Scope<'_>, mut out: Splice<'_>, random: bool, wanted: u64) -> Option<Self> {
         let (text, block) = (scope.text, scope.outline.blocks.first()?);
         let has = |word| (0..text.len()).any(|at| text.is(at, word));
-        if block.intricate || block.list.is_empty() || text.is(0, "(") || has("OVER") || has("ROLLUP") {
+        if block.intricate
+            || block.list.is_empty()
+            || text.is(0, "(")
+            || has("OVER")
+            || has("ROLLUP")
+        {
             return None;
         }
-        let mut builder = Builder { scope, block, items: scope.items(0), added: Vec::new(), shape: Shape::default() };
+        let mut builder = Builder {
+            scope,
+            block,
+            items: scope.items(0),
+            added: Vec::new(),
+            shape: Shape::default(),
+        };
         let order = builder.terms(block.order.as_ref(), false)?;
         let group = builder.terms(block.group.as_ref(), true)?;
-        let is_random = |term: &Term| term.value.len() == 3 && text.are(term.value.start, &["RAND", "(", ")"]);
+        let is_random =
+            |term: &Term| term.value.len() == 3 && text.are(term.value.start, &["RAND", "(", ")"]);
         // A random value must be drawn once, for the shard's order and for the gate's.
         let shuffles = matches!(order.as_slice(), [only] if only.item.is_none() && is_random(only));
         let clauses = [Some(&block.list), block.having.as_ref(), block.order.as_ref()];
-        let aggregates = clauses.into_iter().flatten().any(|clause| scope.aggregates(clause.clone()));
+        let aggregates =
+            clauses.into_iter().flatten().any(|clause| scope.aggregates(clause.clone()));
         let grouped = aggregates || !group.is_empty();
         if random && (grouped || block.distinct || !shuffles) || (grouped && block.distinct) {
             return None;
@@ -121,7 +137,11 @@ impl Merge {
         }
         out.copy(0..block.list.end);
         for (number, (before, span, after)) in builder.added.iter().enumerate() {
-            out.push(", ").push(before).copy(span.clone()).push(after).push(format!(" AS _sg{number}"));
+            out.push(", ")
+                .push(before)
+                .copy(span.clone())
+                .push(after)
+                .push(format!(" AS _sg{number}"));
         }
         out.push(" ").copy(block.list.end..end);
         for (number, term) in sorted_by.iter().enumerate() {
@@ -134,7 +154,7 @@ impl Merge {
             out.push(if term.descending { " DESC" } else { "" });
         }
         // Without one, `sql_select_limit` would cut a shard's groups short.
-        out.push(format!(" LIMIT {}", if is_limited { wanted } else { u64::MAX }));
+        out.push(format!(" LIMIT {}", if is_limited || wanted == 0 { wanted } else { u64::MAX }));
         for lock in &block.locks {
             out.push(" ").copy(lock.clone());
         }
@@ -154,7 +174,10 @@ impl Builder<'_> {
         self.scope.column(0, term.value.clone()).is_some_and(|found| {
             let stored = self.scope.stored[found.table].as_ref();
             !self.scope.outline.tables[found.via].optional
-                && stored.is_some_and(|stored| stored.is_key(found.column) && stored.key().is_some_and(|key| key.keeps_equals_together()))
+                && stored.is_some_and(|stored| {
+                    stored.is_key(found.column)
+                        && stored.key().is_some_and(|key| key.keeps_equals_together())
+                })
         })
     }
 
@@ -168,10 +191,15 @@ impl Builder<'_> {
         }
         // Where texts are padded, equal ones can have other weights and so take a row each.
         let is_exact = |term: &Term| {
-            self.scope.column(0, term.value.clone()).is_some_and(|found| self.padding(found).is_none_or(|padding| padding.is_empty()))
+            self.scope
+                .column(0, term.value.clone())
+                .is_some_and(|found| self.padding(found).is_none_or(|padding| padding.is_empty()))
         };
         let is_limited = all.iter().all(is_exact);
-        let rest: Vec<Term> = all.into_iter().filter(|term| order.iter().all(|first| first.item != term.item)).collect();
+        let rest: Vec<Term> = all
+            .into_iter()
+            .filter(|term| order.iter().all(|first| first.item != term.item))
+            .collect();
         order.extend(rest);
         self.shape.groups = true;
         Some((order, is_limited))
@@ -188,7 +216,9 @@ impl Builder<'_> {
                 Some(aggregate) => drop(self.fold(&aggregate, &term)?),
                 None if self.scope.aggregates(term.value.clone()) => return None,
                 // A shard without rows would give NULL for it.
-                None if group.is_empty() && expr::constant(text, term.value.clone()).is_none() => return None,
+                None if group.is_empty() && expr::constant(text, term.value.clone()).is_none() => {
+                    return None;
+                }
                 None => {}
             }
         }
@@ -199,9 +229,16 @@ impl Builder<'_> {
         let streams = order.iter().all(|term| in_group(term).is_some());
         let mut sorted_by = Vec::new();
         if streams {
-            sorted_by.extend(order.iter().filter_map(|term| Some(Term { descending: term.descending, ..in_group(term)?.clone() })));
+            sorted_by.extend(order.iter().filter_map(|term| {
+                Some(Term { descending: term.descending, ..in_group(term)?.clone() })
+            }));
         }
-        sorted_by.extend(group.iter().filter(|term| !streams || order.iter().all(|first| !self.same(first, term))).cloned());
+        sorted_by.extend(
+            group
+                .iter()
+                .filter(|term| !streams || order.iter().all(|first| !self.same(first, term)))
+                .cloned(),
+        );
         for term in order.iter().filter(|_| !streams) {
             let key = match Aggregate::of(text, term.value.clone()) {
                 Some(aggregate) => self.fold(&aggregate, term)?,
@@ -220,7 +257,8 @@ impl Builder<'_> {
         let text = self.scope.text;
         let (alternatives, tests) = expr::operands(text, text.unbracketed(condition))?;
         for test in tests {
-            let test = Some(text.unbracketed(test)).filter(|test| test.len() > 2 && alternatives.len() == 1)?;
+            let test = Some(text.unbracketed(test))
+                .filter(|test| test.len() > 2 && alternatives.len() == 1)?;
             let passing: &[_] = match text.bytes(test.end - 2) {
                 b"=" => &[Equal],
                 b"<" => &[Less],
@@ -231,10 +269,15 @@ impl Builder<'_> {
                 _ => return None,
             };
             let digits = str::from_utf8(text.bytes(test.end - 1)).ok()?;
-            let is_exact = matches!(text.kind(test.end - 1), Some(Kind::Integer | Kind::Fraction)) && !digits.contains(['e', 'E']) && digits.len() < 30;
+            let is_exact = matches!(text.kind(test.end - 1), Some(Kind::Integer | Kind::Fraction))
+                && !digits.contains(['e', 'E'])
+                && digits.len() < 30;
             let left = test.start..test.end - 2;
-            let term = self.term(left.clone(), true).filter(|_| is_exact && expr::constant(text, left).is_none())?;
-            let aggregate = Aggregate::of(text, term.value.clone()).filter(|found| ["COUNT", "SUM"].contains(&found.name.as_str()))?;
+            let term = self
+                .term(left.clone(), true)
+                .filter(|_| is_exact && expr::constant(text, left).is_none())?;
+            let aggregate = Aggregate::of(text, term.value.clone())
+                .filter(|found| ["COUNT", "SUM"].contains(&found.name.as_str()))?;
             let at = self.fold(&aggregate, &term)?.value;
             self.shape.having.push((at, passing, digits.parse().ok()?));
         }
@@ -245,7 +288,9 @@ impl Builder<'_> {
     fn fold(&mut self, aggregate: &Aggregate, term: &Term) -> Option<Key> {
         let (text, argument) = (self.scope.text, &aggregate.argument);
         let plain = |value| Key { value, weights: Weights::None, descending: false };
-        if let Some((at, fold)) = self.shape.folds.iter().find(|(at, _)| term.item.map(At::Item) == Some(*at)) {
+        if let Some((at, fold)) =
+            self.shape.folds.iter().find(|(at, _)| term.item.map(At::Item) == Some(*at))
+        {
             return Some(if let Fold::First(key) = fold { key.clone() } else { plain(*at) });
         }
         let whole = Term { value: argument.clone(), ..term.clone() };
@@ -259,7 +304,8 @@ impl Builder<'_> {
             "COUNT" => (Fold::Count, plain(at)),
             "SUM" if is_exact => (Fold::Sum, plain(at)),
             "AVG" if is_exact && !aggregate.distinct => {
-                let (sum, count) = (self.add("SUM(", argument, ")"), self.add("COUNT(", argument, ")"));
+                let (sum, count) =
+                    (self.add("SUM(", argument, ")"), self.add("COUNT(", argument, ")"));
                 self.shape.folds.extend([(sum, Fold::Sum), (count, Fold::Count)]);
                 (Fold::Average { sum, count }, plain(at))
             }
@@ -290,8 +336,16 @@ impl Builder<'_> {
         };
         let (span, mut weights) = (&term.value, Weights::None);
         let value = match (&found.column.kind, found.column.type_name()) {
-            (ColumnType::Text { chars, .. }, _) if self.shape.groups && *chars > MAX_GROUPED_CHARS => return None,
-            (ColumnType::Binary { bytes, .. }, _) if self.shape.groups && *bytes > MAX_GROUPED_CHARS => return None,
+            (ColumnType::Text { chars, .. }, _)
+                if self.shape.groups && *chars > MAX_GROUPED_CHARS =>
+            {
+                return None;
+            }
+            (ColumnType::Binary { bytes, .. }, _)
+                if self.shape.groups && *bytes > MAX_GROUPED_CHARS =>
+            {
+                return None;
+            }
             (ColumnType::Text { .. }, _) => {
                 weights = Weights::Given(self.padding(found)?);
                 self.add("WEIGHT_STRING(", span, ")")
@@ -314,15 +368,34 @@ impl Builder<'_> {
     fn key_at(&mut self, value: At, term: &Term) -> Option<Key> {
         let (text, span) = (self.scope.text, &term.value);
         let aggregate = Aggregate::of(text, span.clone());
-        let kind = aggregate.as_ref().and_then(|found| self.scope.column(0, found.argument.clone())).map(|found| &found.column.kind);
-        let is_no_text = aggregate.is_some_and(|found| ["COUNT", "SUM", "AVG"].contains(&found.name.as_str()))
-            || kind.is_some_and(|kind| matches!(kind, ColumnType::Integer { .. } | ColumnType::Decimal { .. } | ColumnType::Date | ColumnType::DateTime { .. } | ColumnType::Timestamp));
+        let kind = aggregate
+            .as_ref()
+            .and_then(|found| self.scope.column(0, found.argument.clone()))
+            .map(|found| &found.column.kind);
+        let is_no_text = aggregate
+            .is_some_and(|found| ["COUNT", "SUM", "AVG"].contains(&found.name.as_str()))
+            || kind.is_some_and(|kind| {
+                matches!(
+                    kind,
+                    ColumnType::Integer { .. }
+                        | ColumnType::Decimal { .. }
+                        | ColumnType::Date
+                        | ColumnType::DateTime { .. }
+                        | ColumnType::Timestamp
+                )
+            });
         // Without CONCAT, weighing a number earns a warning.
         let weights = match (is_no_text, self.block.group.is_some()) {
             (true, _) => Weights::None,
             // ONLY_FULL_GROUP_BY would not see that these depend on a grouped expression.
-            (_, true) => Weights::Beside(self.add("ANY_VALUE(WEIGHT_STRING(CONCAT(", span, ")))"), self.add("ANY_VALUE(CAST(COLLATION(", span, ") AS BINARY))")),
-            (_, false) => Weights::Beside(self.add("WEIGHT_STRING(CONCAT(", span, "))"), self.add("CAST(COLLATION(", span, ") AS BINARY)")),
+            (_, true) => Weights::Beside(
+                self.add("ANY_VALUE(WEIGHT_STRING(CONCAT(", span, ")))"),
+                self.add("ANY_VALUE(CAST(COLLATION(", span, ") AS BINARY))"),
+            ),
+            (_, false) => Weights::Beside(
+                self.add("WEIGHT_STRING(CONCAT(", span, "))"),
+                self.add("CAST(COLLATION(", span, ") AS BINARY)"),
+            ),
         };
         Some(Key { value, weights, descending: term.descending })
     }

@@ -32,7 +32,13 @@ impl Reading {
     pub fn of(column: &Column) -> Result<Self, Unmergeable> {
         const FLOATING: u8 = 31;
         Ok(match column.kind {
-            field::TINY | field::SHORT | field::LONG | field::INT24 | field::LONGLONG | field::YEAR | field::NULL => Self::Integer,
+            field::TINY
+            | field::SHORT
+            | field::LONG
+            | field::INT24
+            | field::LONGLONG
+            | field::YEAR
+            | field::NULL => Self::Integer,
             field::DECIMAL | field::NEWDECIMAL => Self::Decimal,
             // With fixed decimals, or as a FLOAT, the text has lost digits.
             field::DOUBLE if column.decimals >= FLOATING => Self::Double,
@@ -97,17 +103,27 @@ impl Position {
         for column in order {
             let value = match (row.get(column.index), &column.reading) {
                 (None, _) => Sortable::Null,
-                (Some(bytes), Reading::Integer) => Sortable::Integer(integer(layout, column.index, bytes)?),
+                (Some(bytes), Reading::Integer) => {
+                    Sortable::Integer(integer(layout, column.index, bytes)?)
+                }
                 (Some(bytes), Reading::Decimal) => Sortable::Decimal(parse(bytes)?),
-                (Some(bytes), Reading::Double) if layout.binary => Sortable::Double(f64::from_le_bytes(bytes.try_into().or(Err(Malformed))?)),
+                (Some(bytes), Reading::Double) if layout.binary => {
+                    Sortable::Double(f64::from_le_bytes(bytes.try_into().or(Err(Malformed))?))
+                }
                 (Some(bytes), Reading::Double) => Sortable::Double(parse(bytes)?),
-                (Some(bytes), Reading::Date) => Sortable::Integer(moment(layout, bytes, &[2, 1, 1, 1, 1, 1, 4])),
+                (Some(bytes), Reading::Date) => {
+                    Sortable::Integer(moment(layout, bytes, &[2, 1, 1, 1, 1, 1, 4]))
+                }
                 (Some(bytes), Reading::Time) => {
                     let negative = bytes.first() == Some(if layout.binary { &1 } else { &b'-' });
                     let unsigned = bytes.get(usize::from(layout.binary)..).unwrap_or_default();
-                    Sortable::Integer(moment(layout, unsigned, &[4, 1, 1, 1, 4]) * if negative { -1 } else { 1 })
+                    Sortable::Integer(
+                        moment(layout, unsigned, &[4, 1, 1, 1, 4]) * if negative { -1 } else { 1 },
+                    )
                 }
-                (Some(bytes), Reading::Bytes(padding)) => Sortable::Bytes(bytes.into(), padding.clone()),
+                (Some(bytes), Reading::Bytes(padding)) => {
+                    Sortable::Bytes(bytes.into(), padding.clone())
+                }
             };
             position.0.push((value, column.descending));
         }

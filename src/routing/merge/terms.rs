@@ -31,7 +31,8 @@ impl Aggregate {
     pub fn of(text: &Text<'_>, span: Span) -> Option<Self> {
         let span = text.unbracketed(span);
         let inner = text.inside(span.start + 1).filter(|inner| inner.end + 1 == span.end)?;
-        let is_simple = !inner.clone().any(|at| text.is(at, "SELECT") || expr::is_aggregate(text, at));
+        let is_simple =
+            !inner.clone().any(|at| text.is(at, "SELECT") || expr::is_aggregate(text, at));
         (is_simple && expr::is_aggregate(text, span.start)).then(|| Self {
             name: text.keyword(span.start),
             distinct: text.is(inner.start, "DISTINCT"),
@@ -48,7 +49,12 @@ impl Builder<'_> {
     pub(super) fn item_term(&self, item: usize) -> Term {
         let value = self.items[item].value.clone();
         let after_star = self.items[..item].iter().any(|item| item.is_star(self.scope.text));
-        Term { written: value.clone(), value, item: (!after_star).then_some(item), descending: false }
+        Term {
+            written: value.clone(),
+            value,
+            item: (!after_star).then_some(item),
+            descending: false,
+        }
     }
 
     /// `None` if the gate is not sure what one of the clause's terms means.
@@ -81,15 +87,21 @@ impl Builder<'_> {
             return None;
         }
         if let Some(name) = expr::column(text, span.clone()).filter(|name| name.table.is_none()) {
-            let is_named = |&item: &usize| self.items[item].name.as_ref().is_some_and(|own| same_column(own, &name.name));
+            let is_named = |&item: &usize| {
+                self.items[item].name.as_ref().is_some_and(|own| same_column(own, &name.name))
+            };
             let named: Vec<usize> = (0..self.items.len()).filter(is_named).collect();
             let in_tables = self.scope.among(0, self.scope.all(), &name);
             match named.as_slice() {
-                [] if matches!(in_tables, Found::Nowhere) && !text.is(span.start, "NULL") => return None,
+                [] if matches!(in_tables, Found::Nowhere) && !text.is(span.start, "NULL") => {
+                    return None;
+                }
                 [] => {}
                 [only] => {
                     let is_itself = self.same_value(&self.items[*only].value, &span);
-                    let is_clear = is_itself || matches!(in_tables, Found::Nowhere) || !(prefers_column || self.has_star());
+                    let is_clear = is_itself
+                        || matches!(in_tables, Found::Nowhere)
+                        || !(prefers_column || self.has_star());
                     return of_item(*only).filter(|_| is_clear);
                 }
                 _ => return None,

@@ -46,7 +46,9 @@ pub struct Context<'a> {
 impl Context<'_> {
     pub fn is_temporary(&self, object: &ObjectName) -> bool {
         let database = object.database.as_deref().or(self.database);
-        self.temporary.iter().any(|table| Some(&*table.keyspace) == database && table.name == object.name)
+        self.temporary
+            .iter()
+            .any(|table| Some(&*table.keyspace) == database && table.name == object.name)
     }
 }
 
@@ -154,7 +156,11 @@ impl<'a> Planner<'a> {
     }
 
     /// With `several`, the statement names tables of other keyspaces too.
-    fn route(&mut self, outline: Result<Outline, Unreadable>, several: bool) -> Result<(), PlanError> {
+    fn route(
+        &mut self,
+        outline: Result<Outline, Unreadable>,
+        several: bool,
+    ) -> Result<(), PlanError> {
         let Some(schema) = self.model.schema.as_deref() else {
             return Err(self.stale(Code::GENERAL.with(format!(
                 "the schema of keyspace `{}` cannot be read yet; see `shardgate status`",
@@ -202,7 +208,9 @@ impl<'a> Planner<'a> {
             Verb::Direct => return Err(across_shards(&self.text.keyword(0)).into()),
             Verb::Load => Route::Gather,
             _ => {
-                if let Some(reason) = self.model.needs_all_shards(&programs).filter(|_| self.model.spread) {
+                if let Some(reason) =
+                    self.model.needs_all_shards(&programs).filter(|_| self.model.spread)
+                {
                     return Err(unsupported(format_args!(
                         "a routine or trigger that {reason}, unless one shard is targeted with USE `keyspace:shard`"
                     )).into());
@@ -217,12 +225,16 @@ impl<'a> Planner<'a> {
     }
 
     fn views(&self, schema: &'a Schema) -> impl Iterator<Item = &'a Program> {
-        let ours = self.named.iter().filter(|object| self.is_ours(object) && self.temporary(object).is_none());
+        let ours = self
+            .named
+            .iter()
+            .filter(|object| self.is_ours(object) && self.temporary(object).is_none());
         ours.filter_map(|object| Some(schema.find(&schema.views, &object.name)?.1))
     }
 
     fn has_spread_view(&self, schema: &'a Schema) -> bool {
-        self.views(schema).any(|view| self.model.needs_all_shards(&schema.reach(view.clone())).is_some())
+        self.views(schema)
+            .any(|view| self.model.needs_all_shards(&schema.reach(view.clone())).is_some())
     }
 
     /// Adds the effects of the stored programs that the statement runs, and returns its routines
@@ -378,7 +390,9 @@ impl<'a> Planner<'a> {
         let limit = outline.limit.clone().and_then(|span| limit(self.text, span));
         let leaves_state = !effects.assigns.is_empty() || effects.sets_insert_id;
         let across = match self.plan.verb {
-            _ if !together || leaves_state || outline.limit.is_some() != limit.is_some() => Tier::Gather,
+            _ if !together || leaves_state || outline.limit.is_some() != limit.is_some() => {
+                Tier::Gather
+            }
             Verb::Query if outline.combines_rows.is_some() => Tier::Merge,
             Verb::Query => Tier::Scatter,
             _ if outline.combines_rows.is_some() || limit.is_some() => Tier::Gather,

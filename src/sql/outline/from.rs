@@ -104,7 +104,8 @@ impl Parser<'_> {
             at = text.step(list.ok_or(Unreadable::Syntax)?);
         }
         let bare = name.as_ref().filter(|object| object.database.is_none());
-        let cte = bare.and_then(|object| self.ctes.iter().rfind(|(known, _)| *known == object.name));
+        let cte =
+            bare.and_then(|object| self.ctes.iter().rfind(|(known, _)| *known == object.name));
         let cte = cte.map(|(_, index)| *index);
         self.add_table(TableUse {
             block,

@@ -48,7 +48,12 @@ impl Parser<'_> {
             at = text.step(at + 1);
         }
         let (head, alias) = (0..at, table.name.clone());
-        self.add_table(TableUse { name: Some(table), alias, span: start..at, ..TableUse::default() })?;
+        self.add_table(TableUse {
+            name: Some(table),
+            alias,
+            span: start..at,
+            ..TableUse::default()
+        })?;
         let mut columns = None;
         if let Some(list) = text.inside(at).filter(|list| !self.is_query(list.start)) {
             at = list.end + 1;
