@@ -7,7 +7,8 @@ demo:
 test:
 	cargo test --locked
 
-# Also needs sysbench, and PyMySQL for $(PYTHON) or python3; then protoc; then Docker with Compose,
+# Also needs sysbench, Java with MariaDB Connector/J ($(MARIADB_JAR)), and for $(PYTHON) or python3
+# the packages that .ci/run installs; then protoc; then Docker with Compose,
 # mmdebstrap and micromamba.
 test-all: test
 	cargo test --locked --test drivers
@@ -26,3 +27,4 @@ lint:
 # Needs sysbench and haproxy.
 bench:
 	cargo bench --locked --bench proxies
+	cargo bench --locked --bench sql

@@ -32,7 +32,8 @@ const LATENCY_BUCKETS: [f64; 11] =
     [0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.01, 0.05, 0.25, 1.0, 5.0, 30.0];
 
 /// They are shown from the start, so that an alert sees their first rise.
-const RARE_COUNTERS: [&str; 6] = [
+const RARE_COUNTERS: [&str; 7] = [
+    "shardgate_deadlocks_total",
     "shardgate_cutovers_total",
     "shardgate_partial_commits_total",
     "shardgate_replays_total",
@@ -140,6 +141,7 @@ pub async fn start(settings: Settings) -> Result<Running> {
         &engine.runtime,
     );
     let operators = operators.tap_io(|socket| drop(socket.set_nodelay(true)));
+    tasks.spawn(endless(gate.clone().end_deadlocks()));
     tasks.spawn(listener::serve(gate, clients));
     tasks.spawn(axum::serve(operators, admin.router()).into_future());
     Ok(Running { directory, office, tasks, _streams: streams })

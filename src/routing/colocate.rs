@@ -8,6 +8,7 @@ use super::model::Distribution;
 use super::plan::Reach;
 use super::schema::{Table, same_column};
 use crate::sql::expr::{self, ColumnName, Constant, Fact};
+use crate::sql::item::Item;
 use crate::sql::outline::{Condition, Outline, Test};
 use crate::sql::text::Text;
 
@@ -56,7 +57,7 @@ impl<'a> Colocation<'a> {
                 Test::Expression(span) => {
                     expr::facts(text, span.clone())
                         .into_iter()
-                        .for_each(|fact| this.learn(condition, fact));
+                        .for_each(|fact| this.learn(text, condition, fact));
                 }
                 Test::Using(columns, middle) => {
                     for name in columns {
@@ -75,7 +76,7 @@ impl<'a> Colocation<'a> {
         this
     }
 
-    fn learn(&mut self, condition: &Condition, fact: Fact) {
+    fn learn(&mut self, text: &Text<'_>, condition: &Condition, fact: Fact) {
         match fact {
             Fact::OneOf(column, values) => {
                 let table =
@@ -92,7 +93,28 @@ impl<'a> Colocation<'a> {
                     self.join(condition, a, b);
                 }
             }
+            Fact::Within(column, start) => {
+                if let (Some(outer), Some(inner)) =
+                    (self.key_of(condition, &column), self.selected_key(text, start))
+                    && self.together(outer, inner)
+                {
+                    self.followers[outer].push(inner);
+                }
+            }
+            Fact::Exists(_) => {}
         }
+    }
+
+    /// The table whose shard key a subquery selects, row by row.
+    fn selected_key(&self, text: &Text<'_>, start: usize) -> Option<usize> {
+        let index = self.outline.block_at(start)?;
+        let block = Some(&self.outline.blocks[index]).filter(|block| block.is_row_by_row(text))?;
+        let column = expr::column(text, Item::of(text, block.list.clone()).value)?;
+        self.key_among(index, 0..self.sources.len(), &column)?
+    }
+
+    fn together(&self, a: usize, b: usize) -> bool {
+        self.sources[a].key().zip(self.sources[b].key()).is_some_and(|(a, b)| a.colocated_with(b))
     }
 
     fn filters(&self, condition: &Condition, table: usize) -> bool {
@@ -100,10 +122,7 @@ impl<'a> Colocation<'a> {
     }
 
     fn join(&mut self, condition: &Condition, a: usize, b: usize) {
-        let together = self.sources[a]
-            .key()
-            .zip(self.sources[b].key())
-            .is_some_and(|(a, b)| a.colocated_with(b));
+        let together = self.together(a, b);
         for (leader, follower) in [(a, b), (b, a)] {
             if together && self.filters(condition, follower) {
                 self.followers[leader].push(follower);
@@ -118,7 +137,7 @@ impl<'a> Colocation<'a> {
             if let Some(found) = self.key_among(block, range, column) {
                 return found;
             }
-            block = self.outline.outer[block]?;
+            block = self.outline.blocks[block].outer?;
             range = 0..self.sources.len();
         }
     }
@@ -178,8 +197,27 @@ impl<'a> Colocation<'a> {
         }
     }
 
+    /// Whether the table is in the outermost block, or in queries that only pass its rows on to it.
+    fn is_in_every_row(&self, text: &Text<'_>, table: usize) -> bool {
+        let Outline { tables, blocks, .. } = self.outline;
+        let mut used = &tables[table];
+        for _ in 0..crate::sql::MAX_DEPTH {
+            if used.optional || used.block == 0 {
+                break;
+            }
+            let (index, block) = (used.block, &blocks[used.block]);
+            let Some(outer) = tables.iter().find(|outer| outer.body == Some(index)) else { break };
+            let uses = tables.iter().filter(|other| other.body == Some(index)).count();
+            if uses > 1 || block.distinct || block.order.is_some() || !block.is_row_by_row(text) {
+                break;
+            }
+            used = outer;
+        }
+        used.block == 0 && !used.optional
+    }
+
     /// The reach of each group of tables, and whether shards can answer each for its own rows.
-    pub fn groups(&self) -> (Vec<Reach>, bool) {
+    pub fn groups(&self, text: &Text<'_>) -> (Vec<Reach>, bool) {
         let mut spread: Vec<usize> =
             (0..self.sources.len()).filter(|&table| self.sources[table].is_spread()).collect();
         spread.sort_by_key(|&table| match (&self.values[table], self.sources[table].key()) {
@@ -193,9 +231,7 @@ impl<'a> Colocation<'a> {
             spread.iter().all(|&table| covered[table])
         };
         // Each row of the result must come from exactly one row of the leading table.
-        let in_every_row = |&table: &usize| {
-            self.outline.tables[table].block == 0 && !self.outline.tables[table].optional
-        };
+        let in_every_row = |&table: &usize| self.is_in_every_row(text, table);
         if let Some(root) = spread.iter().copied().filter(in_every_row).find(leads_all) {
             return (vec![self.reach(root)], true);
         }

@@ -36,6 +36,10 @@ impl Column {
         Self { name: name.into(), collation: BINARY_COLLATION, length, kind, flags, decimals: 0 }
     }
 
+    pub fn signed(self) -> Self {
+        Self { flags: self.flags & !UNSIGNED, ..self }
+    }
+
     pub fn is_unsigned(&self) -> bool {
         self.flags & UNSIGNED != 0
     }
@@ -131,4 +135,19 @@ pub fn put_binary_row(columns: &[Column], row: &Row, out: &mut Vec<u8>) {
             (Some(text), _) => out.put_string(text),
         }
     }
+}
+
+/// A column's definition with another origin. `origin` maps a table to a database and a table.
+pub fn with_origin<'a>(
+    definition: &[u8],
+    origin: impl FnOnce(&[u8]) -> Option<(&'a str, &'a str)>,
+) -> Option<Vec<u8>> {
+    let mut reader = Reader(definition);
+    let [catalog, _, alias, table] = [(); 4].map(|()| reader.string().unwrap_or_default());
+    let ((database, table), mut out) = (origin(table)?, Vec::new());
+    for text in [catalog, database.as_bytes(), alias, table.as_bytes()] {
+        out.put_string(text);
+    }
+    out.extend_from_slice(reader.0);
+    Some(out)
 }

@@ -113,5 +113,5 @@ fn commands_build_a_keyspace_from_bare_servers() {
         nowhere.ok("select table_name from information_schema.tables where table_schema = 'wiki'"),
         "page"
     );
-    nowhere.fails(1235, "select * from wiki.page, blog.post");
+    assert_eq!(nowhere.ok("select * from wiki.page, blog.post"), "x,a x,b x,c");
 }

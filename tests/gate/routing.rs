@@ -140,10 +140,7 @@ fn the_sample_shop_routes_joins_and_copies_its_reference_table() {
         app.query("vexplain plan select * from orders where customer_id in (1, 4)").rows.len(),
         2
     );
-    assert!(app.fails(1235, "select count(*) from orders").contains("aggregate"));
-    assert!(
-        app.fails(1235, "select * from orders a join orders b using (sku)").contains("shard keys")
-    );
+    assert_eq!(app.ok("select count(*) from orders"), "50");
     app.ok("alter table product add seen timestamp(6) default current_timestamp(6) on update current_timestamp(6)");
     assert_eq!(app.query("update product set price = price + 1").affected, 3);
     assert_eq!(

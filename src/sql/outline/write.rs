@@ -1,6 +1,6 @@
 //! INSERT, REPLACE, UPDATE and DELETE.
 
-use super::{Change, Parsed, Parser, Unreadable};
+use super::{Change, Parsed, Parser, TableUse, Unreadable};
 use crate::sql::expr::{self, ColumnName};
 use crate::sql::text::Span;
 
@@ -22,6 +22,8 @@ pub struct Insert {
     /// The names in the column list, or on the left sides of `SET`.
     pub columns: Option<Vec<Span>>,
     pub source: Source,
+    /// The rows or the query, with the word that starts them.
+    pub rows: Span,
     /// What follows the rows: a row alias and `ON DUPLICATE KEY UPDATE`.
     pub tail: Span,
     pub on_duplicate: Vec<Assignment>,
@@ -40,13 +42,18 @@ impl Parser<'_> {
     pub(super) fn insert(&mut self, span: Span) -> Parsed {
         let text = self.text;
         let options = span.start..text.past_any(span.start, OPTIONS);
-        let (table, mut at) =
-            text.object(text.past(options.end, &["INTO"])).ok_or(Unreadable::Syntax)?;
-        self.add_table(0, Some(table.clone()), table.name)?;
+        let start = text.past(options.end, &["INTO"]);
+        let (table, mut at) = text.object(start).ok_or(Unreadable::Syntax)?;
         if text.is(at, "PARTITION") {
             at = text.step(at + 1);
         }
-        let head = 0..at;
+        let (head, alias) = (0..at, table.name.clone());
+        self.add_table(TableUse {
+            name: Some(table),
+            alias,
+            span: start..at,
+            ..TableUse::default()
+        })?;
         let mut columns = None;
         if let Some(list) = text.inside(at).filter(|list| !self.is_query(list.start)) {
             at = list.end + 1;
@@ -55,7 +62,7 @@ impl Parser<'_> {
         const UPSERT: &[&str] = &["ON", "DUPLICATE", "KEY", "UPDATE"];
         let upsert =
             text.outermost(at..span.end).find(|&at| text.are(at, UPSERT)).unwrap_or(span.end);
-        let mut end = upsert;
+        let (first, mut end) = (at, upsert);
         let source = if text.is_any(at, &["VALUES", "VALUE"]) {
             let mut rows = Vec::new();
             loop {
@@ -91,6 +98,7 @@ impl Parser<'_> {
             head,
             columns,
             source,
+            rows: first..end,
             tail: end..span.end,
             on_duplicate: self.assignments(upsert + UPSERT.len()..span.end, None)?,
         });
@@ -104,6 +112,7 @@ impl Parser<'_> {
             .outermost(start..span.end)
             .find(|&at| text.is(at, "SET"))
             .ok_or(Unreadable::Syntax)?;
+        self.outline.sources = start..set;
         self.table_list(start..set, 0)?;
         let clauses = self.next_clause(set..span.end);
         self.outline.change = Change::Update(self.assignments(set + 1..clauses, Some(0))?);
@@ -122,6 +131,7 @@ impl Parser<'_> {
         let (targets, tables) = using.map_or((start..from, from), |using| (from + 1..using, using));
         let targets = text.list(targets).into_iter().filter_map(|target| text.object(target.start));
         self.outline.change = Change::Delete(targets.map(|(object, _)| object.name).collect());
+        self.outline.sources = tables + 1..clauses;
         self.table_list(tables + 1..clauses, 0)?;
         self.clauses(clauses..span.end, 0, first)
     }
