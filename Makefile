@@ -1,5 +1,5 @@
 # Each target finds MySQL's mysqld by itself, or installs it; see the README.
-.PHONY: demo test test-all lint bench
+.PHONY: demo test test-all lint bench chaos
 
 demo:
 	exec cargo run --release --locked -- demo $(ARGS)
@@ -12,6 +12,7 @@ test:
 # mmdebstrap and micromamba.
 test-all: test
 	cargo test --locked --test drivers
+	cargo test --locked --test chaos
 	cargo test --locked --test vitess
 	cargo test --locked --test containers
 
@@ -19,7 +20,7 @@ test-all: test
 lint:
 	cargo fmt --check
 	cargo clippy --locked --all-targets -- -D warnings
-	cargo clippy --locked --test drivers --test vitess --test containers -- -D warnings
+	cargo clippy --locked --test drivers --test vitess --test containers --test chaos -- -D warnings
 	ruff check --no-cache tests
 	ruff format --no-cache --check tests
 	shellcheck .ci/run tests/containers/*.sh
@@ -28,3 +29,8 @@ lint:
 bench:
 	cargo bench --locked --bench proxies
 	cargo bench --locked --bench sql
+
+# Ten minutes of faults; SEED chooses which.
+SEED ?= 1
+chaos:
+	CHAOS_SEED=$(SEED) CHAOS_SECONDS=600 cargo test --release --locked --test chaos -- --nocapture

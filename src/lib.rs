@@ -3,6 +3,10 @@
 
 mod admin;
 mod backend;
+#[cfg_attr(
+    not(feature = "internals"),
+    allow(dead_code, unused_imports, reason = "tests use more of it")
+)]
 mod binlog;
 mod buffer;
 mod cli;

@@ -1,11 +1,12 @@
 //! Puts a gate together from its settings and runs it.
 
 use std::net::SocketAddr;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use axum::serve::ListenerExt;
+use arc_swap::ArcSwapOption;
 use metrics_exporter_prometheus::PrometheusBuilder;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::net::{TcpListener, TcpSocket};
@@ -14,14 +15,16 @@ use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::task::JoinSet;
 
 use crate::admin::Admin;
-use crate::config::Settings;
+use crate::backend::access::Secret;
 use crate::config::store::StoreSettings;
+use crate::config::{Config, Settings};
 use crate::control::declare::declare;
 use crate::control::office::Office;
 use crate::gate::directory::Directory;
 use crate::gate::{Gate, listener, presence};
 use crate::grpc;
 use crate::health::Monitor;
+use crate::net::door::{Certificate, Door};
 use crate::topology::Topology;
 use crate::topology::etcd::EtcdStore;
 use crate::topology::file::FileStore;
@@ -32,9 +35,10 @@ const LATENCY_BUCKETS: [f64; 11] =
     [0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.01, 0.05, 0.25, 1.0, 5.0, 30.0];
 
 /// They are shown from the start, so that an alert sees their first rise.
-const RARE_COUNTERS: [&str; 7] = [
+const RARE_COUNTERS: &[&str] = &[
     "shardgate_deadlocks_total",
     "shardgate_cutovers_total",
+    "shardgate_idle_transactions_ended_total",
     "shardgate_partial_commits_total",
     "shardgate_replays_total",
     "shardgate_reparents_total",
@@ -46,6 +50,10 @@ const RARE_COUNTERS: [&str; 7] = [
 pub struct Running {
     pub directory: Arc<Directory>,
     pub office: Arc<Office>,
+    gate: Arc<Gate>,
+    token: Arc<ArcSwapOption<Secret>>,
+    /// Of the admin port and of the gRPC port.
+    certificates: [Certificate; 2],
     tasks: JoinSet<std::io::Result<()>>,
     _streams: StreamThreads,
 }
@@ -81,6 +89,11 @@ pub async fn open_topology(settings: StoreSettings) -> Result<Arc<Topology>> {
     Topology::open(store)
 }
 
+pub async fn run(config: &Config) -> Result<()> {
+    let (stop, hangup) = (StopSignals::new()?, signal(SignalKind::hangup())?);
+    start(config.settings()?).await?.serve(&config.path, stop, hangup).await
+}
+
 pub async fn start(settings: Settings) -> Result<Running> {
     // Every client takes a descriptor, and the usual soft limit is 1,024.
     let limit = getrlimit(Resource::Nofile);
@@ -94,7 +107,7 @@ pub async fn start(settings: Settings) -> Result<Running> {
         listen(settings.grpc_listen, "grpc.listen")?,
     );
     let metrics = PrometheusBuilder::new().set_buckets(&LATENCY_BUCKETS)?.install_recorder()?;
-    for name in RARE_COUNTERS {
+    for &name in RARE_COUNTERS {
         metrics::counter!(name).absolute(0);
     }
     for difference in declare(&topology, &settings.keyspaces).await? {
@@ -118,13 +131,18 @@ pub async fn start(settings: Settings) -> Result<Running> {
     let streams = StreamThreads(Some(runtime));
     let office = Office::new(engine.clone(), settings.recovery);
     let gate = Gate::new(settings.gate, directory.clone());
+    let token = Arc::new(ArcSwapOption::from_pointee(settings.admin_token));
+    let certificates =
+        [settings.admin_tls, settings.grpc_tls].map(|tls| Arc::new(ArcSwapOption::new(tls)));
+    let [admin_tls, grpc_tls] = certificates.clone();
     let admin = Admin {
         gate: gate.clone(),
         directory: directory.clone(),
         office: office.clone(),
         engine: engine.clone(),
         metrics: metrics.clone(),
-        token: settings.admin_token,
+        token: token.clone(),
+        is_private: settings.admin_listen.ip().is_loopback(),
     };
     tasks.spawn(endless(directory.clone().follow()));
     tasks.spawn(endless(office.clone().run()));
@@ -137,14 +155,14 @@ pub async fn start(settings: Settings) -> Result<Running> {
     tracing::info!(mysql = %clients.local_addr()?, admin = %operators.local_addr()?, grpc = %consumers.local_addr()?, "listening");
     let service = grpc::Service { gate: gate.clone(), engine: engine.clone() };
     tasks.spawn_on(
-        async { service.serve(consumers, settings.grpc_tls).await.map_err(std::io::Error::other) },
+        async { service.serve(consumers, grpc_tls).await.map_err(std::io::Error::other) },
         &engine.runtime,
     );
-    let operators = operators.tap_io(|socket| drop(socket.set_nodelay(true)));
+    tasks.spawn(endless(gate.clone().keep_up()));
     tasks.spawn(endless(gate.clone().end_deadlocks()));
-    tasks.spawn(listener::serve(gate, clients));
-    tasks.spawn(axum::serve(operators, admin.router()).into_future());
-    Ok(Running { directory, office, tasks, _streams: streams })
+    tasks.spawn(listener::serve(gate.clone(), clients));
+    tasks.spawn(axum::serve(Door::new(operators, admin_tls), admin.router()).into_future());
+    Ok(Running { directory, office, gate, token, certificates, tasks, _streams: streams })
 }
 
 async fn endless(task: impl Future<Output = ()>) -> std::io::Result<()> {
@@ -159,10 +177,39 @@ impl Running {
         bail!("a part of the gate has stopped")
     }
 
-    /// Gives up the lease, so that another gate becomes the controller at once.
-    pub async fn stop(mut self) {
+    fn reload(&self, path: &Path) -> Result<()> {
+        let settings = Config::read(path)?.settings()?;
+        self.gate.reload(settings.gate);
+        self.token.store(settings.admin_token.map(Arc::new));
+        for (port, tls) in self.certificates.iter().zip([settings.admin_tls, settings.grpc_tls]) {
+            port.store(tls);
+        }
+        Ok(())
+    }
+
+    /// Serves until it is told to stop. SIGHUP reads the config file again.
+    pub async fn serve(
+        mut self,
+        path: &Path,
+        mut stop: StopSignals,
+        mut hangup: Signal,
+    ) -> Result<()> {
+        let outcome = loop {
+            tokio::select! {
+                failure = self.failure() => break failure,
+                () = stop.received() => break Ok(()),
+                _ = hangup.recv() => match self.reload(path) {
+                    Ok(()) => tracing::info!("reloaded accounts, certificates and limits"),
+                    Err(error) => tracing::error!(error = format!("{error:#}"), "the config is not reloaded; nothing has changed"),
+                },
+            }
+        };
+        // A second signal cuts the wait short.
+        tokio::select! { () = self.gate.drain() => {}, () = stop.received() => {} }
         self.tasks.shutdown().await;
+        // Giving up the lease lets another gate become the controller at once.
         self.directory.topology.close().await;
+        outcome
     }
 }
 

@@ -1,18 +1,21 @@
 //! The admin port: status, metrics and commands over HTTP. Nothing changes without the token.
 
+mod access;
+pub mod events;
 pub mod status;
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 
+use arc_swap::ArcSwapOption;
 use axum::body::{Body, Bytes};
 use axum::extract::{DefaultBodyLimit, Path, State};
-use axum::http::{HeaderMap, StatusCode, header};
+use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
-use axum::routing::{get, post};
+use axum::routing::{MethodRouter, get, post};
 use axum::{Json, Router};
 use metrics_exporter_prometheus::PrometheusHandle;
 use serde_json::{Value, json};
-use subtle::ConstantTimeEq;
 
 use self::status::Status;
 use crate::backend::access::Secret;
@@ -21,6 +24,8 @@ use crate::control::office::Office;
 use crate::control::vschema;
 use crate::gate::Gate;
 use crate::gate::directory::Directory;
+use crate::net::door::Door;
+use crate::net::transport::Transport;
 use crate::routing::vschema::VSchema;
 use crate::vstream::{self, Engine};
 
@@ -32,7 +37,9 @@ pub struct Admin {
     pub office: Arc<Office>,
     pub engine: Arc<Engine>,
     pub metrics: PrometheusHandle,
-    pub token: Option<Secret>,
+    pub token: Arc<ArcSwapOption<Secret>>,
+    /// Whether it listens on loopback alone.
+    pub is_private: bool,
 }
 
 struct Refusal(StatusCode, String);
@@ -47,7 +54,12 @@ type Answer<T = Value> = Result<Json<T>, Refusal>;
 
 impl Admin {
     pub fn router(self) -> Router {
+        let admin = Arc::new(self);
         Router::new()
+            .route("/", asset("text/html; charset=utf-8", include_str!("page/index.html")))
+            .route("/page.css", asset("text/css", include_str!("page/page.css")))
+            .route("/page.js", asset("text/javascript", include_str!("page/page.js")))
+            .route("/api/activity", get(activity))
             .route("/metrics", get(metrics))
             .route("/api/status", get(status))
             .route("/api/vschema/{keyspace}", get(show_vschema).put(apply_vschema))
@@ -55,27 +67,53 @@ impl Admin {
             .route("/api/topology", get(export))
             .route("/api/stream", post(stream))
             .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
-            .with_state(Arc::new(self))
+            .layer(axum::middleware::from_fn_with_state(admin.clone(), access::check))
+            .route("/healthz", get("alive\n"))
+            .route("/readyz", get(ready))
+            .with_state(admin)
+    }
+}
+
+impl axum::serve::Listener for Door {
+    type Io = Transport;
+    type Addr = SocketAddr;
+
+    async fn accept(&mut self) -> (Transport, SocketAddr) {
+        self.next().await
     }
 
-    fn authorize(&self, headers: &HeaderMap) -> Result<(), Refusal> {
-        let Some(token) = &self.token else {
-            return Err(Refusal(
-                StatusCode::FORBIDDEN,
-                "this gate takes no changes: its config has no admin.token".into(),
-            ));
-        };
-        let given = headers
-            .get(header::AUTHORIZATION)
-            .and_then(|value| value.as_bytes().strip_prefix(b"Bearer "));
-        match given.is_some_and(|given| given.ct_eq(token.0.as_bytes()).into()) {
-            true => Ok(()),
-            false => Err(Refusal(
-                StatusCode::UNAUTHORIZED,
-                "the token is missing or wrong: send the gate's admin.token as `Authorization: Bearer`".into(),
-            )),
-        }
+    fn local_addr(&self) -> std::io::Result<SocketAddr> {
+        self.listener.local_addr()
     }
+}
+
+/// A part of the status page. It loads nothing from elsewhere, and runs no script but its own.
+fn asset(kind: &'static str, body: &'static str) -> MethodRouter<Arc<Admin>> {
+    let policy = "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'";
+    get(async move || {
+        ([(header::CONTENT_TYPE, kind), (header::CONTENT_SECURITY_POLICY, policy)], body)
+    })
+}
+
+/// One shard's outage does not count: every gate shares it, and the other shards need a gate.
+async fn ready(State(admin): State<Arc<Admin>>) -> (StatusCode, &'static str) {
+    let view = admin.directory.view();
+    let mut shards =
+        view.keyspaces.values().flat_map(|keyspace| keyspace.shards.values()).peekable();
+    let is_blind = shards.peek().is_some()
+        && shards.all(|shard| shard.tablets().iter().all(|tablet| tablet.seen.is_none()));
+    match () {
+        () if admin.gate.is_draining() => (StatusCode::SERVICE_UNAVAILABLE, "draining\n"),
+        () if is_blind => (StatusCode::SERVICE_UNAVAILABLE, "no tablet answers\n"),
+        () => (StatusCode::OK, "ready\n"),
+    }
+}
+
+async fn activity(State(admin): State<Arc<Admin>>) -> Json<Value> {
+    let (gate, seconds) = (&admin.gate, admin.gate.history.lock().clone());
+    Json(
+        json!({ "clients": gate.clients(), "seconds": seconds, "shapes": gate.shapes.costliest(10), "events": events::recent() }),
+    )
 }
 
 /// Runs a change on a task of its own, so that a client that hangs up cannot stop it half way.
@@ -119,32 +157,19 @@ async fn show_vschema(
 async fn apply_vschema(
     State(admin): State<Arc<Admin>>,
     Path(keyspace): Path<String>,
-    headers: HeaderMap,
     file: Bytes,
 ) -> Answer {
-    admin.authorize(&headers)?;
     finish(async move { vschema::apply(&admin.directory, &keyspace, &file).await }).await
 }
 
-async fn command(
-    State(admin): State<Arc<Admin>>,
-    Path(name): Path<String>,
-    headers: HeaderMap,
-    body: Bytes,
-) -> Answer {
-    admin.authorize(&headers)?;
+async fn command(State(admin): State<Arc<Admin>>, Path(name): Path<String>, body: Bytes) -> Answer {
     let command = serde_json::from_slice(&body)
         .and_then(|arguments: Value| serde_json::from_value(json!({ name: arguments })));
     let command = command.map_err(|error| Refusal(StatusCode::BAD_REQUEST, error.to_string()))?;
     finish(async move { admin.office.execute(&command).await }).await
 }
 
-async fn stream(
-    State(admin): State<Arc<Admin>>,
-    headers: HeaderMap,
-    body: Bytes,
-) -> Result<Body, Refusal> {
-    admin.authorize(&headers)?;
+async fn stream(State(admin): State<Arc<Admin>>, body: Bytes) -> Result<Body, Refusal> {
     let arguments = serde_json::from_slice(&body)
         .map_err(|error| Refusal(StatusCode::BAD_REQUEST, error.to_string()))?;
     let mut lines = vstream::json::open(&admin.engine, arguments)

@@ -1,7 +1,5 @@
 //! A row in Vitess's form: one buffer of values, and the length of each.
 
-use super::table::Column;
-
 /// Each value is MySQL's own text, with these rules: text is in its column's character set, ENUM
 /// and SET are labels, TIMESTAMP is in UTC, BIT is big-endian bytes, numbers have no ZEROFILL,
 /// and FLOAT and DOUBLE have the fewest digits that give the same bits again.
@@ -43,23 +41,6 @@ impl Row {
     pub fn project(&self, columns: impl IntoIterator<Item = usize>) -> Self {
         let cells: Vec<_> = self.cells().collect();
         columns.into_iter().map(|column| cells.get(column).copied().flatten()).collect()
-    }
-
-    /// The same row with all text in UTF-8. Binary values stay as they are.
-    pub fn into_utf8(self, columns: &[Column]) -> Self {
-        if columns.iter().all(|column| column.charset.needs_no_conversion()) {
-            return self;
-        }
-        let mut row = Self::default();
-        for (column, cell) in columns.iter().zip(self.cells()) {
-            match cell {
-                Some(text) if !column.charset.needs_no_conversion() => {
-                    row.push(Some(column.charset.to_utf8(text).as_bytes()));
-                }
-                _ => row.push(cell),
-            }
-        }
-        row
     }
 
     /// The memory that it takes.

@@ -5,10 +5,12 @@ use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use anyhow::{Context, Result, bail};
 use serde_json::Value;
 use ureq::http::{Method, Request};
+use ureq::tls::{Certificate, RootCerts, TlsConfig};
 
 use crate::admin::status::Status;
 use crate::config::Config;
 use crate::control::arguments::Command;
+use crate::net::tls::{certificates, provider};
 
 pub struct Client(pub Config);
 
@@ -35,9 +37,19 @@ impl Client {
         };
         // A command returns when its work is done, which for a copy can take days.
         let timeout = (method == Method::GET).then_some(std::time::Duration::from_secs(10));
-        let mut request =
-            Request::builder().method(&method).uri(format!("http://{address}/api/{path}"));
-        if method != Method::GET
+        let (mut origin, mut tls) = (format!("http://{address}"), TlsConfig::builder());
+        if let Some((ca, name)) = self.0.admin_trust() {
+            origin = name.map_or(format!("https://{address}"), |name| {
+                format!("https://{name}:{}", address.port())
+            });
+            let roots =
+                certificates(&ca)?.into_iter().map(|root| Certificate::from_der(&root).to_owned());
+            tls = tls
+                .root_certs(RootCerts::from(roots))
+                .unversioned_rustls_crypto_provider(provider());
+        }
+        let mut request = Request::builder().method(&method).uri(format!("{origin}/api/{path}"));
+        if !(method == Method::GET && self.0.admin_listen().ip().is_loopback())
             && let Some(token) = self.0.admin_token()?
         {
             request = request.header("Authorization", format!("Bearer {}", token.0));
@@ -45,9 +57,8 @@ impl Client {
         let agent = ureq::Agent::config_builder()
             .http_status_as_error(false)
             .proxy(None)
-            .timeout_global(timeout)
-            .build()
-            .new_agent();
+            .tls_config(tls.build());
+        let agent = agent.timeout_global(timeout).build().new_agent();
         let response = agent.run(request.body(body)?);
         let mut response = response.with_context(|| {
             format!(

@@ -1,18 +1,21 @@
 //! The command line. Results go to stdout, all else to stderr; exit 0 is done, 1 failed or
 //! refused, 2 wrong usage.
 
+mod adopt;
 pub mod client;
+mod doctor;
+mod examples;
+mod logs;
 mod reshard;
 mod stream;
 mod table;
 
-use std::io::{IsTerminal, Write};
+use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
-use clap::{Parser, Subcommand};
-use tracing_subscriber::EnvFilter;
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use ureq::http::Method;
 
 use self::client::Client;
@@ -30,6 +33,9 @@ struct Cli {
     /// The config file [default: ./shardgate.toml, else the demo's]
     #[arg(long, global = true, env = "SHARDGATE_CONFIG", value_name = "FILE")]
     config: Option<PathBuf>,
+    /// The form of the log on stderr
+    #[arg(long, global = true, env = "SHARDGATE_LOG_FORMAT", value_enum, default_value_t)]
+    log_format: logs::Format,
     #[command(subcommand)]
     command: Command,
 }
@@ -40,6 +46,10 @@ enum Command {
     Serve,
     /// Run MySQL shards and a gate on this machine
     Demo(demo::Arguments),
+    /// Write the config for a MySQL that runs already, and its replicas
+    Adopt(adopt::Arguments),
+    /// Check settings, privileges, schemas and the placement of rows
+    Doctor(doctor::Arguments),
     /// Show shards and tablets
     Status {
         #[arg(long)]
@@ -73,6 +83,8 @@ enum Command {
     /// Back up or restore what the gates know of the cluster
     #[command(subcommand)]
     Topology(Topology),
+    /// Print a shell's completion script
+    Completions { shell: clap_complete::Shell },
 }
 
 fn keyspace_name(name: &str) -> Result<String, String> {
@@ -154,15 +166,12 @@ enum Topology {
 }
 
 pub fn main() -> ExitCode {
-    let cli = Cli::parse();
-    let level = if matches!(cli.command, Command::Demo(_)) { "warn" } else { "info" };
-    let filter = EnvFilter::try_from_env("SHARDGATE_LOG")
-        .unwrap_or_else(|_| EnvFilter::new(format!("shardgate={level}")));
-    let logs = tracing_subscriber::fmt()
-        .with_env_filter(filter)
-        .with_target(false)
-        .with_writer(std::io::stderr);
-    logs.with_ansi(std::io::stderr().is_terminal()).log_internal_errors(false).init();
+    let matches = examples::add(Cli::command()).get_matches();
+    let cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+    logs::start(
+        cli.log_format,
+        if matches!(cli.command, Command::Demo(_)) { "warn" } else { "info" },
+    );
     // A reader that has gone away, as `head` does, is no failure.
     match run(cli) {
         Ok(result) => {
@@ -198,19 +207,17 @@ fn read_file(path: &Path) -> Result<Vec<u8>> {
     std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))
 }
 
-fn run(Cli { config, command }: Cli) -> Result<Option<String>> {
+fn run(Cli { config, command, .. }: Cli) -> Result<Option<String>> {
     let client = || read_config(config.clone()).map(Client);
     let change = match command {
         Command::Demo(arguments) => return block_on(demo::run(arguments)).map(|()| None),
-        Command::Serve => {
-            let settings = read_config(config)?.settings()?;
-            return block_on(async {
-                let mut signals = serve::StopSignals::new()?;
-                let mut gate = serve::start(settings).await?;
-                let outcome = tokio::select! { failure = gate.failure() => failure, () = signals.received() => Ok(()) };
-                gate.stop().await;
-                outcome.map(|()| None)
-            });
+        Command::Serve => return block_on(serve::run(&read_config(config)?)).map(|()| None),
+        Command::Adopt(arguments) => return block_on(adopt::run(arguments)).map(Some),
+        Command::Doctor(arguments) => return doctor::run(&client()?, arguments).map(|()| None),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "shardgate", &mut script);
+            return Ok(Some(String::from_utf8(script)?));
         }
         Command::Stream(arguments) => return stream::run(&client()?, arguments).map(|()| None),
         Command::Reshard(command) => return reshard::run(&client()?, command).map(Some),

@@ -56,6 +56,7 @@ section!(Mysql {
 section!(Admin {
     listen: SocketAddr = ([127, 0, 0, 1], 15000).into(),
     token: Option<SecretSource> = None,
+    tls: Option<AdminTls> = None,
 });
 
 section!(Grpc {
@@ -100,6 +101,12 @@ section!(Limits {
     login_timeout: Duration = Duration::from_secs(10),
     #[serde(with = "humantime_serde")]
     write_timeout: Duration = Duration::from_secs(60),
+    #[serde(with = "humantime_serde")]
+    idle_transaction_timeout: Duration = Duration::from_secs(600),
+    #[serde(with = "humantime_serde")]
+    drain_timeout: Duration = Duration::from_secs(30),
+    #[serde(with = "humantime_serde")]
+    slow_query: Duration = Duration::from_secs(1),
 });
 
 section!(Health {
@@ -205,6 +212,7 @@ pub struct Account {
     pub backend: Option<Login>,
     #[serde(default)]
     pub read_your_writes: bool,
+    pub max_connections: Option<usize>,
 }
 
 #[derive(Debug, Deserialize)]
@@ -217,6 +225,8 @@ pub struct Keyspace {
     pub durability: Durability,
     pub collation: Option<String>,
     pub tablets_of: Option<String>,
+    #[serde(default)]
+    pub watch_only: bool,
     #[serde(default)]
     pub shards: Vec<Shard>,
 }
@@ -237,4 +247,14 @@ pub struct Tablet {
     pub address: Address,
     #[serde(rename = "type", default)]
     pub kind: TabletType,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct AdminTls {
+    pub cert: PathBuf,
+    pub key: PathBuf,
+    /// What commands trust, and the name by which they reach the gate.
+    pub ca: Option<PathBuf>,
+    pub server_name: Option<String>,
 }

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Error, Result, anyhow, bail, ensure};
-use tonic::transport::{Identity, ServerTlsConfig};
+use rustls::ServerConfig;
 
 use self::file::{AuthPlugin, File, SecretSource};
 use self::store::StoreSettings;
@@ -34,7 +34,7 @@ use crate::wire::handshake::Plugin;
 /// A config file that parses. Secrets and other files are read only when they are needed, so
 /// `shardgate status` works for someone who may not read the backend's password.
 pub struct Config {
-    path: PathBuf,
+    pub path: PathBuf,
     text: String,
     file: File,
 }
@@ -45,7 +45,8 @@ pub struct Settings {
     pub admin_listen: SocketAddr,
     pub admin_token: Option<Secret>,
     pub grpc_listen: SocketAddr,
-    pub grpc_tls: Option<ServerTlsConfig>,
+    pub grpc_tls: Option<Arc<ServerConfig>>,
+    pub admin_tls: Option<Arc<ServerConfig>>,
     pub max_streams: usize,
     pub store: StoreSettings,
     pub gate: GateSettings,
@@ -71,6 +72,12 @@ impl Config {
 
     pub fn admin_listen(&self) -> SocketAddr {
         self.file.admin.listen
+    }
+
+    /// With TLS: the certificates that commands trust, and the gate's name.
+    pub fn admin_trust(&self) -> Option<(PathBuf, Option<&str>)> {
+        let tls = self.file.admin.tls.as_ref()?;
+        Some((self.beside(tls.ca.as_ref().unwrap_or(&tls.cert)), tls.server_name.as_deref()))
     }
 
     pub fn admin_token(&self) -> Result<Option<Secret>> {
@@ -146,25 +153,33 @@ impl Config {
             ("backend.pool_timeout", backend.pool_timeout),
             ("limits.login_timeout", limits.login_timeout),
             ("limits.write_timeout", limits.write_timeout),
+            ("limits.idle_transaction_timeout", limits.idle_transaction_timeout),
+            ("limits.drain_timeout", limits.drain_timeout),
         ] {
             ensure!(
                 !timeout.is_zero() && timeout.as_secs() <= 86_400,
                 "{key} must be above zero and at most a day"
             );
         }
+        ensure!(
+            self.admin_listen().ip().is_loopback() || self.file.admin.token.is_some(),
+            "admin.listen is not a loopback address, so admin.token is needed"
+        );
         Ok(Settings {
             mysql_listen: mysql.listen,
             admin_listen: self.admin_listen(),
             admin_token: self.admin_token()?,
             grpc_listen: self.file.grpc.listen,
-            grpc_tls: self
-                .file
-                .grpc
-                .tls
-                .as_ref()
-                .map(|files| self.grpc_tls(files))
-                .transpose()
-                .context("grpc.tls")?,
+            grpc_tls: self.tls(
+                "grpc",
+                self.file.grpc.tls.as_ref().map(|tls| [&tls.cert, &tls.key]),
+                &["h2"],
+            )?,
+            admin_tls: self.tls(
+                "admin",
+                self.file.admin.tls.as_ref().map(|tls| [&tls.cert, &tls.key]),
+                &[],
+            )?,
             max_streams: limits.max_streams,
             store: self.store()?,
             gate: self.gate()?,
@@ -186,11 +201,15 @@ impl Config {
         })
     }
 
-    fn grpc_tls(&self, files: &file::KeyPair) -> Result<ServerTlsConfig> {
-        let (cert, key) = (self.beside(&files.cert), self.beside(&files.key));
-        tls::acceptor(&cert, &key)?;
-        Ok(ServerTlsConfig::new()
-            .identity(Identity::from_pem(std::fs::read(cert)?, std::fs::read(key)?)))
+    fn tls(
+        &self,
+        table: &str,
+        files: Option<[&PathBuf; 2]>,
+        protocols: &[&str],
+    ) -> Result<Option<Arc<ServerConfig>>> {
+        let read =
+            files.map(|[cert, key]| tls::server(&self.beside(cert), &self.beside(key), protocols));
+        read.transpose().with_context(|| format!("{table}.tls"))
     }
 
     fn gate(&self) -> Result<GateSettings> {
@@ -205,8 +224,14 @@ impl Config {
         );
         let mut accounts: Vec<Arc<Account>> = Vec::new();
         for entry in declared {
-            let file::Account { user, password, keyspaces, backend, read_your_writes } =
-                entry.get_ref();
+            let file::Account {
+                user,
+                password,
+                keyspaces,
+                backend,
+                read_your_writes,
+                max_connections,
+            } = entry.get_ref();
             let read = || {
                 ensure!(
                     accounts.iter().all(|other| other.credentials.user != *user),
@@ -226,6 +251,7 @@ impl Config {
                     keyspaces: keyspaces.clone(),
                     backend,
                     read_your_writes: *read_your_writes,
+                    max_connections: *max_connections,
                 })
             };
             accounts.push(Arc::new(
@@ -234,13 +260,10 @@ impl Config {
                 })?,
             ));
         }
-        let tls = mysql
-            .tls
-            .as_ref()
-            .map(|files| tls::acceptor(&self.beside(&files.cert), &self.beside(&files.key)));
+        let tls = self.tls("mysql", mysql.tls.as_ref().map(|tls| [&tls.cert, &tls.key]), &[])?;
         Ok(GateSettings {
             accounts,
-            tls: tls.transpose().context("mysql.tls")?,
+            tls: tls.map(Into::into),
             require_tls: mysql.tls.as_ref().is_some_and(|tls| tls.required),
             auth_plugin: match mysql.auth_plugin {
                 AuthPlugin::CachingSha2Password => Plugin::CachingSha2,
@@ -255,6 +278,9 @@ impl Config {
             max_packet_bytes: limits.max_packet.0 as usize,
             login_timeout: limits.login_timeout,
             write_timeout: limits.write_timeout,
+            idle_transaction_timeout: limits.idle_transaction_timeout,
+            drain_timeout: limits.drain_timeout,
+            slow_query: limits.slow_query,
             read_fallback: routing.read_fallback.clone(),
             cross_shard_transactions: routing.cross_shard_transactions,
             allow_scatter: routing.allow_scatter,
@@ -369,6 +395,7 @@ impl Config {
             durability: keyspace.durability,
             collation,
             tablets_of,
+            watch_only: keyspace.watch_only,
         };
         Ok(Declared { create, vschema, shards, tablets })
     }

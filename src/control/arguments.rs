@@ -31,6 +31,7 @@ pub enum Command {
     ReshardComplete(CompleteReshard),
     ReshardCancel(CancelReshard),
     Vdiff(Diff),
+    Doctor(Doctor),
 }
 
 #[derive(Debug, Clone, Default, Args, Serialize, Deserialize)]
@@ -49,6 +50,9 @@ pub struct CreateKeyspace {
     /// Live on the tablets of this unsharded keyspace
     #[arg(long, value_name = "KEYSPACE", conflicts_with_all = ["shards", "durability"])]
     pub tablets_of: Option<String>,
+    /// Never change its servers' replication or modes; follow whichever has read_only off
+    #[arg(long, conflicts_with_all = ["durability", "tablets_of"])]
+    pub watch_only: bool,
 }
 
 #[derive(Debug, Args, Serialize, Deserialize)]
@@ -239,4 +243,15 @@ pub struct Diff {
     #[arg(long, value_name = "T,T", value_delimiter = ',')]
     #[serde(default)]
     pub tablet_types: Vec<TabletType>,
+}
+
+#[derive(Debug, Default, Args, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Doctor {
+    /// Apply the fixes that need no restart and harm nothing that runs
+    #[arg(long)]
+    pub fix: bool,
+    /// How many rows of each table on each shard to check [default: 1000000]
+    #[arg(long)]
+    pub rows: Option<u64>,
 }

@@ -26,7 +26,10 @@ impl Controller {
         // No other command may delay a reparent, and a diff may take days.
         let alone = matches!(
             command,
-            Command::ReparentPlanned(_) | Command::ReparentEmergency(_) | Command::Vdiff(_)
+            Command::ReparentPlanned(_)
+                | Command::ReparentEmergency(_)
+                | Command::Vdiff(_)
+                | Command::Doctor(_)
         );
         let one_at_a_time = if alone { None } else { Some(self.term.lock(LAYOUT).await?) };
         declare::remember(&self.term).await?;
@@ -62,6 +65,7 @@ impl Controller {
             Command::ReshardReverseTraffic(switch) => self.switch_traffic(switch, false).await,
             Command::ReshardComplete(complete) => self.complete_reshard(complete).await,
             Command::ReshardCancel(cancel) => self.cancel_reshard(cancel).await,
+            Command::Doctor(doctor) => self.doctor(doctor).await,
             Command::Vdiff(diff) => self.vdiff(diff).await,
         };
         self.directory.rebuild();

@@ -82,6 +82,8 @@ pub struct Goal {
     pub mode: Mode,
     /// Whether replication that someone has stopped or changed is put right.
     pub repair: bool,
+    /// If so, no step is ever taken.
+    pub watch_only: bool,
 }
 
 impl Goal {
@@ -100,7 +102,9 @@ pub type Reasons = BTreeMap<TabletAlias, String>;
 
 /// `is_back` is whether the primary has only now begun to answer.
 pub fn steps(goal: &Goal, survey: &Survey, is_back: bool, reasons: &mut Reasons) -> Steps {
-    let Some((primary, address)) = goal.primary() else { return Steps::new() };
+    let Some((primary, address)) = goal.primary().filter(|_| !goal.watch_only) else {
+        return Steps::new();
+    };
     let mut steps = Steps::new();
     for (alias, tablet) in survey {
         let own: &mut Vec<Step> = steps.entry(alias.clone()).or_default();
@@ -306,8 +310,10 @@ mod tests {
             tablets: [tablet(1), tablet(2)].into(),
             ..ShardRecord::default()
         };
-        let (goal, mut notes) =
-            (Goal { record, durability, mode: Mode::Writable, repair: false }, BTreeMap::new());
+        let (goal, mut notes) = (
+            Goal { record, durability, mode: Mode::Writable, repair: false, watch_only: false },
+            BTreeMap::new(),
+        );
         let steps =
             steps(&goal, &[(alias(1), primary), (alias(2), replica)].into(), false, &mut notes);
         format!("{:?} {:?}", steps.into_values().flatten().collect::<Vec<_>>(), notes.values())

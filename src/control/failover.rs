@@ -78,7 +78,7 @@ pub fn is_lost(tablets: &[TabletHealth]) -> bool {
     tablets.iter().filter_map(view).max() == Some(false)
 }
 
-fn announce(id: &ShardId, winner: &TabletAlias, kind: &'static str) {
+pub fn announce(id: &ShardId, winner: &TabletAlias, kind: &'static str) {
     metrics::counter!("shardgate_reparents_total").increment(1);
     tracing::warn!(shard = %id, primary = %winner, kind, "the shard has a new primary");
 }
@@ -89,6 +89,7 @@ impl Controller {
         PlannedReparent { shard: id, to }: PlannedReparent,
     ) -> Result<String> {
         let shard = self.live_shard(&id)?;
+        self.check_managed(&id.keyspace)?;
         let mut work = self.lock_shard(&id).await;
         let (tablets, Goal { record, durability, .. }) = (shard.tablets(), work.crew.site.goal()?);
         if let Some(alias) = to.as_ref().filter(|_| record.primary == to) {
@@ -112,6 +113,7 @@ impl Controller {
         command: &EmergencyReparent,
     ) -> Result<String> {
         let id = &self.live_shard(&command.shard)?.id.clone();
+        self.check_managed(&id.keyspace)?;
         let mut work = self.lock_shard(id).await;
         let everyone = work.crew.site.goal()?.record.tablets.into_keys().collect();
         let successor = work.crew.take_over(command, everyone).await;

@@ -9,7 +9,7 @@ use super::reparent::promote;
 use crate::health::probe::Observation;
 use crate::routing::range::{ShardMap, ShardName};
 use crate::routing::vschema::VSchema;
-use crate::topology::names::{TabletType, check_keyspace_name};
+use crate::topology::names::{Durability, TabletType, check_keyspace_name};
 use crate::topology::records::{KeyspaceRecord, ShardRecord, keyspace_key, shard_key};
 use crate::topology::{ShardId, Topology};
 
@@ -39,6 +39,10 @@ pub async fn create_keyspace(
         !snapshot.keyspaces.keys().any(|known| known.eq_ignore_ascii_case(name)),
         "keyspace `{name}` exists already"
     );
+    ensure!(
+        !create.watch_only || create.durability == Durability::None,
+        "a watch-only keyspace has durability none"
+    );
     let mut shards =
         first_shards(&create.shards, &vschema).with_context(|| format!("keyspace `{name}`"))?;
     if let Some(owner) = &create.tablets_of {
@@ -61,6 +65,7 @@ pub async fn create_keyspace(
     }
     let record = KeyspaceRecord {
         durability: create.durability,
+        watch_only: create.watch_only,
         collation: create.collation.clone().unwrap_or(DEFAULT_COLLATION.into()),
         tablets_of: create.tablets_of.clone(),
         shards: shards.into_iter().map(|shard| (shard, TabletType::SERVING.into())).collect(),
@@ -147,6 +152,7 @@ impl Controller {
         awaited: &mut Awaited,
     ) -> Result<String> {
         let snapshot = self.term.snapshot();
+        self.check_managed(&keyspace)?;
         let shards = || {
             snapshot
                 .shards

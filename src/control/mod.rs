@@ -7,6 +7,7 @@ mod crew;
 mod cutover;
 mod decide;
 pub mod declare;
+pub mod doctor;
 mod election;
 mod failover;
 mod fault;
@@ -22,6 +23,7 @@ mod tablet;
 mod tablets;
 mod vdiff;
 pub mod vschema;
+mod watch;
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
@@ -125,7 +127,10 @@ impl Controller {
                 continue;
             };
             let mut health = shard.subscribe();
-            self.recover(&shard, &mut watchdog).await;
+            match self.is_watch_only(&id.keyspace) {
+                true => self.follow_primary(&shard).await,
+                false => self.recover(&shard, &mut watchdog).await,
+            }
             let changed = self.reconcile(&id).await.0.changed;
             self.rebuild(&shard, &mut rebuilds);
             let awaited = shard.buffer.is_holding();

@@ -103,6 +103,7 @@ impl Controller {
         alias: &TabletAlias,
         address: &Address,
     ) -> Result<()> {
+        self.check_managed(&id.keyspace)?;
         let donor = donor(&*self.live_shard(id)?, alias)?.pool;
         for (alias, address) in [(alias, address), (&donor.alias, &donor.address)] {
             let check = async {

@@ -121,7 +121,7 @@ impl Named {
 }
 
 impl Controller {
-    fn workflow_site(&self, keyspace: &str) -> Site {
+    pub(super) fn workflow_site(&self, keyspace: &str) -> Site {
         Site { engine: self.engine.clone(), term: self.term.clone(), keyspace: keyspace.into() }
     }
 
@@ -212,6 +212,7 @@ impl Controller {
             .get(keyspace)
             .with_context(|| format!("there is no keyspace `{keyspace}`"))?;
         ensure!(record.vschema.sharded, "`{keyspace}` is unsharded; apply a sharded VSchema first");
+        self.check_managed(keyspace)?;
         ensure!(!record.workflows.contains_key(name), "workflow `{name}` exists already");
         let find = |asked: &[ShardName], serves: bool| -> Result<Vec<ShardName>> {
             let mut found = BTreeSet::new();

@@ -40,6 +40,7 @@ impl Site for LiveShard {
             record: record.clone(),
             durability: keyspace.durability,
             mode: if keyspace.takes_writes(&id.shard) { Mode::Writable } else { Mode::ReadOnly },
+            watch_only: keyspace.watch_only,
             repair: self.recovery.enabled && !paused,
         })
     }

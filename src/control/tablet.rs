@@ -18,7 +18,7 @@ use crate::sql::quote;
 use crate::topology::Topology;
 use crate::topology::names::Address;
 
-const DEADLINE: Duration = Duration::from_secs(10);
+pub const DEADLINE: Duration = Duration::from_secs(10);
 const CLONE_DEADLINE: Duration = Duration::from_secs(7 * 86_400);
 /// Each control connection holds one of these named locks, by which its successor finds it. There are
 /// several, since a killed connection keeps its lock while its commit waits for an acknowledgement.
@@ -30,7 +30,7 @@ const ACK_TIMEOUT_MS: &str = "4294967295000";
 /// tells a restarted replica from one that an operator has stopped.
 const NET_TIMEOUT_SECONDS: &str = "3";
 
-const READ_WRITE: &str = "SELECT, INSERT, UPDATE, DELETE, CREATE, DROP, REFERENCES, INDEX, ALTER, CREATE TEMPORARY TABLES, \
+pub const READ_WRITE: &str = "SELECT, INSERT, UPDATE, DELETE, CREATE, DROP, REFERENCES, INDEX, ALTER, CREATE TEMPORARY TABLES, \
     LOCK TABLES, EXECUTE, CREATE VIEW, SHOW VIEW, CREATE ROUTINE, ALTER ROUTINE, EVENT, TRIGGER";
 /// Without EXECUTE, since a routine runs with its definer's rights and could write. A gather
 /// needs temporary tables.

@@ -132,7 +132,10 @@ impl Controller {
         let (mut aside, mut how) = (None, String::new());
         if let Some((name, primary)) = primary {
             let extra = errant(&facts, &self.inspect(name, &primary.address).await?);
-            if *kind != TabletType::Drained && self.is_empty(address).await? {
+            if *kind != TabletType::Drained
+                && !self.is_watch_only(&shard.keyspace)
+                && self.is_empty(address).await?
+            {
                 match self.check_clone(shard, alias, address).await {
                     Ok(()) => {
                         (aside, how) =
@@ -181,6 +184,9 @@ impl Controller {
                 awaited.push((id.clone(), Some(alias.clone())));
             }
             return Ok(format!("tablet {alias} is now {kind}"));
+        }
+        if self.is_watch_only(&id.keyspace) {
+            return Ok(format!("removed tablet {alias}"));
         }
         // Outside the topology nobody would look for a write that only it had acknowledged.
         let address = &before.tablets.get(alias).context("the tablet is gone")?.address;

@@ -21,7 +21,7 @@ pub struct Layout {
     pub config: String,
 }
 
-fn random_secret() -> String {
+pub fn random_secret() -> String {
     hex::encode(rand::random::<[u8; 16]>())
 }
 

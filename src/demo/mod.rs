@@ -226,7 +226,7 @@ async fn bring_up(dir: &Path, options: &Options) -> Result<()> {
     };
     let (client, port) = (mysqld.client(), address.port());
     let next = format!(
-        "ready: keyspace {KEYSPACE} on {address}, user app, password app; metrics at http://{admin}/metrics\n\n\
+        "ready: keyspace {KEYSPACE} on {address}, user app, password app; status page at http://{admin}/\n\n\
          Try, in another terminal:\n  {} -h127.0.0.1 -P{port} -uapp -papp {KEYSPACE}\n    SHOW TABLES;\n    SHOW VITESS_SHARDS;\n  \
          {program}{config} status\n  {program}{config} stream {KEYSPACE}\n\nCtrl-C stops everything.",
         client.display()

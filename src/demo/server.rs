@@ -200,7 +200,7 @@ impl Server {
             (self.start(mysqld).await?, format!("{}@'127.0.0.1'", quote::text(user)));
         root.run(format!(
             "SET sql_log_bin = OFF; SET GLOBAL super_read_only = OFF; CREATE USER {account} IDENTIFIED BY {}; \
-             GRANT ALL ON *.* TO {account} WITH GRANT OPTION; SET GLOBAL super_read_only = ON",
+             GRANT ALL ON *.* TO {account} WITH GRANT OPTION; SET PERSIST super_read_only = ON",
             quote::text(password)
         ))
         .await

@@ -14,9 +14,15 @@ pub struct Account {
     pub backend: Option<Credentials>,
     /// What `SET read_your_writes` starts as.
     pub read_your_writes: bool,
+    pub max_connections: Option<usize>,
 }
 
 impl Account {
+    pub fn has_rights_of(&self, other: &Self) -> bool {
+        (&self.credentials, &self.keyspaces, &self.backend)
+            == (&other.credentials, &other.keyspaces, &other.backend)
+    }
+
     pub fn permission(&self, keyspace: &str) -> Option<Permission> {
         self.keyspaces.get(keyspace).or_else(|| self.keyspaces.get("*")).copied()
     }

@@ -24,7 +24,7 @@ pub async fn execute(
 ) -> Result<(Rows, OkPacket), ServerError> {
     let [near, far] = Link::pair().map_err(|error| Code::GENERAL.with(error.to_string()))?;
     let registered = gate.registry.register(peer, far.interrupt.clone());
-    if gate.registry.len() > gate.settings.max_connections {
+    if gate.registry.len() > gate.settings().max_connections {
         return Err(Code::TOO_MANY_CONNECTIONS
             .with("Too many connections; the limit is limits.max_connections"));
     }

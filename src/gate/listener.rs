@@ -34,11 +34,12 @@ impl Worker {
 
 pub async fn serve(gate: Arc<Gate>, listener: TcpListener) -> io::Result<()> {
     let workers =
-        (0..gate.settings.threads.max(1)).map(Worker::start).collect::<io::Result<Vec<_>>>()?;
+        (0..gate.settings().threads.max(1)).map(Worker::start).collect::<io::Result<Vec<_>>>()?;
+    let mut draining = gate.draining.subscribe();
     loop {
+        let accepted = tokio::select! { accepted = listener.accept() => accepted, _ = draining.changed() => break };
         let (socket, peer) =
-            match listener.accept().await.and_then(|(socket, peer)| Ok((socket.into_std()?, peer)))
-            {
+            match accepted.and_then(|(socket, peer)| Ok((socket.into_std()?, peer))) {
                 Ok(accepted) => accepted,
                 Err(error) => {
                     tracing::warn!(%error, "cannot accept a client");
@@ -60,4 +61,7 @@ pub async fn serve(gate: Arc<Gate>, listener: TcpListener) -> io::Result<()> {
             drop(load);
         });
     }
+    // The workers go on with the clients that they have.
+    drop(listener);
+    std::future::pending().await
 }

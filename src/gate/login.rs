@@ -42,7 +42,7 @@ async fn refuse(mut link: Link, error: ServerError) -> Option<Box<Session>> {
 
 /// `None` when the client has been turned away.
 pub async fn greet(gate: Arc<Gate>, socket: TcpStream, peer: SocketAddr) -> Option<Box<Session>> {
-    let settings = &gate.settings;
+    let settings = gate.settings.load_full();
     let mut link = Link::new(socket).ok()?;
     link.write_timeout = Some(settings.write_timeout);
     let registered = gate.registry.register(peer, link.interrupt.clone());
@@ -121,16 +121,13 @@ pub async fn authenticate(
     peer: SocketAddr,
     deadline: Instant,
 ) -> Result<Arc<Account>, ServerError> {
-    let account = gate
-        .settings
-        .accounts
-        .iter()
-        .find(|account| account.credentials.user.as_bytes() == login.user);
+    let account = gate.account(&login.user);
+    let account = account.as_ref();
     let accepts = |plugin: Plugin, proof: &[u8]| {
         let password = account.map_or("?", |account| &account.credentials.password.0);
         plugin.accepts(nonce, password.as_bytes(), proof) && account.is_some()
     };
-    let plugin = login.plugin.unwrap_or(gate.settings.auth_plugin);
+    let plugin = login.plugin.unwrap_or(gate.settings().auth_plugin);
     let mut proof = login.proof.clone();
     // A client that expected another method than the greeting's sends no proof at first.
     let can_switch = login.capabilities & crate::wire::capability::PLUGIN_AUTH != 0;

@@ -1,6 +1,7 @@
 //! Serves MySQL clients: logs them in, routes their statements, and relays the replies.
 
 pub mod accounts;
+pub mod activity;
 mod client;
 mod deadlock;
 pub mod directory;
@@ -11,19 +12,26 @@ mod login;
 pub mod presence;
 mod registry;
 mod session;
+pub mod shapes;
 mod target;
+pub mod upkeep;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use arc_swap::{ArcSwap, Guard};
 use metrics::{Counter, Histogram, counter, histogram};
+use parking_lot::Mutex;
 use subtle::ConstantTimeEq;
+use tokio::sync::watch;
 use tokio_rustls::TlsAcceptor;
 
 use self::accounts::Account;
+use self::activity::History;
 use self::directory::Directory;
 use self::ids::Ids;
 use self::registry::Registry;
+use self::shapes::Shapes;
 use crate::topology::names::TabletType;
 use crate::wire::error::{Code, ServerError};
 use crate::wire::handshake::Plugin;
@@ -38,6 +46,10 @@ pub struct GateSettings {
     pub max_packet_bytes: usize,
     pub login_timeout: Duration,
     pub write_timeout: Duration,
+    pub idle_transaction_timeout: Duration,
+    pub drain_timeout: Duration,
+    /// Statements that take this long are logged.
+    pub slow_query: Duration,
     /// Where a replica or rdonly read goes when its own type has no healthy tablet.
     pub read_fallback: Vec<TabletType>,
     pub cross_shard_transactions: bool,
@@ -77,12 +89,16 @@ struct Meters {
 }
 
 pub struct Gate {
-    settings: GateSettings,
+    settings: ArcSwap<GateSettings>,
     directory: Arc<Directory>,
     ids: Ids,
     registry: Registry,
     meters: Meters,
     started: Instant,
+    pub shapes: Shapes,
+    pub history: Mutex<History>,
+    /// Set when the gate is about to stop.
+    draining: watch::Sender<bool>,
 }
 
 impl Gate {
@@ -94,7 +110,10 @@ impl Gate {
             seconds: histogram!("shardgate_request_duration_seconds"),
         };
         Arc::new(Self {
-            settings,
+            settings: ArcSwap::from_pointee(settings),
+            shapes: Shapes::default(),
+            history: Mutex::default(),
+            draining: watch::Sender::new(false),
             ids: Ids::new(directory.clone()),
             directory,
             registry: Registry::default(),
@@ -103,18 +122,32 @@ impl Gate {
         })
     }
 
-    pub fn log_in(&self, user: &[u8], password: &[u8]) -> Option<Arc<Account>> {
-        let account = self
-            .settings
-            .accounts
-            .iter()
-            .find(|account| account.credentials.user.as_bytes() == user)?;
-        bool::from(account.credentials.password.0.as_bytes().ct_eq(password))
-            .then(|| account.clone())
+    pub fn settings(&self) -> Guard<Arc<GateSettings>> {
+        self.settings.load()
     }
 
-    pub fn read_fallback(&self) -> &[TabletType] {
-        &self.settings.read_fallback
+    fn account(&self, user: &[u8]) -> Option<Arc<Account>> {
+        let settings = self.settings();
+        settings
+            .accounts
+            .iter()
+            .find(|account| account.credentials.user.as_bytes() == user)
+            .cloned()
+    }
+
+    pub fn log_in(&self, user: &[u8], password: &[u8]) -> Option<Arc<Account>> {
+        self.account(user)
+            .filter(|account| account.credentials.password.0.as_bytes().ct_eq(password).into())
+    }
+
+    /// False once a reload has changed or removed it.
+    pub fn is_current(&self, account: &Account) -> bool {
+        self.account(account.credentials.user.as_bytes())
+            .is_some_and(|now| now.has_rights_of(account))
+    }
+
+    pub fn is_draining(&self) -> bool {
+        *self.draining.borrow()
     }
 
     pub fn clients(&self) -> usize {

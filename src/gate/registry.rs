@@ -10,6 +10,8 @@ use dashmap::{DashMap, Entry};
 use futures_util::future::join_all;
 use parking_lot::Mutex;
 
+use super::accounts::Account;
+use super::activity::Tally;
 use crate::backend::access::Identity;
 use crate::backend::pool::{Lease, Pool};
 use crate::net::Interrupt;
@@ -21,6 +23,13 @@ pub struct Activity {
     /// When the request under way began.
     pub busy_since: Option<Instant>,
     pub killed: bool,
+    pub idle_in_transaction: Option<Instant>,
+    /// Whether the session must end as soon as it has no transaction.
+    pub retiring: bool,
+    pub account: Option<Arc<Account>>,
+    /// Its share of its account's connections.
+    seat: Option<Arc<()>>,
+    pub tally: Tally,
     pub verdict: Option<Verdict>,
     pub running: Vec<(Arc<Pool>, Arc<Identity>, u32)>,
     /// The other connections of its transaction.
@@ -63,6 +72,11 @@ impl Handle {
             *thread != lease.thread_id || !Arc::ptr_eq(pool, lease.pool())
         });
         activity.killed
+    }
+
+    /// For a client that has no request under way.
+    pub fn disconnect(&self) {
+        self.interrupt.raise();
     }
 
     pub async fn outlast_kill(&self) {
@@ -123,18 +137,25 @@ impl Handle {
 pub struct Registry {
     clients: Arc<DashMap<u32, Arc<Handle>>>,
     last_id: AtomicU32,
+    /// By account. Each of its sessions holds a clone.
+    seats: DashMap<String, Arc<()>>,
+    departed: Arc<Mutex<Tally>>,
 }
 
 /// A client's place in the registry, which it leaves when this is dropped.
 #[derive(Debug)]
 pub struct Registered {
     pub handle: Arc<Handle>,
+    departed: Arc<Mutex<Tally>>,
     clients: Arc<DashMap<u32, Arc<Handle>>>,
 }
 
 impl Drop for Registered {
     fn drop(&mut self) {
         self.clients.remove(&self.handle.id);
+        let mut activity = self.handle.activity.lock();
+        activity.seat = None;
+        self.departed.lock().absorb(std::mem::take(&mut activity.tally));
     }
 }
 
@@ -155,9 +176,31 @@ impl Registry {
                     killing: Default::default(),
                 });
                 place.insert(handle.clone());
-                return Registered { handle, clients: self.clients.clone() };
+                return Registered {
+                    handle,
+                    clients: self.clients.clone(),
+                    departed: self.departed.clone(),
+                };
             }
         }
+    }
+
+    /// False if the account has all the connections that it may have.
+    pub fn admit(&self, handle: &Handle, account: &Arc<Account>) -> bool {
+        let mut activity = handle.activity.lock();
+        activity.seat = None;
+        let seats = self.seats.entry(account.credentials.user.clone()).or_default();
+        let has_room =
+            account.max_connections.is_none_or(|limit| Arc::strong_count(&seats) <= limit);
+        activity.seat = has_room.then(|| seats.clone());
+        (activity.user, activity.account) =
+            (account.credentials.user.clone(), Some(account.clone()));
+        has_room
+    }
+
+    /// What clients that have gone did since this was last asked.
+    pub fn take_departed(&self) -> Tally {
+        std::mem::take(&mut self.departed.lock())
     }
 
     pub fn get(&self, id: u32) -> Option<Arc<Handle>> {

@@ -7,14 +7,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::net::TcpListener;
-use tonic::transport::server::TcpIncoming;
-use tonic::transport::{Server, ServerTlsConfig};
+use tonic::transport::Server;
+use tonic::transport::server::{Connected, TcpConnectInfo};
 use tonic::{Request, Response, Status};
 
 use self::api::vtgate::{ExecuteRequest, ExecuteResponse, VStreamRequest};
 use self::api::vtgateservice::vitess_server::{Vitess, VitessServer};
 use crate::gate::Gate;
 use crate::gate::accounts::Account;
+use crate::net::door::{Certificate, Door};
+use crate::net::transport::Transport;
 use crate::vstream::Engine;
 
 #[allow(clippy::all, dead_code, reason = "generated")]
@@ -35,6 +37,17 @@ pub struct Service {
     pub engine: Arc<Engine>,
 }
 
+impl Connected for Transport {
+    type ConnectInfo = TcpConnectInfo;
+
+    fn connect_info(&self) -> TcpConnectInfo {
+        match self {
+            Self::Plain(socket) => socket.connect_info(),
+            Self::Tls(stream) => stream.get_ref().0.connect_info(),
+        }
+    }
+}
+
 impl Service {
     fn account<T>(&self, request: &Request<T>) -> Result<Arc<Account>, Status> {
         let [user, password] = ["username", "password"]
@@ -45,29 +58,23 @@ impl Service {
         })
     }
 
-    pub async fn serve(
-        self,
-        listener: TcpListener,
-        tls: Option<ServerTlsConfig>,
-    ) -> anyhow::Result<()> {
+    pub async fn serve(self, listener: TcpListener, tls: Certificate) -> anyhow::Result<()> {
         let reflection = || {
             tonic_reflection::server::Builder::configure()
                 .register_encoded_file_descriptor_set(api::DESCRIPTORS)
         };
-        let server = Server::builder()
+        let mut server = Server::builder()
             .http2_keepalive_interval(Some(Duration::from_secs(30)))
             .max_concurrent_streams(256);
-        let mut server = match tls {
-            Some(tls) => server.tls_config(tls)?,
-            None => server,
-        };
         let services = server
             .add_service(VitessServer::new(self).max_decoding_message_size(MAX_REQUEST_BYTES))
             .add_service(reflection().build_v1()?)
             .add_service(reflection().build_v1alpha()?);
         // The socket moves to this runtime's reactor.
-        let incoming = TcpIncoming::from(TcpListener::from_std(listener.into_std()?)?)
-            .with_nodelay(Some(true));
+        let door = Door::new(TcpListener::from_std(listener.into_std()?)?, tls);
+        let incoming = futures_util::stream::unfold(door, async |mut door| {
+            Some((std::io::Result::Ok(door.next().await.0), door))
+        });
         Ok(services.serve_with_incoming(incoming).await?)
     }
 }

@@ -319,10 +319,10 @@ pub fn open(
     let kinds = match request.tablet_type() {
         topodata::TabletType::Unknown | topodata::TabletType::Primary => vec![TabletType::Primary],
         topodata::TabletType::Replica => {
-            [&[TabletType::Replica], service.gate.read_fallback()].concat()
+            [&[TabletType::Replica], &service.gate.settings().read_fallback[..]].concat()
         }
         topodata::TabletType::Rdonly => {
-            [&[TabletType::Rdonly], service.gate.read_fallback()].concat()
+            [&[TabletType::Rdonly], &service.gate.settings().read_fallback[..]].concat()
         }
         _ => return Err(Kind::Invalid.with("tablet_type must be PRIMARY, REPLICA or RDONLY")),
     };
@@ -337,7 +337,7 @@ pub fn open(
         .collect();
     let request = Request {
         consumer: format!("{} over gRPC", account.credentials.user),
-        account: Some(account),
+        account: Some(account.clone()),
         vgtid: request
             .vgtid
             .unwrap_or_default()
@@ -361,8 +361,17 @@ pub fn open(
         (Stream::new(&service.engine, request)?, mpsc::channel(4));
     let (events, bytes, timestamp, shard, sent) = Default::default();
     let mut writer = Writer { flags, sender, events, bytes, timestamp, shard, sent };
+    let gate = service.gate.clone();
+    let revoked = async move {
+        while gate.is_current(&account) {
+            tokio::time::sleep(Duration::from_secs(1)).await;
+        }
+        Err(Kind::Denied.with("this account has been changed or removed"))
+    };
     let task = service.engine.spawn(async move {
-        if let Err(error) = writer.pump(stream).await {
+        if let Err(error) =
+            tokio::select! { ended = writer.pump(stream) => ended, ended = revoked => ended }
+        {
             writer.sender.send(Err(error.into())).await.ok();
         }
     });

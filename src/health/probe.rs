@@ -87,12 +87,13 @@ pub async fn awaits_acks(admin: &mut Admin) -> Result<bool> {
 
 /// The number of the last switch that moved a keyspace's writes away from this tablet's shard.
 pub async fn last_switch(admin: &mut Admin, keyspace: &str) -> Result<u64> {
-    const NO_SUCH_TABLE_OR_DATABASE: [Option<u16>; 2] = [Some(1146), Some(1049)];
+    // An account that may not read it has never written it.
+    const ABSENT_OR_DENIED: [Option<u16>; 3] = [Some(1146), Some(1049), Some(1142)];
     let keyspace = quote::text(keyspace);
     let sql =
         format!("SELECT IFNULL(MAX(id), 0) FROM _shardgate.journal WHERE keyspace = {keyspace}");
     match admin.row(sql).await {
-        Err(error) if NO_SUCH_TABLE_OR_DATABASE.contains(&error_code(&error)) => Ok(0),
+        Err(error) if ABSENT_OR_DENIED.contains(&error_code(&error)) => Ok(0),
         answer => answer,
     }
 }

@@ -8,7 +8,7 @@ use rustls::crypto::CryptoProvider;
 use rustls::{ClientConfig, RootCertStore, ServerConfig};
 use rustls_pki_types::pem::PemObject;
 use rustls_pki_types::{CertificateDer, PrivateKeyDer};
-use tokio_rustls::{TlsAcceptor, TlsConnector};
+use tokio_rustls::TlsConnector;
 
 /// How the gate verifies MySQL servers.
 #[derive(Clone)]
@@ -23,11 +23,11 @@ pub struct ClientTls {
     deprecated,
     reason = "ring lacks post-quantum key exchange, but builds with only a C compiler"
 )]
-fn provider() -> Arc<CryptoProvider> {
+pub fn provider() -> Arc<CryptoProvider> {
     rustls::crypto::ring::default_provider().into()
 }
 
-fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
+pub fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
     let read = CertificateDer::pem_file_iter(path).and_then(Iterator::collect);
     let certificates: Vec<_> =
         read.with_context(|| format!("cannot read certificates from {}", path.display()))?;
@@ -35,14 +35,17 @@ fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
     Ok(certificates)
 }
 
-pub fn acceptor(certificate: &Path, key: &Path) -> Result<TlsAcceptor> {
+/// `protocols` are those of ALPN.
+pub fn server(certificate: &Path, key: &Path, protocols: &[&str]) -> Result<Arc<ServerConfig>> {
     let key = PrivateKeyDer::from_pem_file(key)
         .with_context(|| format!("cannot read a private key from {}", key.display()))?;
     let config = ServerConfig::builder_with_provider(provider())
         .with_safe_default_protocol_versions()?
         .with_no_client_auth()
         .with_single_cert(certificates(certificate)?, key);
-    Ok(Arc::new(config.context("the TLS certificate and key do not fit")?).into())
+    let mut config = config.context("the TLS certificate and key do not fit")?;
+    config.alpn_protocols = protocols.iter().map(|name| name.as_bytes().into()).collect();
+    Ok(config.into())
 }
 
 impl ClientTls {

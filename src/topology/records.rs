@@ -40,6 +40,9 @@ pub fn counter_key(keyspace: &str, counter: u64) -> String {
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct KeyspaceRecord {
     pub durability: Durability,
+    /// Whether someone else manages its servers, and the controller only follows.
+    #[serde(default)]
+    pub watch_only: bool,
     /// The collation of the database when the controller creates it.
     pub collation: String,
     /// The unsharded keyspace whose tablets this one shares.

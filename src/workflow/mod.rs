@@ -4,7 +4,7 @@
 mod batch;
 pub mod diff;
 pub mod flow;
-mod layout;
+pub mod layout;
 mod leg;
 pub mod progress;
 pub mod schema;

@@ -1,6 +1,8 @@
 //! Reads what a workflow's sources have, refuses what it could not keep right, and makes the same
 //! on its targets.
 
+use std::collections::BTreeSet;
+
 use anyhow::{Context, Result, bail, ensure};
 use futures_util::future::try_join_all;
 
@@ -18,9 +20,9 @@ const JOB: &str = "schema";
 
 /// A table, view or routine.
 #[derive(Debug, Clone)]
-struct Object {
-    kind: String,
-    name: String,
+pub struct Object {
+    pub kind: String,
+    pub name: String,
     /// The session that it was made in.
     settings: String,
     sql: Vec<u8>,
@@ -41,6 +43,13 @@ impl Object {
         lines.split_at_mut(columns.unwrap_or(0)).1.sort();
         lines
     }
+}
+
+/// The names of the objects that one side lacks, or has in another form.
+pub fn differing<'a>(left: &'a [Object], right: &'a [Object]) -> BTreeSet<&'a str> {
+    let [left, right] = [left, right]
+        .map(|side| BTreeSet::from_iter(side.iter().map(|own| (own.name.as_str(), own.essence()))));
+    left.symmetric_difference(&right).map(|(name, _)| *name).collect()
 }
 
 struct Schema {
@@ -70,7 +79,9 @@ async fn list(server: &mut Source, keyspace: &str) -> Result<Vec<[String; 2]>> {
 }
 
 async fn read_object(server: &mut Source, [kind, name]: [String; 2]) -> Result<Object> {
-    let shown = server.query(format!("SHOW CREATE {kind} {}", quote::name(&name))).await?;
+    let is_program = ["VIEW", "FUNCTION", "PROCEDURE", "TRIGGER", "EVENT"].contains(&kind.as_str());
+    let word = if is_program { &kind } else { "TABLE" };
+    let shown = server.query(format!("SHOW CREATE {word} {}", quote::name(&name))).await?;
     let cell = |index: usize| shown.rows.first().and_then(|row| row.get(index)).cloned().flatten();
     let setting = |index| quote::text(&text_of(&cell(index)));
     let text = |at| {
@@ -80,7 +91,9 @@ async fn read_object(server: &mut Source, [kind, name]: [String; 2]) -> Result<O
             setting(at + 1)
         )
     };
-    let (settings, sql) = match kind.as_str() {
+    let (settings, sql) = match word {
+        // Its text has the time at which each server made it.
+        "EVENT" => (String::new(), Some(Vec::new())),
         "TABLE" => ("NAMES utf8mb4, sql_mode = 'ALLOW_INVALID_DATES'".into(), cell(1)),
         "VIEW" => (format!("{}, sql_mode = ''", text(2)), cell(1)),
         _ => (format!("{}, sql_mode = {}", text(3), setting(1)), cell(2)),
@@ -90,13 +103,23 @@ async fn read_object(server: &mut Source, [kind, name]: [String; 2]) -> Result<O
     Ok(Object { kind, name, settings, sql })
 }
 
-async fn read(site: &Site, shard: &ShardName) -> Result<Schema> {
-    let (server, keyspace) = (&mut site.primary(shard).await?, &site.keyspace);
-    let gtids = server.visible().await?;
+/// Every object of the keyspace. It leaves the session in that database, with no `sql_mode`.
+pub async fn objects(server: &mut Source, keyspace: &str) -> Result<Vec<Object>> {
     server.query(format!("USE {}", quote::name(keyspace))).await?;
     server
         .query("SET sql_mode = '', sql_quote_show_create = ON, character_set_results = binary")
         .await?;
+    let mut objects = Vec::new();
+    for object in list(server, keyspace).await? {
+        objects.push(read_object(server, object).await?);
+    }
+    Ok(objects)
+}
+
+async fn read(site: &Site, shard: &ShardName) -> Result<Schema> {
+    let (server, keyspace) = (&mut site.primary(shard).await?, &site.keyspace);
+    let gtids = server.visible().await?;
+    let (objects, mut tables) = (objects(server, keyspace).await?, Vec::new());
     let sql = "SELECT @@collation_database, IFNULL(SUM(table_rows), 0) FROM information_schema.tables WHERE table_schema = DATABASE()";
     server.query("SET information_schema_stats_expiry = 0").await?;
     let [collation, rows] = server.row(sql).await?;
@@ -105,9 +128,7 @@ async fn read(site: &Site, shard: &ShardName) -> Result<Schema> {
             "a foreign key of `{table}` cascades, and the binlog omits what it does; make it RESTRICT first"
         );
     }
-    let (mut objects, mut tables) = (Vec::new(), Vec::new());
-    for object in list(server, keyspace).await? {
-        let [kind, name] = &object;
+    for Object { kind, name, .. } in &objects {
         match kind.as_str() {
             "TABLE" => {
                 Layout::new(site, server.definition(keyspace, name).await?).await?;
@@ -120,7 +141,6 @@ async fn read(site: &Site, shard: &ShardName) -> Result<Schema> {
             ),
             engine => bail!("table `{name}` uses {engine}; convert it to InnoDB first"),
         }
-        objects.push(read_object(server, object).await?);
     }
     let start =
         Checkpoint::copy(Position { gtids, to_copy: tables.into() }, rows.parse().unwrap_or(0));
@@ -133,19 +153,11 @@ async fn read_all(site: &Site, sources: &[ShardName]) -> Result<Vec<Schema>> {
     for shard in sources {
         let schema = read(site, shard).await.with_context(|| format!("source shard {shard}"))?;
         let first = schemas.first().unwrap_or(&schema);
-        for (ours, theirs) in [(first, &schema), (&schema, first)] {
-            let is_alike = |own: &Object| {
-                theirs.objects.iter().any(|other| {
-                    (&own.kind, &own.name) == (&other.kind, &other.name)
-                        && own.essence() == other.essence()
-                })
-            };
-            if let Some(Object { name, .. }) = ours.objects.iter().find(|own| !is_alike(own)) {
-                bail!(
-                    "`{name}` differs between the source shards {} and {shard}; make them alike first",
-                    sources[0]
-                );
-            }
+        if let Some(name) = differing(&first.objects, &schema.objects).first() {
+            bail!(
+                "`{name}` differs between the source shards {} and {shard}; make them alike first",
+                sources[0]
+            );
         }
         schemas.push(schema);
     }

@@ -4,12 +4,11 @@ use std::io::{Read, Write};
 
 use crate::client::{APP, Client, Login, Reply};
 use crate::demo::{Demo, wait_for};
+pub use crate::gates::PATIENT;
 
 /// The primaries of `-80` and `80-`. Under `hash`, keys 1, 2, 3 and 5 lie left; 4 and 6 lie right.
 pub const LEFT: &str = "zone1-0000000100";
 pub const RIGHT: &str = "zone1-0000000200";
-/// For tests whose requests must outwait a fault, however busy the machine is.
-pub const PATIENT: &str = "[buffer]\nrequest_timeout = '100s'\nmax_outage = '100s'";
 
 impl Demo {
     pub fn shards(count: u8) -> Self {
@@ -42,12 +41,6 @@ impl Demo {
         self.restart_gate(|config| {
             format!("{}\n{tables}\n", config.replace("[backend]", &format!("[backend]\n{backend}")))
         });
-    }
-
-    /// Returns the path of a new file.
-    pub fn file(&self, name: &str, content: &str) -> String {
-        std::fs::write(self.dir.join(name), content).unwrap();
-        self.dir.join(name).display().to_string()
     }
 
     /// The paths of a new certificate for loopback, and of its key.

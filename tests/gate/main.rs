@@ -2,6 +2,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod access;
+mod adopt;
 mod bad_input;
 mod binlog;
 mod cases;
@@ -16,6 +17,8 @@ mod drivers;
 #[path = "../support/etcd.rs"]
 mod etcd;
 mod failover;
+#[path = "../support/gates.rs"]
+mod gates;
 mod grpc;
 mod harness;
 mod layers;
@@ -32,6 +35,7 @@ mod reshard;
 mod reshard_faults;
 mod reshard_rows;
 mod routing;
+mod running;
 mod samples;
 mod stores;
 mod streams;

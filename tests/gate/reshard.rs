@@ -34,14 +34,14 @@ fn one_shard_becomes_two_then_three_then_one_and_clients_notice_nothing() {
         wait_for("a checkpoint", || checkpoint.exists().then_some(()));
         drop(early);
 
-        demo.sh("reshard switch-traffic commerce w");
+        demo.switch("reshard switch-traffic commerce w");
         assert!(locker.query("select 1").error.is_some(), "it went on without its lock");
         if from == "-80,80-" {
             churn.wait_for_progress();
-            demo.sh("reshard reverse-traffic commerce w");
+            demo.switch("reshard reverse-traffic commerce w");
             churn.wait_for_progress();
             demo.sh("vdiff commerce w");
-            demo.sh("reshard switch-traffic commerce w");
+            demo.switch("reshard switch-traffic commerce w");
         }
         churn.wait_for_progress();
         demo.sh("vdiff commerce w_reverse");
@@ -97,8 +97,8 @@ fn writes_leave_no_reads_behind_unless_forced_and_the_old_shard_stays_closed() {
     for alias in [&*source, "zone1-0000000200"] {
         demo.tablet("start", alias);
     }
+    churn.stop();
     demo.restart_gate(|config| config);
-    drop(churn);
     let (mut app, churn) = (demo.app(), Churn::start(demo.app(), 20_000));
     demo.sh("reshard status commerce w --wait");
     demo.sh("vdiff commerce w --tablet-types replica");
@@ -112,12 +112,12 @@ fn writes_leave_no_reads_behind_unless_forced_and_the_old_shard_stays_closed() {
         &format!("{switch} --tablet-types primary"),
         "--tablet-types rdonly,replica,primary",
     );
-    demo.sh(&format!("{switch} --tablet-types replica --cells zone1"));
+    demo.switch(&format!("{switch} --tablet-types replica --cells zone1"));
     assert_eq!(shards_of("replica"), "commerce/-80 commerce/80-");
     demo.refuses(&format!("{switch} --tablet-types primary"), "replica reads in zone2 would stay");
-    assert!(demo.sh(&format!("{switch} --dry-run")).contains("fence 0"));
+    assert!(demo.switch(&format!("{switch} --dry-run")).contains("fence 0"));
     assert_eq!(shards_of("primary"), "commerce/0");
-    let said = demo.sh(&format!("{switch} --tablet-types primary --force"));
+    let said = demo.switch(&format!("{switch} --tablet-types primary --force"));
     assert!(
         said.contains("has no rdonly tablets") && said.contains("warning: replica reads in zone2"),
         "{said}"
@@ -138,7 +138,7 @@ fn writes_leave_no_reads_behind_unless_forced_and_the_old_shard_stays_closed() {
     demo.target("commerce:0").fails(1290, "delete from c");
     demo.sh("reshard status commerce w_reverse --wait");
     demo.sh("vdiff commerce w_reverse");
-    demo.sh(&format!("{switch} --tablet-types replica"));
+    demo.switch(&format!("{switch} --tablet-types replica"));
     assert_eq!(churn.stop(), [""; 0]);
     demo.sh("vdiff commerce w_reverse --tablet-types primary");
     assert_eq!(

@@ -2,9 +2,10 @@
 
 use crate::demo::{Demo, wait_for};
 use crate::etcd::Etcd;
+use crate::gates::{Gate, store};
 use crate::harness::{LEFT, PATIENT, RIGHT};
 use crate::ledger::{self, Ledger};
-use crate::many_gates::{Gate, by_role, store};
+use crate::many_gates::by_role;
 use crate::relay::Relay;
 
 fn split(options: &[&str], from: &str, to: &str) -> Demo {

@@ -316,5 +316,4 @@ fn rows_print_as_json_with_numbers_nesting_base64_and_utf8() {
         r#"{"i\"":18446744073709551615,"f":0.1,"d":"1.50","y":"0000","j":{"a": [null]},"b":"YQAA","bits":"AQE=","l":"€\n","e":"é","n":null}"#
     );
     assert_eq!(row.cell(7).unwrap(), b"\x80\n");
-    assert_eq!(show(&row.into_utf8(&definition.table.columns).project([8, 7])), "é,€\n");
 }

@@ -13,6 +13,8 @@ use crate::demo::BINARY;
 
 pub struct Consumer {
     pub process: Child,
+    /// How long it may be silent.
+    pub patience: Duration,
     lines: Receiver<String>,
 }
 
@@ -26,7 +28,7 @@ impl Consumer {
         std::thread::spawn(move || {
             output.lines().map_while(Result::ok).try_for_each(|line| sender.send(line))
         });
-        Self { process, lines }
+        Self { process, lines, patience: Duration::from_secs(120) }
     }
 
     /// Starts at `current`, and returns once each of so many shards has its position.
@@ -39,7 +41,7 @@ impl Consumer {
     /// `None` once it has ended.
     #[track_caller]
     pub fn line(&mut self) -> Option<String> {
-        let line = self.lines.recv_timeout(Duration::from_secs(120));
+        let line = self.lines.recv_timeout(self.patience);
         assert_ne!(line, Err(RecvTimeoutError::Timeout), "the stream is silent");
         line.ok()
     }

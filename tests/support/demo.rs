@@ -70,6 +70,12 @@ impl Demo {
         self.dir.join("shardgate.toml")
     }
 
+    /// Returns the path of a new file.
+    pub fn file(&self, name: &str, content: &str) -> String {
+        std::fs::write(self.dir.join(name), content).unwrap();
+        self.dir.join(name).display().to_string()
+    }
+
     pub fn socket(&self, alias: &str) -> PathBuf {
         self.dir.join(alias).join("mysql.sock")
     }
@@ -121,6 +127,18 @@ impl Demo {
         self.run(&Vec::from_iter(line.split_whitespace()))
     }
 
+    /// Runs a switch of traffic as soon as the other side has caught up enough for it.
+    #[track_caller]
+    pub fn switch(&self, line: &str) -> String {
+        let output = wait_for("the other side to catch up", || {
+            let output = self.command(&Vec::from_iter(line.split_whitespace()));
+            (!String::from_utf8_lossy(&output.stderr).contains("lags: it has not caught up"))
+                .then_some(output)
+        });
+        assert!(output.status.success(), "{line}: {output:?}");
+        String::from_utf8(output.stdout).unwrap()
+    }
+
     pub fn status(&self) -> Value {
         serde_json::from_str(&self.run(&["status", "--json"])).unwrap()
     }
@@ -155,7 +173,12 @@ impl Demo {
             .arg(self.config())
             .arg("serve")
             .env("SHARDGATE_LOG", "shardgate=warn");
-        self.gate = serve.spawn().unwrap();
+        self.adopt_gate(serve.spawn().unwrap());
+    }
+
+    /// Makes this process the gate, in place of one that was killed.
+    pub fn adopt_gate(&mut self, gate: Child) {
+        self.gate = gate;
         wait_for("the gate", || {
             assert_eq!(self.gate.try_wait().unwrap(), None, "the gate did not start");
             self.command(&["status"]).status.success().then_some(())
@@ -165,6 +188,10 @@ impl Demo {
     /// Presses Ctrl-C, and returns whether the demo then ended well.
     pub fn interrupt(&mut self) -> bool {
         signal(self.pid(), Signal::INT);
+        self.wait_for_exit()
+    }
+
+    pub fn wait_for_exit(&mut self) -> bool {
         self.gate.wait().unwrap().success()
     }
 

@@ -148,6 +148,7 @@ impl Site for Term {
             durability: world.durability,
             mode: Mode::Writable,
             repair: true,
+            watch_only: false,
         })
     }
 

@@ -128,7 +128,7 @@ impl Session {
                 return self.explain(&derived.lexed.text(), derived.bindings(), None).await;
             }
         };
-        let (mut steps, limit) = (Vec::new(), self.gate.settings.gather.rows.saturating_add(1));
+        let (mut steps, limit) = (Vec::new(), self.gate.settings().gather.rows.saturating_add(1));
         for copy in &gather.copies {
             let derived =
                 Derived::new(request, copy.fetch(limit, |_| None).unwrap_or_default(), false)?;

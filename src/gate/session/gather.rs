@@ -161,6 +161,7 @@ impl Session {
     }
 
     pub(super) async fn gather(&mut self, request: &Request<'_>) -> Outcome {
+        self.tier = "gather";
         if request.written_back {
             return Err(across_shards("this write").into());
         } else if request.plan.routine_reads
@@ -266,7 +267,7 @@ impl Session {
         for (number, copy) in gather.copies.iter().enumerate() {
             haul.keys
                 .extend(copy.leading.iter().map(|&column| ((number, column), Keys::default())));
-            let limit = (self.gate.settings.gather.rows - haul.rows).saturating_add(1);
+            let limit = (self.gate.settings().gather.rows - haul.rows).saturating_add(1);
             let Some(fetch) = copy.fetch(limit, |leader| haul.keys.get(&leader)) else { continue };
             let Err(failure) =
                 self.fetch_copy(request, (number, copy), fetch, scratch, &mut haul).await
@@ -349,7 +350,7 @@ impl Session {
         while source < sources.len() {
             if self.next_row(sources, source, &mut row).await? {
                 (haul.rows, haul.bytes) = (haul.rows + 1, haul.bytes + row.packet.len() as u64);
-                self.gate.settings.gather.check(haul.rows, haul.bytes)?;
+                self.gate.settings().gather.check(haul.rows, haul.bytes)?;
                 batch.extend_from_slice(if batch.is_empty() { head.as_bytes() } else { b"," });
                 for (column, carried) in copy.columns.iter().enumerate() {
                     batch.push(if column == 0 { b'(' } else { b',' });

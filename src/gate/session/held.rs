@@ -141,10 +141,11 @@ impl Session {
                 failed.clear();
             }
             check_route(request, shard)?;
-            let fallback = if to_primary { &[][..] } else { &self.gate.settings.read_fallback };
+            let fallback =
+                if to_primary { Vec::new() } else { self.gate.settings().read_fallback.clone() };
             let turn = self.next_turn();
             let Some(pool) = std::iter::once(&request.kind)
-                .chain(fallback)
+                .chain(&fallback)
                 .chain(own_write.map(|_| &TabletType::Primary))
                 .find_map(|kind| shard.pick(*kind, turn, failed))
             else {

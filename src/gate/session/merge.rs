@@ -48,6 +48,7 @@ impl Session {
     }
 
     pub(super) async fn merge(&mut self, request: &Request<'_>, shards: &[&Arc<Shard>]) -> Outcome {
+        self.tier = "merge";
         let Some(merge) = self.plan_merge(request)? else { return self.gather(request).await };
         let (skip, take) = self.window(request)?;
         let mut window = Window { skip, end: skip.saturating_add(take), seen: 0 };
@@ -138,7 +139,7 @@ impl Session {
                 None => self.emit(&merger, &row, window).await?,
                 Some(position) => {
                     sorter.push(position, std::mem::take(&mut row), window.end);
-                    self.gate.settings.gather.check(sorter.len(), sorter.bytes)?;
+                    self.gate.settings().gather.check(sorter.len(), sorter.bytes)?;
                 }
             }
         }

@@ -71,6 +71,9 @@ pub struct Session {
     request_bytes: usize,
     held_since: Option<Instant>,
     writes: own_writes::Writes,
+    /// Whether the request under way has got an error, and how its last statement ran.
+    failed: bool,
+    tier: &'static str,
     /// Scratch space for the plan cache's key.
     shape: Vec<u8>,
 }
@@ -103,6 +106,8 @@ impl Session {
             request_bytes: 0,
             held_since: None,
             writes: Default::default(),
+            failed: false,
+            tier: "",
             shape: Vec::new(),
         }
     }
@@ -116,7 +121,13 @@ impl Session {
 
     fn start_as(&mut self, login: &Login) -> Outcome {
         (self.collation, self.target) = (login.collation, Target::default());
-        self.registered.handle.activity.lock().user = self.account.credentials.user.clone();
+        if !self.gate.registry.admit(&self.registered.handle, &self.account) {
+            self.client.closing = true;
+            let user = &self.account.credentials.user;
+            return Err(Code::LIMIT_REACHED
+                .with(format!("User '{user}' has exceeded its account's max_connections"))
+                .into());
+        }
         self.start_afresh()
             .and_then(|()| self.select(&login.database))
             .inspect_err(|_| self.client.closing = true)
@@ -131,8 +142,8 @@ impl Session {
         )?;
         self.state.last_statement = last_statement;
         self.state.read_your_writes = self.account.read_your_writes;
-        self.state.allow_scatter = self.gate.settings.allow_scatter;
-        self.state.timeout_ms = self.gate.settings.query_timeout_ms;
+        self.state.allow_scatter = self.gate.settings().allow_scatter;
+        self.state.timeout_ms = self.gate.settings().query_timeout_ms;
         Ok(())
     }
 
@@ -145,8 +156,8 @@ impl Session {
     pub async fn serve(&mut self) {
         let (mut request, mut tokens) = (Vec::new(), Vec::new());
         while !self.client.closing {
-            match self.client.link.packet(&mut request, self.gate.settings.max_packet_bytes).await {
-                Ok(()) if self.client.link.interrupt.is_raised() => break,
+            match self.client.link.packet(&mut request, self.gate.settings().max_packet_bytes).await
+            {
                 Ok(()) => {}
                 Err(ReadError::Io(_)) => break,
                 Err(ReadError::TooLarge) => {
@@ -155,7 +166,9 @@ impl Session {
                 }
             }
             let began = Instant::now();
-            self.set_busy(Some(began));
+            if !self.begin_request(began) {
+                break;
+            }
             (self.request_bytes, self.held_since) = (request.len(), None);
             self.client.status = self.status();
             match request.split_first() {
@@ -169,11 +182,9 @@ impl Session {
                     self.finish(Err(Code::UNKNOWN_COMMAND.with("Unknown command").into()), false)
                 }
             }
-            self.set_busy(None);
-            if self.client.flush().await.is_err() {
+            if self.client.flush().await.is_err() || !self.end_request(began) {
                 break;
             }
-            self.gate.meters.seconds.record(began.elapsed());
             self.client.link.shrink(KEPT_BYTES);
             if request.capacity().max(tokens.capacity() * size_of::<Token>()) > KEPT_BYTES {
                 (request, tokens, self.shape) = Default::default();
@@ -182,16 +193,31 @@ impl Session {
         Box::pin(self.release_all()).await;
     }
 
-    fn set_busy(&self, since: Option<Instant>) {
+    /// False if the client has been disconnected meanwhile.
+    fn begin_request(&self, now: Instant) -> bool {
         let mut activity = self.registered.handle.activity.lock();
-        (activity.busy_since, activity.killed, activity.verdict) = (since, false, None);
-        activity.holding.clear();
+        (activity.busy_since, activity.killed) = (Some(now), false);
+        !self.client.link.interrupt.is_raised()
+    }
+
+    /// False if the session must end now.
+    fn end_request(&mut self, began: Instant) -> bool {
+        let (now, failed) = (Instant::now(), std::mem::take(&mut self.failed));
+        self.gate.meters.seconds.record(now - began);
+        let is_open = self.in_transaction();
+        let mut activity = self.registered.handle.activity.lock();
+        activity.tally.count(now - began, failed);
+        (activity.busy_since, activity.killed, activity.idle_in_transaction) =
+            (None, false, is_open.then_some(now));
+        is_open || !activity.retiring
     }
 
     async fn refuse_packet(&mut self) {
-        let skipped =
-            tokio::time::timeout(self.gate.settings.login_timeout, self.client.link.skip_packet())
-                .await;
+        let skipped = tokio::time::timeout(
+            self.gate.settings().login_timeout,
+            self.client.link.skip_packet(),
+        )
+        .await;
         let message = "Got a packet bigger than 'max_allowed_packet' bytes; the gate's limit is limits.max_packet";
         self.finish(Err(Code::PACKET_TOO_LARGE.with(message).into()), false);
         drop((skipped, self.client.flush().await));
@@ -278,7 +304,7 @@ impl Session {
     async fn change_user(&mut self, body: &[u8]) -> Outcome {
         self.release_all().await;
         let login = Login::parse_change_user(body, self.client.capabilities, self.collation)?;
-        let deadline = tokio::time::Instant::now() + self.gate.settings.login_timeout;
+        let deadline = tokio::time::Instant::now() + self.gate.settings().login_timeout;
         let Client { link, nonce, .. } = &mut self.client;
         self.account = login::authenticate(
             &self.gate,
@@ -321,6 +347,7 @@ impl Session {
 
     fn fail(&mut self, error: ServerError) {
         self.gate.meters.errors.increment(1);
+        self.failed = true;
         if self.client.inside_packet {
             self.client.link.out.bytes.clear();
             self.client.closing = true;

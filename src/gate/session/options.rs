@@ -43,8 +43,8 @@ impl Session {
         };
         match (option, word.to_lowercase().as_str()) {
             (GateOption::ReadYourWrites, "default") => Ok(self.account.read_your_writes.into()),
-            (GateOption::AllowScatter, "default") => Ok(self.gate.settings.allow_scatter.into()),
-            (GateOption::QueryTimeout, "default") => Ok(self.gate.settings.query_timeout_ms),
+            (GateOption::AllowScatter, "default") => Ok(self.gate.settings().allow_scatter.into()),
+            (GateOption::QueryTimeout, "default") => Ok(self.gate.settings().query_timeout_ms),
             (GateOption::QueryTimeout, digits) => {
                 digits.parse::<u32>().map(u64::from).map_err(|_| wrong())
             }

@@ -51,7 +51,7 @@ fn described(plan: &Plan, columns: Vec<Vec<u8>>) -> Prepared {
 
 impl Session {
     fn room_for_statements(&self) -> usize {
-        (self.gate.settings.max_packet_bytes * 2).saturating_sub(self.state.statement_bytes)
+        (self.gate.settings().max_packet_bytes * 2).saturating_sub(self.state.statement_bytes)
     }
 
     pub(super) fn lex_for_prepare(&self, sql: &[u8]) -> Result<Lexed, Failure> {

@@ -90,6 +90,7 @@ impl Session {
         request: &Request<'_>,
         shards: &[&Arc<Shard>],
     ) -> Outcome {
+        self.tier = "scatter";
         let (request, mut rows) = self.with_limit(request)?;
         let (statement, mut endings) = (request.whole(), Vec::new());
         // In a transaction the shards go in turn, so that every client takes its locks in one order.
@@ -163,11 +164,12 @@ impl Session {
         if let [(shard, statement)] = parts {
             return Ok(vec![self.on_shard(request, shard, statement, &mut Rows::relayed()).await?]);
         }
+        self.tier = if self.tier == "one shard" { "scatter" } else { self.tier };
         let (own, copies) = (
             self.state.autocommit && !self.in_transaction(),
             matches!(request.plan.route, Route::Copies(_)),
         );
-        if !(self.gate.settings.cross_shard_transactions || copies) {
+        if !(self.gate.settings().cross_shard_transactions || copies) {
             return Err(spans_shards());
         }
         self.hold_for_all(request, parts.iter().map(|(shard, _)| *shard).collect()).await?;

@@ -1,6 +1,7 @@
 //! From a lexed statement to its shards: plan, check access, route, dispatch.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use super::relay::Rows;
 use super::request::{Bindings, Request};
@@ -8,6 +9,7 @@ use super::{Outcome, Session};
 use crate::backend::access::{Identity, Permission};
 use crate::backend::failure::{Failure, Progress};
 use crate::gate::directory::{Keyspace, View};
+use crate::gate::shapes;
 use crate::health::shard::Shard;
 use crate::routing::key::{Placement, Purpose};
 use crate::routing::plan::{Keyed, Plan, Reached, Route, Tier};
@@ -28,7 +30,8 @@ const MAX_PLANS: u8 = 4;
 impl Session {
     pub(super) async fn statement(&mut self, text: &Text<'_>, bindings: Bindings<'_>) -> Outcome {
         self.gate.meters.statements.increment(1);
-        let (mark, mut plans) = (self.client.mark(), 0);
+        let (mark, mut plans, began) = (self.client.mark(), 0, Instant::now());
+        self.tier = "one shard";
         loop {
             plans += 1;
             match self.attempt(text, bindings).await {
@@ -43,8 +46,25 @@ impl Session {
                         Box::pin(self.gate.directory.catch_up()).await.ok();
                     }
                 }
-                outcome => return outcome,
+                outcome => {
+                    self.note_cost(text, began);
+                    return outcome;
+                }
             }
+        }
+    }
+
+    fn note_cost(&self, text: &Text<'_>, began: Instant) {
+        let now = Instant::now();
+        let (took, weight) = (now - began, shapes::weight(now, now - began));
+        let is_slow = took >= self.gate.settings().slow_query;
+        if weight > 0 || is_slow {
+            let (sql, tier, user) =
+                (shapes::without_literals(text), self.tier, &self.account.credentials.user);
+            if is_slow {
+                tracing::warn!(target: "shardgate::slow", seconds = took.as_secs_f64(), tier, user, database = self.target.database, sql, "slow statement");
+            }
+            self.gate.shapes.count(sql, tier, weight, took);
         }
     }
 

@@ -90,7 +90,7 @@ impl Session {
         let is_second = self.held.iter().any(|held| held.joined);
         if is_second
             && !self.state.transaction.only_reads
-            && !self.gate.settings.cross_shard_transactions
+            && !self.gate.settings().cross_shard_transactions
             && !matches!(request.plan.route, Route::Copies(_))
         {
             return Err(spans_shards());

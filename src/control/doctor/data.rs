@@ -1,0 +1,126 @@
+//! A keyspace's tables: the same on every shard, known to the VSchema, and each row where it belongs.
+
+use anyhow::{Error, Result};
+
+use super::Finding;
+use super::Level::{Problem, Warning};
+use crate::binlog;
+use crate::routing::range::ShardName;
+use crate::topology::names::TabletType;
+use crate::topology::records::KeyspaceRecord;
+use crate::vstream::placer::Oracle;
+use crate::vstream::source::Source;
+use crate::workflow::layout::{Home, Layout, Spread};
+use crate::workflow::schema::{differing, objects};
+use crate::workflow::{SOURCE_TYPES, Site};
+
+/// Of each table on each shard.
+pub const ROWS: u64 = 1_000_000;
+
+pub async fn examine(
+    site: &Site,
+    record: &KeyspaceRecord,
+    rows: u64,
+    findings: &mut Vec<Finding>,
+) -> Result<()> {
+    let (keyspace, shards) =
+        (&site.keyspace, record.serving(TabletType::Primary, "").map_err(Error::msg)?);
+    let mut first = None;
+    for shard in shards.names() {
+        let own = objects(&mut site.primary(shard).await?, keyspace).await?;
+        let (model, theirs) = first.get_or_insert_with(|| (shard, own.clone()));
+        for name in differing(theirs, &own) {
+            let fix = format!("run the missing DDL after USE `{keyspace}:SHARD`");
+            findings.push(Problem.at(
+                site.id(shard),
+                format!("`{name}` is not as on shard {model}"),
+                fix,
+            ));
+        }
+    }
+    let Some((shard, objects)) = first else { return Ok(()) };
+    site.engine.directory.refresh(keyspace).await?;
+    let server = &mut site.primary(shard).await?;
+    for table in objects.iter().filter(|object| object.kind == "TABLE").map(|object| &object.name) {
+        let definition = match server.definition(keyspace, table).await {
+            Err(error) if error.is::<binlog::Error>() => {
+                findings.push(Warning.at(
+                    keyspace,
+                    format!("no stream or reshard can copy it: {error}"),
+                    "give it a primary key",
+                ));
+                continue;
+            }
+            definition => definition?,
+        };
+        if !record.vschema.sharded {
+            continue;
+        }
+        match Layout::new(site, definition).await {
+            Ok(layout) if matches!(layout.spread, Spread::Whole(Home::Everywhere)) => {}
+            Ok(layout) => {
+                for shard in shards.names() {
+                    if let Err(error) = check_rows(site, shard, &layout, rows, findings).await {
+                        findings.push(Problem.at(
+                            site.id(shard),
+                            format!("cannot read `{table}`: {error:#}"),
+                            "mend the other findings first",
+                        ));
+                    }
+                }
+            }
+            Err(error) => findings.push(Problem.at(
+                keyspace,
+                format!("{error:#}"),
+                "run `shardgate vschema apply`",
+            )),
+        }
+    }
+    Ok(())
+}
+
+async fn check_rows(
+    site: &Site,
+    shard: &ShardName,
+    layout: &Layout,
+    limit: u64,
+    findings: &mut Vec<Finding>,
+) -> Result<()> {
+    let (choice, table, definition) =
+        (site.choice(shard, &SOURCE_TYPES), layout.name(), &layout.definition);
+    let mut server = Source::connect(&site.engine, &choice.best()?.map_err(Error::msg)?).await?;
+    let (mut oracle, mut after, mut read, mut strays, mut sample) =
+        (Oracle::new(&choice), None, 0, 0, None);
+    loop {
+        let chunk = server.chunk(definition, after.as_ref()).await?;
+        let homes = layout.homes(&Vec::from_iter(&chunk.rows), &mut oracle).await?;
+        for (row, _) in chunk.rows.iter().zip(homes).filter(|(_, home)| !home.is_on(shard)) {
+            strays += 1;
+            sample.get_or_insert_with(|| layout.describe(row));
+        }
+        (after, read) =
+            (chunk.rows.last().map(|row| definition.key.of(row)), read + chunk.rows.len() as u64);
+        if chunk.is_last {
+            break;
+        } else if read >= limit {
+            findings.push(Warning.at(
+                site.id(shard),
+                format!("only the first {read} rows of `{table}` were checked"),
+                "pass a larger --rows",
+            ));
+            break;
+        }
+    }
+    if let Some(sample) = sample {
+        let fix = format!(
+            "insert them through the gate, and delete them after USE `{}:{shard}`",
+            site.keyspace
+        );
+        findings.push(Problem.at(
+            site.id(shard),
+            format!("`{table}` has rows that belong on another shard: {strays}, such as {sample}"),
+            fix,
+        ));
+    }
+    Ok(())
+}

@@ -1,0 +1,82 @@
+//! `shardgate doctor`: looks for what would make routing, a failover or a stream go wrong.
+
+mod data;
+pub mod servers;
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize};
+
+use super::Controller;
+use super::arguments::Doctor;
+
+/// Keeps the report within what the topology store takes.
+const MAX_FINDINGS: usize = 1000;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Level {
+    Problem,
+    Warning,
+    Fixed,
+}
+
+/// Fields may be added, never renamed.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Finding {
+    pub level: Level,
+    /// A tablet, a shard or a keyspace.
+    pub place: String,
+    pub finding: String,
+    pub fix: String,
+    /// Whether `--fix` does it.
+    pub safe: bool,
+}
+
+impl Level {
+    pub fn at(self, place: impl ToString, finding: impl ToString, fix: impl ToString) -> Finding {
+        Finding {
+            level: self,
+            place: place.to_string(),
+            finding: finding.to_string(),
+            fix: fix.to_string(),
+            safe: false,
+        }
+    }
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Report {
+    pub findings: Vec<Finding>,
+}
+
+impl Controller {
+    /// Returns the report as JSON.
+    pub(super) async fn doctor(self: &Arc<Self>, Doctor { fix, rows }: Doctor) -> Result<String> {
+        let (controller, mut work) = (self.clone(), tokio::task::JoinSet::new());
+        let examine = async move {
+            let (snapshot, mut findings) = (controller.term.snapshot(), Vec::new());
+            for id in snapshot.shards.keys() {
+                findings.extend(controller.examine_servers(&snapshot, id, fix).await);
+            }
+            for (name, record) in &snapshot.keyspaces {
+                let site = controller.workflow_site(name);
+                if let Err(error) =
+                    data::examine(&site, record, rows.unwrap_or(data::ROWS), &mut findings).await
+                {
+                    findings.push(Level::Problem.at(
+                        name,
+                        format!("its tables cannot be checked: {error:#}"),
+                        "see `shardgate status`",
+                    ));
+                }
+            }
+            findings.sort_by_key(|finding| finding.level);
+            findings.truncate(MAX_FINDINGS);
+            Report { findings }
+        };
+        work.spawn_on(examine, &self.engine.runtime);
+        Ok(serde_json::to_string(&work.join_next().await.context("the check has stopped")??)?)
+    }
+}

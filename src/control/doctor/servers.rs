@@ -1,0 +1,369 @@
+//! The settings, privileges and transactions of a shard's servers.
+
+use std::collections::{BTreeMap, HashMap};
+
+use anyhow::Result;
+
+use super::Finding;
+use super::Level::{self, Problem, Warning};
+use crate::backend::admin::Admin;
+use crate::control::Controller;
+use crate::control::decide::errant;
+use crate::control::tablet::{DEADLINE, READ_WRITE, facts};
+use crate::sql::quote;
+use crate::topology::names::{Durability, TabletType};
+use crate::topology::{ShardId, Snapshot};
+
+/// What a server is used for.
+#[derive(Clone, Copy)]
+pub struct Role<'a> {
+    pub managed: bool,
+    pub semi_sync: bool,
+    pub keyspaces: &'a [&'a str],
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Needed {
+    Always,
+    Managed,
+    SemiSync,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Change {
+    /// With SET PERSIST, and no harm to what runs.
+    Online,
+    Restart,
+}
+
+use Change::{Online, Restart};
+use Needed::{Always, Managed, SemiSync};
+
+const SETTINGS: [(&str, &str, Needed, Level, Change, &str); 15] = [
+    ("log_bin", "ON", Always, Problem, Restart, "health, failover and streams follow the binlog"),
+    ("gtid_mode", "ON", Always, Problem, Restart, "health, failover and streams go by GTIDs"),
+    ("enforce_gtid_consistency", "ON", Always, Problem, Restart, "GTIDs need it"),
+    (
+        "log_replica_updates",
+        "ON",
+        Always,
+        Problem,
+        Restart,
+        "a replica could feed no stream and no other replica",
+    ),
+    ("binlog_format", "ROW", Always, Problem, Online, "streams and resharding need rows"),
+    ("binlog_row_image", "FULL", Always, Problem, Online, "streams and resharding need whole rows"),
+    (
+        "binlog_row_metadata",
+        "FULL",
+        Always,
+        Problem,
+        Online,
+        "streams and resharding need the columns' names",
+    ),
+    ("sync_binlog", "1", Always, Problem, Online, "a power loss can undo acknowledged writes"),
+    (
+        "innodb_flush_log_at_trx_commit",
+        "1",
+        Always,
+        Problem,
+        Online,
+        "a power loss can undo acknowledged writes",
+    ),
+    (
+        "replica_preserve_commit_order",
+        "ON",
+        Always,
+        Problem,
+        Restart,
+        "replicas could commit in different orders",
+    ),
+    (
+        "skip_replica_start",
+        "ON",
+        Managed,
+        Problem,
+        Restart,
+        "after a restart it could acknowledge a former primary",
+    ),
+    (
+        "relay_log_recovery",
+        "OFF",
+        SemiSync,
+        Problem,
+        Restart,
+        "a restart discards what it has acknowledged",
+    ),
+    (
+        "rpl_semi_sync_source_wait_point",
+        "AFTER_SYNC",
+        SemiSync,
+        Problem,
+        Restart,
+        "clients could read writes that a failover discards",
+    ),
+    (
+        "performance_schema",
+        "ON",
+        Always,
+        Warning,
+        Restart,
+        "deadlocks across shards last until a lock times out",
+    ),
+    (
+        "log_bin_trust_function_creators",
+        "ON",
+        Managed,
+        Warning,
+        Restart,
+        "clients cannot create functions or triggers",
+    ),
+];
+
+/// These must be the same on all of a shard's tablets.
+const ALIKE: [&str; 4] = ["sql_mode", "time_zone", "lower_case_table_names", "collation_server"];
+
+const TO_WATCH: &str = "PROCESS, REPLICATION CLIENT, REPLICATION SLAVE, CREATE USER, SHOW_ROUTINE";
+const TO_MANAGE: &str = "RELOAD, SYSTEM_VARIABLES_ADMIN, PERSIST_RO_VARIABLES_ADMIN, REPLICATION_SLAVE_ADMIN, CONNECTION_ADMIN, \
+    SYSTEM_USER, BACKUP_ADMIN, CLONE_ADMIN";
+const ON_SIDECAR: &str = "SELECT, INSERT, UPDATE, DELETE, CREATE";
+
+/// Those of `wanted` that the lines of SHOW GRANTS do not give on a database, or with `*` on all.
+fn lacking<'a>(grants: &[String], database: &str, wanted: &'a str) -> Vec<&'a str> {
+    let gives = |line: &String, right: &str| {
+        let Some((rights, rest)) = line.trim_start_matches("GRANT ").split_once(" ON ") else {
+            return false;
+        };
+        let scope = rest.split(".* TO ").next().unwrap_or_default().replace(['`', '"', '\\'], "");
+        let is_listed = rights.split(',').any(|own| own.trim() == right || own == "ALL PRIVILEGES");
+        (scope == "*" || scope == database)
+            && if right == "GRANT OPTION" { line.ends_with(right) } else { is_listed }
+    };
+    wanted.split(", ").filter(|right| !grants.iter().any(|line| gives(line, right))).collect()
+}
+
+/// One server's findings, and its variables.
+pub async fn examine(
+    admin: &mut Admin,
+    place: &str,
+    role: Role<'_>,
+) -> Result<(Vec<Finding>, HashMap<String, String>)> {
+    let values: HashMap<String, String> =
+        admin.rows("SHOW GLOBAL VARIABLES").await?.into_iter().collect();
+    let (mut findings, applies) = (Vec::new(), |needed| match needed {
+        Always => true,
+        Managed => role.managed,
+        SemiSync => role.semi_sync,
+    });
+    for (name, wanted, _, level, change, why) in
+        SETTINGS.into_iter().filter(|setting| applies(setting.2))
+    {
+        if let Some(value) = values.get(name).filter(|value| *value != wanted) {
+            let safe = change == Online && role.managed;
+            let fix = if safe {
+                format!("SET PERSIST {name} = {wanted}")
+            } else {
+                format!("set `{name} = {wanted}` in its options, and restart it")
+            };
+            findings.push(Finding {
+                safe,
+                ..level.at(place, format!("{name} is {value}: {why}"), fix)
+            });
+        }
+    }
+    for (variable, plugin, needed, level, why) in [
+        (
+            "rpl_semi_sync_source_enabled",
+            "semisync_source",
+            SemiSync,
+            Problem,
+            "it cannot be the primary",
+        ),
+        (
+            "rpl_semi_sync_replica_enabled",
+            "semisync_replica",
+            SemiSync,
+            Problem,
+            "it cannot acknowledge writes",
+        ),
+        (
+            "clone_valid_donor_list",
+            "mysql_clone",
+            Managed,
+            Warning,
+            "`tablet rebuild` does not work",
+        ),
+    ] {
+        if applies(needed) && !values.contains_key(variable) {
+            let fix = format!("put `plugin-load-add = {plugin}.so` in its options, and restart it");
+            findings.push(level.at(place, format!("it lacks the plugin {plugin}: {why}"), fix));
+        }
+    }
+    // Its option file cannot be seen from here.
+    let persisted = "SELECT EXISTS(SELECT 1 FROM performance_schema.persisted_variables \
+        WHERE variable_name = 'super_read_only' AND variable_value = 'ON')";
+    if role.managed && !admin.row(persisted).await.unwrap_or(false) {
+        let finding = "it is not known to start with super_read_only: a former primary could take writes after a restart";
+        findings.push(Finding {
+            safe: true,
+            ..Warning.at(place, finding, "SET PERSIST_ONLY super_read_only = ON")
+        });
+    }
+
+    let (grants, account): (Vec<String>, String) =
+        (admin.rows("SHOW GRANTS").await?, admin.row("SELECT CURRENT_USER()").await?);
+    let (user, host) = account.rsplit_once('@').unwrap_or_default();
+    let definers = match values.get("version").is_some_and(|version| version.starts_with("8.0.")) {
+        true => "SET_USER_ID",
+        false => "SET_ANY_DEFINER, ALLOW_NONEXISTENT_DEFINER",
+    };
+    let on_keyspace = format!("{READ_WRITE}, GRANT OPTION");
+    let managing = [
+        ("*", TO_MANAGE),
+        ("*", definers),
+        ("_shardgate", ON_SIDECAR),
+        ("performance_schema", "SELECT"),
+    ];
+    let wanted = [("*", TO_WATCH)].into_iter().chain(managing.into_iter().filter(|_| role.managed));
+    for (database, rights) in
+        wanted.chain(role.keyspaces.iter().map(|name| (*name, on_keyspace.as_str())))
+    {
+        let rights = lacking(&grants, database, rights).join(", ");
+        if !rights.is_empty() {
+            let scope = if database == "*" { "*".into() } else { quote::name(database) };
+            let fix = format!(
+                "GRANT {rights} ON {scope}.* TO {}@{}",
+                quote::text(user),
+                quote::text(host)
+            );
+            findings.push(Problem.at(
+                place,
+                format!("the gate's account lacks privileges on {scope}.*"),
+                fix,
+            ));
+        }
+    }
+    Ok((findings, values))
+}
+
+impl Controller {
+    pub(super) async fn examine_servers(
+        &self,
+        snapshot: &Snapshot,
+        id: &ShardId,
+        fix: bool,
+    ) -> Vec<Finding> {
+        let (Some(record), Some(keyspace)) =
+            (snapshot.shards.get(id), snapshot.keyspaces.get(&id.keyspace))
+        else {
+            return Vec::new();
+        };
+        let hosted =
+            snapshot.keyspaces.keys().filter(|name| snapshot.owner(name, &id.shard) == *id);
+        let keyspaces = &hosted.map(String::as_str).collect::<Vec<_>>();
+        let role = Role {
+            managed: !keyspace.watch_only,
+            semi_sync: keyspace.durability != Durability::None,
+            keyspaces,
+        };
+        let (mut findings, mut surveyed, mut seen) = (Vec::new(), Vec::new(), BTreeMap::new());
+        if record.primary.is_none() {
+            findings.push(Problem.at(id, "it has no primary", "run `shardgate shard init`"));
+        }
+        let health =
+            self.directory.monitor.shard(id).map(|shard| shard.tablets()).unwrap_or_default();
+        let mut tablets: Vec<_> =
+            health.iter().filter(|tablet| tablet.kind != TabletType::Drained).collect();
+        // The primary is read last, so that it has all that a replica can have got from it.
+        tablets.sort_by_key(|tablet| tablet.kind == TabletType::Primary);
+        for tablet in tablets {
+            let alias = &tablet.pool.alias;
+            let look = async {
+                let mut admin =
+                    Admin::connect(&self.directory.monitor.backend, &tablet.pool.address, DEADLINE)
+                        .await?;
+                let (mut own, values) = examine(&mut admin, &alias.to_string(), role).await?;
+                for finding in own.iter_mut().filter(|finding| fix && finding.safe) {
+                    self.term.check_term()?;
+                    match admin.run(&finding.fix).await {
+                        Ok(()) => finding.level = Level::Fixed,
+                        Err(error) => finding.finding += &format!("; the fix failed ({error:#})"),
+                    }
+                }
+                findings.extend(own);
+                anyhow::Ok((values, facts(&mut admin).await?))
+            };
+            let (values, facts) = match look.await {
+                Ok(looked) => looked,
+                Err(error) => {
+                    findings.push(Problem.at(
+                        alias,
+                        format!("{error:#}"),
+                        "start it, let the gate's account in, or remove the tablet",
+                    ));
+                    continue;
+                }
+            };
+            if let Some(reason) = tablet.verdict.as_ref().err().filter(|_| record.primary.is_some())
+            {
+                findings.push(Problem.at(
+                    alias,
+                    format!("it is unhealthy: {reason}"),
+                    "see `shardgate status` and its error log",
+                ));
+            }
+            let value = |name: &str| values.get(name).cloned().unwrap_or_default();
+            if let Some((other, _)) =
+                seen.insert(format!("id {}", value("server_id")), (alias, String::new()))
+            {
+                findings.push(Problem.at(
+                    alias,
+                    format!("it has the server_id of {other}"),
+                    "give each server its own",
+                ));
+            }
+            for name in ALIKE {
+                let (other, theirs) = seen.entry(name.into()).or_insert((alias, value(name)));
+                if *theirs != value(name) {
+                    findings.push(Warning.at(
+                        alias,
+                        format!("its {name} differs from that of {other}"),
+                        "set it alike on all tablets",
+                    ));
+                }
+            }
+            surveyed.push((alias, facts));
+        }
+        if let Some((_, primary)) =
+            surveyed.pop_if(|(alias, _)| record.primary.as_ref() == Some(alias))
+        {
+            for (alias, extra) in surveyed
+                .iter()
+                .map(|(alias, facts)| (alias, errant(facts, &primary)))
+                .filter(|(_, extra)| !extra.is_empty())
+            {
+                let fix = format!("run `shardgate tablet rebuild {alias}`");
+                findings.push(Problem.at(
+                    alias,
+                    format!("it has errant transactions, which the primary lacks ({extra})"),
+                    fix,
+                ));
+            }
+        }
+        if role.semi_sync
+            && record
+                .tablets
+                .keys()
+                .filter(|alias| record.type_of(alias) == TabletType::Replica)
+                .count()
+                < 2
+        {
+            findings.push(Warning.at(
+                id,
+                "it cannot fail over: a new primary would have no replica",
+                "run `shardgate tablet add`",
+            ));
+        }
+        findings
+    }
+}

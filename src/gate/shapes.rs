@@ -1,0 +1,125 @@
+//! What statements cost, by their text without its literals. A busy thread samples its quick ones.
+
+use std::cell::Cell;
+use std::collections::HashMap;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use serde::Serialize;
+
+use crate::sql::lexer::Kind;
+use crate::sql::text::Text;
+
+const MAX_SHAPES: usize = 1000;
+const MAX_TEXT_BYTES: usize = 400;
+/// Statements that take this long always count, and so do a thread's first in each second.
+const ALWAYS: Duration = Duration::from_millis(50);
+const FIRST: u64 = 100;
+const ONE_IN: u64 = 256;
+
+#[derive(Debug, Clone, Serialize)]
+pub struct Shape {
+    pub sql: String,
+    pub tier: &'static str,
+    pub count: u64,
+    pub total_seconds: f64,
+}
+
+#[derive(Default)]
+pub struct Shapes(Mutex<HashMap<(String, &'static str), (u64, Duration)>>);
+
+/// The statement with `?` for each literal, and without comments. Lists of values are cut short.
+pub fn without_literals(text: &Text<'_>) -> String {
+    let is_value = |at| {
+        text.kind(at).is_some_and(|kind| {
+            kind.is_literal() || matches!(kind, Kind::Placeholder | Kind::Unterminated)
+        })
+    };
+    let (mut sql, mut at) = (Vec::new(), 0);
+    while at < text.len() && sql.len() < MAX_TEXT_BYTES {
+        if at > 0 && !(text.is_any(at, &[",", ")", "."]) || text.is_any(at - 1, &["(", "."])) {
+            sql.push(b' ');
+        }
+        sql.extend(if is_value(at) { b"?" } else { text.bytes(at) }.iter().take(MAX_TEXT_BYTES));
+        let first = at;
+        while is_value(at) && text.is(at + 1, ",") && is_value(at + 2) {
+            at += 2;
+        }
+        sql.extend_from_slice(if at > first { b", ..." } else { b"" });
+        if text.are(at, &[")", ",", "("]) && is_value(at + 3) {
+            at = text.len();
+            sql.extend_from_slice(b", ...");
+        }
+        at += 1;
+    }
+    String::from_utf8_lossy(&sql).into()
+}
+
+/// How many statements this one stands for; 0 if it is not to be counted.
+pub fn weight(now: Instant, took: Duration) -> u64 {
+    thread_local!(static SECOND: Cell<Option<(Instant, u64)>> = const { Cell::new(None) });
+    let (since, seen) =
+        SECOND.get().filter(|(since, _)| now - *since < Duration::from_secs(1)).unwrap_or((now, 0));
+    SECOND.set(Some((since, seen + 1)));
+    // Scrambled, so that a fixed pattern of statements does not fall into step with it.
+    let is_picked = (seen.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 40).is_multiple_of(ONE_IN);
+    if seen < FIRST || took >= ALWAYS { 1 } else { u64::from(is_picked) * ONE_IN }
+}
+
+impl Shapes {
+    pub fn count(&self, sql: String, tier: &'static str, weight: u64, took: Duration) {
+        let mut shapes = self.0.lock();
+        if shapes.len() >= MAX_SHAPES {
+            let mut totals: Vec<Duration> = shapes.values().map(|(_, total)| *total).collect();
+            let median = *totals.select_nth_unstable(MAX_SHAPES / 2).1;
+            shapes.retain(|_, (_, total)| *total > median);
+        }
+        let (count, total) = shapes.entry((sql, tier)).or_default();
+        (*count, *total) =
+            (*count + weight, total.saturating_add(took.saturating_mul(weight as u32)));
+    }
+
+    pub fn costliest(&self, most: usize) -> Vec<Shape> {
+        let shape = |((sql, tier), (count, total)): (&(String, _), &(u64, Duration))| Shape {
+            sql: sql.clone(),
+            tier: *tier,
+            count: *count,
+            total_seconds: total.as_secs_f64(),
+        };
+        let mut all: Vec<Shape> = self.0.lock().iter().map(shape).collect();
+        all.sort_by(|a, b| b.total_seconds.total_cmp(&a.total_seconds));
+        all.truncate(most);
+        all
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::sql::lexer::Dialect;
+    use crate::sql::split::Lexed;
+
+    #[test]
+    fn no_literal_and_no_comment_is_kept() {
+        for (sql, shape) in [
+            (
+                "select a.b /* ssn 1 */ from t where c in (1, 'x', 0x2) and d = \"y\" -- z",
+                "select a.b from t where c in (?, ...) and d = ?",
+            ),
+            ("insert into t values (1, 2), (3, 4)", "insert into t values (?, ...), ..."),
+            ("select 'never ends", "select ?"),
+        ] {
+            assert_eq!(
+                without_literals(&Lexed::whole(sql, Dialect::default()).unwrap().text()),
+                shape
+            );
+        }
+    }
+
+    #[test]
+    fn sampling_keeps_the_count_about_right() {
+        let now = Instant::now();
+        let total: u64 = (0..100_000).map(|_| weight(now, Duration::ZERO)).sum();
+        assert!((95_000..105_000).contains(&total), "{total}");
+    }
+}

@@ -1,0 +1,64 @@
+//! Ends sessions that may not go on, and takes in new settings. It looks at every client once a
+//! second, so that no request needs a timer of its own.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::activity::Tally;
+use super::{Gate, GateSettings};
+
+impl Gate {
+    /// Returns what the clients have done since the last time.
+    fn sweep(&self) -> Tally {
+        let (limit, is_draining) = (self.settings().idle_transaction_timeout, self.is_draining());
+        let mut tally = self.registry.take_departed();
+        for handle in self.registry.all() {
+            let mut activity = handle.activity.lock();
+            tally.absorb(std::mem::take(&mut activity.tally));
+            activity.retiring |= is_draining
+                || activity.account.as_ref().is_some_and(|account| !self.is_current(account));
+            match activity.idle_in_transaction {
+                _ if activity.busy_since.is_some() => {}
+                None if activity.retiring => handle.disconnect(),
+                Some(since) if since.elapsed() > limit => {
+                    tracing::warn!(
+                        client = handle.id,
+                        user = activity.user,
+                        "a transaction was idle for limits.idle_transaction_timeout"
+                    );
+                    metrics::counter!("shardgate_idle_transactions_ended_total").increment(1);
+                    activity.idle_in_transaction = None;
+                    handle.disconnect();
+                }
+                _ => {}
+            }
+        }
+        tally
+    }
+
+    pub async fn keep_up(self: Arc<Self>) {
+        let mut seconds = tokio::time::interval(Duration::from_secs(1));
+        loop {
+            seconds.tick().await;
+            let second = self.sweep();
+            self.history.lock().push(second);
+        }
+    }
+
+    /// Sessions of an account that has changed or gone end when their transaction does.
+    pub fn reload(&self, settings: GateSettings) {
+        self.settings.store(Arc::new(settings));
+        self.sweep();
+    }
+
+    /// Takes no more clients, and returns when the last transaction has ended or the time is up.
+    pub async fn drain(&self) {
+        self.draining.send_replace(true);
+        let deadline = Instant::now() + self.settings().drain_timeout;
+        tracing::info!(clients = self.clients(), "letting transactions finish");
+        while self.clients() > 0 && Instant::now() < deadline {
+            self.sweep();
+            tokio::time::sleep(Duration::from_millis(20)).await;
+        }
+    }
+}

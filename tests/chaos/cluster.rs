@@ -1,0 +1,169 @@
+//! Two gates, etcd and three shards, with a cable that can be cut in front of most of them.
+
+use std::collections::BTreeMap;
+use std::thread::sleep;
+use std::time::Duration;
+
+use rand::RngExt;
+use rand::rngs::StdRng;
+use rand::seq::IndexedRandom;
+use rustix::process::Signal;
+use serde_json::Value;
+
+use crate::demo::{Demo, signal, wait_for};
+use crate::etcd::Etcd;
+use crate::gates::{Gate, store};
+use crate::relay::Relay;
+
+pub const FAULTS: [&str; 10] = [
+    "kill a primary",
+    "kill a replica",
+    "freeze a tablet",
+    "cut a tablet off",
+    "planned reparent",
+    "emergency reparent",
+    "restart etcd",
+    "kill a gate",
+    "freeze a gate",
+    "cut a gate off from etcd",
+];
+
+pub struct Cluster {
+    /// The first is never killed, so that a leak in it would show.
+    pub gates: [Gate; 2],
+    to_etcd: [Relay; 2],
+    to_tablets: BTreeMap<String, Relay>,
+    etcd: Etcd,
+    demo: Demo,
+}
+
+fn text(value: &Value) -> &str {
+    value.as_str().unwrap_or_default()
+}
+
+impl Cluster {
+    pub fn start() -> Self {
+        let (mut demo, etcd) = (Demo::start(&["--shards=1", "--empty"]), Etcd::new(&[]));
+        demo.add_shards("-80,80-");
+        let (status, mut topology, mut to_tablets) =
+            (demo.status(), demo.sh("topology export"), BTreeMap::new());
+        demo.kill_gate();
+        for tablet in status["tablets"].as_array().unwrap() {
+            let (alias, address) = (text(&tablet["alias"]), text(&tablet["address"]));
+            let relay = Relay::to(address.rsplit(':').next().unwrap().parse().unwrap());
+            topology = topology
+                .replace(&format!("\"{address}\""), &format!("\"127.0.0.1:{}\"", relay.port));
+            to_tablets.insert(alias.to_owned(), relay);
+            // The controller attaches the replicas again, through the cables.
+            let mut root = crate::client::Client::root(&demo.socket(alias), crate::client::APP);
+            root.ok("stop replica");
+            root.ok("reset replica all");
+        }
+        Gate::restore(&demo, &store(&etcd), &demo.file("topology.json", &topology));
+        let to_etcd = [(); 2].map(|()| Relay::to(etcd.port));
+        let gates = to_etcd.each_ref().map(|cable| {
+            Gate::start(&demo, &format!("endpoints = ['127.0.0.1:{}']\nlease = '3s'", cable.port))
+        });
+        let cluster = Self { gates, to_etcd, to_tablets, etcd, demo };
+        cluster.heal();
+        cluster
+    }
+
+    /// Runs a command until it is done: it may meet a controller that is just being replaced.
+    pub fn insist(&self, line: &str) {
+        wait_for(line, || {
+            let output = self.gates[0].command(&Vec::from_iter(line.split(' ')));
+            eprint!("{}", String::from_utf8_lossy(&output.stderr));
+            output.status.success().then_some(())
+        });
+    }
+
+    /// Waits until all is well, and does the one thing that is an operator's to do.
+    pub fn heal(&self) {
+        wait_for("the quarantined to be rebuilt", || {
+            let status = self.gates[0].status();
+            let tablets = status["tablets"].as_array()?;
+            for tablet in
+                tablets.iter().filter(|tablet| text(&tablet["reason"]).contains("tablet rebuild"))
+            {
+                self.gates[0].command(&["tablet", "rebuild", text(&tablet["alias"])]);
+            }
+            tablets
+                .iter()
+                .all(|tablet| {
+                    tablet["reason"].is_null()
+                        && tablet["lag_seconds"].as_f64().is_some_and(|lag| lag < 2.0)
+                })
+                .then_some(())
+        });
+        self.gates.iter().for_each(|gate| drop(gate.settle(2)));
+    }
+
+    /// Makes a fault, lets it last, and takes it away again.
+    pub fn strike(&mut self, fault: &str, random: &mut StdRng) {
+        let status = self.gates[0].status();
+        let wanted = match fault {
+            "kill a primary" => "primary",
+            "kill a replica" => "replica",
+            _ => ["primary", "replica"].choose(random).unwrap(),
+        };
+        let tablets: Vec<&Value> = status["tablets"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .filter(|tablet| tablet["type"] == wanted)
+            .collect();
+        let (tablet, gate) = (tablets.choose(random).unwrap(), random.random_range(0..2));
+        let (alias, shard, length) = (
+            text(&tablet["alias"]),
+            text(&tablet["shard"]),
+            Duration::from_millis(random.random_range(500..9000)),
+        );
+        eprintln!("fault: {fault} ({alias} of {shard}; gate {gate}; {length:?})");
+        let freeze = |pid| {
+            signal(pid, Signal::STOP);
+            sleep(length);
+            signal(pid, Signal::CONT);
+        };
+        let cut = |cable: &Relay| {
+            cable.set_cut(true);
+            sleep(length);
+            cable.set_cut(false);
+        };
+        match fault {
+            "kill a primary" | "kill a replica" => {
+                self.demo.tablet("kill", alias);
+                sleep(length);
+                self.demo.tablet("start", alias);
+            }
+            "freeze a tablet" => freeze(self.demo.mysqld_pid(alias)),
+            "cut a tablet off" => cut(&self.to_tablets[alias]),
+            "planned reparent" => self.insist(&format!("reparent planned commerce/{shard}")),
+            "emergency reparent" => self.insist(&format!("reparent emergency commerce/{shard}")),
+            "restart etcd" => {
+                self.etcd.kill();
+                sleep(length);
+                self.etcd.start();
+            }
+            "kill a gate" => self.gates[1].restart(),
+            "freeze a gate" => freeze(self.gates[gate].process.id()),
+            _ => cut(&self.to_etcd[gate]),
+        }
+    }
+
+    /// The first gate's resident memory in MiB, and its open files.
+    pub fn footprint(&self) -> (usize, usize) {
+        let folder = format!("/proc/{}", self.gates[0].process.id());
+        let status = std::fs::read_to_string(format!("{folder}/status")).unwrap();
+        let kilobytes: usize = status
+            .split("RssAnon:")
+            .nth(1)
+            .unwrap()
+            .split_whitespace()
+            .next()
+            .unwrap()
+            .parse()
+            .unwrap();
+        (kilobytes / 1024, std::fs::read_dir(format!("{folder}/fd")).unwrap().count())
+    }
+}

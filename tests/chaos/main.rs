@@ -1,0 +1,103 @@
+//! Load on two gates under a seeded schedule of faults and a reshard. Linux only.
+//! `CHAOS_SEED` and `CHAOS_SECONDS` set the run; `make chaos` makes it ten minutes long.
+#![allow(clippy::unwrap_used, dead_code)]
+
+#[path = "../support/client.rs"]
+mod client;
+mod cluster;
+#[path = "../support/consumer.rs"]
+mod consumer;
+#[path = "../support/demo.rs"]
+mod demo;
+#[path = "../support/etcd.rs"]
+mod etcd;
+#[path = "../support/gates.rs"]
+mod gates;
+mod load;
+#[path = "../support/relay.rs"]
+mod relay;
+
+use std::time::{Duration, Instant};
+
+use cluster::{Cluster, FAULTS};
+use consumer::{Consumer, Replay};
+use load::Load;
+use rand::SeedableRng;
+use rand::rngs::StdRng;
+use rand::seq::SliceRandom;
+
+/// Each comes when this share of the time has gone.
+const RESHARD: [(f64, &str); 4] = [
+    (0.1, "reshard create commerce w --source-shards 0 --target-shards -80,80-"),
+    (0.4, "reshard switch-traffic commerce w"),
+    (0.6, "reshard reverse-traffic commerce w"),
+    (0.8, "reshard switch-traffic commerce w"),
+];
+
+#[test]
+fn nothing_acknowledged_is_lost_whatever_fails() {
+    let setting = |name, default| std::env::var(name).map_or(default, |text| text.parse().unwrap());
+    let (seed, length) =
+        (setting("CHAOS_SEED", 1), Duration::from_secs(setting("CHAOS_SECONDS", 45)));
+    let (mut cluster, mut random) = (Cluster::start(), StdRng::seed_from_u64(seed));
+    load::create(&mut cluster.gates[0].app());
+    let load = Load::start(cluster.gates.each_ref().map(|gate| gate.port), seed);
+    let mut consumer = Consumer::start(&cluster.gates[0].config, &[]);
+    consumer.patience = length + Duration::from_secs(600);
+    let stream = std::thread::spawn(move || {
+        let mut replay = Replay::default();
+        replay.until(&mut consumer, |_, line| line["op"] == "copy_completed");
+        replay.strict = true;
+        // The last write is one row on each shard.
+        let mut marks = 0;
+        replay.until(&mut consumer, |_, line| {
+            marks += u8::from(line["after"]["entry"] == -1);
+            marks == 2
+        });
+        replay
+    });
+
+    let (began, mut steps, mut footprints) =
+        (Instant::now(), RESHARD.iter().peekable(), Vec::new());
+    let mut deck = Vec::new();
+    while began.elapsed() < length || steps.peek().is_some() {
+        while let Some((_, step)) =
+            steps.next_if(|(share, _)| began.elapsed() > length.mul_f64(*share))
+        {
+            cluster.insist(step);
+        }
+        if deck.is_empty() {
+            deck = FAULTS.to_vec();
+            deck.shuffle(&mut random);
+        }
+        cluster.strike(deck.pop().unwrap(), &mut random);
+        cluster.heal();
+        load.wait_for_progress();
+        footprints.push(cluster.footprint());
+        assert!(!stream.is_finished(), "the stream has ended");
+    }
+    cluster.insist("reshard status commerce w --wait");
+    cluster.gates[1].run(&["vdiff", "commerce", "w_reverse"]);
+    let mut app = cluster.gates[0].app();
+    let (acknowledged, tried) = load.audit(&mut app);
+    app.ok("insert into ledger (owner, entry) values (1, -1), (4, -1)");
+    let replay = stream.join().unwrap();
+    for (table, column) in [("ledger", "entry"), ("purse", "balance")] {
+        assert_eq!(
+            replay.text(table, &["id", column]),
+            app.ok(&format!("select id, {column} from {table}"))
+        );
+    }
+    cluster.insist("reshard complete commerce w");
+
+    let (early, late) = footprints.split_at(footprints.len().div_ceil(2));
+    let peak = |part: &[(usize, usize)]| {
+        part.iter().fold((0, 0), |peak, own| (peak.0.max(own.0), peak.1.max(own.1)))
+    };
+    let (early, late) = (peak(early), peak(late));
+    eprintln!(
+        "seed {seed}: {} faults; {acknowledged} of {tried} writes acknowledged; MiB and files {early:?} in the first half, {late:?} in the second",
+        footprints.len()
+    );
+    assert!(late.0 <= early.0 + 16 && late.1 <= early.1 + 50, "the gate grows");
+}

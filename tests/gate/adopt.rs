@@ -1,0 +1,217 @@
+//! From servers that exist to a cluster, by the manual and with no more privileges than it lists.
+
+use std::path::Path;
+use std::process::{Command, Output};
+
+use serde_json::Value;
+
+use crate::client::{APP, Client, Login};
+use crate::consumer::Consumer;
+use crate::demo::{BINARY, Demo, wait_for};
+use crate::harness::{LEFT, PATIENT, RIGHT};
+use crate::ledger::{self, Ledger};
+
+const MANUAL: &str = include_str!("../../docs/servers.md");
+const REPLICA: &str = "zone1-0000000101";
+
+fn blocks(kind: &str) -> impl Iterator<Item = &'static str> {
+    MANUAL.split("```").skip(1).step_by(2).filter_map(move |block| block.strip_prefix(kind))
+}
+
+fn run(folder: &Path, line: &str) -> Output {
+    let output =
+        Command::new(BINARY).current_dir(folder).args(line.split_whitespace()).output().unwrap();
+    assert!(output.status.success(), "{line}: {output:?}");
+    output
+}
+
+/// Stops the demo's gate and forgets its cluster. Returns each server's address.
+fn leave_servers_alone(demo: &mut Demo, grants: &str) -> Vec<String> {
+    let status = demo.status();
+    demo.kill_gate();
+    std::fs::remove_dir_all(demo.dir.join("topology")).unwrap();
+    std::fs::remove_file(demo.config()).unwrap();
+    let prepare = |tablet: &Value| {
+        let mut root = demo.root(tablet["alias"].as_str().unwrap());
+        let was_closed = root.ok("select @@super_read_only");
+        root.ok("set sql_log_bin = off, global super_read_only = off");
+        let grants = match root.ok("select @@version like '8.0.%'").as_str() {
+            "1" => grants.replace("SET_ANY_DEFINER, ALLOW_NONEXISTENT_DEFINER", "SET_USER_ID"),
+            _ => grants.into(),
+        };
+        for sql in grants.split(';').filter(|sql| sql.contains("shardgate")) {
+            root.ok(&sql
+                .replace("TO shardgate", "TO least")
+                .replace("USER shardgate", "USER least"));
+        }
+        root.ok(&format!("set global super_read_only = {was_closed}"));
+        tablet["address"].as_str().unwrap().to_owned()
+    };
+    status["tablets"].as_array().unwrap().iter().map(prepare).collect()
+}
+
+/// Runs the gate with the config that `adopt` wrote, on the demo's ports.
+fn serve(demo: &mut Demo) {
+    let ports = format!(
+        "[mysql]\nlisten = '127.0.0.1:{}'\n[grpc]\nlisten = '127.0.0.1:{}'",
+        demo.port, demo.grpc_port
+    );
+    let admin = format!("[admin]\nlisten = '127.0.0.1:{}'", demo.admin_port);
+    demo.restart_gate(|config| {
+        let password = config
+            .split("user = \"app\"\npassword = \"")
+            .nth(1)
+            .unwrap()
+            .split('"')
+            .next()
+            .unwrap();
+        format!(
+            "{}\n{ports}\n{PATIENT}",
+            config.replace(password, "app").replace("[admin]", &admin)
+        )
+    });
+}
+
+fn connect(demo: &Demo, database: &str) -> Client {
+    wait_for("the keyspace", || {
+        let mut app = Client::connect(demo.port, Login { database, ..APP }).ok()?;
+        app.query("show tables").error.is_none().then_some(app)
+    })
+}
+
+#[test]
+fn the_manual_leads_from_one_mysql_to_two_shards_with_the_least_privileges() {
+    let mut demo = Demo::start(&["--shards=1", "--replicas=1", "--empty"]);
+    demo.add_shards("-80,80-");
+    let addresses = leave_servers_alone(&mut demo, blocks("sql").next().unwrap());
+    let mut root = demo.root(LEFT);
+    for sql in [
+        "create database shop",
+        "use shop",
+        "create table customer (id int auto_increment primary key, name text)",
+        "create table product (sku int primary key)",
+        "create table orders (id int primary key, customer_id int, foreign key (customer_id) references customer (id))",
+        "create view buyers as select distinct customer_id from orders",
+        "insert into customer (name) values ('a'), ('b'), ('c'), ('d')",
+        "insert into orders values (1, 1), (2, 4)",
+        "set global binlog_row_metadata = minimal",
+    ] {
+        root.ok(sql);
+    }
+    demo.file("vschema.json", blocks("json").next().unwrap());
+    for line in
+        blocks("console").flat_map(str::lines).filter_map(|line| line.strip_prefix("$ shardgate "))
+    {
+        let line = (0..3).fold(line.to_owned(), |line, n| {
+            line.replace(&format!("db{}:3306", n + 1), &addresses[n * 2])
+        });
+        match line.split(' ').next().unwrap() {
+            "adopt" => {
+                let said = run(&demo.dir, &format!("{line} --user least"));
+                assert!(String::from_utf8_lossy(&said.stdout).contains("replicas: 1"), "{said:?}");
+                assert!(
+                    String::from_utf8_lossy(&said.stderr)
+                        .contains("binlog_row_metadata is MINIMAL")
+                );
+            }
+            "serve" => {
+                serve(&mut demo);
+                assert_eq!(connect(&demo, "shop").ok("select count(*) from customer"), "4");
+                demo.wait_for_tablet(REPLICA, |tablet| tablet["healthy"] == true);
+            }
+            "vschema" => {
+                for command in [
+                    "keyspace set-durability shop semi_sync",
+                    "reparent planned shop/0",
+                    "reparent emergency shop/0",
+                    "tablet rebuild zone1-101",
+                    "keyspace set-durability shop none",
+                    &line,
+                ] {
+                    run(&demo.dir, command);
+                }
+            }
+            _ => drop(run(&demo.dir, &line)),
+        }
+    }
+    let mut app = connect(&demo, "shop");
+    assert_eq!(app.ok("show vitess_shards"), "shop/-80 shop/80-");
+    assert_eq!(app.ok("select name from customer join buyers on id = customer_id"), "a d");
+    assert!(app.query("insert into customer (name) values ('e')").insert_id > 4);
+    assert!(demo.sh("doctor").contains("problems: 0"));
+}
+
+#[test]
+fn a_watch_only_gate_follows_a_failover_that_someone_else_makes() {
+    let mut demo = Demo::start(&["--shards=1", "--replicas=1", "--empty"]);
+    demo.app().ok(ledger::TABLE);
+    demo.root(LEFT).ok("create database second");
+    let (before, rest) = blocks("sql").next().unwrap().split_once("-- Not needed").unwrap();
+    let grants = format!(
+        "{before}{}",
+        rest.split_once("-- Needed again:").unwrap().1.replace("shop", "commerce")
+    );
+    let addresses = leave_servers_alone(
+        &mut demo,
+        &format!("{grants} GRANT ALL ON second.* TO shardgate WITH GRANT OPTION"),
+    );
+    run(&demo.dir, &format!("adopt {} --user least --password secret --watch-only", addresses[0]));
+    serve(&mut demo);
+    let (mut app, mut second) = (connect(&demo, "commerce"), connect(&demo, "second"));
+    assert!(demo.sh("doctor").contains("problems: 0"));
+    demo.refuses("reparent planned commerce/0", "watch-only");
+    let mut consumer = Consumer::from_now(&demo.config(), 1, &["--tablet-type=primary"]);
+    let (mut old, mut new) = (demo.root(LEFT), demo.root(REPLICA));
+    old.ok("set global read_only = on");
+    std::thread::scope(|scope| {
+        let write = scope.spawn(|| app.ok("insert into ledger (entry) values (-1)"));
+        wait_for("the hold", || {
+            (demo.status()["shards"][0]["buffer"]["waiting"] == 1).then_some(())
+        });
+        demo.wait_for_replicas(&[REPLICA]);
+        for sql in ["stop replica", "reset replica all", "set global read_only = off"] {
+            new.ok(sql);
+        }
+        write.join().unwrap();
+    });
+    assert_eq!(consumer.change().0["after"]["entry"], -1);
+    second.ok("create table x (id int)");
+    app.ok("delete from ledger");
+    assert_eq!(Ledger::start(&[demo.port]).audit(&mut app), [""; 0]);
+    assert_eq!(
+        (demo.primary().as_str(), old.ok("select @@super_read_only").as_str()),
+        (REPLICA, "0")
+    );
+}
+
+#[test]
+fn doctor_passes_on_the_demo_and_finds_what_is_planted() {
+    let demo = Demo::start(&["--replicas=1"]);
+    assert_eq!(demo.sh("doctor"), "problems: 0; warnings: 0\n");
+    let mut replica = demo.root(REPLICA);
+    for sql in
+        ["set global sync_binlog = 0", "set global super_read_only = off", "flush privileges"]
+    {
+        // The controller may close it again in between, which FLUSH does not mind.
+        replica.query(sql);
+    }
+    demo.root(LEFT).ok("insert into customer values (4000, 'x', null), (4, 'x', null)");
+    demo.root(RIGHT).ok("alter table orders add key (quantity)");
+    demo.wait_for_replicas(&[REPLICA]);
+    let findings = |options: &[&str]| {
+        let output = demo.command(&[&["doctor"], options].concat());
+        assert_eq!(output.status.code(), Some(1));
+        String::from_utf8(output.stdout).unwrap()
+    };
+    let report = findings(&["--fix"]);
+    for words in [
+        "fixed: zone1-0000000101: sync_binlog is 0",
+        "errant transactions",
+        "`orders` is not as on shard -80",
+        "belong on another shard",
+        "such as id=4",
+    ] {
+        assert!(report.contains(words), "{words}: {report}");
+    }
+    assert!(!findings(&[]).contains("sync_binlog"));
+}

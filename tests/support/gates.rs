@@ -1,0 +1,138 @@
+//! Gates of their own, on etcd, in front of a demo's servers.
+
+use std::path::PathBuf;
+use std::process::{Child, Command, Output};
+
+use serde_json::Value;
+
+use crate::client::{APP, Client};
+use crate::demo::{BINARY, Demo, free_port, wait_for};
+use crate::etcd::Etcd;
+
+/// For tests whose requests must outwait a fault, however busy the machine is.
+pub const PATIENT: &str = "[buffer]\nrequest_timeout = '100s'\nmax_outage = '100s'";
+
+/// A `shardgate serve` in front of a demo's servers.
+pub struct Gate {
+    pub port: u16,
+    pub config: PathBuf,
+    pub process: Child,
+}
+
+impl Gate {
+    pub fn spawn(config: &PathBuf) -> Child {
+        let mut serve = Command::new(BINARY);
+        serve
+            .env("SHARDGATE_FAULT", config.with_extension("fault"))
+            .env("SHARDGATE_LOG", "shardgate=warn");
+        serve.arg("--config").arg(config).arg("serve").spawn().unwrap()
+    }
+
+    pub fn configure(demo: &Demo, store: &str) -> (u16, PathBuf) {
+        let (port, text) = (free_port(), std::fs::read_to_string(demo.config()).unwrap());
+        let moved =
+            |text: String, from, to| text.replace(&format!(":{from}\""), &format!(":{to}\""));
+        let text = moved(moved(text, demo.port, port), demo.admin_port, free_port());
+        let text = moved(text, demo.grpc_port, free_port());
+        (
+            port,
+            demo.file(
+                &format!("{port}.toml"),
+                &format!("{text}\n{PATIENT}\n[topology.etcd]\n{store}"),
+            )
+            .into(),
+        )
+    }
+
+    /// Puts an export of the topology into a store.
+    pub fn restore(demo: &Demo, store: &str, file: &str) {
+        let mut restore = Command::new(BINARY);
+        restore.arg("--config").arg(Self::configure(demo, store).1);
+        assert!(restore.args(["topology", "restore", file]).status().unwrap().success());
+    }
+
+    pub fn start(demo: &Demo, store: &str) -> Self {
+        let (port, config) = Self::configure(demo, store);
+        let mut gate = Self { port, process: Self::spawn(&config), config };
+        gate.wait_until_up();
+        gate
+    }
+
+    pub fn wait_until_up(&mut self) {
+        wait_for("the gate", || {
+            assert_eq!(self.process.try_wait().unwrap(), None, "the gate did not start");
+            self.command(&["status"]).status.success().then_some(())
+        });
+    }
+
+    pub fn restart(&mut self) {
+        self.process.kill().ok();
+        self.process.wait().unwrap();
+        self.process = Self::spawn(&self.config);
+        self.wait_until_up();
+    }
+
+    pub fn command(&self, arguments: &[&str]) -> Output {
+        Command::new(BINARY).arg("--config").arg(&self.config).args(arguments).output().unwrap()
+    }
+
+    #[track_caller]
+    pub fn run(&self, arguments: &[&str]) -> String {
+        let output = self.command(arguments);
+        assert!(
+            output.status.success(),
+            "{arguments:?}: {}",
+            String::from_utf8_lossy(&output.stderr)
+        );
+        String::from_utf8(output.stdout).unwrap()
+    }
+
+    pub fn status(&self) -> Value {
+        serde_json::from_str(&self.run(&["status", "--json"])).unwrap()
+    }
+
+    pub fn app(&self) -> Client {
+        Client::connect(self.port, APP).unwrap()
+    }
+
+    pub fn primary(&self) -> String {
+        self.status()["shards"][0]["primary"].as_str().unwrap().into()
+    }
+
+    /// Returns whether this gate is the controller, once there are so many gates and all is healthy.
+    pub fn settle(&self, gates: usize) -> bool {
+        wait_for("a healthy cluster", || {
+            let status = self.status();
+            let (listed, tablets) = (status["gates"].as_array()?, status["tablets"].as_array()?);
+            let controller = listed.iter().find(|gate| gate["controller"] == true)?;
+            let healthy = tablets.iter().all(|tablet| {
+                tablet["healthy"] == true
+                    && tablet["lag_seconds"].is_number()
+                    && tablet["reason"].is_null()
+            });
+            (listed.len() == gates && healthy && status["shards"][0]["buffer"]["state"] == "open")
+                .then(|| controller["answering"] == true)
+        })
+    }
+
+    /// Has the gate kill or freeze itself, as the controller, after so many more steps.
+    pub fn arm(&self, fault: &str, steps: usize) {
+        std::fs::write(self.config.with_extension("fault"), format!("{fault} {steps}")).unwrap();
+    }
+
+    /// Whether the fault had not struck.
+    pub fn disarm(&self) -> bool {
+        std::fs::remove_file(self.config.with_extension("fault")).is_ok()
+    }
+}
+
+impl Drop for Gate {
+    pub fn drop(&mut self) {
+        self.process.kill().ok();
+        self.process.wait().ok();
+    }
+}
+
+pub fn store(etcd: &Etcd) -> String {
+    format!("endpoints = ['127.0.0.1:{}']\nlease = '2s'", etcd.port)
+}
