@@ -53,7 +53,9 @@ fn run_demo(dir: &std::path::Path, options: &[&str]) -> Child {
 
 impl Demo {
     pub fn start(options: &[&str]) -> Self {
-        let folder = tempfile::Builder::new().prefix("sg").tempdir_in("/tmp").unwrap();
+        // A short path, for the sockets. One in memory makes the tests quicker.
+        let parent = std::env::var("SHARDGATE_TEST_DIR").unwrap_or("/tmp".into());
+        let folder = tempfile::Builder::new().prefix("sg").tempdir_in(parent).unwrap();
         let (dir, port, admin_port) = (folder.path().join("d"), free_port(), free_port());
         let grpc_port = free_port();
         let ports = format!("--port={port} --admin-port={admin_port} --grpc-port={grpc_port}");
