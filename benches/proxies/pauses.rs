@@ -52,9 +52,14 @@ impl Writer {
         let thread = std::thread::spawn(move || {
             let mut errors = 0;
             while !stop.load(Ordering::Relaxed) {
-                app.query("insert into beat values (null)")
-                    .error
-                    .map_or_else(|| beats.beat(), |_| errors += 1);
+                let reply = app.query("insert into beat values (null)");
+                match reply.error {
+                    None => beats.beat(),
+                    Some(_) => {
+                        eprintln!("the writer got: {}", reply.message);
+                        errors += 1;
+                    }
+                }
                 sleep(Duration::from_millis(2));
             }
             errors

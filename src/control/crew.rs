@@ -197,7 +197,9 @@ impl<S: Site> Crew<S> {
         let (goal, deadline) = (self.site.goal()?, Instant::now() + OPEN_LIMIT);
         let acking =
             survey.iter().filter(|(alias, _)| goal.record.acknowledges(alias, goal.durability));
-        let nearest = acking.max_by_key(|(_, facts)| facts.received().count());
+        // The old primary comes last: MySQL can take a second to turn its semi-sync off.
+        let nearest =
+            acking.max_by_key(|(_, facts)| (!facts.waits_for_acks, facts.received().count()));
         let pair: Vec<TabletAlias> =
             goal.record.primary.iter().chain(nearest.map(|(alias, _)| alias)).cloned().collect();
         while !self.pass(Some(&pair)).await?.primary_open && Instant::now() < deadline {

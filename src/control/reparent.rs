@@ -32,6 +32,8 @@ pub struct Successor {
     position: GtidSet,
     /// The tablets that are known to have nothing that it lacks.
     compared: Survey,
+    /// Those among which its first replica is chosen.
+    replicas: Survey,
 }
 
 impl<S: Site> Crew<S> {
@@ -45,7 +47,7 @@ impl<S: Site> Crew<S> {
         let goal = self.site.goal()?;
         let (old, address) = goal.primary().context("it has no primary")?;
         // No earlier controller may be left with a connection to any of them.
-        self.survey(&goal, &self.answering(&goal)).await;
+        let replicas = self.survey(&goal, &self.answering(&goal)).await;
         let (candidate, primary) = (self.facts(to).await?, self.facts(old).await?);
         let extra = errant(&candidate, &primary);
         ensure!(extra.is_empty(), "{to} has transactions that the primary lacks ({extra})");
@@ -71,7 +73,12 @@ impl<S: Site> Crew<S> {
         let position = primary.seen.executed.clone();
         self.wait_for(to, &position, LAST_CATCH_UP).await?;
         self.apply(to, Step::Detach).await?;
-        Ok(Successor { alias: to.clone(), position, compared: [(old.clone(), primary)].into() })
+        Ok(Successor {
+            alias: to.clone(),
+            position,
+            compared: [(old.clone(), primary)].into(),
+            replicas,
+        })
     }
 
     /// Replaces a primary that may be dead, frozen or alive. It assumes nothing: each of the
@@ -134,12 +141,12 @@ impl<S: Site> Crew<S> {
             self.wait_for(&primary, &position, limit).await?;
         }
         self.apply(&primary, Step::Detach).await?;
-        Ok(Successor { alias: primary, position, compared: survey })
+        Ok(Successor { alias: primary, position, compared: survey.clone(), replicas: survey })
     }
 
     /// Records the successor and opens it; or, if there is none, opens the old primary again.
     pub async fn conclude(&mut self, successor: Result<Successor>) -> Result<TabletAlias> {
-        let Successor { alias, position, compared } = match successor {
+        let Successor { alias, position, compared, replicas } = match successor {
             Ok(successor) => successor,
             Err(error) => {
                 // The first pass lifts the hold.
@@ -164,7 +171,7 @@ impl<S: Site> Crew<S> {
             .edit(&record_it)
             .await
             .context("see `shardgate status` for who is the primary now")?;
-        self.open(&compared).await.ok();
+        self.open(&replicas).await.ok();
         Ok(alias)
     }
 }

@@ -279,8 +279,14 @@ impl Directory {
         let pool = pool.with_context(|| {
             format!("keyspace `{name}` has no healthy primary; see `shardgate status`")
         })?;
-        let mut admin = match reader.connection.take().filter(|(used, _)| Arc::ptr_eq(used, &pool))
+        let mut kept = reader.connection.take().filter(|(used, _)| Arc::ptr_eq(used, &pool));
+        // The server may have restarted since the last reading.
+        if let Some((_, admin)) = &mut kept
+            && admin.run("DO 0").await.is_err()
         {
+            kept = None;
+        }
+        let mut admin = match kept {
             Some((_, admin)) => admin,
             None => self.connect(&pool).await?,
         };

@@ -25,6 +25,9 @@ use crate::wire::error::ServerError;
 const HEARTBEAT: Duration = Duration::from_millis(250);
 /// A server that sends not even heartbeats for this long is left, whatever its probes say.
 const SILENCE: Duration = Duration::from_secs(15);
+/// It is left after this already if another tablet will do. The time doubles until a transaction gets
+/// through, since a huge event can keep every server quiet.
+const BRIEF_SILENCE: Duration = Duration::from_millis(1200);
 const BATCH_BYTES: usize = 256 << 10;
 /// MySQL's error for a binlog that it cannot send.
 const CANNOT_SEND: u16 = 1236;
@@ -89,6 +92,7 @@ pub struct Tail {
     reader: Option<Reader>,
     kept: Kept,
     reviewed: Instant,
+    patience: Duration,
 }
 
 impl Reader {
@@ -113,7 +117,14 @@ impl Reader {
 
 impl Tail {
     pub fn new(choice: Choice, position: GtidSet) -> Self {
-        Self { choice, position, reader: None, kept: Kept::default(), reviewed: Instant::now() }
+        Self {
+            choice,
+            position,
+            reader: None,
+            kept: Kept::default(),
+            reviewed: Instant::now(),
+            patience: BRIEF_SILENCE,
+        }
     }
 
     pub fn is_inside_transaction(&self) -> bool {
@@ -178,9 +189,7 @@ impl Tail {
                         Ok(filled) => filled
                             .context("connection lost")
                             .map(|()| reader.heard = Instant::now())?,
-                        Err(_) => {
-                            anyhow::ensure!(reader.heard.elapsed() < SILENCE, "it has gone silent")
-                        }
+                        Err(_) => self.check_silence(reader)?,
                     }
                     continue;
                 }
@@ -213,6 +222,7 @@ impl Tail {
                 }
                 Some(Item::Commit) => {
                     reader.open.take().iter().for_each(|gtid| self.position.insert(gtid));
+                    self.patience = BRIEF_SILENCE;
                     Piece::Commit
                 }
                 Some(Item::Heartbeat) => {
@@ -232,6 +242,18 @@ impl Tail {
             batch.pieces.push(piece);
         }
         Ok(None)
+    }
+
+    fn check_silence(&mut self, reader: &Reader) -> anyhow::Result<()> {
+        let (silence, others) =
+            (reader.heard.elapsed(), self.choice.candidates(&*self.choice.shard()?));
+        let has_other =
+            self.choice.preference.rank(&others).iter().any(|other| other.alias != *reader.alias);
+        if silence >= SILENCE || (silence >= self.patience && has_other) {
+            self.patience = SILENCE.min(self.patience * 2);
+            anyhow::bail!("it has gone silent");
+        }
+        Ok(())
     }
 
     fn review(&mut self, reader: &Reader) -> Result<Option<(Move, String)>> {

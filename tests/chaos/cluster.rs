@@ -96,7 +96,9 @@ impl Cluster {
                 })
                 .then_some(())
         });
-        self.gates.iter().for_each(|gate| drop(gate.settle(2)));
+        for gate in &self.gates {
+            gate.settle(2);
+        }
     }
 
     /// Makes a fault, lets it last, and takes it away again.

@@ -76,7 +76,7 @@ fn write(book: &Book, port: u16, mut random: StdRng) {
                 client = Some(app);
             }
             Some(Some(failure)) if !failure.message.contains("outcome unknown") => {
-                drop(book.refused.lock().unwrap().insert(entry))
+                book.refused.lock().unwrap().insert(entry);
             }
             Some(_) => {}
         }

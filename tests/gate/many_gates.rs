@@ -5,8 +5,7 @@ use std::process::Command;
 use rustix::process::Signal;
 use serde_json::Value;
 
-use crate::client::{APP, Client};
-use crate::demo::{BINARY, Demo, free_port, signal, wait_for};
+use crate::demo::{BINARY, Demo, signal, wait_for};
 use crate::etcd::Etcd;
 use crate::gates::{Gate, store};
 use crate::harness::LEFT;

@@ -127,7 +127,7 @@ impl Gate {
 }
 
 impl Drop for Gate {
-    pub fn drop(&mut self) {
+    fn drop(&mut self) {
         self.process.kill().ok();
         self.process.wait().ok();
     }
