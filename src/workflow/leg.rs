@@ -15,7 +15,7 @@ use super::flow::Leg;
 use super::layout::Layout;
 use super::sidecar::Checkpoint;
 use super::writer::Writer;
-use super::{SOURCE_TYPES, Site, Stop};
+use super::{SOURCE_TYPES, Site, Stop, indexes};
 use crate::backend::pool::Pool;
 use crate::binlog::{Change, Row, Table};
 use crate::gtid::{Gtid, GtidSet};
@@ -95,7 +95,7 @@ pub async fn run(site: &Site, flow: &str, leg: &Leg) -> Result<()> {
         let had = checkpoints[index].position.gtids.clone();
         primaries.push((shard.clone(), writer.server.pool.clone()));
         outlets.push(Outlet { shard, batch: Batch::default(), had, parcels });
-        writing.push(write(writer, inbox, leg, index));
+        writing.push(write(writer, inbox, &site.keyspace, leg, index));
     }
     leg.state.send_modify(|state| state.checkpoints = checkpoints);
 
@@ -140,6 +140,7 @@ async fn watch_primaries(primaries: &[(Arc<Shard>, Arc<Pool>)]) -> Result<()> {
 async fn write(
     mut writer: Writer,
     mut inbox: mpsc::Receiver<Parcel>,
+    keyspace: &str,
     leg: &Leg,
     index: usize,
 ) -> Result<()> {
@@ -150,6 +151,9 @@ async fn write(
             writer.apply(step).await.with_context(place)?;
         }
         if let Some(checkpoint) = commit {
+            if !checkpoint.copying && leg.state.borrow().checkpoints[index].copying {
+                indexes::build(&mut writer.server, keyspace).await.with_context(place)?;
+            }
             writer.entry.commit(&mut writer.server, &checkpoint).await.with_context(place)?;
             leg.state.send_modify(|state| state.checkpoints[index] = checkpoint);
         }
@@ -206,7 +210,12 @@ impl Router<'_> {
                 (self.checkpoint.position, self.open, self.is_committed) =
                     (mark.position, None, false);
             }
-            Event::CopyCompleted => (self.checkpoint.copying, self.is_committed) = (false, false),
+            // It goes in a commit of its own, since building indexes would commit anything else early.
+            Event::CopyCompleted => {
+                self.commit().await?;
+                (self.checkpoint.copying, self.is_committed) = (false, false);
+                self.commit().await?;
+            }
             Event::Ddl { statement, .. } => {
                 self.commit().await?;
                 bail!(Stop(format!(

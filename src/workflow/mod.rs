@@ -4,6 +4,7 @@
 mod batch;
 pub mod diff;
 pub mod flow;
+mod indexes;
 pub mod layout;
 mod leg;
 pub mod progress;
@@ -85,7 +86,7 @@ impl Site {
             server.pool.alias
         );
         self.term.confirm_term().await?;
-        let settings = "SET foreign_key_checks = OFF, innodb_lock_wait_timeout = 10, sql_safe_updates = OFF, sql_notes = OFF";
+        let settings = "SET foreign_key_checks = OFF, innodb_lock_wait_timeout = 10, sql_safe_updates = OFF, sql_notes = OFF, innodb_strict_mode = OFF";
         server.query(settings).await.map(|_| server)
     }
 }

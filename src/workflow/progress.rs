@@ -106,6 +106,9 @@ impl Meter {
             .as_ref()
             .filter(|_| copying)
             .map(|alias| format!("slowed down while {alias} lags"));
+        let is_indexing = slowest.is_some_and(|own| own.copying && own.position.to_copy.is_empty());
+        let slowed =
+            is_indexing.then(|| "the targets are building their indexes".into()).or(slowed);
         ShardProgress {
             shard: leg.source.clone(),
             state: match state.trouble() {

@@ -6,9 +6,9 @@ use std::collections::BTreeSet;
 use anyhow::{Context, Result, bail, ensure};
 use futures_util::future::try_join_all;
 
-use super::Site;
 use super::layout::Layout;
 use super::sidecar::{self, Checkpoint};
+use super::{Site, indexes};
 use crate::routing::range::ShardName;
 use crate::sql::quote;
 use crate::topology::workflow::Workflow;
@@ -198,21 +198,36 @@ async fn install(
     let own = workflow.sources.iter().zip(schemas).filter(|(source, _)| source.overlaps(target));
     let checkpoints: Vec<_> =
         own.clone().map(|(source, schema)| (source.clone(), schema.start.clone())).collect();
-    let (_, Schema { collation, objects, .. }) =
+    let (source, Schema { collation, objects, .. }) =
         own.clone().next().context("a target has no source")?;
     let server = &mut site.seat(target, JOB).await?;
     empty(server, &site.keyspace, collation).await?;
     server.query(format!("USE {}", quote::name(&site.keyspace))).await?;
-    let as_written = "SET innodb_strict_mode = OFF, sql_require_primary_key = OFF, explicit_defaults_for_timestamp = ON \
+    let as_written = "SET sql_require_primary_key = OFF, explicit_defaults_for_timestamp = ON \
         /*!80030 , sql_generate_invisible_primary_key = OFF */";
     server.query(as_written).await?;
+    server.query("DELETE FROM _shardgate.deferred").await?;
+    // A foreign key needs its indexes on both sides.
+    let sql = format!(
+        "SELECT table_name, referenced_table_name FROM information_schema.referential_constraints WHERE constraint_schema = {}",
+        quote::text(&site.keyspace)
+    );
+    let linked: BTreeSet<String> =
+        site.primary(source).await?.texts::<2>(sql).await?.into_iter().flatten().collect();
     // A view may need another that comes later in the list.
     let mut left: Vec<&Object> = objects.iter().collect();
     while !left.is_empty() {
         let (mut failed, mut failure) = (Vec::new(), None);
         for object in &left {
             server.query(format!("SET {}", object.settings)).await?;
-            if let Err(error) = server.query(&object.sql).await {
+            // MySQL refuses a table without the index that its AUTO_INCREMENT column needs.
+            if object.kind == "TABLE"
+                && !linked.contains(&object.name)
+                && let Some((table, clauses)) = indexes::split(&object.sql)
+                && server.query(table).await.is_ok()
+            {
+                indexes::defer(server, &object.name, &clauses).await?;
+            } else if let Err(error) = server.query(&object.sql).await {
                 failed.push(*object);
                 failure.get_or_insert(error.context(format!("cannot create `{}`", object.name)));
             }

@@ -11,12 +11,14 @@ use crate::vstream::position::Position;
 use crate::vstream::source::{Source, explain};
 
 const FORMAT: u32 = 1;
-const TABLES: [&str; 3] = [
+const TABLES: [&str; 4] = [
     "CREATE DATABASE IF NOT EXISTS _shardgate",
     "CREATE TABLE IF NOT EXISTS _shardgate.journal (keyspace VARBINARY(64), id BIGINT UNSIGNED, \
      journal JSON NOT NULL, PRIMARY KEY (keyspace, id)) ENGINE = InnoDB",
     "CREATE TABLE IF NOT EXISTS _shardgate.checkpoint (source VARBINARY(65) PRIMARY KEY, \
      flow VARBINARY(64) NOT NULL, writer BIGINT UNSIGNED NOT NULL, state LONGBLOB NOT NULL) ENGINE = InnoDB",
+    "CREATE TABLE IF NOT EXISTS _shardgate.deferred (name VARBINARY(192) PRIMARY KEY, \
+     clauses LONGBLOB NOT NULL) ENGINE = InnoDB",
 ];
 
 /// How much of one source a target has. It commits together with the rows.

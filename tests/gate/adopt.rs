@@ -123,9 +123,9 @@ fn the_manual_leads_from_one_mysql_to_two_shards_with_the_least_privileges() {
                 for command in [
                     "keyspace set-durability shop semi_sync",
                     "reparent planned shop/0",
-                    "reparent emergency shop/0",
-                    "tablet rebuild zone1-101",
+                    "reparent emergency shop/0 --to zone1-100",
                     "keyspace set-durability shop none",
+                    "tablet rebuild zone1-101",
                     &line,
                 ] {
                     run(&demo.dir, command);

@@ -35,7 +35,7 @@ fn odd_rows_arrive_exactly_and_a_diff_finds_what_is_planted_in_either_direction(
     let demo = Demo::shards(1);
     let mut app = demo.app();
     app.ok("create table odd (name varchar(20), bin binary(4), doc json, f float, note text, \
-        twice double as (f * 2) stored, hidden int invisible, primary key (name, bin desc))");
+        twice double as (f * 2) stored, hidden int invisible, primary key (name, bin desc), key (f), key ((hidden + 1)))");
     app.ok("create view a_outer as select 1 as n");
     app.ok("create view b_inner as select name, 'é' as e from odd");
     app.ok("create or replace view a_outer as select e from b_inner");
@@ -91,6 +91,8 @@ fn odd_rows_arrive_exactly_and_a_diff_finds_what_is_planted_in_either_direction(
     fill(700);
     fill_samples(100, false);
     assert_eq!(differences(&demo, "w"), "0 0 0 ");
+    let definition = |shard| demo.primary_of(shard).1.ok("show create table odd");
+    assert_eq!(definition("80-"), definition("0"));
     let exact =
         "select hex(name), hex(bin), doc is null, doc, cast(f as double), twice, hidden from odd";
     let (before, expected) = (
@@ -162,7 +164,9 @@ fn a_workflow_refuses_or_stops_at_what_it_could_not_keep_right() {
     }
 
     // Keys 1 and 4 lie on different shards, so each may have this address.
-    app.ok("create table member (id bigint primary key, email varchar(50) unique)");
+    app.ok(
+        "create table member (id bigint primary key, email varchar(50) unique, key (email, id))",
+    );
     app.ok("insert into member values (1, 'ann'), (4, 'Ann'), (2, 'bob')");
     demo.refuses(&format!("{CREATE} --wait"), "clashes with a row of another source");
     demo.refuses("reshard switch-traffic commerce w", "clashes");
