@@ -11,6 +11,7 @@ use tokio::sync::Mutex;
 
 use super::directory::{Directory, Keyspace};
 use crate::backend::failure::Failure;
+use crate::health::shard::Shard;
 use crate::routing::insert::IdColumn;
 use crate::sql::quote;
 use crate::topology::live::RETRY;
@@ -113,16 +114,7 @@ impl Sequence {
     /// The lowest id above every row. Once a counter is stored, a shard that is down is left out.
     async fn survey(&self) -> Result<u128> {
         let stored = self.directory.topology.version(&self.key).is_some();
-        let IdColumn { table, name, .. } = &self.column;
-        let sql = format!(
-            "SELECT CAST(GREATEST(IFNULL((SELECT MAX({}) + 1.0 FROM {}.{}), 1), IFNULL(auto_increment, 1)) AS DECIMAL(30)) \
-             FROM information_schema.tables WHERE table_schema = {} AND table_name = {}",
-            quote::name(name),
-            quote::name(&self.keyspace),
-            quote::name(table),
-            quote::text(&self.keyspace),
-            quote::text(table),
-        );
+        let table = &self.column.table;
         let (view, mut floor) = (self.directory.view(), 1);
         for shard in view
             .keyspaces
@@ -130,18 +122,7 @@ impl Sequence {
             .iter()
             .flat_map(|keyspace| &keyspace.serving(TabletType::Primary).shards)
         {
-            match async {
-                anyhow::Ok(
-                    self.directory
-                        .primary(shard)
-                        .await?
-                        .row::<String>(&sql)
-                        .await?
-                        .parse::<u128>()?,
-                )
-            }
-            .await
-            {
+            match self.survey_shard(shard).await {
                 Ok(next) => floor = floor.max(next),
                 Err(_) if stored => {}
                 Err(error) => {
@@ -150,6 +131,26 @@ impl Sequence {
             }
         }
         Ok(floor)
+    }
+
+    async fn survey_shard(&self, shard: &Shard) -> Result<u128> {
+        let (IdColumn { table, name, max, is_native }, mut admin) =
+            (&self.column, self.directory.primary(shard).await?);
+        let (database, table_text) = (quote::text(&self.keyspace), quote::text(table));
+        let counter = format!(
+            "SELECT IFNULL(auto_increment, 1) FROM information_schema.tables WHERE table_schema = {database} AND table_name = {table_text}"
+        );
+        // This waits for no LOCK TABLES, which the client that needs the id may hold. MySQL's
+        // counter is above every row until it stops at the type's end.
+        let counter: u64 = admin.row(counter).await?;
+        if *is_native && counter < *max {
+            return Ok(counter.into());
+        }
+        let [name, database, table] = [name.as_str(), &self.keyspace, table].map(quote::name);
+        let highest = format!(
+            "SELECT CAST(GREATEST(IFNULL(MAX({name}) + 1.0, 1), {counter}) AS DECIMAL(30)) FROM {database}.{table}"
+        );
+        Ok(admin.row::<String>(highest).await?.parse()?)
     }
 
     async fn fetch_ahead(self, block: Arc<Mutex<Block>>, size: u128, survey: bool) {

@@ -42,14 +42,19 @@ pub struct IdColumn {
     pub table: String,
     pub name: String,
     pub max: u64,
+    /// Whether it is AUTO_INCREMENT in MySQL too, and not only in the VSchema.
+    pub is_native: bool,
 }
 
 impl IdColumn {
     pub fn new(table: &str, column: &Column) -> Result<Self, ServerError> {
         match column.kind {
-            ColumnType::Integer { max, .. } => {
-                Ok(Self { table: table.into(), name: column.name.clone(), max: max as u64 })
-            }
+            ColumnType::Integer { max, .. } => Ok(Self {
+                table: table.into(),
+                name: column.name.clone(),
+                max: max as u64,
+                is_native: column.auto_increment,
+            }),
             _ => Err(unsupported("AUTO_INCREMENT on a column that is not an integer")),
         }
     }

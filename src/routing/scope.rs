@@ -68,6 +68,9 @@ pub struct Resolved<'a> {
     pub via: usize,
     pub table: usize,
     pub column: &'a Column,
+    /// Whether each row of `via` comes from one row of `table`. If not, as after a LIMIT, it only
+    /// has no values but the column's and NULL.
+    pub is_direct: bool,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -130,7 +133,8 @@ impl<'a> Scope<'a> {
 
     /// Whether a row of the column's table plays no part unless it passes the condition.
     pub fn filters(&self, condition: &Condition, found: &Resolved<'_>) -> bool {
-        condition.filters.contains(&found.via)
+        found.is_direct
+            && condition.filters.contains(&found.via)
             && self.outline.tables[found.via].block == condition.block
     }
 
@@ -161,7 +165,9 @@ impl<'a> Scope<'a> {
 
     /// The column of a block's own tables that an expression is.
     pub fn column(&self, block: usize, span: Span) -> Option<Resolved<'a>> {
-        self.among(block, self.all(), &expr::column(self.text, span)?).column()
+        self.among(block, self.all(), &expr::column(self.text, span)?)
+            .column()
+            .filter(|found| found.is_direct)
     }
 
     /// Looks as a condition does: in its own tables, and then outward.
@@ -190,7 +196,7 @@ impl<'a> Scope<'a> {
         if let Some(stored) = &self.stored[via] {
             let column = stored.table.column(name);
             return column.map_or(Found::Nowhere, |column| {
-                Found::Column(Resolved { via, table: via, column })
+                Found::Column(Resolved { via, table: via, column, is_direct: true })
             });
         }
         let effort = self.effort.replace(self.effort.get().saturating_sub(1));
@@ -226,14 +232,13 @@ impl<'a> Scope<'a> {
             _ => Found::Nowhere,
         }));
         match found {
-            Found::Column(inner)
-                if self.is_row_by_row(body)
+            Found::Column(inner) => {
+                let is_direct = inner.is_direct
+                    && self.is_row_by_row(body)
                     && !self.outline.blocks[body].distinct
-                    && !self.outline.tables[inner.via].optional =>
-            {
-                Found::Column(Resolved { via, ..inner })
+                    && !self.outline.tables[inner.via].optional;
+                Found::Column(Resolved { via, is_direct, ..inner })
             }
-            Found::Column(_) => Found::Unsure,
             found => found,
         }
     }

@@ -48,10 +48,9 @@ def main(port: int) -> None:
         "password": "app",
         "database": "commerce",
     }
-    for pure in (False, True):
-        for prepared in (False, True):
-            connection = mysql.connector.connect(use_pure=pure, **login)
-            use(connection, connection.cursor(prepared=prepared))
+    for prepared in (False, True):
+        connection = mysql.connector.connect(**login)
+        use(connection, connection.cursor(prepared=prepared))
     connection = MySQLdb.connect(**login)
     use(connection, connection.cursor())
     print("done")

@@ -49,14 +49,14 @@ fn refusals_that_depend_on_the_session(demo: &Demo) {
     let mut app = demo.app();
     app.ok("create function colors() returns int reads sql data return (select count(*) from r)");
     app.ok("create procedure finish() commit");
-    app.ok("create view escaped as select id, '\\\\' b from t");
+    app.ok("create view slash as select id, '\\\\' b from t");
     app.ok("begin");
     app.ok("update t set s = ''");
     app.fails(1235, "select colors() from t union select 1");
     app.fails(1235, "call finish()");
     app.ok("rollback");
     app.ok("set sql_mode = 'NO_BACKSLASH_ESCAPES', sql_auto_is_null = 1");
-    app.fails(1235, "select * from escaped");
+    app.fails(1235, "select * from slash");
     app.fails(1235, "select * from t where v is null");
     app.ok("set names gbk");
     assert_eq!(app.query(b"insert into t (id, \xd6\xd0) values (1, 1)").error, Some(1235));

@@ -39,7 +39,7 @@ fn work_is_pushed_down_and_limits_name_their_settings() {
     app.ok("begin");
     app.ok("delete from orders where id = 1");
     assert!(
-        app.fails(1226, "update orders set note = '' where id in (select id from customer)")
+        app.fails(1226, "update orders set note = '' where id in (select grp + id from customer)")
             .contains("limits.gather_")
     );
     assert_eq!(

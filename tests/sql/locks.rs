@@ -96,7 +96,7 @@ fn gathers_run_on_replicas_for_readers_and_between_keyspaces() {
     }
 
     add_keyspace(&demo, "zone1-0000000101");
-    app.ok("create table blog.customer (id int primary key, title varchar(20))");
+    app.ok("create table blog.customer (id int primary key, title varchar(50))");
     assert_eq!(
         app.query("insert into blog.customer select id, city from customer where id in (1, 4)")
             .affected,

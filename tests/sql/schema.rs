@@ -52,6 +52,19 @@ fn keys_are_chosen(demo: &Demo, app: &mut Client) {
     assert_eq!(app.ok("select next 3 values from review"), "4");
     assert_eq!(app.query("insert into review (t_id) select id from t where id = 6").insert_id, 7);
     assert_eq!(app.query("update review set t_id = 4 where id = 1").error, None);
+    for sql in [
+        "create table ticket (id int primary key)",
+        "alter vschema on ticket add auto_increment id using tickets",
+        "lock tables ticket write",
+        "alter table ticket disable keys",
+        "insert into ticket values (7), (null)",
+        "unlock tables",
+    ] {
+        app.ok(sql);
+    }
+    assert_eq!(app.ok("table ticket"), "7 8");
+    app.ok("drop table ticket");
+    app.ok("alter vschema drop table ticket");
     app.ok("rename table review to opinion, color to shade");
     assert_eq!(app.ok("show vschema vindexes on opinion"), "t_id,hash,hash,,");
     assert_eq!(app.ok("select count(*) from opinion, shade"), "8");

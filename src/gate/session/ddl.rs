@@ -256,7 +256,11 @@ impl Session {
         directory.refresh(keyspace).await?;
         let (after, mut warnings) = (self.model(keyspace)?, Vec::new());
         for table in ddl.objects().into_iter().map(|object| &object.name) {
-            if let Some(counter) = request.keyspace.record.counters.get(table) {
+            // A dump sends `DISABLE KEYS` under its table locks, and that changes no id.
+            let only_keys = request.text.follows(request.text.len(), &["KEYS"]);
+            if let Some(counter) =
+                request.keyspace.record.counters.get(table).filter(|_| !only_keys)
+            {
                 self.gate.ids.resurvey(keyspace, *counter).await;
             }
             let known = before.warnings(table);

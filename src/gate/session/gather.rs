@@ -276,7 +276,9 @@ impl Session {
             if failure.error.is(Code::DUPLICATE) {
                 caution.no_unique_keys = true;
             } else if failure.error.is_about_names() || failure.error == does_not_fit() {
-                caution.no_filters = true;
+                // Without a filter, a fetch names nothing but the table's columns.
+                let was_bare = std::mem::replace(&mut caution.no_filters, true);
+                let failure = if was_bare { does_not_fit().into() } else { failure };
                 return Err(self.unless_stale(request, &copy.database, failure).await);
             }
             return Err(failure);

@@ -103,6 +103,21 @@ impl Session {
         }
     }
 
+    /// Finds the highest ids of the tables in a LOCK TABLES while the gate can still read them.
+    pub(super) async fn survey_ids(&self, request: &Request<'_>) -> Result<(), Failure> {
+        let Some(model) = request.model() else { return Ok(()) };
+        for name in (0..request.text.len()).filter_map(|at| request.text.name(at)) {
+            let table = model.schema.as_ref().and_then(|schema| schema.tables.get(&name));
+            let id = table
+                .and_then(|table| model.id_column(&name, table))
+                .filter(|id| !id.auto_increment);
+            if let Some(column) = id.and_then(|id| IdColumn::new(&name, id).ok()) {
+                self.gate.ids.assign(request.keyspace, &column, &mut [], self.stride()).await?;
+            }
+        }
+        Ok(())
+    }
+
     /// An UPDATE that sets AUTO_INCREMENT columns. If it changes a row, later ids stay above its.
     pub(super) async fn update_ids(
         &mut self,

@@ -255,6 +255,7 @@ impl Session {
             return self.scatter(request, &shards).await;
         }
         self.unlock_tables().await?;
+        self.survey_ids(request).await?;
         for shard in shards {
             if let Err(failure) =
                 self.on_shard(request, shard, &request.whole(), &mut Rows::relayed()).await

@@ -237,7 +237,10 @@ impl Builder<'_> {
                 }
                 found => found.column()?,
             };
-            if owner.replace(found).is_some_and(|other| other.table != found.table) {
+            if owner
+                .replace(found)
+                .is_some_and(|other| other.table != found.table || !other.is_direct)
+            {
                 return None;
             }
             if name.len() > 1 || !same_column(&found.column.name, &column.name) {
