@@ -126,10 +126,9 @@ pub async fn authenticate(
         .accounts
         .iter()
         .find(|account| account.credentials.user.as_bytes() == login.user);
-    let accepts = |plugin: Plugin, proof: &[u8]| {
-        let password = account.map_or("?", |account| &account.credentials.password.0);
-        plugin.accepts(nonce, password.as_bytes(), proof) && account.is_some()
-    };
+    let password = account.map_or("?", |account| &account.credentials.password.0).as_bytes();
+    let accepts =
+        |plugin: Plugin, proof: &[u8]| plugin.accepts(nonce, password, proof) && account.is_some();
     let plugin = login.plugin.unwrap_or(gate.settings.auth_plugin);
     let mut proof = login.proof.clone();
     // A client that expected another method than the greeting's sends no proof at first.
@@ -142,9 +141,11 @@ pub async fn authenticate(
         handshake::write_auth_switch(plugin, nonce, &mut link.out);
         proof = in_time(deadline, async { receive(link).await.map_err(bad_handshake) }).await?;
     }
-    match account.filter(|_| accepts(plugin, &proof)) {
+    let (usual, reversed) =
+        (accepts(plugin, &proof), plugin.accepts_reversed(nonce, password, &proof));
+    match account.filter(|_| usual || reversed) {
         Some(account) => {
-            if plugin == Plugin::CachingSha2 && proof.len() > 1 {
+            if usual && plugin == Plugin::CachingSha2 && proof.len() > 1 {
                 link.out.frame(&[0x01, 0x03]);
             }
             Ok(account.clone())

@@ -123,6 +123,7 @@ pub struct Outline {
     pub sources: Span,
     pub tables: Vec<TableUse>,
     pub conditions: Vec<Condition>,
+    /// In the order in which they start.
     pub blocks: Vec<Block>,
     pub ctes: Vec<Cte>,
     /// The entries of every select list.
@@ -142,7 +143,8 @@ impl Outline {
 
     /// The subquery whose first token is at `start`.
     pub fn block_at(&self, start: usize) -> Option<usize> {
-        self.blocks.iter().position(|block| block.span.start == start)
+        let index = self.blocks.partition_point(|block| block.span.start < start);
+        self.blocks.get(index).filter(|block| block.span.start == start).map(|_| index)
     }
 
     /// The tables of `block`, among `range`, that `column` may belong to by its qualifier.
@@ -220,7 +222,9 @@ impl Parser<'_> {
     }
 
     fn nested<T>(&mut self, parse: impl FnOnce(&mut Self) -> Parsed<T>) -> Parsed<T> {
-        if self.depth >= MAX_DEPTH || self.outline.tables.len() > MAX_TABLES {
+        if self.depth >= MAX_DEPTH
+            || self.outline.tables.len().max(self.outline.blocks.len() / 4) > MAX_TABLES
+        {
             return Err(Unreadable::TooDeep);
         }
         self.depth += 1;

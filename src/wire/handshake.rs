@@ -2,6 +2,7 @@
 
 use bytes::BufMut;
 use mysql_common::scramble::{scramble_native, scramble_sha256};
+use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
 
 use super::capability::{CONNECT_WITH_DB, PLUGIN_AUTH, PLUGIN_AUTH_LENENC, PROTOCOL_41, SSL};
@@ -39,6 +40,15 @@ impl Plugin {
         // libmysqlclient sends one zero byte for an empty password.
         let proof = if proof == [0] { &[] } else { proof };
         self.proof(nonce, password).ct_eq(proof).into()
+    }
+
+    /// sqlx hashes the nonce before the password's hash, and so never passes MySQL's fast check.
+    /// Its proof is as good, but it does not read the OK that follows a note of success.
+    pub fn accepts_reversed(self, nonce: &[u8], password: &[u8], proof: &[u8]) -> bool {
+        let hash = Sha256::digest(password);
+        let mask = Sha256::new().chain_update(nonce).chain_update(Sha256::digest(hash)).finalize();
+        let expected: Vec<u8> = hash.iter().zip(mask).map(|(a, b)| a ^ b).collect();
+        self == Self::CachingSha2 && bool::from(expected.ct_eq(proof))
     }
 }
 

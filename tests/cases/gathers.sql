@@ -68,6 +68,8 @@ select * from stock where id = 6
 select * from stock order by worth desc, id limit 3
 select commerce.top.k, total from commerce.top where total = (select max(total) from top) order by 1
 select a.id, b.total from nested a join nested b on a.total <= b.total order by 1, 2
+create view odd as select id, '😀é' as face, _binary'a' = 'A' as same, 'it''s \\' as quoted, 0x41 + 0 as n from item
+select * from odd order by id limit 1
 delete from sale where item_id in (select id from stock where worth > 20)
 select count(*) from sale
 -- case: a transaction reads its own writes, and a read-only one may gather

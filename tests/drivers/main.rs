@@ -51,7 +51,9 @@ fn drivers_and_sqlalchemy_work_on_a_sharded_keyspace() {
 }
 
 async fn use_sqlx(port: u16) -> sqlx::Result<()> {
-    let pool = MySqlPool::connect(&format!("mysql://app:app@127.0.0.1:{port}/commerce")).await?;
+    let url = |password| format!("mysql://app:{password}@127.0.0.1:{port}/commerce");
+    assert!(MySqlPool::connect(&url("wrong")).await.unwrap_err().to_string().contains("1045"));
+    let pool = MySqlPool::connect(&url("app")).await?;
     let (mut transaction, mut ids) = (pool.begin().await?, Vec::new());
     for email in ["c", "a", "d", "b"] {
         let insert =

@@ -1,7 +1,10 @@
 //! Holds the differences from one MySQL that docs/sql.md lists. Its examples of refusals are run as
 //! they stand there.
 
-use crate::client::{APP, Client};
+use std::io::Read;
+use std::net::TcpStream;
+
+use crate::client::{Client, DEPRECATE_EOF, Reply};
 use crate::demo::Demo;
 use crate::harness::{LEFT, RIGHT};
 
@@ -43,6 +46,7 @@ fn every_listed_difference_holds() {
     shards_share_no_snapshot(&demo, &mut app);
     more_is_locked(&demo, &mut app);
     values_and_messages(&demo, &mut app);
+    packets(&demo, &mut app);
 }
 
 fn refusals_that_depend_on_the_session(demo: &Demo) {
@@ -85,10 +89,8 @@ fn more_is_locked(demo: &Demo, app: &mut Client) {
 fn values_and_messages(demo: &Demo, app: &mut Client) {
     app.ok("insert into n values (1, 7), (4, 7)");
     assert!(app.fails(1264, "insert into t (id, v) values (9, 0), (11, 1e12)").contains("row 1"));
-    assert_eq!(
-        app.query("select id from t order by id + 'x'").warnings,
-        app.query("show warnings").rows.len() as u16
-    );
+    let sorted = app.query("select id from t order by cast(concat(id, 'x') as signed)");
+    assert!(sorted.warnings > 6, "one MySQL warns once for each row");
     assert_eq!(app.query("select cast('x' as signed) from t where id in (1, 4)").warnings, 1);
     assert_eq!(app.query("analyze table t").rows.len(), 2);
     assert_eq!(
@@ -115,10 +117,26 @@ fn values_and_messages(demo: &Demo, app: &mut Client) {
     app.ok("insert into m values (4)");
     app.fails(1062, "insert into m values (4), (1)");
     assert_eq!([LEFT, RIGHT].map(|tablet| demo.root(tablet).ok("table m")), ["1", "4"]);
-    let compress = crate::client::Login { flags: APP.flags | 1 << 5, ..APP };
+}
+
+fn packets(demo: &Demo, app: &mut Client) {
+    const AUTO_INCREMENT: u8 = 1 << 1;
+    for (sql, flag) in [("select id from n a", AUTO_INCREMENT), ("select a.id from n a, n b", 0)] {
+        app.send(0x03, sql.as_bytes());
+        let definition = app.read().and(app.read()).unwrap();
+        assert!(definition.starts_with(b"\x03def\x08commerce\x01a\x01n\x02id\x02id"), "{sql}");
+        assert_eq!(definition[definition.len() - 4] & AUTO_INCREMENT, flag, "{sql}");
+        app.rows(Reply::default());
+    }
+    let (mut socket, mut header) = (TcpStream::connect(("127.0.0.1", demo.port)).unwrap(), [0; 4]);
+    socket.read_exact(&mut header).unwrap();
+    let mut greeting = vec![0; header[0].into()];
+    socket.read_exact(&mut greeting).unwrap();
+    let at = greeting.iter().position(|byte| *byte == 0).unwrap() + 14;
+    let offered = u32::from_le_bytes([0, 1, 5, 6].map(|offset| greeting[at + offset]));
+    let [compress, zstd, session_track, query_attributes] = [5, 26, 23, 27].map(|bit| 1 << bit);
     assert_eq!(
-        Client::connect(demo.port, compress).unwrap().ok("select 1"),
-        "1",
-        "replies are not compressed"
+        offered & (compress | zstd | session_track | query_attributes | DEPRECATE_EOF),
+        DEPRECATE_EOF
     );
 }

@@ -32,6 +32,7 @@ fn own_settings() -> Settings {
     let settings = [
         ("autocommit", "ON"),
         ("sql_mode", "ALLOW_INVALID_DATES"),
+        ("explicit_defaults_for_timestamp", "ON"),
         ("character_set_client", "utf8mb4"),
         ("character_set_results", "utf8mb4"),
         ("collation_connection", "utf8mb4_0900_ai_ci"),

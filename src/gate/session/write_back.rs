@@ -81,6 +81,12 @@ impl Session {
                     }
                     _ => failure,
                 })?;
+                // A vindex that places texts by their bytes lets equal keys lie on several shards.
+                if ending.ok.affected_rows > count as u64 {
+                    return Err(
+                        across_shards("this write to rows whose keys are not unique").into()
+                    );
+                }
                 total.ok.absorb(&ending.ok);
                 count = 0;
             }

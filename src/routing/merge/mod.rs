@@ -346,9 +346,13 @@ impl Builder<'_> {
             {
                 return None;
             }
-            (ColumnType::Text { .. }, _) => {
+            (ColumnType::Text { chars, .. }, _) => {
                 weights = Weights::Given(self.padding(found)?);
-                self.add("WEIGHT_STRING(", span, ")")
+                // Weights beyond `max_allowed_packet` would be NULL, and MySQL sorts by far fewer.
+                match *chars > u16::MAX.into() {
+                    true => self.add("WEIGHT_STRING(LEFT(", span, ", 65535))"),
+                    false => self.add("WEIGHT_STRING(", span, ")"),
+                }
             }
             (ColumnType::Binary { .. }, _) => {
                 weights = Weights::Given(Vec::new());

@@ -176,7 +176,7 @@ impl<'a> Planner<'a> {
             Ok(outline) => outline,
             Err(Unreadable::TooDeep) => {
                 return Err(unsupported(format_args!(
-                    "more than {MAX_DEPTH} levels of nesting or 4096 tables on a sharded keyspace"
+                    "more than {MAX_DEPTH} levels of nesting, 4,096 tables or 16,384 subqueries on a sharded keyspace"
                 ))
                 .into());
             }
