@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use mysql_async::Row;
 
-use super::admin::{Admin, cell};
+use super::admin::{Admin, cell, error_code};
 use crate::routing::key::Weights;
 use crate::routing::schema::{Column, ColumnType, KeyPart, Program, Schema, ViewText};
 use crate::routing::vindex::Vindex;
@@ -73,11 +73,7 @@ pub async fn read(
         let program = Program::read(body.as_deref(), defaults.dialect().with_sql_mode(&mode));
         match kind.as_str() {
             "routine" => schema.routines.entry(name.to_lowercase()).or_default().merge(&program),
-            "view" => {
-                let text = body.map(|query| ViewText { query, columns: Vec::new() });
-                schema.view_texts.extend(text.map(|text| (name.clone(), text)));
-                schema.views.insert(name, program);
-            }
+            "view" => drop(schema.views.insert(name, program)),
             _ => schema
                 .tables
                 .get_mut(&name)
@@ -85,7 +81,7 @@ pub async fn read(
                 .for_each(|table| table.triggers.merge(&program)),
         }
     }
-    read_view_columns(admin, &name, &mut schema).await?;
+    read_view_texts(admin, database, &mut schema).await?;
     read_paddings(admin, known, &mut schema).await?;
     for (name, table) in &schema.tables {
         if let Some(Layout::Keyed { column, vindex: Vindex::CollationXxhash }) =
@@ -104,20 +100,17 @@ pub async fn read(
     Ok((schema, defaults))
 }
 
-/// A view's definition lacks the names that its column list gave.
-async fn read_view_columns(admin: &mut Admin, database: &str, schema: &mut Schema) -> Result<()> {
-    if schema.view_texts.is_empty() {
-        return Ok(());
-    }
-    let views: Vec<String> = schema.view_texts.keys().map(|view| quote::text(view)).collect();
-    let sql = format!(
-        "SELECT table_name, column_name FROM information_schema.columns \
-         WHERE table_schema = {database} AND table_name IN ({}) ORDER BY 1, ordinal_position",
-        views.join(",")
-    );
-    for (view, column) in admin.rows::<(String, String)>(sql).await? {
-        if let Some(view) = schema.view_texts.get_mut(&view) {
-            view.columns.push(column);
+/// `information_schema` would give them without introducers, column lists and characters of four bytes.
+async fn read_view_texts(admin: &mut Admin, database: &str, schema: &mut Schema) -> Result<()> {
+    for name in schema.views.keys() {
+        let sql = format!("SHOW CREATE VIEW {}.{}", quote::name(database), quote::name(name));
+        match admin.row::<(String, Vec<u8>, String, String)>(sql).await {
+            Ok((_, create, _, collation)) => schema
+                .view_texts
+                .extend(ViewText::read(create, collation).map(|text| (name.clone(), text))),
+            // It is gone, or the gate's account may not read it.
+            Err(error) if error_code(&error).is_some() => {}
+            Err(error) => return Err(error),
         }
     }
     Ok(())

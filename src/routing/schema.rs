@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::key::Weights;
 use crate::sql::control::mentions_tracking;
 use crate::sql::effects::{Effects, Scan};
-use crate::sql::lexer::Dialect;
+use crate::sql::lexer::{Dialect, Kind};
 use crate::sql::split::Lexed;
 use crate::sql::text::Text;
 
@@ -29,7 +29,26 @@ pub struct Schema {
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct ViewText {
     pub query: String,
+    /// Its column list, if it has one.
     pub columns: Vec<String>,
+    /// The collation of its strings, if it has any.
+    pub collation: Option<String>,
+}
+
+impl ViewText {
+    /// From what `SHOW CREATE VIEW` gives. `None` if that is not UTF-8.
+    pub fn read(create: Vec<u8>, collation: String) -> Option<Self> {
+        let lexed = Lexed::whole(create, Dialect::default()).ok()?;
+        let text = lexed.text();
+        let (_, list) = text.object((0..text.len()).find(|&at| text.is(at, "VIEW"))? + 1)?;
+        let columns =
+            text.inside(list).into_iter().flatten().filter_map(|at| text.name(at)).collect();
+        let start = text.outermost(list..text.len()).find(|&at| text.is(at, "AS"))? + 1;
+        let end = text.len() - if text.are(text.len() - 2, &["CHECK", "OPTION"]) { 4 } else { 0 };
+        let has_strings = (start..end).any(|at| text.kind(at) == Some(Kind::String));
+        let query = String::from_utf8(text.source(start..end).into()).ok()?;
+        Some(Self { query, columns, collation: has_strings.then_some(collation) })
+    }
 }
 
 #[derive(Debug, Clone, Default, PartialEq)]

@@ -10,6 +10,7 @@ select qty + 1 as more, id from item order by more * 2, id
 select * from item order by qty, id limit 2, 5
 select distinct qty from item order by 1 desc limit 3
 select size, avg(price), min(made), max(qty), count(qty) from item group by size having count(*) > 1 order by avg(price)
+select /*+ set_var(div_precision_increment = 2) */ qty > 4 as many, sum(distinct id), avg(price) from item group by many order by count(*), many
 select year(made) y, sum(price * qty) from item group by y order by y limit 3
 select count(distinct id), sum(price / 3), std(qty) is null, bit_or(qty) from item
 select id, count(*) from item group by id having id > 3 order by id desc limit 2
@@ -68,7 +69,7 @@ select * from stock where id = 6
 select * from stock order by worth desc, id limit 3
 select commerce.top.k, total from commerce.top where total = (select max(total) from top) order by 1
 select a.id, b.total from nested a join nested b on a.total <= b.total order by 1, 2
-create view odd as select id, '😀é' as face, _binary'a' = 'A' as same, 'it''s \\' as quoted, 0x41 + 0 as n from item
+create view odd as select id, '😀é' as face, _binary'a' = 'A' as same, 'it''s \\' as quoted, 0x41 + 0 as n from item with check option
 select * from odd order by id limit 1
 delete from sale where item_id in (select id from stock where worth > 20)
 select count(*) from sale

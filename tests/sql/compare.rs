@@ -9,7 +9,7 @@ pub struct Manner {
     pub ordered: bool,
     /// Whether MySQL may show any of the spellings that a collation calls equal.
     pub any_spelling: bool,
-    /// Whether their number may differ, if MySQL raises any. It depends on the plan.
+    /// Whether their number may differ.
     pub any_warnings: bool,
 }
 
@@ -81,7 +81,7 @@ impl Twins {
         let replies =
             [&mut self.gate, &mut self.plain].map(|client| ask(client, sql, manner.binary));
         let [mut gate, plain] = replies.clone().map(|reply| comparable(reply, manner));
-        if manner.any_warnings && plain.warnings > 0 {
+        if manner.any_warnings {
             gate.warnings = plain.warnings;
         }
         if gate == plain {

@@ -59,7 +59,11 @@ fn refusals_that_depend_on_the_session(demo: &Demo) {
     app.fails(1235, "select colors() from t union select 1");
     app.fails(1235, "call finish()");
     app.ok("rollback");
-    app.ok("set sql_mode = 'NO_BACKSLASH_ESCAPES', sql_auto_is_null = 1");
+    app.ok("set names utf8mb4 collate utf8mb4_general_ci");
+    assert_eq!(app.ok("select distinct collation(b) from slash"), "utf8mb4_general_ci");
+    app.ok("set names utf8mb4 collate utf8mb4_bin");
+    app.fails(1235, "select * from slash");
+    app.ok("set names utf8mb4, sql_mode = 'NO_BACKSLASH_ESCAPES', sql_auto_is_null = 1");
     app.fails(1235, "select * from slash");
     app.fails(1235, "select * from t where v is null");
     app.ok("set names gbk");

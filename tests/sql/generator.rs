@@ -465,13 +465,18 @@ impl Generator {
                 );
             }
         }
+        // MySQL warns of nothing real for each group whose first TIMESTAMP is NULL.
+        let is_of_timestamp =
+            |call: &str| call.split(')').next().is_some_and(|argument| argument.ends_with(".ts"));
+        let any_warnings =
+            ["min(", "max("].iter().any(|name| sql.split(name).skip(1).any(is_of_timestamp));
         (
             sql,
             Manner {
                 binary: self.chance(40),
                 ordered,
                 any_spelling: self.any_spelling,
-                any_warnings: true,
+                any_warnings,
             },
         )
     }

@@ -70,7 +70,8 @@ impl Session {
             }
         }
         let context = self.context(request.view);
-        if let Some(expanded) = expand(request.text, &outline, context)? {
+        let collation = self.state.settings.get("collation_connection").unwrap_or_default();
+        if let Some(expanded) = expand(request.text, &outline, (context, collation))? {
             return Ok(Prepared::Expanded(expanded));
         }
         let locks_sources = !self

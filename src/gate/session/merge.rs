@@ -39,12 +39,7 @@ impl Session {
         let Ok(scope) = Scope::new(request.text, &outline, self.context(request.view)) else {
             return Ok(None);
         };
-        Ok(Merge::plan(
-            &scope,
-            request.splice(),
-            effects.random,
-            if take == 0 { 0 } else { skip.saturating_add(take) },
-        ))
+        Ok(Merge::plan(&scope, request.splice(), effects.random, skip.saturating_add(take)))
     }
 
     pub(super) async fn merge(&mut self, request: &Request<'_>, shards: &[&Arc<Shard>]) -> Outcome {

@@ -24,17 +24,17 @@ fn too_large() -> ServerError {
     )
 }
 
-/// `None` if there is nothing to write out.
+/// `None` if there is nothing to write out. `collation` is the connection's.
 pub fn expand(
     text: &Text<'_>,
     outline: &Outline,
-    context: Context<'_>,
+    (context, collation): (Context<'_>, &str),
 ) -> Result<Option<Outbound<'static>>, ServerError> {
-    let Some(mut expanded) = step(text, outline, context, 0)? else { return Ok(None) };
+    let Some(mut expanded) = step(text, outline, (context, collation), 0)? else { return Ok(None) };
     for number in 1..MAX_STEPS {
         let lexed = Lexed::new(&*expanded.sql, text.dialect).map_err(|_| too_large())?;
         let outline = Outline::of(&lexed.text()).map_err(|_| too_large())?;
-        let Some(mut next) = step(&lexed.text(), &outline, context, number)? else {
+        let Some(mut next) = step(&lexed.text(), &outline, (context, collation), number)? else {
             return Ok(Some(expanded));
         };
         for slot in next.slots.iter_mut().flatten() {
@@ -54,13 +54,13 @@ pub fn expand(
 fn step(
     text: &Text<'_>,
     outline: &Outline,
-    context: Context<'_>,
+    (context, collation): (Context<'_>, &str),
     number: usize,
 ) -> Result<Option<Outbound<'static>>, ServerError> {
     if outline.tables.len() > super::MAX_COPIES {
         return Err(too_large());
     }
-    match views(text, outline, context)? {
+    match views(text, outline, (context, collation))? {
         None => repeat_cte(text, outline, number),
         written_out => Ok(written_out),
     }
@@ -69,7 +69,7 @@ fn step(
 fn views(
     text: &Text<'_>,
     outline: &Outline,
-    context: Context<'_>,
+    (context, collation): (Context<'_>, &str),
 ) -> Result<Option<Outbound<'static>>, ServerError> {
     let (mut edits, mut replaced, mut bytes) = (Vec::new(), Vec::new(), 0);
     let outermost = outline.tables.iter().filter(|used| used.block == 0).count();
@@ -90,9 +90,13 @@ fn views(
         let reads_alike = |view: &&ViewText| {
             (text.dialect.backslash_escapes || !view.query.contains('\\'))
                 && (text.dialect.charset == Charset::Utf8 || view.query.is_ascii())
+                && view
+                    .collation
+                    .as_ref()
+                    .is_none_or(|own| own.ends_with("_ci") == collation.ends_with("_ci"))
         };
         let view = schema.view_texts.get(name).filter(reads_alike).ok_or_else(|| {
-            unsupported(format_args!("view `{name}` on this connection; connect with utf8mb4 and without NO_BACKSLASH_ESCAPES"))
+            unsupported(format_args!("view `{name}` across shards, since its strings would read otherwise here; connect with utf8mb4, the view's collation and backslash escapes"))
         })?;
         bytes += view.query.len();
         if bytes + text.sql().len() > MAX_BYTES {

@@ -17,7 +17,7 @@ use crate::sql::item::Item;
 use crate::sql::lexer::Kind;
 use crate::sql::outline::Block;
 use crate::sql::splice::{Outbound, Splice};
-use crate::sql::text::Span;
+use crate::sql::text::{Span, Text};
 
 /// MySQL sorts by the first `max_sort_length` bytes only, so longer texts may not come in groups.
 const MAX_GROUPED_CHARS: u64 = 256;
@@ -135,7 +135,13 @@ impl Merge {
             let key = builder.key(term)?;
             builder.shape.keys.push(key);
         }
-        out.copy(0..block.list.end);
+        // One MySQL would order these groups in a temporary table, which changes some columns' types.
+        let buffered = (!builder.shape.resort.is_empty())
+            .then(|| option_before(text, block.list.start, "SQL_BUFFER_RESULT"));
+        match buffered {
+            Some(option) => out.copy(0..block.list.start).push(option).copy(block.list.clone()),
+            None => out.copy(0..block.list.end),
+        };
         for (number, (before, span, after)) in builder.added.iter().enumerate() {
             out.push(", ")
                 .push(before)
@@ -154,13 +160,24 @@ impl Merge {
             out.push(if term.descending { " DESC" } else { "" });
         }
         // Without one, `sql_select_limit` would cut a shard's groups short.
-        out.push(format!(" LIMIT {}", if is_limited || wanted == 0 { wanted } else { u64::MAX }));
+        out.push(format!(" LIMIT {}", if is_limited { wanted } else { u64::MAX }));
         for lock in &block.locks {
             out.push(" ").copy(lock.clone());
         }
         let shape = Shape { added: builder.added.len(), ..builder.shape };
         Some(Self { statement: out.finish(), locks: !block.locks.is_empty(), shape })
     }
+}
+
+/// An option for the select list that starts at `at`, after any optimizer hints that stand there.
+fn option_before(text: &Text<'_>, at: usize, option: &str) -> Vec<u8> {
+    let gap = match text.tokens.get(at - 1..=at) {
+        Some([before, after]) if !before.versioned && !after.versioned => {
+            text.between(before.end as usize, after.start as usize)
+        }
+        _ => &[],
+    };
+    [gap, b" ", option.as_bytes(), b" "].concat()
 }
 
 impl Builder<'_> {
