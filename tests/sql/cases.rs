@@ -114,7 +114,7 @@ fn parameters_follow_their_pieces(twins: &mut Twins) {
         ),
         (
             "insert into empty_one select id, qty + ? from item where id < ? on duplicate key update v = ?",
-            &[1, 7, 0],
+            &[3, 7, 0],
         ),
         (
             "insert into empty_one select id, qty + ? from item where id < ? on duplicate key update v = ?",
