@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::model::{Catalog, Model};
-use super::schema::{Column, ColumnType, Program, Schema, Table};
+use super::schema::{Column, ColumnType, KeyPart, Program, Schema, Table};
 use super::vschema::VSchema;
 use crate::sql::lexer::Dialect;
 
@@ -18,7 +18,10 @@ pub fn catalog() -> Catalog {
             declared: "bigint".into(),
             ..Column::default()
         };
-        Table { columns: names.iter().map(column).collect(), ..Table::default() }
+        let key =
+            names.iter().take(1).map(|name| KeyPart { column: (*name).into(), prefix_only: false });
+        let unique_keys = [("PRIMARY".to_owned(), key.collect())].into();
+        Table { columns: names.iter().map(column).collect(), unique_keys, ..Table::default() }
     };
     let program = |body| Program::read(Some(body), Dialect::default());
     let schema = Schema {

@@ -3,12 +3,17 @@
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
+use super::gather::{Caution, Copy, Gather, Setting, expand};
 use super::key::Charsets;
+use super::merge::Merge;
 use super::plan::{Route, Tier};
 use super::planner::{Context, PlanError, plan};
 use super::range::{ShardMap, ShardName};
 use super::sample;
+use super::scope::Scope;
 use crate::sql::lexer::Dialect;
+use crate::sql::outline::Outline;
+use crate::sql::splice::Splice;
 use crate::sql::split::Lexed;
 use crate::sql::value::Value;
 
@@ -115,22 +120,91 @@ fn deep_nesting_is_refused_or_scattered_without_recursion() {
     assert_eq!(route(&format!("select * from item where {}", wrap("(", "qty = 4"))), "[0, 1]");
 }
 
+/// Plans a statement as a merge and as a gather, whatever its route, and gives the fetches.
+fn fetches(sql: &str) -> Option<Vec<String>> {
+    let (catalog, lexed) = (sample::catalog(), Lexed::new(sql, Dialect::default()).unwrap());
+    let context =
+        Context { catalog: &catalog, database: Some("shop"), targeted: false, temporary: &[] };
+    let (text, plan) = (&lexed.text(), &plan(&lexed.text(), context).ok()?);
+    let outline = &Outline::of(text).ok()?;
+    Merge::plan(&Scope::new(text, outline, context).ok()?, Splice::new(text, &[], &[]), false, 1);
+    expand(text, outline, (context, "binary")).ok()?;
+    let setting = Setting {
+        context,
+        plan,
+        edits: &[],
+        temporary: &[],
+        locks_sources: true,
+        caution: Caution::default(),
+    };
+    let source = |copy: &Copy| {
+        let sql = String::from_utf8_lossy(&copy.fetch(9, |_| None).unwrap().sql).into_owned();
+        sql.split_once(" FROM ")
+            .unwrap()
+            .1
+            .replace(" LIMIT 9", "")
+            .replace('`', "")
+            .split_whitespace()
+            .collect::<Vec<_>>()
+            .join(" ")
+    };
+    Some(Gather::plan(text, outline, setting).ok()?.copies.iter().map(source).collect())
+}
+
+const GATHERS: &[(&str, &str)] = &[
+    (
+        "select n from sale join item on sale_id = qty where id = 4",
+        "item WHERE (id = 4); sale WHERE sale_id IN (@join_keys)",
+    ),
+    (
+        "select 1 from item left join sale on n = qty and id = 1 where n is null",
+        "item; sale WHERE n IN (@join_keys)",
+    ),
+    (
+        "select 1 from item, sale where ( id = 1 and n = 2 ) or ( id = 3 and rand() )",
+        "item WHERE ((id = 1) OR (id = 3)); sale",
+    ),
+    (
+        "select 1 from item where qty not in ( select n from sale where n > 1 for share )",
+        "sale WHERE (n > 1) FOR SHARE; item",
+    ),
+    ("select n from sale union select id from item order by id limit 1", "sale; item"),
+    (
+        "with c as ( select id k from item ) select * from c , color where k < 5 and shade",
+        "item WHERE ( id < 5); color WHERE (shade)",
+    ),
+    (
+        "delete from item where qty > 1 order by id desc limit 2",
+        "item WHERE (qty > 1) ORDER BY id DESC limit 2 FOR UPDATE",
+    ),
+    ("insert into item select n , 1 from sale on duplicate key update qty = 2", "sale FOR SHARE"),
+];
+
+#[test]
+fn a_gather_leaves_out_only_rows_that_play_no_part() {
+    for (sql, expected) in GATHERS {
+        assert_eq!(fetches(sql).unwrap().join("; "), *expected, "{sql}");
+    }
+}
+
 #[test]
 fn no_jumble_of_words_makes_the_planner_panic() {
     let mut random = StdRng::seed_from_u64(2);
     let extra = "create table alter drop rename show kill set prepare execute using rollback to , ( ) . ; ' ` /*! */ @ @@ ? é";
-    let words: Vec<&str> = CASES
+    let cases = [CASES, GATHERS].concat();
+    let words: Vec<&str> = cases
         .iter()
         .flat_map(|(sql, _)| sql.split(' '))
         .chain(extra.split(' ').cycle().take(300))
         .collect();
     for _ in 0..10_000 {
-        let mut sql: Vec<&str> = CASES[random.random_range(0..CASES.len())].0.split(' ').collect();
+        let mut sql: Vec<&str> = cases[random.random_range(0..cases.len())].0.split(' ').collect();
         for _ in 0..random.random_range(1..4) {
             let at = random.random_range(0..sql.len());
             sql[at] = words[random.random_range(0..words.len())];
         }
         sql.truncate(random.random_range(1..sql.len() + 4));
         assert!(!route(&sql.join(" ")).is_empty());
+        fetches(&sql.join(" "));
     }
 }

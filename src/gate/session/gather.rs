@@ -1,46 +1,29 @@
 //! Runs a statement that no shard can run for its own rows: fetches what it needs on the session's
 //! own connections, stores that in temporary tables on one tablet, and lets MySQL do the rest.
 
-use std::sync::Arc;
-
 use super::derived::{Derived, Role};
 use super::merge::again_if_lost;
 use super::relay::Rows;
 use super::request::Request;
 use super::scratch::Scratch;
-use super::sources::Sources;
 use super::{Outcome, Session};
 use crate::backend::failure::{Failure, Progress};
-use crate::routing::gather::{Caution, Copy, Gather, Keys, Sequel, Setting, expand};
-use crate::routing::plan::{Route, across_shards};
+use crate::gate::directory::View;
+use crate::routing::gather::{Caution, Copy, Gather, Sequel, Setting, expand};
+use crate::routing::plan::across_shards;
 use crate::routing::planner::PlanError;
 use crate::routing::schema::{Column, KeyPart, Table};
 use crate::sql::control::Verb;
 use crate::sql::outline::Outline;
 use crate::sql::splice::Outbound;
 use crate::sql::text::ObjectName;
-use crate::wire::cells::Cells;
-use crate::wire::error::{Code, ServerError, unsupported};
-
-/// The size of the statements that fill a copy, and of those that write rows back.
-pub const BATCH_BYTES: usize = 256 << 10;
+use crate::wire::error::{Code, unsupported};
 
 /// A statement that gathers, made ready.
 pub enum Prepared {
     /// This one runs in its place.
     Expanded(Outbound<'static>),
-    Planned(Gather),
-}
-
-/// What the fetches of one statement have brought so far.
-#[derive(Default)]
-struct Haul {
-    rows: u64,
-    bytes: u64,
-    /// By copy and column.
-    keys: std::collections::BTreeMap<(usize, usize), Keys>,
-    /// Of the shards that were passed over.
-    warnings: u16,
+    Planned(Box<Gather>),
 }
 
 impl Session {
@@ -88,7 +71,7 @@ impl Session {
             caution,
         };
         match Gather::plan(request.text, &outline, setting) {
-            Ok(gather) => Ok(Prepared::Planned(gather)),
+            Ok(gather) => Ok(Prepared::Planned(Box::new(gather))),
             Err(PlanError::Refused(error)) => Err(error.into()),
             Err(PlanError::Stale(keyspace, error)) => {
                 Err(self.unless_stale(request, &keyspace, error.into()).await)
@@ -97,16 +80,15 @@ impl Session {
     }
 
     /// Has the statement planned again if the keyspace's schema is no longer what it was planned by.
-    async fn unless_stale(
+    pub(super) async fn unless_stale(
         &mut self,
         request: &Request<'_>,
         keyspace: &str,
         failure: Failure,
     ) -> Failure {
         self.gate.directory.refresh(keyspace).await.ok();
-        let schema = |view: &crate::gate::directory::View| {
-            view.catalog.get(keyspace).and_then(|model| model.schema.clone())
-        };
+        let schema =
+            |view: &View| view.catalog.get(keyspace).and_then(|model| model.schema.clone());
         match schema(&self.gate.directory.view()) == schema(request.view) {
             true => failure,
             false => Failure { progress: Progress::Rerouted, ..failure },
@@ -255,134 +237,6 @@ impl Session {
         Ok(ending)
     }
 
-    /// Returns how many shards were passed over.
-    async fn fill_copies(
-        &mut self,
-        request: &Request<'_>,
-        gather: &Gather,
-        scratch: &mut Scratch,
-        caution: &mut Caution,
-    ) -> Result<u16, Failure> {
-        let mut haul = Haul::default();
-        for (number, copy) in gather.copies.iter().enumerate() {
-            haul.keys
-                .extend(copy.leading.iter().map(|&column| ((number, column), Keys::default())));
-            let limit = (self.gate.settings.gather.rows - haul.rows).saturating_add(1);
-            let Some(fetch) = copy.fetch(limit, |leader| haul.keys.get(&leader)) else { continue };
-            let Err(failure) =
-                self.fetch_copy(request, (number, copy), fetch, scratch, &mut haul).await
-            else {
-                continue;
-            };
-            if failure.error.is(Code::DUPLICATE) {
-                caution.no_unique_keys = true;
-            } else if failure.error.is_about_names() || failure.error == does_not_fit() {
-                // Without a filter, a fetch names nothing but the table's columns.
-                let was_bare = std::mem::replace(&mut caution.no_filters, true);
-                let failure = if was_bare { does_not_fit().into() } else { failure };
-                return Err(self.unless_stale(request, &copy.database, failure).await);
-            }
-            return Err(failure);
-        }
-        Ok(haul.warnings)
-    }
-
-    async fn fetch_copy(
-        &mut self,
-        parent: &Request<'_>,
-        (number, copy): (usize, &Copy),
-        fetch: Outbound<'_>,
-        scratch: &mut Scratch,
-        haul: &mut Haul,
-    ) -> Result<(), Failure> {
-        let derived = Derived::new(parent, fetch, false)?;
-        let text = derived.lexed.text();
-        let (view, plan) = self.plan(&text).await?;
-        let request = &Request {
-            directives: parent.directives,
-            ..self.request(&text, derived.bindings(), &plan, &view)?
-        };
-        let shards = self.fetch_shards(request).await?;
-        let (mut sources, conditions) =
-            (Sources::default(), self.state.diagnostics.new_conditions.len());
-        let mut outcome =
-            self.open(request, &shards, (&request.whole(), copy.locks()), &mut sources).await;
-        if outcome.is_ok() {
-            outcome = self.store((number, copy), &mut sources, scratch, haul).await;
-        }
-        let passed_over = sources.passed_over.len();
-        self.close(request, sources, outcome).await?;
-        // The statement itself raises again what its conditions raised on the shards.
-        let raised = &mut self.state.diagnostics.new_conditions;
-        raised.drain(conditions..raised.len().saturating_sub(passed_over).max(conditions));
-        haul.warnings = haul.warnings.saturating_add(passed_over as u16);
-        self.release_free();
-        Ok(())
-    }
-
-    pub(super) async fn fetch_shards<'a>(
-        &mut self,
-        request: &Request<'a>,
-    ) -> Result<Vec<&'a Arc<crate::health::shard::Shard>>, Failure> {
-        match &request.plan.route {
-            Route::Any => Ok(vec![self.any_shard(request)]),
-            Route::Keyed(keyed) => Ok(self.reach(request, keyed).await?.0),
-            _ => Err(Code::SYNTAX.with("the gate cannot route its own fetch").into()),
-        }
-    }
-
-    async fn store(
-        &mut self,
-        (number, copy): (usize, &Copy),
-        sources: &mut Sources,
-        scratch: &mut Scratch,
-        haul: &mut Haul,
-    ) -> Result<(), Failure> {
-        if sources.differ {
-            return Err(does_not_fit().into());
-        }
-        let names: Vec<String> = copy
-            .columns
-            .iter()
-            .map(|carried| crate::sql::quote::name(&carried.column.name))
-            .collect();
-        let head = format!("INSERT INTO {} ({}) VALUES ", copy.name, names.join(","));
-        let (mut row, mut batch, mut may_warn, mut source) =
-            (Cells::default(), Vec::new(), 0usize, 0);
-        while source < sources.len() {
-            if self.next_row(sources, source, &mut row).await? {
-                (haul.rows, haul.bytes) = (haul.rows + 1, haul.bytes + row.packet.len() as u64);
-                self.gate.settings.gather.check(haul.rows, haul.bytes)?;
-                batch.extend_from_slice(if batch.is_empty() { head.as_bytes() } else { b"," });
-                for (column, carried) in copy.columns.iter().enumerate() {
-                    batch.push(if column == 0 { b'(' } else { b',' });
-                    let start = batch.len();
-                    carried
-                        .put(row.get(column), sources.layout.binary, &mut batch)
-                        .map_err(|_| does_not_fit())?;
-                    may_warn += usize::from(carried.may_warn(row.get(column)));
-                    if let Some(keys) = haul.keys.get_mut(&(number, column)) {
-                        keys.add(&batch[start..]);
-                    }
-                }
-                batch.push(b')');
-            } else {
-                source += 1;
-            }
-            if batch.len() >= BATCH_BYTES || (source == sources.len() && !batch.is_empty()) {
-                self.check_not_killed()?;
-                scratch.bytes += batch.len() as u64;
-                if usize::from(scratch.lease()?.execute(&batch).await?.warnings)
-                    > std::mem::take(&mut may_warn)
-                {
-                    return Err(does_not_fit().into());
-                }
-                batch.clear();
-            }
-        }
-        Ok(())
-    }
-
     /// Has a statement over several keyspaces prepared, which no shard can do.
     pub(super) async fn describe_gathered(
         &mut self,
@@ -408,8 +262,4 @@ impl Session {
         scratch.release().await;
         Ok(prepared?.columns)
     }
-}
-
-fn does_not_fit() -> ServerError {
-    Code::GENERAL.with("a shard's rows do not fit the table as the first shard defines it; finish the DDL on every shard")
 }

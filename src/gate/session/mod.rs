@@ -8,6 +8,7 @@ mod ddl_checks;
 mod derived;
 mod evaluate;
 mod explain;
+mod fetch;
 mod gather;
 mod held;
 mod hold;

@@ -2,7 +2,7 @@
 //! goes to the shards as plain statements, in batches, inside one transaction.
 
 use super::derived::Role;
-use super::gather::BATCH_BYTES;
+use super::fetch::BATCH_BYTES;
 use super::relay::Rows;
 use super::request::Request;
 use super::scratch::Scratch;
@@ -157,6 +157,9 @@ impl Session {
             _ => format!("Records: {records}  Duplicates: {duplicates}  Warnings: {warnings}"),
         };
         total.ok.info = info.as_bytes().into();
+        if request.plan.verb == Verb::Load {
+            total.ok.insert_id = 0;
+        }
         Ok(total)
     }
 }

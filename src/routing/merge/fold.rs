@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use bigdecimal::num_bigint::BigInt;
-use bigdecimal::{BigDecimal, RoundingMode};
+use bigdecimal::{BigDecimal, RoundingMode, Signed};
 
 use super::order::{Position, Reading, SortColumn, Unmergeable, integer, parse};
 use super::{At, Fold, Key, Merge, Shape, Weights};
@@ -182,10 +182,8 @@ impl<'a> Merger<'a> {
         for (at, fold) in &self.shape.folds {
             let Fold::Average { sum, count } = fold else { continue };
             let Some(sum) = self.number(group, *sum)? else { continue };
-            let count = self
-                .number(group, *count)?
-                .filter(|count| *count > BigDecimal::from(0))
-                .ok_or(Malformed)?;
+            let count =
+                self.number(group, *count)?.filter(|count| count.is_positive()).ok_or(Malformed)?;
             let digits = i64::from(self.scale(*at).next_multiple_of(WORD_DIGITS));
             let quotient: BigInt =
                 sum.with_scale(digits).into_bigint_and_scale().0 / count.into_bigint_and_scale().0;
