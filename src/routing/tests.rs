@@ -77,7 +77,7 @@ const CASES: &[(&str, &str)] = &[
     ("select * from (select * from item limit 1) d where id = 4", "Gather"),
     ("select (select max(i.qty)) from item i", "Merge"),
     ("select distinct qty from item", "Merge"),
-    ("(select * from item) order by id", "Gather"),
+    ("(select * from item) order by id", "Merge"),
     ("select @a := id from item", "Gather"),
     ("set @a = (select qty from item)", "Gather"),
     ("select * from item where (select 1 from color where 1 and id = 4)", "[0, 1]"),
