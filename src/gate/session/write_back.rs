@@ -2,7 +2,7 @@
 //! goes to the shards as plain statements, in batches, inside one transaction.
 
 use super::derived::Role;
-use super::gather::BATCH_BYTES;
+use super::fetch::BATCH_BYTES;
 use super::relay::Rows;
 use super::request::Request;
 use super::scratch::Scratch;
@@ -81,6 +81,12 @@ impl Session {
                     }
                     _ => failure,
                 })?;
+                // A vindex that places texts by their bytes lets equal keys lie on several shards.
+                if ending.ok.affected_rows > count as u64 {
+                    return Err(
+                        across_shards("this write to rows whose keys are not unique").into()
+                    );
+                }
                 total.ok.absorb(&ending.ok);
                 count = 0;
             }
@@ -151,6 +157,9 @@ impl Session {
             _ => format!("Records: {records}  Duplicates: {duplicates}  Warnings: {warnings}"),
         };
         total.ok.info = info.as_bytes().into();
+        if request.plan.verb == Verb::Load {
+            total.ok.insert_id = 0;
+        }
         Ok(total)
     }
 }
