@@ -102,8 +102,8 @@ fn the_manual_leads_from_one_mysql_to_two_shards_with_the_least_privileges() {
     for line in
         blocks("console").flat_map(str::lines).filter_map(|line| line.strip_prefix("$ shardgate "))
     {
-        let line = (0..3).fold(line.to_owned(), |line, n| {
-            line.replace(&format!("db{}:3306", n + 1), &addresses[n * 2])
+        let line = (1..6).fold(line.to_owned(), |line, n| {
+            line.replace(&format!("db{n}:3306"), &addresses[if n == 1 { 0 } else { n }])
         });
         match line.split(' ').next().unwrap() {
             "adopt" => {
