@@ -38,7 +38,7 @@ const RESHARD: [(f64, &str); 4] = [
 fn nothing_acknowledged_is_lost_whatever_fails() {
     let setting = |name, default| std::env::var(name).map_or(default, |text| text.parse().unwrap());
     let (seed, length) =
-        (setting("CHAOS_SEED", 1), Duration::from_secs(setting("CHAOS_SECONDS", 45)));
+        (setting("CHAOS_SEED", 1), Duration::from_secs(setting("CHAOS_SECONDS", 60)));
     let (mut cluster, mut random) = (Cluster::start(), StdRng::seed_from_u64(seed));
     load::create(&mut cluster.gates[0].app());
     let load = Load::start(cluster.gates.each_ref().map(|gate| gate.port), seed);
@@ -60,7 +60,7 @@ fn nothing_acknowledged_is_lost_whatever_fails() {
     let (began, mut steps, mut footprints) =
         (Instant::now(), RESHARD.iter().peekable(), Vec::new());
     let mut deck = Vec::new();
-    while began.elapsed() < length || steps.peek().is_some() {
+    while began.elapsed() < length || steps.peek().is_some() || footprints.len() < FAULTS.len() {
         while let Some((_, step)) =
             steps.next_if(|(share, _)| began.elapsed() > length.mul_f64(*share))
         {

@@ -147,6 +147,7 @@ impl Session {
     ) -> Result<Outcome, Failure> {
         let statement = request.whole();
         let Some((first, rest)) = shards.split_first() else { return Ok(Ok(Ending::default())) };
+        self.tier = if rest.is_empty() { self.tier } else { "scatter" };
         // A shard that is down stops it before any has changed.
         self.hold_for_all(request, shards.to_vec()).await?;
         for shard in rest {
