@@ -24,10 +24,7 @@ impl Definition {
 
     /// The same for all rows after one key, up to and with another.
     pub fn range_query(&self, after: Option<&Row>, through: Option<&Row>) -> Result<String, Error> {
-        let Table { database, name, columns, .. } = &*self.table;
-        let names: Vec<String> = columns.iter().map(|column| quote::name(&column.name)).collect();
-        let (database, name) = (quote::name(database), quote::name(name));
-        let mut sql = format!("SELECT {} FROM {database}.{name}", names.join(", "));
+        let mut sql = self.select_all();
         if self.key.visible {
             sql += &format!(" FORCE INDEX ({})", quote::name(&self.key.index));
         }
@@ -36,11 +33,17 @@ impl Definition {
             sql += &format!(" AND NOT {}", self.after_key(key)?);
         }
         let order = self.key.parts.iter().map(|part| {
-            let name = names.get(part.column).ok_or(Malformed)?;
+            let name = quote::name(&self.table.columns.get(part.column).ok_or(Malformed)?.name);
             Ok(format!("{name}{}", if part.descending { " DESC" } else { "" }))
         });
         let order: Vec<String> = order.collect::<Result<_, Error>>()?;
         Ok(format!("{sql} ORDER BY {}", order.join(", ")))
+    }
+
+    pub fn select_all(&self) -> String {
+        let Table { database, name, columns, .. } = &*self.table;
+        let names: Vec<String> = columns.iter().map(|column| quote::name(&column.name)).collect();
+        format!("SELECT {} FROM {}.{}", names.join(", "), quote::name(database), quote::name(name))
     }
 
     /// A condition for the row that has this key.

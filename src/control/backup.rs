@@ -176,7 +176,7 @@ impl Backup {
             topology.edit(&shard_key(&id.keyspace, &id.shard), put).await?;
         }
         for (name, counters) in &self.counters {
-            for (number, Counter { next, floor }) in counters {
+            for (number, Counter { next, floor, .. }) in counters {
                 let raise = |stored: &mut Option<Counter>| {
                     let stored = stored.get_or_insert_default();
                     (stored.next, stored.floor) =

@@ -21,10 +21,10 @@ use crate::topology::live::DRAIN;
 use crate::topology::names::TabletType;
 use crate::topology::workflow::{Stage, Switch};
 use crate::vstream::source::Source;
-use crate::workflow::Site;
 use crate::workflow::flow::Flow;
 use crate::workflow::sidecar::Entry;
 use crate::workflow::traffic::{Decision, Order, list};
+use crate::workflow::{Site, schema};
 
 /// How far behind the other side may be for a switch to begin.
 const MAX_LAG: Duration = Duration::from_secs(5);
@@ -110,6 +110,7 @@ impl Controller {
         // Reads can always go to the side that takes the writes.
         if named.is_switched() != to_targets {
             flow.catch_up(MAX_LAG).await?;
+            schema::check_alike(&named.site, &named.workflow).await?;
             for shard in to {
                 check_readers(&named.site, shard, &decision.reads).await?;
             }

@@ -15,6 +15,7 @@ use crate::routing::range::ShardName;
 use crate::topology::names::{TabletType, is_plain};
 use crate::topology::records::KeyspaceRecord;
 use crate::topology::workflow::{REVERSE, Stage, Workflow};
+use crate::vstream::journal::Journal;
 use crate::workflow::flow::Flow;
 use crate::workflow::progress::{self, Meter, Progress};
 use crate::workflow::traffic::{self, Decision, Order, list};
@@ -55,6 +56,13 @@ impl Named {
         let started = flows.wait_for(|flow| flow.as_ref().is_some_and(|flow| flow.name == name));
         let flow = timeout(PATIENCE, started).await.ok().and_then(|flow| flow.ok()?.clone());
         flow.context("the workflow has not started; see `shardgate reshard status`")
+    }
+
+    /// Returns when this flow is the workflow's no longer.
+    pub async fn outlive(&self, flow: &Flow) {
+        let is_over =
+            |now: &Option<Arc<Flow>>| now.as_ref().is_none_or(|now| now.name != flow.name);
+        self.runner.flow.subscribe().wait_for(is_over).await.ok();
     }
 
     pub fn decide(&self, order: &Order<'_>) -> Result<Decision> {
@@ -102,21 +110,56 @@ impl Named {
         .await
     }
 
-    async fn end(&self, decision: &Decision) -> Result<()> {
+    /// Waits briefly for the last switch's journal, without which streams cannot follow it.
+    async fn await_journal(&self) -> String {
+        let written = async {
+            for leg in &self.flow().await?.legs {
+                leg.wait(PATIENCE, |state| !state.checkpoints.is_empty()).await?;
+            }
+            anyhow::Ok(())
+        };
+        if self.workflow.last_switch.is_some()
+            && let Err(error) = written.await
+        {
+            return format!(
+                "\nwarning: streams that read the old shards may never follow the switch: {error:#}"
+            );
+        }
+        String::new()
+    }
+
+    /// Removes the workflow, and clears the side that serves nothing. Returns warnings.
+    async fn end(&self, decision: &Decision, drops_data: bool) -> Result<String> {
+        let (keyspace, id) = (self.site.keyspace.clone(), self.record.switches + 1);
         self.edit(|record, workflow| {
             decision.apply(record, workflow);
             record.cutovers.retain(|shard, _| !workflow.shards().any(|own| own == shard));
             record.workflows.remove(&self.name);
+            record.switches += 1;
             Ok(())
         })
         .await?;
         self.runner.flow.send_replace(None);
-        self.site
-            .term
-            .publish::<Progress>(&progress::key(&self.site.keyspace, &self.name), None)
-            .await
-            .ok();
-        Ok(())
+        self.site.term.publish::<Progress>(&progress::key(&keyspace, &self.name), None).await.ok();
+        if drops_data && !decision.reads.is_empty() {
+            // Other gates' reads are on their way back.
+            sleep(INTERVAL).await;
+        }
+        let notice = Journal {
+            format: Journal::FORMAT,
+            id,
+            keyspace,
+            workflow: self.name.clone(),
+            sources: Vec::new(),
+            targets: Vec::new(),
+        };
+        let mut warnings = String::new();
+        for shard in self.workflow.sides(self.is_switched()).0 {
+            if let Err(error) = schema::clear(&self.site, shard, &notice, drops_data).await {
+                warnings += &format!("\nwarning: shard {shard} is not cleared ({error:#})");
+            }
+        }
+        Ok(warnings)
     }
 }
 
@@ -275,21 +318,7 @@ impl Controller {
     async fn undo(&self, named: &Named, drops_data: bool) -> Result<String> {
         let order =
             Order { to_targets: false, kinds: &TabletType::SERVING, cells: &[], force: true };
-        let decision = named.decide(&order)?;
-        named.end(&decision).await?;
-        if !decision.reads.is_empty() {
-            // Other gates' reads are on their way back.
-            sleep(INTERVAL).await;
-        }
-        let mut warnings = String::new();
-        for shard in &named.workflow.targets {
-            if let Err(error) = schema::clear(&named.site, shard, drops_data).await {
-                warnings += &format!(
-                    "\nwarning: shard {shard} is not cleared ({error:#}); empty it before it is a target again"
-                );
-            }
-        }
-        Ok(warnings)
+        Ok(named.await_journal().await + &named.end(&named.decide(&order)?, drops_data).await?)
     }
 
     pub(super) async fn cancel_reshard(
@@ -336,31 +365,26 @@ impl Controller {
             "{} are still on the sources; run `shardgate reshard switch-traffic` first",
             decision.stragglers.join(" and ")
         );
-        // A flow that has its checkpoints has left its journal, which this gate's streams must get to.
-        let (flow, deadline) = (named.flow().await?, Instant::now() + PATIENCE);
+        let (mut warnings, deadline) = (named.await_journal().await, Instant::now() + PATIENCE);
         let sources: Vec<_> =
             named.workflow.sources.iter().map(|shard| named.site.id(shard)).collect();
-        let is_needed = || {
-            flow.legs.iter().any(|leg| leg.state.borrow().checkpoints.is_empty())
-                || (!keep_sources
-                    && self
-                        .engine
-                        .status()
-                        .iter()
-                        .any(|stream| sources.iter().any(|id| stream.shards.contains_key(id))))
+        let is_read = || {
+            self.engine
+                .status()
+                .iter()
+                .any(|stream| sources.iter().any(|id| stream.shards.contains_key(id)))
         };
-        while is_needed() && Instant::now() < deadline {
+        while !keep_sources && is_read() && Instant::now() < deadline {
             sleep(INTERVAL / 20).await;
         }
-        drop(flow);
-        named.end(&decision).await?;
+        warnings += &named.end(&decision, false).await?;
         for id in sources.iter().filter(|_| !keep_sources) {
             keyspaces::remove_shard(&self.term, id).await?;
         }
         let fate =
             if keep_sources { "still listed, serving nothing" } else { "out of the topology" };
         Ok(format!(
-            "completed workflow {}; retired {}: {fate}, with no data deleted",
+            "completed workflow {}; retired {}: {fate}, with no data deleted{warnings}",
             named.name,
             list(&named.workflow.sources)
         ))

@@ -84,7 +84,12 @@ impl Controller {
         let kinds = if tablet_types.is_empty() { SOURCE_TYPES.into() } else { tablet_types };
         let mut work = tokio::task::JoinSet::new();
         work.spawn_on(
-            async move { controller.compare(&named, &flow, &kinds).await },
+            async move {
+ tokio::select! {
+ report = controller.compare(&named, &flow, &kinds) => report,
+ () = named.outlive(&flow) => bail!("traffic was switched, or the workflow ended, during the diff"),
+ }
+ },
             &self.engine.runtime,
         );
         Ok(serde_json::to_string(&work.join_next().await.context("the diff has stopped")???)?)

@@ -111,11 +111,15 @@ impl Sequence {
             .context("cannot reserve AUTO_INCREMENT ids")
     }
 
-    /// The lowest id above every row. Once a counter is stored, a shard that is down is left out.
+    /// The lowest id above every row. A shard that is down is left out if the stored counter has been
+    /// above its rows since the last reshard; on a single shard MySQL makes ids without it.
     async fn survey(&self) -> Result<u128> {
-        let stored = self.directory.topology.version(&self.key).is_some();
-        let table = &self.column.table;
+        let (table, topology) = (&self.column.table, &self.directory.topology);
         let (view, mut floor) = (self.directory.view(), 1);
+        let switches =
+            view.keyspaces.get(&self.keyspace).map_or(0, |keyspace| keyspace.record.switches);
+        let stored =
+            topology.peek(&self.key).is_some_and(|counter: Counter| counter.switches >= switches);
         for shard in view
             .keyspaces
             .get(&self.keyspace)
@@ -129,6 +133,15 @@ impl Sequence {
                     return Err(error.context(format!("cannot find the highest id of `{table}`")));
                 }
             }
+        }
+        if !stored && topology.is_reachable() {
+            let raise = |counter: &mut Option<Counter>| {
+                let counter = counter.get_or_insert_default();
+                (counter.next, counter.switches) =
+                    (counter.next.max(floor), counter.switches.max(switches));
+                Ok(())
+            };
+            topology.edit(&self.key, raise).await.ok();
         }
         Ok(floor)
     }

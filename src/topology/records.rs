@@ -61,7 +61,7 @@ pub struct KeyspaceRecord {
     pub cutovers: BTreeMap<ShardName, u64>,
     #[serde(default)]
     pub workflows: BTreeMap<String, Workflow>,
-    /// How often a workflow has moved primary traffic.
+    /// How often a workflow has moved primary traffic, or has ended.
     #[serde(default)]
     pub switches: u64,
 }
@@ -183,7 +183,7 @@ impl ShardRecord {
     }
 }
 
-/// A table's AUTO_INCREMENT ids. Both numbers only rise.
+/// A table's AUTO_INCREMENT ids. Its numbers only rise.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 pub struct Counter {
     /// The lowest id that no gate has reserved.
@@ -191,6 +191,9 @@ pub struct Counter {
     /// No gate hands out an id below this, since a client may have given it explicitly.
     #[serde(default)]
     pub floor: u128,
+    /// The keyspace's `switches` when `next` was last raised above the rows of all shards.
+    #[serde(default)]
+    pub switches: u64,
 }
 
 /// All that the topology has ever held, so that the config file never brings back what was removed.

@@ -15,6 +15,7 @@ pub struct Journal {
     pub id: u64,
     pub keyspace: String,
     pub workflow: String,
+    /// Empty in the notice of a workflow's end, which is for probes alone.
     pub sources: Vec<ShardName>,
     /// Each with its position at the moment when it had all of the sources' writes and none of its own.
     pub targets: Vec<(ShardName, GtidSet)>,
@@ -25,7 +26,11 @@ impl Journal {
 
     pub fn find(table: &Table, changes: &[Change]) -> Option<Result<Self, String>> {
         let inserted = changes.iter().find(|change| change.before.is_none())?.after.as_ref()?;
-        let journal = serde_json::from_slice(inserted.cell(table.column("journal")?)?).ok();
+        let journal: Option<Self> =
+            serde_json::from_slice(inserted.cell(table.column("journal")?)?).ok();
+        if journal.as_ref().is_some_and(|journal| journal.sources.is_empty()) {
+            return None;
+        }
         Some(
             journal
                 .filter(|journal: &Self| journal.format <= Self::FORMAT)

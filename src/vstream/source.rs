@@ -170,6 +170,16 @@ impl Source {
         Ok(Chunk { is_last: sent < limit && rows.len() as u64 == sent, rows })
     }
 
+    /// For a query of all the columns that finds one row at most.
+    pub async fn one_row(&mut self, definition: &Definition, sql: &str) -> Result<Option<Row>> {
+        self.start_rows(sql).await?;
+        let (decoder, mut packet, mut row) = (self.columns(definition).await?, Vec::new(), None);
+        while self.next_row(&mut packet).await? {
+            row = Some(decoder.decode(&packet)?);
+        }
+        Ok(row)
+    }
+
     /// Runs a query through the binary protocol. [`Self::columns`] and [`Self::next_row`] read its answer.
     pub async fn start_rows(&mut self, sql: &str) -> Result<()> {
         let id = self.connection.prepare(sql.as_bytes()).await.map_err(explain)?.head.id;

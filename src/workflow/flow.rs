@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use parking_lot::Mutex;
 use tokio::sync::watch;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::sidecar::{self, Checkpoint};
 use super::{Site, Stop, leg};
@@ -20,7 +20,7 @@ use crate::vstream::{LaneStatus, Task};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(50);
 const LONGEST_PAUSE: Duration = Duration::from_secs(2);
-/// A clash between two sources' rows can pass by itself, so a leg counts as stopped only after so many tries.
+/// A leg counts as stopped only after so many tries, since rows may be changing meanwhile.
 const PATIENCE: u32 = 5;
 
 #[derive(Debug, Clone)]
@@ -60,8 +60,8 @@ impl LegState {
 
 pub struct Leg {
     pub source: ShardName,
-    /// Each with whether it has other sources too.
-    pub targets: Vec<(ShardName, bool)>,
+    /// Each with all of its sources.
+    pub targets: Vec<(ShardName, Vec<ShardName>)>,
     pub state: watch::Sender<LegState>,
     /// While this is set, the leg stands still as soon as it has these transactions.
     pub limit: watch::Sender<Option<GtidSet>>,
@@ -90,12 +90,13 @@ impl Flow {
         });
         let (mut legs, mut tasks) = (Vec::new(), Vec::new());
         for source in from {
-            let merges =
-                |target: &ShardName| from.iter().filter(|other| other.overlaps(target)).count() > 1;
+            let sources = |target: &ShardName| {
+                from.iter().filter(|other| other.overlaps(target)).cloned().collect()
+            };
             let targets = to.iter().filter(|target| target.overlaps(source));
             let leg = Arc::new(Leg {
                 source: source.clone(),
-                targets: targets.map(|target| (target.clone(), merges(target))).collect(),
+                targets: targets.map(|target| (target.clone(), sources(target))).collect(),
                 state: watch::Sender::default(),
                 limit: watch::Sender::new(None),
                 lane: Arc::default(),
@@ -163,8 +164,9 @@ impl Leg {
     }
 
     async fn keep_running(self: Arc<Self>, site: Site, flow: String, mut journal: Option<Journal>) {
-        let (mut failures, mut last) = (0, Vec::new());
+        let (mut failures, mut last) = (0, (Vec::new(), String::new()));
         loop {
+            let began = Instant::now();
             let attempt = async {
                 if let Some(unwritten) = &journal {
                     self.leave_journal(&site, &flow, unwritten).await?;
@@ -192,18 +194,18 @@ impl Leg {
                 tokio::select! { outcome = attempt => outcome, never = recovered => never };
             let Err(error) = outcome else { return };
             let (at, needs_operator) = (self.state.borrow().sequences(), error.is::<Stop>());
-            let is_stuck = at.is_empty() || at.iter().zip(&last).any(|(now, then)| now <= then);
-            failures = if is_stuck { failures + 1 } else { 1 };
-            last.clone_from(&at);
+            // A copy commits some of the binlog before it comes to the same bad row again.
+            let reason = format!("{error:#}");
+            let is_stuck = at.is_empty()
+                || at.iter().zip(&last.0).any(|(now, then)| now <= then)
+                || (reason == last.1 && began.elapsed() < LONGEST_PAUSE * 10);
+            (failures, last) =
+                (if is_stuck { failures + 1 } else { 1 }, (at.clone(), reason.clone()));
             if failures == 1 {
                 // The reason itself may show values from users' rows.
                 tracing::warn!(shard = %site.id(&self.source), needs_operator, "a workflow is interrupted; `reshard status` says why");
             }
-            let trouble = Trouble {
-                reason: format!("{error:#}"),
-                stopped: needs_operator && failures >= PATIENCE,
-                at,
-            };
+            let trouble = Trouble { reason, stopped: needs_operator && failures >= PATIENCE, at };
             self.state.send_modify(|state| (state.trouble, state.held) = (Some(trouble), None));
             sleep(LONGEST_PAUSE.min(FIRST_PAUSE * 2_u32.pow(failures.min(10) - 1))).await;
         }

@@ -24,6 +24,7 @@ use crate::topology::names::TabletType;
 use crate::vstream::filter::Filter;
 use crate::vstream::lane::{Event, Lane};
 use crate::vstream::placer::Oracle;
+use crate::vstream::source::server_code;
 
 const TICK: Duration = Duration::from_millis(50);
 /// Changes go to the targets when there are this many, even in the middle of a transaction.
@@ -76,8 +77,8 @@ fn lowest(checkpoints: &[Checkpoint]) -> Option<Checkpoint> {
 /// Returns only when the source has handed its traffic over.
 pub async fn run(site: &Site, flow: &str, leg: &Leg) -> Result<()> {
     let mut opening = Vec::new();
-    for (target, merges) in &leg.targets {
-        opening.push(Writer::open(site, flow, &leg.source, target, *merges));
+    for (target, sources) in &leg.targets {
+        opening.push(Writer::open(site, flow, &leg.source, target, sources));
     }
     let (mut writers, mut checkpoints): (Vec<_>, Vec<_>) =
         try_join_all(opening).await?.into_iter().unzip();
@@ -137,6 +138,15 @@ async fn watch_primaries(primaries: &[(Arc<Shard>, Arc<Pool>)]) -> Result<()> {
     }
 }
 
+/// MySQL's errors need an operator, but for those of locks, kills, shutdowns and the fence.
+fn classify(error: anyhow::Error) -> anyhow::Error {
+    const PASSING: [u16; 6] = [1053, 1205, 1213, 1290, 1317, 1836];
+    match server_code(&error).filter(|code| !PASSING.contains(code)) {
+        Some(_) => Stop(format!("{error:#}")).into(),
+        None => error,
+    }
+}
+
 async fn write(
     mut writer: Writer,
     mut inbox: mpsc::Receiver<Parcel>,
@@ -148,11 +158,14 @@ async fn write(
     let place = || format!("cannot write to {alias}");
     while let Some(Parcel { steps, commit }) = inbox.recv().await {
         for step in &steps {
-            writer.apply(step).await.with_context(place)?;
+            writer.apply(step).await.map_err(classify).with_context(place)?;
         }
         if let Some(checkpoint) = commit {
             if !checkpoint.copying && leg.state.borrow().checkpoints[index].copying {
-                indexes::build(&mut writer.server, keyspace).await.with_context(place)?;
+                indexes::build(&mut writer.server, keyspace)
+                    .await
+                    .map_err(classify)
+                    .with_context(place)?;
             }
             writer.entry.commit(&mut writer.server, &checkpoint).await.with_context(place)?;
             leg.state.send_modify(|state| state.checkpoints[index] = checkpoint);
@@ -219,7 +232,7 @@ impl Router<'_> {
             Event::Ddl { statement, .. } => {
                 self.commit().await?;
                 bail!(Stop(format!(
-                    "DDL ran on the source past the gate; cancel the workflow and create it again: {:.1000}",
+                    "DDL ran on the source past the gate, so the workflow can only be cancelled, or completed if writes have moved: {:.1000}",
                     statement.sql
                 )));
             }

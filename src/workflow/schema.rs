@@ -9,9 +9,11 @@ use futures_util::future::try_join_all;
 use super::layout::Layout;
 use super::sidecar::{self, Checkpoint};
 use super::{Site, indexes};
+use crate::backend::access::Permission;
 use crate::routing::range::ShardName;
 use crate::sql::quote;
 use crate::topology::workflow::Workflow;
+use crate::vstream::journal::Journal;
 use crate::vstream::position::{Position, TableCopy};
 use crate::vstream::source::{Source, text_of};
 use crate::vstream::tail::bad_setting;
@@ -33,9 +35,16 @@ impl Object {
     fn essence(&self) -> Vec<Vec<&[u8]>> {
         let words = |line| {
             let words = <[u8]>::split(line, |byte| b" ,".contains(byte));
-            words
+            let mut words: Vec<&[u8]> = words
                 .filter(|word| !(word.is_empty() || word.starts_with(b"AUTO_INCREMENT=")))
-                .collect()
+                .collect();
+            // A table that was made from this text names the character set of a collation too.
+            let names_both =
+                |run: &[&[u8]]| run[..2] == [&b"CHARACTER"[..], b"SET"] && run[3] == b"COLLATE";
+            if let Some(at) = words.windows(4).position(names_both) {
+                words.drain(at..at + 3);
+            }
+            words
         };
         let mut lines: Vec<Vec<&[u8]>> = self.sql.split(|byte| *byte == b'\n').map(words).collect();
         let columns =
@@ -177,7 +186,77 @@ pub async fn check(site: &Site, workflow: &Workflow) -> Result<()> {
             bail!("target shard {shard} is not empty: it has {} `{name}`", kind.to_lowercase());
         }
     }
-    read_all(site, &workflow.sources).await.map(drop)
+    read_all(site, &workflow.sources).await?;
+    check_definers(site, workflow).await
+}
+
+/// What runs with its definer's rights needs that account on the targets, and must not pass the fence.
+async fn check_definers(site: &Site, workflow: &Workflow) -> Result<()> {
+    let (directory, keyspace) = (&site.engine.directory, quote::text(&site.keyspace));
+    let sql = format!(
+        "SELECT 'routine', routine_name COLLATE utf8mb3_bin, definer FROM information_schema.routines \
+         WHERE routine_schema = {keyspace} AND security_type = 'DEFINER' \
+         UNION SELECT 'view', table_name, definer FROM information_schema.views WHERE table_schema = {keyspace} AND security_type = 'DEFINER'"
+    );
+    let defined = site
+        .primary(workflow.sources.first().context("it has no source")?)
+        .await?
+        .texts(sql)
+        .await?;
+    let (view, own) = (
+        directory.view(),
+        directory.monitor.backend.keyspace_account(&site.keyspace, Permission::ReadWrite).user,
+    );
+    let schema = view.catalog.get(&*site.keyspace).and_then(|model| model.schema.as_ref());
+    for [kind, name, definer] in &defined {
+        let program = schema
+            .and_then(|schema| schema.routines.get(&name.to_lowercase()))
+            .filter(|_| kind == "routine");
+        ensure!(
+            *definer == format!("{own}@%")
+                || !program.is_some_and(|program| program.writes || program.dynamic),
+            "routine `{name}` writes as {definer}, who may be able to pass read_only; make it SQL SECURITY INVOKER, \
+             or create it again through the gate"
+        );
+    }
+    for target in &workflow.targets {
+        let accounts = site
+            .primary(target)
+            .await?
+            .texts("SELECT CONCAT(user, '@', host) FROM information_schema.user_attributes")
+            .await?;
+        if let Some([kind, name, definer]) =
+            defined.iter().find(|[.., definer]| !accounts.contains(&[definer.clone()]))
+        {
+            bail!(
+                "{kind} `{name}` runs as {definer}; create that account on target shard {target}"
+            );
+        }
+    }
+    Ok(())
+}
+
+/// Fails if DDL past the gate has made a table of one side differ from the other's.
+pub async fn check_alike(site: &Site, workflow: &Workflow) -> Result<()> {
+    let mut first = None;
+    for shard in workflow.shards() {
+        let (mut server, mut own) = (site.primary(shard).await?, Vec::new());
+        for table in server.tables(&site.keyspace).await? {
+            own.push(server.definition(&site.keyspace, &table).await?);
+        }
+        let (model, theirs) = first.get_or_insert_with(|| (shard, own.clone()));
+        let mut odd = own
+            .iter()
+            .filter(|table| !theirs.contains(table))
+            .chain(theirs.iter().filter(|table| !own.contains(table)));
+        if let Some(odd) = odd.next() {
+            bail!(
+                "{} differs between shards {model} and {shard}, so its rows may too; see `shardgate vdiff`",
+                odd.table
+            );
+        }
+    }
+    Ok(())
 }
 
 async fn empty(server: &mut Source, keyspace: &str, collation: &str) -> Result<()> {
@@ -214,6 +293,9 @@ async fn install(
     );
     let linked: BTreeSet<String> =
         site.primary(source).await?.texts::<2>(sql).await?.into_iter().flatten().collect();
+    let has_hint = objects.iter().any(|object| {
+        object.kind == "VIEW" && memchr::memmem::find(&object.sql, b" INDEX ").is_some()
+    });
     // A view may need another that comes later in the list.
     let mut left: Vec<&Object> = objects.iter().collect();
     while !left.is_empty() {
@@ -222,6 +304,7 @@ async fn install(
             server.query(format!("SET {}", object.settings)).await?;
             // MySQL refuses a table without the index that its AUTO_INCREMENT column needs.
             if object.kind == "TABLE"
+                && !has_hint
                 && !linked.contains(&object.name)
                 && let Some((table, clauses)) = indexes::split(&object.sql)
                 && server.query(table).await.is_ok()
@@ -255,11 +338,12 @@ pub async fn set_up(site: &Site, workflow: &Workflow) -> Result<()> {
     try_join_all(installing).await.map(drop)
 }
 
-/// Takes a workflow's checkpoints off a shard, and with `data` all that it has copied there.
-pub async fn clear(site: &Site, shard: &ShardName, data: bool) -> Result<()> {
+/// Takes a workflow's checkpoints off a shard that nothing keeps up to date any more, and with `data`
+/// all that it has copied there. The notice keeps a gate that has not heard of this from reading it.
+pub async fn clear(site: &Site, shard: &ShardName, notice: &Journal, data: bool) -> Result<()> {
     let server = &mut site.seat(shard, JOB).await?;
     sidecar::create(server).await?;
-    sidecar::begin_flow(server, "", &[], None).await?;
+    sidecar::begin_flow(server, "", &[], Some(notice)).await?;
     let snapshot = site.term.snapshot();
     if let Some(record) = snapshot.keyspaces.get(&site.keyspace).filter(|_| data) {
         ensure!(record.serves_anywhere(shard).is_empty(), "it serves traffic");

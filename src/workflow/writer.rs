@@ -1,8 +1,10 @@
 //! Writes one source's rows to one target's primary.
 //!
-//! While a copy runs, a row can clash in a unique key with an older or a newer state of another row.
-//! If both are of one source, the other is removed: a change that is still to come brings it back.
-//! If they are of two sources, neither may go, and the workflow stops.
+//! A row can clash in a unique key with an older or a newer state of another: during the copy, and
+//! when two sources are not equally far. A state that its source has left behind may be dropped, since
+//! a change that is still to come writes that row whole. If both are current, the workflow stops.
+
+use std::collections::HashMap;
 
 use anyhow::{Context, Result, bail, ensure};
 
@@ -23,9 +25,12 @@ const DUPLICATE_KEY: u16 = 1062;
 pub struct Writer {
     pub server: Source,
     pub entry: Entry,
+    site: Site,
     source: ShardName,
-    /// Whether the target has rows of other sources too.
-    merges: bool,
+    /// All that the target has, this one among them.
+    sources: Vec<ShardName>,
+    primaries: HashMap<ShardName, Source>,
+    max_packet: usize,
     oracle: Oracle,
 }
 
@@ -81,22 +86,34 @@ impl Writer {
         flow: &str,
         source: &ShardName,
         target: &ShardName,
-        merges: bool,
+        sources: &[ShardName],
     ) -> Result<(Self, Checkpoint)> {
         let (mut server, entry) =
             (site.seat(target, &format!("apply {source}")).await?, Entry::new(flow, source));
         let checkpoint = entry.claim(&mut server).await?;
         server.query("SET autocommit = OFF").await?;
         let oracle = Oracle::new(&site.choice(target, &SOURCE_TYPES));
-        Ok((Self { server, entry, source: source.clone(), merges, oracle }, checkpoint))
+        let max_packet =
+            server.row("SELECT @@max_allowed_packet").await.map(|[bytes]| bytes)?.parse()?;
+        let (site, source, sources, primaries) =
+            (site.clone(), source.clone(), sources.into(), HashMap::new());
+        Ok((
+            Self { server, entry, site, source, sources, primaries, max_packet, oracle },
+            checkpoint,
+        ))
     }
 
     async fn execute(&mut self, sql: impl AsRef<[u8]>) -> Result<u64> {
+        let (needed, place) = (sql.as_ref().len() + 1, &self.server.pool.alias);
+        ensure!(
+            needed < self.max_packet,
+            Stop(format!("a row needs {place} to have a max_allowed_packet over {needed}"))
+        );
         Ok(self.server.connection.execute(sql).await.map_err(explain)?.affected_rows)
     }
 
     pub async fn apply(&mut self, Step { layout, deletes, writes }: &Step) -> Result<()> {
-        let contested = layout.contested.filter(|_| self.merges);
+        let contested = layout.contested.filter(|_| self.sources.len() > 1);
         for rows in deletes.chunks(DELETES_AT_ONCE) {
             let conditions = rows.iter().map(|row| condition(layout, row, contested));
             let conditions: Vec<String> = conditions.collect::<Result<_>>()?;
@@ -119,8 +136,7 @@ impl Writer {
             match (self.execute(&sql).await, contested, now) {
                 (Ok(_), ..) => {}
                 (Err(error), Some(key), [row]) if server_code(&error) == Some(DUPLICATE_KEY) => {
-                    self.make_room(layout, key, row, sql, error).await?;
-                    work.push(now);
+                    work.extend(self.make_room(layout, key, row, sql, error).await?.then_some(now));
                 }
                 (Err(error), Some(_), _) if server_code(&error) == Some(DUPLICATE_KEY) => {
                     work.extend(now.chunks(count.div_ceil(8)));
@@ -131,7 +147,7 @@ impl Writer {
         Ok(())
     }
 
-    /// Deletes one row that stands in the way of `insert`, if it is of this source.
+    /// Deletes one row that stands in the way of `insert`; or returns false if that is to be left out.
     async fn make_room(
         &mut self,
         layout: &Layout,
@@ -139,7 +155,7 @@ impl Writer {
         row: &Row,
         mut insert: Vec<u8>,
         clash: anyhow::Error,
-    ) -> Result<()> {
+    ) -> Result<bool> {
         // MySQL finds the row, whatever the kind of its unique key, and leaves it as it is.
         let (name, parts) = (column_name(layout, key), layout.definition.key.columns());
         let (notes, matches): (Vec<_>, Vec<_>) = parts
@@ -149,31 +165,57 @@ impl Writer {
             })
             .unzip();
         let notes = notes.join(", ");
-        insert.extend(format!(" ON DUPLICATE KEY UPDATE {name} = IF(LENGTH(CONCAT_WS('', @key := {name}, {notes})), {name}, {name})").bytes());
+        insert.extend(format!(" ON DUPLICATE KEY UPDATE {name} = IF(LENGTH(CONCAT_WS('', {notes})), {name}, {name})").bytes());
         self.execute("SAVEPOINT clash").await?;
         let is_gone = self.execute(insert).await? == 1;
         self.execute("ROLLBACK TO clash").await?;
-        if is_gone {
-            return Ok(());
-        }
-        let found = self.server.query("SELECT @key").await?;
-        let other: Row = (0..=key).map(|index| found.cell(0).filter(|_| index == key)).collect();
+        let matches = matches.join(" AND ");
+        let locking = format!("{} WHERE {matches} FOR UPDATE", layout.definition.select_all());
+        let Some(other) =
+            self.server.one_row(&layout.definition, &locking).await?.filter(|_| !is_gone)
+        else {
+            ensure!(is_gone, "cannot find the row of `{}` that is in the way", layout.name());
+            return Ok(true);
+        };
         let home =
             layout.homes(&[&other], &mut self.oracle).await?.pop().context("a row has a home")?;
-        ensure!(
-            home.is_on(&self.source),
-            Stop(format!(
-                "the row of `{}` with {} clashes with a row of another source shard ({clash}); \
-                 change or delete one of them, or cancel the workflow",
-                layout.name(),
-                layout.describe(row)
-            ))
+        let (ours, theirs) =
+            (self.source.clone(), self.sources.iter().find(|source| home.is_on(source)).cloned());
+        if let Some(theirs) = theirs.filter(|theirs| *theirs != ours) {
+            if !self.is_current(layout, &ours, row).await? {
+                return Ok(false);
+            }
+            ensure!(
+                !self.is_current(layout, &theirs, &other).await?,
+                Stop(format!(
+                    "the row of `{}` with {} clashes with a row of another source shard ({clash}); change or delete one of them",
+                    layout.name(),
+                    layout.describe(row)
+                ))
+            );
+        }
+        self.execute(format!("DELETE FROM {} WHERE {matches}", table_name(layout)))
+            .await
+            .map(|_| true)
+    }
+
+    /// Whether a source has exactly this row now.
+    async fn is_current(&mut self, layout: &Layout, source: &ShardName, row: &Row) -> Result<bool> {
+        let (definition, mut server) = (
+            &layout.definition,
+            match self.primaries.remove(source) {
+                Some(server) => server,
+                None => self.site.primary(source).await?,
+            },
         );
-        let deleted = self
-            .execute(format!("DELETE FROM {} WHERE {}", table_name(layout), matches.join(" AND ")))
-            .await?;
-        ensure!(deleted == 1, "cannot replace a row of `{}`", layout.name());
-        Ok(())
+        let sql = format!(
+            "{} WHERE {}",
+            definition.select_all(),
+            definition.at_key(&definition.key.of(row))?
+        );
+        let found = server.one_row(definition, &sql).await?;
+        self.primaries.insert(source.clone(), server);
+        Ok(found.as_ref() == Some(row))
     }
 }
 

@@ -85,10 +85,18 @@ fn write(book: &Book, port: u16, mut random: StdRng) {
 
 impl Load {
     pub fn start(ports: [u16; 2], seed: u64) -> Self {
-        let book = Arc::<Book>::default();
+        let (book, report) = (Arc::<Book>::default(), std::panic::take_hook());
+        std::panic::set_hook(Box::new(move |panic| {
+            if std::thread::current().name() != Some("load") {
+                report(panic);
+            }
+        }));
         let start = |number: usize| {
             let (book, random) = (book.clone(), StdRng::seed_from_u64(seed * 4 + number as u64));
-            std::thread::spawn(move || write(&book, ports[number % 2], random))
+            std::thread::Builder::new()
+                .name("load".into())
+                .spawn(move || write(&book, ports[number % 2], random))
+                .unwrap()
         };
         Self { clients: (0..4).map(start).collect(), book }
     }

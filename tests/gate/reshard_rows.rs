@@ -39,6 +39,7 @@ fn odd_rows_arrive_exactly_and_a_diff_finds_what_is_planted_in_either_direction(
     app.ok("create view a_outer as select 1 as n");
     app.ok("create view b_inner as select name, 'é' as e from odd");
     app.ok("create or replace view a_outer as select e from b_inner");
+    app.ok("create table binned (id int primary key, word text) collate utf8mb4_bin");
     app.ok("set sql_mode = 'PIPES_AS_CONCAT'");
     app.ok("create function greet(x text) returns text deterministic return 'é' || x");
     let fill = |first: u32| {
@@ -119,6 +120,7 @@ fn odd_rows_arrive_exactly_and_a_diff_finds_what_is_planted_in_either_direction(
     let mut app = demo.app();
     assert_eq!(app.ok(exact), before);
     assert_eq!(demo.target("commerce:80-").ok("select distinct greet(e) from a_outer"), "éé");
+    assert!(demo.sh("doctor").contains("problems: 0"));
     app.ok("delete from odd where hidden > 1000");
     assert_eq!(differences(&demo, "w_reverse"), "0 0 0 ");
     plant(&["0"], damage);
@@ -144,6 +146,18 @@ fn a_workflow_refuses_or_stops_at_what_it_could_not_keep_right() {
         (&[&*target][..], "create table x (id int)", "drop table x", "is not empty"),
         (&[LEFT, RIGHT], "create table x (id int)", "drop table x", "commerce.x"),
         (&[LEFT, RIGHT], "create table x (id int primary key)", "drop table x", "no VSchema entry"),
+        (
+            &[LEFT, RIGHT],
+            "create procedure x() delete from t",
+            "drop procedure x",
+            "writes as root@localhost",
+        ),
+        (
+            &[LEFT, RIGHT],
+            "create definer = gone view x as select 1",
+            "drop view x",
+            "runs as gone@%",
+        ),
         (&[LEFT], "create unique index x on t (id, v)", "drop index x on t", "`t` differs"),
         (
             &[LEFT, RIGHT],
@@ -185,6 +199,35 @@ fn a_workflow_refuses_or_stops_at_what_it_could_not_keep_right() {
     app.ok("insert into member values (5, 'stale')");
     demo.sh("vdiff commerce w");
 
+    // One source is far behind, with an address that has gone to the other since.
+    let mut blocker = demo.root(&target);
+    blocker.ok("begin");
+    blocker.ok("select * from t where id = 1 for update");
+    app.ok("update t set v = 5 where id = 1");
+    wait_for("the wait", || {
+        (demo.root(&target).ok("select count(*) from performance_schema.data_lock_waits") != "0")
+            .then_some(())
+    });
+    for sql in [
+        "insert into member values (3, 'moved')",
+        "delete from member where id = 3",
+        "insert into member values (6, 'moved')",
+        "update member set email = 'old' where id = 2",
+        "update member set email = 'bob' where id = 4",
+    ] {
+        app.ok(sql);
+    }
+    wait_for("the other source", || {
+        (demo.root(&target).ok("select id from member where email in ('moved', 'bob')") == "4 6")
+            .then_some(())
+    });
+    drop(blocker);
+    demo.sh("vdiff commerce w");
+    demo.root(&target).ok("alter table member modify email varchar(9)");
+    demo.refuses("reshard switch-traffic commerce w", "commerce.member differs");
+    demo.root(&target).ok("alter table member modify email varchar(50)");
+
+    assert!(app.fails(1105, "alter vschema on t add vindex hash (v)").contains("workflow `w`"));
     assert!(app.fails(1105, "alter table t add x int").contains("workflow `w`"));
     demo.refuses(
         &format!("vschema apply commerce {}", demo.file("v.json", "{\"sharded\": true}")),
