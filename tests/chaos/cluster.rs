@@ -80,7 +80,7 @@ impl Cluster {
 
     /// Waits until all is well, and does the one thing that is an operator's to do.
     pub fn heal(&self) {
-        wait_for("the quarantined to be rebuilt", || {
+        wait_for("healthy tablets that have caught up", || {
             let status = self.gates[0].status();
             let tablets = status["tablets"].as_array()?;
             for tablet in
@@ -167,5 +167,13 @@ impl Cluster {
             .parse()
             .unwrap();
         (kilobytes / 1024, std::fs::read_dir(format!("{folder}/fd")).unwrap().count())
+    }
+}
+
+impl Drop for Cluster {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            eprintln!("{}", String::from_utf8_lossy(&self.gates[0].command(&["status"]).stdout));
+        }
     }
 }
