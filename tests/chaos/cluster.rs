@@ -10,7 +10,7 @@ use rand::seq::IndexedRandom;
 use rustix::process::Signal;
 use serde_json::Value;
 
-use crate::demo::{Demo, signal, wait_for};
+use crate::demo::{Demo, signal, wait_for, wait_within};
 use crate::etcd::Etcd;
 use crate::gates::{Gate, store};
 use crate::relay::Relay;
@@ -80,7 +80,7 @@ impl Cluster {
 
     /// Waits until all is well, and does the one thing that is an operator's to do.
     pub fn heal(&self) {
-        wait_for("healthy tablets that have caught up", || {
+        wait_within(Duration::from_secs(300), "healthy tablets that have caught up", || {
             let status = self.gates[0].status();
             let tablets = status["tablets"].as_array()?;
             for tablet in

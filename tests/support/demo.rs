@@ -27,14 +27,22 @@ pub fn free_port() -> u16 {
 
 /// Polls until `condition` gives a value.
 #[track_caller]
-pub fn wait_for<T>(what: &str, mut condition: impl FnMut() -> Option<T>) -> T {
-    let deadline = Instant::now() + Duration::from_secs(90);
+pub fn wait_for<T>(what: &str, condition: impl FnMut() -> Option<T>) -> T {
+    wait_within(Duration::from_secs(90), what, condition)
+}
+
+#[track_caller]
+pub fn wait_within<T>(limit: Duration, what: &str, mut condition: impl FnMut() -> Option<T>) -> T {
+    let (began, deadline) = (Instant::now(), Instant::now() + limit);
     loop {
         if let Some(value) = condition() {
             return value;
         }
         assert!(Instant::now() < deadline, "gave up waiting for {what}");
-        std::thread::sleep(Duration::from_millis(30));
+        // Many conditions start a process, which must not slow down what they wait for.
+        std::thread::sleep(
+            (began.elapsed() / 10).clamp(Duration::from_millis(30), Duration::from_millis(400)),
+        );
     }
 }
 
