@@ -9,6 +9,7 @@ use crate::client::{APP, Client};
 use crate::demo::{Demo, wait_for};
 use crate::spread;
 
+pub const TABLE: &str = "create table beat (id bigint auto_increment primary key)";
 const SETTLE: Duration = Duration::from_secs(1);
 
 /// The moments at which something happened.
@@ -48,7 +49,6 @@ impl Writer {
         let (acknowledged, done) = (Beats::default(), Arc::<AtomicBool>::default());
         let (beats, stop, mut app) =
             (acknowledged.clone(), done.clone(), Client::connect(demo.port, APP).unwrap());
-        app.ok("create table if not exists beat (id bigint auto_increment primary key)");
         let thread = std::thread::spawn(move || {
             let mut errors = 0;
             while !stop.load(Ordering::Relaxed) {
@@ -85,6 +85,7 @@ pub fn wait_until_healthy(demo: &Demo) {
 
 pub fn run() {
     let demo = Demo::start(&["--shards=1", "--empty"]);
+    Client::connect(demo.port, APP).unwrap().ok(TABLE);
     let primary = || demo.status()["shards"][0]["primary"].as_str().unwrap().to_owned();
     println!("## Pauses\n\n| Event | Times | Longest pause, ms | Errors |\n|---|--:|--:|--:|");
     let measure = |event: &str, times: usize, round: &dyn Fn(&Beats) -> f64| {

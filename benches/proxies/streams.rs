@@ -31,7 +31,7 @@ pub fn run(rounds: usize, rows: usize, transaction_mb: usize) {
 
 fn live(demo: &Demo) {
     let mut app = Client::connect(demo.port, APP).unwrap();
-    app.ok("create table beat (id bigint auto_increment primary key)");
+    app.ok(crate::pauses::TABLE);
     let mut consumer = Consumer::from_now(&demo.config(), 1, &[]);
     let (mut commits, mut delays): (Vec<f64>, Vec<f64>) = (0..500)
         .map(|_| {
