@@ -3,8 +3,9 @@
 use std::io::{Read, Write};
 
 use crate::client::{APP, Client, Login, Reply};
+#[allow(unused_imports)]
+pub use crate::demo::PATIENT;
 use crate::demo::{Demo, wait_for};
-pub use crate::gates::PATIENT;
 
 /// The primaries of `-80` and `80-`. Under `hash`, keys 1, 2, 3 and 5 lie left; 4 and 6 lie right.
 pub const LEFT: &str = "zone1-0000000100";

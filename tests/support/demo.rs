@@ -11,6 +11,8 @@ use serde_json::Value;
 use shardgate::internals::reserve_port;
 
 pub const BINARY: &str = env!("CARGO_BIN_EXE_shardgate");
+/// For tests whose requests must outwait a fault, however busy the machine is.
+pub const PATIENT: &str = "[buffer]\nrequest_timeout = '100s'\nmax_outage = '100s'";
 
 pub struct Demo {
     pub port: u16,

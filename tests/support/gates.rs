@@ -6,11 +6,8 @@ use std::process::{Child, Command, Output};
 use serde_json::Value;
 
 use crate::client::{APP, Client};
-use crate::demo::{BINARY, Demo, free_port, wait_for};
+use crate::demo::{BINARY, Demo, PATIENT, free_port, wait_for};
 use crate::etcd::Etcd;
-
-/// For tests whose requests must outwait a fault, however busy the machine is.
-pub const PATIENT: &str = "[buffer]\nrequest_timeout = '100s'\nmax_outage = '100s'";
 
 /// A `shardgate serve` in front of a demo's servers.
 pub struct Gate {
