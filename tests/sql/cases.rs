@@ -24,15 +24,19 @@ const TEXT_ONLY: &[&str] = &[
     "create trigger",
 ];
 
-fn renew(setup: &mut Twins) {
+fn drop_all(setup: &mut Twins) {
     for (kind, filter) in [("view", "="), ("table", "<>")] {
-        let sql = format!(
+        let names = setup.plain.ok(&format!(
             "select table_name from information_schema.tables where table_schema = 'commerce' and table_type {filter} 'VIEW'"
-        );
-        for name in setup.plain.ok(&sql).split_whitespace() {
-            setup.agree(&format!("drop {kind} {name}"));
+        ));
+        if !names.is_empty() {
+            setup.agree(&format!("drop {kind} {}", names.replace(' ', ", ")));
         }
     }
+}
+
+fn renew(setup: &mut Twins) {
+    drop_all(setup);
     FIXTURE.lines().for_each(|sql| drop(setup.agree(sql)));
 }
 
@@ -72,6 +76,7 @@ fn run(cases: &str, sharded: &Demo, plain: &Demo) {
         }
     }
     assert!(differences.is_empty(), "{}", differences.join("\n"));
+    drop_all(&mut setup);
 }
 
 #[test]
