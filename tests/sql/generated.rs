@@ -30,6 +30,10 @@ fn fill(twins: &mut Twins, seed: u64) {
         let rows: Vec<String> = (0..count).map(|id| generator.row(id, key(id))).collect();
         twins.agree(&format!("delete from {table}"));
         twins.agree(&format!("insert into {table} values {}", rows.join(", ")));
+        // Else plans would depend on when InnoDB gets round to its statistics.
+        for client in [&mut twins.gate, &mut twins.plain] {
+            client.ok(&format!("analyze table {table}"));
+        }
     }
 }
 
