@@ -34,6 +34,7 @@ select a.id, s.n, b.id from item a left join (sale s join item b on b.qty = s.n)
 select * from item natural join (select n qty, sale_id from sale) d order by id, sale_id
 select * from item join (select item_id id, n from sale) d using (id) where id > 1 and n < 5 order by 1, n
 select id from item where (select count(*) from sale where n = 1 and item_id = 6) and id < 4 order by 1
+select id from item where id = 6 and tag not in (select buyer from (select * from sale order by n, sale_id limit 8) d where n * 2 = 3)
 -- case: names stay as they were written
 select commerce.item.id, commerce.sale.* from commerce.item join commerce.sale on item_id = id order by 2
 select (select max(n) from sale force index (item_id)), ( select  min(id) from item ) + 1

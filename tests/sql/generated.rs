@@ -12,7 +12,8 @@ use crate::harness::Twins;
 const PER_FIXTURE: u64 = 1000;
 /// One MySQL's own answer can depend on its plan: an expression that passes through a temporary
 /// table may change its type from BIGINT to INT, and a quotient is rounded there.
-const OTHER_PLANS: [&str; 7] = [
+const OTHER_PLANS: [&str; 8] = [
+    "optimizer_switch = 'subquery_materialization_cost_based=off'",
     "sql_buffer_result = on",
     "optimizer_switch = 'semijoin=off'",
     "optimizer_switch = 'materialization=off'",

@@ -13,6 +13,7 @@ use crate::backend::settings::Settings;
 use crate::health::shard::Shard;
 use crate::routing::plan::{InsertId, Plan};
 use crate::sql::splice::Outbound;
+use crate::sql::text::Text;
 use crate::wire::cells::Layout;
 use crate::wire::command;
 
@@ -38,6 +39,14 @@ fn own_settings() -> Settings {
         ("collation_connection", "utf8mb4_0900_ai_ci"),
     ];
     Settings::default().with(settings.map(|(name, value)| (name, Some(value))))
+}
+
+/// MySQL 8.4 can lose the WHERE of `NOT IN (SELECT … FROM (SELECT … LIMIT n) d WHERE …)` unless it
+/// materializes the subquery, and the few rows of a copy would lead it not to.
+fn has_derived_table_under_in(text: &Text<'_>) -> bool {
+    let subquery = (0..text.len()).find(|&at| text.are(at, &["IN", "(", "SELECT"]));
+    subquery
+        .is_some_and(|start| (start..text.len()).any(|at| text.are(at, &["FROM", "(", "SELECT"])))
 }
 
 impl Scratch {
@@ -99,7 +108,16 @@ impl Session {
     ) -> Outcome {
         let plan =
             Plan { reads_only: true, insert_id: InsertId::Unchanged, ..request.plan.clone() };
-        let settings = Some(self.state.settings.with([("autocommit", Some("ON"))]));
+        let mut settings = self.state.settings.with([("autocommit", Some("ON"))]);
+        if has_derived_table_under_in(request.text) {
+            let switches = settings
+                .get("optimizer_switch")
+                .unwrap_or("subquery_materialization_cost_based=on");
+            let switches =
+                switches.replace("materialization_cost_based=on", "materialization_cost_based=off");
+            settings = settings.with([("optimizer_switch", Some(switches.as_str()))]);
+        }
+        let settings = Some(settings);
         let request = &Request { plan: &plan, settings, transactional: false, ..request.clone() };
         let pool = scratch.lease()?.pool().clone();
         let index = self.held.len();
