@@ -72,9 +72,11 @@ impl Controller {
         let site = self.site(&shard.id);
         let Ok(record) = site.goal().map(|goal| goal.record) else { return };
         while tasks.try_join_next().is_some() {}
-        let over =
-            running.extract_if(.., |alias, task| task.is_finished() || !record.is_cloning(alias));
-        over.for_each(|(_, task)| task.abort());
+        running
+            .iter()
+            .filter(|(alias, _)| !record.is_cloning(alias))
+            .for_each(|(_, task)| task.abort());
+        running.retain(|alias, task| record.is_cloning(alias) && !task.is_finished());
         for (alias, tablet) in &record.tablets {
             // Until its first probes a new controller knows no donor.
             if record.is_cloning(alias) && shard.is_probed() {

@@ -25,8 +25,11 @@ pub struct Shape {
     pub total_seconds: f64,
 }
 
+/// The count and the total time, by text and tier.
+type Costs = HashMap<(String, &'static str), (u64, Duration)>;
+
 #[derive(Default)]
-pub struct Shapes(Mutex<HashMap<(String, &'static str), (u64, Duration)>>);
+pub struct Shapes(Mutex<Costs>);
 
 /// The statement with `?` for each literal, and without comments. Lists of values are cut short.
 pub fn without_literals(text: &Text<'_>) -> String {
@@ -80,11 +83,8 @@ impl Shapes {
     }
 
     pub fn costliest(&self, most: usize) -> Vec<Shape> {
-        let shape = |((sql, tier), (count, total)): (&(String, _), &(u64, Duration))| Shape {
-            sql: sql.clone(),
-            tier: *tier,
-            count: *count,
-            total_seconds: total.as_secs_f64(),
+        let shape = |((sql, tier), (count, total)): (&(String, &'static str), &(u64, Duration))| {
+            Shape { sql: sql.clone(), tier, count: *count, total_seconds: total.as_secs_f64() }
         };
         let mut all: Vec<Shape> = self.0.lock().iter().map(shape).collect();
         all.sort_by(|a, b| b.total_seconds.total_cmp(&a.total_seconds));

@@ -20,7 +20,7 @@ const MAX_TABLES: usize = 10_000;
 
 enum Test {
     Never,
-    InRange(Placer, ShardName),
+    InRange(Box<Placer>, ShardName),
     Compare { column: usize, operator: &'static str, value: String },
 }
 
@@ -118,7 +118,7 @@ impl Sieve {
                     })
                 }
             };
-            mesh.tests.push(Test::InRange(Placer::new(table, key)?, range.clone()));
+            mesh.tests.push(Test::InRange(Placer::new(table, key)?.into(), range.clone()));
         }
         Ok(mesh)
     }

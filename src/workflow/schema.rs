@@ -225,8 +225,9 @@ async fn check_definers(site: &Site, workflow: &Workflow) -> Result<()> {
             .await?
             .texts("SELECT CONCAT(user, '@', host) FROM information_schema.user_attributes")
             .await?;
-        if let Some([kind, name, definer]) =
-            defined.iter().find(|[.., definer]| !accounts.contains(&[definer.clone()]))
+        if let Some([kind, name, definer]) = defined
+            .iter()
+            .find(|[.., definer]| !accounts.iter().any(|[account]| account == definer))
         {
             bail!(
                 "{kind} `{name}` runs as {definer}; create that account on target shard {target}"
