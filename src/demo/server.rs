@@ -220,8 +220,10 @@ impl Server {
         }
         // Its command line is gone a moment before its files and ports are free.
         let exiting = || {
-            fs::read_dir(format!("/proc/{}/task", pid.as_raw_nonzero()))
-                .is_ok_and(|threads| threads.count() > 1)
+            let status = fs::read_to_string(format!("/proc/{}/status", pid.as_raw_nonzero()));
+            status.is_ok_and(|status| {
+                !(status.contains("State:\tZ") && status.contains("Threads:\t1\n"))
+            })
         };
         while exiting() && began.elapsed() < STOP_LIMIT * 2 {
             tokio::time::sleep(POLL).await;
