@@ -379,3 +379,22 @@ async fn it_takes_tls_and_an_account_that_may_read_the_keyspace() {
         Code::InvalidArgument
     );
 }
+
+#[tokio::test]
+async fn reflection_describes_the_service() {
+    use tonic_reflection::pb::v1::ServerReflectionRequest;
+    use tonic_reflection::pb::v1::server_reflection_client::ServerReflectionClient;
+    use tonic_reflection::pb::v1::server_reflection_request::MessageRequest;
+    use tonic_reflection::pb::v1::server_reflection_response::MessageResponse;
+
+    let demo = Demo::shards(1);
+    let endpoint = Endpoint::from_shared(format!("http://127.0.0.1:{}", demo.grpc_port)).unwrap();
+    let mut client = ServerReflectionClient::new(endpoint.connect().await.unwrap());
+    let symbol = MessageRequest::FileContainingSymbol("vtgateservice.Vitess".into());
+    let request = ServerReflectionRequest { message_request: Some(symbol), ..Default::default() };
+    let answers = client.server_reflection_info(futures_util::stream::iter([request])).await;
+    let answer = answers.unwrap().into_inner().message().await.unwrap().unwrap().message_response;
+    let Some(MessageResponse::FileDescriptorResponse(files)) = answer else { panic!("{answer:?}") };
+    let text = String::from_utf8_lossy(&files.file_descriptor_proto[0]);
+    assert!(text.contains("VStream") && text.contains("Execute"), "{text}");
+}

@@ -182,3 +182,23 @@ fn the_manuals_walk_through_works() {
     assert_eq!(demo.target("commerce:40-80").ok("select count(*) from product"), "3");
     assert!(app.query("insert into customer (email) values ('new')").insert_id > 20);
 }
+
+#[test]
+fn a_stream_stops_at_the_switch_if_asked_with_a_position_on_the_new_shards() {
+    let demo = Demo::shards(1);
+    demo.app().ok("create table t (id bigint primary key)");
+    demo.add_shards("-80,80-");
+    demo.sh("reshard create commerce w --source-shards 0 --target-shards -80,80- --wait");
+    let checkpoint = demo.dir.join("position");
+    let options = ["--stop-on-reshard", "--checkpoint", checkpoint.to_str().unwrap()];
+    let mut consumer = Consumer::from_now(&demo.config(), 1, &options);
+    demo.app().ok("insert into t values (1)");
+    demo.switch("reshard switch-traffic commerce w");
+    demo.app().ok("insert into t values (4)");
+    let rest: Vec<String> = std::iter::from_fn(|| consumer.line()).collect();
+    let inserts: Vec<&String> = rest.iter().filter(|line| line.contains("\"insert\"")).collect();
+    assert!(matches!(inserts[..], [only] if only.contains("\"id\":1")), "{rest:?}");
+    assert_eq!(consumer.finish().0, Some(0));
+    let (next, _) = Consumer::start(&demo.config(), &options).change();
+    assert_eq!((&next["shard"], &next["after"]["id"]), (&"80-".into(), &4.into()));
+}
