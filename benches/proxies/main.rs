@@ -33,11 +33,27 @@ use std::env;
 
 const SECTIONS: [&str; 5] = ["speed", "capacity", "pauses", "streams", "copy"];
 
-/// The median, then the least and the most.
-fn spread(mut values: Vec<f64>, digits: usize) -> String {
-    values.sort_by(f64::total_cmp);
-    let [median, least, most] = [values.len() / 2, 0, values.len() - 1].map(|index| values[index]);
-    format!("{median:.digits$} ({least:.digits$}–{most:.digits$})")
+struct Spread {
+    min: f64,
+    median: f64,
+    max: f64,
+}
+
+impl Spread {
+    fn new(mut values: Vec<f64>) -> Self {
+        values.sort_by(f64::total_cmp);
+        let last = values.len() - 1;
+        let median = values[last / 2].midpoint(values[last.div_ceil(2)]);
+        Self { min: values[0], median, max: values[last] }
+    }
+
+    fn show(&self, digits: usize) -> String {
+        format!("{:.digits$} ({:.digits$}–{:.digits$})", self.median, self.min, self.max)
+    }
+}
+
+fn spread(values: Vec<f64>, digits: usize) -> String {
+    Spread::new(values).show(digits)
 }
 
 /// A positive number from the environment.

@@ -6,6 +6,7 @@ use std::process::Command;
 use mysql_async::Conn;
 use mysql_async::prelude::Queryable;
 
+use crate::Spread;
 use crate::cluster::{self, ROWS};
 use crate::demo::{Demo, free_port, wait_for};
 use crate::process::{CpuTime, Running, require};
@@ -39,23 +40,9 @@ impl Path {
     }
 }
 
-struct Spread {
-    min: f64,
-    median: f64,
-    max: f64,
-}
-
 impl Spread {
     fn of(samples: &[Sample], figure: impl Fn(&Sample) -> f64) -> Self {
-        let mut values: Vec<_> = samples.iter().map(figure).collect();
-        values.sort_by(f64::total_cmp);
-        let last = values.len() - 1;
-        let median = values[last / 2].midpoint(values[last.div_ceil(2)]);
-        Self { min: values[0], median, max: values[last] }
-    }
-
-    fn show(&self, digits: usize) -> String {
-        format!("{:.digits$} ({:.digits$}–{:.digits$})", self.median, self.min, self.max)
+        Self::new(samples.iter().map(figure).collect())
     }
 }
 

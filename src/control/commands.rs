@@ -4,12 +4,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use serde::Serialize;
 
 use super::arguments::{ChangeType, Command, NamedShard, NamedTablet, PauseRecovery};
 use super::{Controller, declare, keyspaces};
 use crate::clock;
 use crate::topology::ShardId;
 use crate::topology::names::TabletAlias;
+use crate::vstream::Task;
 
 /// How long a command waits for the servers to follow its record.
 const SETTLE: Duration = Duration::from_secs(30);
@@ -79,6 +81,16 @@ impl Controller {
                 .context("the change is recorded and the gate keeps working on it")?;
         }
         outcome
+    }
+
+    /// Runs long work away from probes and control, and returns its result as JSON. It ends with the caller.
+    pub(super) async fn in_background<T: Serialize + Send + 'static>(
+        &self,
+        work: impl Future<Output = Result<T>> + Send + 'static,
+    ) -> Result<String> {
+        let task = self.engine.runtime.spawn(work);
+        let _ends_with_the_caller = Task(task.abort_handle());
+        Ok(serde_json::to_string(&task.await??)?)
     }
 
     async fn pause(&self, id: &ShardId, length: Option<Duration>) -> Result<String> {

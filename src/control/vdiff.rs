@@ -82,17 +82,14 @@ impl Controller {
         let named = self.named(&workflow)?;
         let (flow, controller) = (named.flow().await?, self.clone());
         let kinds = if tablet_types.is_empty() { SOURCE_TYPES.into() } else { tablet_types };
-        let mut work = tokio::task::JoinSet::new();
-        work.spawn_on(
-            async move {
- tokio::select! {
- report = controller.compare(&named, &flow, &kinds) => report,
- () = named.outlive(&flow) => bail!("traffic was switched, or the workflow ended, during the diff"),
- }
- },
-            &self.engine.runtime,
-        );
-        Ok(serde_json::to_string(&work.join_next().await.context("the diff has stopped")???)?)
+        let ended = "traffic was switched, or the workflow ended, during the diff";
+        let work = async move {
+            tokio::select! {
+                report = controller.compare(&named, &flow, &kinds) => report,
+                () = named.outlive(&flow) => bail!(ended),
+            }
+        };
+        self.in_background(work).await
     }
 
     async fn compare(&self, named: &Named, flow: &Flow, kinds: &[TabletType]) -> Result<Report> {

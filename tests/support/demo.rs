@@ -48,6 +48,13 @@ pub fn wait_within<T>(limit: Duration, what: &str, mut condition: impl FnMut() -
     }
 }
 
+/// What a command printed. It must have succeeded.
+#[track_caller]
+pub fn printed(arguments: &[&str], output: Output) -> String {
+    assert!(output.status.success(), "{arguments:?}: {}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8(output.stdout).unwrap()
+}
+
 pub fn signal(pid: u32, signal: Signal) {
     kill_process(Pid::from_raw(pid as i32).unwrap(), signal).unwrap();
 }
@@ -107,13 +114,7 @@ impl Demo {
     /// Runs a command that must succeed, and returns what it printed.
     #[track_caller]
     pub fn run(&self, arguments: &[&str]) -> String {
-        let output = self.command(arguments);
-        assert!(
-            output.status.success(),
-            "{arguments:?}: {}",
-            String::from_utf8_lossy(&output.stderr)
-        );
-        String::from_utf8(output.stdout).unwrap()
+        printed(arguments, self.command(arguments))
     }
 
     /// Runs a command that must be refused, and returns the reason.

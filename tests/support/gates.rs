@@ -6,7 +6,7 @@ use std::process::{Child, Command, Output};
 use serde_json::Value;
 
 use crate::client::{APP, Client};
-use crate::demo::{BINARY, Demo, PATIENT, free_port, wait_for};
+use crate::demo::{BINARY, Demo, PATIENT, free_port, printed, wait_for};
 use crate::etcd::Etcd;
 
 /// A `shardgate serve` in front of a demo's servers.
@@ -75,13 +75,7 @@ impl Gate {
 
     #[track_caller]
     pub fn run(&self, arguments: &[&str]) -> String {
-        let output = self.command(arguments);
-        assert!(
-            output.status.success(),
-            "{arguments:?}: {}",
-            String::from_utf8_lossy(&output.stderr)
-        );
-        String::from_utf8(output.stdout).unwrap()
+        printed(arguments, self.command(arguments))
     }
 
     pub fn status(&self) -> Value {

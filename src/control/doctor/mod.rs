@@ -5,7 +5,7 @@ pub mod servers;
 
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
 use super::Controller;
@@ -54,7 +54,7 @@ pub struct Report {
 impl Controller {
     /// Returns the report as JSON.
     pub(super) async fn doctor(self: &Arc<Self>, Doctor { fix, rows }: Doctor) -> Result<String> {
-        let (controller, mut work) = (self.clone(), tokio::task::JoinSet::new());
+        let controller = self.clone();
         let examine = async move {
             let (snapshot, mut findings) = (controller.term.snapshot(), Vec::new());
             for id in snapshot.shards.keys() {
@@ -74,9 +74,8 @@ impl Controller {
             }
             findings.sort_by_key(|finding| finding.level);
             findings.truncate(MAX_FINDINGS);
-            Report { findings }
+            Ok(Report { findings })
         };
-        work.spawn_on(examine, &self.engine.runtime);
-        Ok(serde_json::to_string(&work.join_next().await.context("the check has stopped")??)?)
+        self.in_background(examine).await
     }
 }
