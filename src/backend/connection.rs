@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::access::Identity;
 use super::failure::Failure;
-use super::settings::Settings;
+use super::settings::{NET_WRITE_TIMEOUT, Settings};
 use crate::net::Link;
 use crate::wire::codec::{MAX_FRAME, Malformed};
 use crate::wire::error::ServerError;
@@ -26,9 +26,8 @@ const MAX_ANSWER_BYTES: usize = 64 << 20;
 /// select. So after this many plain statements in a row it tracks only whether anything has changed.
 const PLAIN_STREAK: u32 = 100;
 
-/// A scatter reads its shards in turn, so the others must wait for as long as the client is slow.
 const ON_CONNECT: &str = "SET SESSION session_track_system_variables='*', session_track_state_change=ON, \
-    session_track_schema=OFF, session_track_transaction_info=OFF, net_write_timeout=86400";
+    session_track_schema=OFF, session_track_transaction_info=OFF";
 
 /// A statement as MySQL prepared it.
 #[derive(Debug, Clone, Default)]
@@ -70,7 +69,7 @@ impl Connection {
         identity: Arc<Identity>,
     ) -> Result<Self, Failure> {
         let mut connection = Self::over(link, place, thread_id, identity);
-        connection.execute(ON_CONNECT).await?;
+        connection.initialize().await?;
         Ok(connection)
     }
 
@@ -194,10 +193,17 @@ impl Connection {
         Ok(())
     }
 
+    async fn initialize(&mut self) -> Result<(), Failure> {
+        self.execute(format!("{ON_CONNECT}, net_write_timeout={NET_WRITE_TIMEOUT}")).await.map(drop)
+    }
+
     pub async fn configure(&mut self, settings: &Settings) -> Result<(), Failure> {
-        if self.settings != *settings {
-            self.execute(format!("SET {}", settings.assignments_from(&self.settings).join(",")))
-                .await?;
+        while self.settings != *settings {
+            let Some(assignments) = settings.assignments_from(&self.settings) else {
+                self.reset().await?;
+                continue;
+            };
+            self.execute(format!("SET {}", assignments.join(","))).await?;
             self.settings = settings.clone();
         }
         Ok(())
@@ -209,7 +215,7 @@ impl Connection {
         self.answer().await?;
         self.statements.clear();
         self.settings = Settings::default();
-        self.execute(ON_CONNECT).await?;
+        self.initialize().await?;
         (self.residue, self.tracks_variables, self.plain_streak) = (None, true, 0);
         Ok(())
     }

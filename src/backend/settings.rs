@@ -5,6 +5,50 @@ use std::sync::Arc;
 
 use crate::sql::quote;
 
+/// How long MySQL waits for the gate to read. A scatter reads its shards in turn, so the others
+/// must wait for as long as the client is slow.
+pub const NET_WRITE_TIMEOUT: &str = "86400";
+
+/// Common variables that any account may set, that change no other, and that a new connection
+/// copies from their global value. Assigning that value puts them back. `DEFAULT` would not: it
+/// turns `foreign_key_checks` off.
+const COPIED_FROM_GLOBAL: &[&str] = &[
+    "auto_increment_increment",
+    "auto_increment_offset",
+    "cte_max_recursion_depth",
+    "default_storage_engine",
+    "div_precision_increment",
+    "explicit_defaults_for_timestamp",
+    "foreign_key_checks",
+    "group_concat_max_len",
+    "information_schema_stats_expiry",
+    "innodb_lock_wait_timeout",
+    "lc_time_names",
+    "lock_wait_timeout",
+    "max_execution_time",
+    "net_read_timeout",
+    "optimizer_switch",
+    "sort_buffer_size",
+    "sql_auto_is_null",
+    "sql_notes",
+    "sql_quote_show_create",
+    "sql_safe_updates",
+    "sql_select_limit",
+    "time_zone",
+    "transaction_isolation",
+    "transaction_read_only",
+    "unique_checks",
+];
+
+/// SQL for the value that a variable has on a new connection, where that is known.
+fn initial_value(name: &str) -> Option<String> {
+    match name {
+        "timestamp" => Some("0".into()),
+        "net_write_timeout" => Some(NET_WRITE_TIMEOUT.into()),
+        _ => COPIED_FROM_GLOBAL.contains(&name).then(|| format!("@@GLOBAL.{name}")),
+    }
+}
+
 /// An immutable set of variables that differ, or may differ, from a server's defaults.
 #[derive(Debug, Clone, Default)]
 pub struct Settings(Arc<Inner>);
@@ -41,14 +85,15 @@ impl Settings {
         Self(Arc::new(Inner { values, flat }))
     }
 
-    /// The assignments that give a connection these settings when it has `current`.
-    pub fn assignments_from(&self, current: &Self) -> Vec<String> {
+    /// The assignments that give a connection these settings when it has `current`. `None` if only
+    /// a reset can undo one of those.
+    pub fn assignments_from(&self, current: &Self) -> Option<Vec<String>> {
         let dropped = current.0.values.keys().filter(|name| self.get(name).is_none());
         let changed = self.0.values.iter().filter(|(name, value)| current.get(name) != Some(value));
         let assign = |name: &str, value: &str| format!("@@SESSION.{}={value}", quote::name(name));
         dropped
-            .map(|name| assign(name, "DEFAULT"))
-            .chain(changed.map(|(name, value)| assign(name, &literal(name, value))))
+            .map(|name| Some(assign(name, &initial_value(name)?)))
+            .chain(changed.map(|(name, value)| Some(assign(name, &literal(name, value)))))
             .collect()
     }
 }
@@ -77,8 +122,9 @@ mod tests {
         let ours =
             Settings::default().with([("a", Some("1")), ("b", Some("x'")), ("c", Some("2.5"))]);
         assert_eq!(
-            ours.assignments_from(&theirs).join(","),
-            "@@SESSION.`time_zone`=DEFAULT,@@SESSION.`b`=_utf8mb4 X'7827',@@SESSION.`c`=2.5"
+            ours.assignments_from(&theirs).unwrap().join(","),
+            "@@SESSION.`time_zone`=@@GLOBAL.time_zone,@@SESSION.`b`=_utf8mb4 X'7827',@@SESSION.`c`=2.5"
         );
+        assert_eq!(theirs.assignments_from(&ours), None, "`b` is not known to be safe");
     }
 }

@@ -142,6 +142,8 @@ impl Scan {
                 effects.reads_insert_id = true;
                 effects.sets_insert_id |= !bare_call;
             }
+            // SHOW VARIABLES and its table have `last_insert_id` among their rows.
+            "VARIABLES" | "SESSION_VARIABLES" => effects.reads_insert_id = true,
             "GET_LOCK" | "RELEASE_LOCK" | "RELEASE_ALL_LOCKS" if call => {
                 (effects.locks, effects.changes_locks) = (true, true);
                 if name == "GET_LOCK" {

@@ -11,6 +11,7 @@ mod drivers;
 mod failover;
 mod grpc;
 mod layers;
+mod leaks;
 mod ledger;
 mod many_gates;
 mod operations;
