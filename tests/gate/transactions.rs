@@ -85,3 +85,25 @@ fn a_setting_refuses_transactions_that_span_shards() {
     app.ok("commit");
     assert_eq!(app.ok("select id from t where v = 1"), "1");
 }
+
+#[test]
+fn a_deadlock_in_a_shards_first_statement_rolls_back_all_without_autocommit() {
+    let demo = Demo::with_table();
+    let mut light = demo.app();
+    let mut heavy = demo.app();
+    light.ok("set autocommit = 0");
+    light.ok("update t set v = 1 where id = 4");
+    light.fails(1054, "update t set nothing = 1 where id = 1");
+    assert_eq!(light.ok("select v from t where id = 4"), "1", "a mere error undoes no more");
+    light.ok("rollback");
+
+    light.ok("update t set v = 1 where id = 4");
+    heavy.ok("begin");
+    heavy.ok("update t set v = 2 where id in (2, 3, 5)");
+    light.send(0x03, b"update t set v = 3 where id in (1, 2)");
+    demo.wait_for_lock_wait(LEFT);
+    heavy.ok("update t set v = 2 where id = 1");
+    assert_eq!(light.reply().error, Some(1213));
+    light.ok("commit");
+    assert_eq!(light.ok("select v from t where id = 4"), "0");
+}

@@ -6,13 +6,6 @@ use crate::support::etcd::Etcd;
 use crate::support::gates::{Gate, store};
 use crate::support::harness::{LEFT, RIGHT};
 
-fn wait_for_lock_wait(demo: &Demo, tablet: &str) {
-    let mut root = demo.root(tablet);
-    wait_for("a lock wait", || {
-        (root.ok("select count(*) from performance_schema.data_lock_waits") != "0").then_some(())
-    });
-}
-
 #[test]
 fn a_deadlock_across_shards_rolls_back_one_side() {
     let demo = Demo::with_table();
@@ -45,7 +38,7 @@ fn a_deadlock_across_shards_rolls_back_one_side() {
             client.ok(sql);
         }
         first.send(0x03, to_right.as_bytes());
-        wait_for_lock_wait(&demo, RIGHT);
+        demo.wait_for_lock_wait(RIGHT);
         assert!(second.fails(1213, to_left).contains("across shards"));
         assert_eq!(second.query("do 0").status & 1, 0, "its transaction is over");
         assert_eq!(first.reply().affected, 1);
@@ -157,7 +150,7 @@ fn a_deadlock_between_two_gates_ends_at_the_lock_timeout() {
         client.ok(&format!("update t set v = 1 where id = {id}"));
     }
     first.send(0x03, b"update t set v = 2 where id = 4");
-    wait_for_lock_wait(&demo, RIGHT);
+    demo.wait_for_lock_wait(RIGHT);
     second.fails(1205, "update t set v = 2 where id = 1");
     second.ok("rollback");
     assert_eq!(first.reply().affected, 1);

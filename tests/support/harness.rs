@@ -97,6 +97,13 @@ impl Demo {
         wait_for(text, || (root.ok(&sql) == count.to_string()).then_some(()));
     }
 
+    /// Waits until some statement on a tablet waits for a row lock.
+    pub fn wait_for_lock_wait(&self, alias: &str) {
+        let mut root = self.root(alias);
+        let waits = "select count(*) from performance_schema.data_lock_waits";
+        wait_for("a lock wait", || (root.ok(waits) != "0").then_some(()));
+    }
+
     /// Ends the gate's pooled connections to a tablet.
     pub fn cut_connections(&self, alias: &str) {
         let (mut root, ids) = (

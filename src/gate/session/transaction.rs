@@ -107,12 +107,11 @@ impl Session {
             held.lease.residue = Some(self.state.token);
             held.lease.execute(characteristic).await?;
         }
-        // With autocommit off MySQL begins by itself. BEGIN would release table locks.
-        let needs_begin = if autocommit {
-            open
-        } else {
-            !(transaction.savepoints.is_empty() && transaction.current.is_empty())
-        };
+        // With autocommit off MySQL begins by itself, but then a later shard that rolls back in its
+        // first statement would look like one that never began. BEGIN would release table locks.
+        let needs_begin = open
+            || !(autocommit
+                || (transaction.savepoints.is_empty() && transaction.current.is_empty()));
         if let Some(begin) = transaction
             .begin
             .as_deref()
