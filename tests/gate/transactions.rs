@@ -107,3 +107,20 @@ fn a_deadlock_in_a_shards_first_statement_rolls_back_all_without_autocommit() {
     light.ok("commit");
     assert_eq!(light.ok("select v from t where id = 4"), "0");
 }
+
+#[test]
+fn turning_autocommit_on_reports_a_commit_that_fails() {
+    let demo = Demo::with_table();
+    let mut app = demo.target("commerce:80-");
+    app.ok("set autocommit = 0");
+    app.ok("update t set v = 1 where id = 4");
+    app.ok("use `commerce:-80`");
+    let mut blocker = demo.root(RIGHT);
+    blocker.ok("flush tables with read lock");
+    app.send(0x03, b"set autocommit = 1");
+    demo.wait_for_running(RIGHT, "COMMIT", 1);
+    demo.cut_connections(RIGHT);
+    assert_eq!(app.reply().error, Some(1105));
+    blocker.ok("unlock tables");
+    assert_eq!(demo.app().ok("select v from t where id = 4"), "0");
+}

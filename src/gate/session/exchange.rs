@@ -36,6 +36,7 @@ impl Session {
         let (mark, before, was_held) =
             (self.client.mark(), rows.clone(), self.find_held(request, shard).is_some());
         let conditions = self.state.diagnostics.new_conditions.len();
+        let was_autocommit = self.state.autocommit;
         for attempt in 0.. {
             let index = self
                 .acquire(request, shard, &mut failed)
@@ -46,6 +47,10 @@ impl Session {
                 Err(failure) => Err(failure),
             };
             let Err(failure) = outcome else { return outcome };
+            // The statement has turned autocommit on, so it is the commit that has failed.
+            if self.state.autocommit && !was_autocommit {
+                return Err(self.explain_loss(failure));
+            }
             // A fenced server has applied nothing, unless a procedure had committed before.
             let fenced = failure.error.is(Code::READ_ONLY)
                 && request.kind == TabletType::Primary
