@@ -49,6 +49,8 @@ pub struct Keyspace {
     pub name: Arc<str>,
     pub record: KeyspaceRecord,
     pub shards: BTreeMap<ShardName, Arc<Shard>>,
+    /// `None` until one of its servers has been read.
+    pub defaults: Option<ServerDefaults>,
     serving: Vec<Serving>,
     /// By permission, then by the client's FOUND_ROWS flag.
     identities: [[Arc<Identity>; 2]; 2],
@@ -73,6 +75,7 @@ pub struct View {
     /// For primary traffic, while a keyspace has one shard for that and several for reads. MySQL
     /// then goes on making its ids, and the gate takes over only under a cutover's hold.
     unspread: Option<(Catalog, PlanCache)>,
+    /// Those of the first keyspace, for a client that has selected none.
     pub defaults: ServerDefaults,
 }
 
@@ -145,7 +148,7 @@ impl Directory {
         let schemas = self.schemas.lock();
         let mut view = View { snapshot: self.monitor.sync(), ..View::default() };
         for (name, record) in view.snapshot.keyspaces.iter().rev() {
-            let keyspace = match self.keyspace(&view.snapshot, name, record) {
+            let mut keyspace = match self.keyspace(&view.snapshot, name, record) {
                 Ok(keyspace) => keyspace,
                 Err(reason) => {
                     tracing::error!(keyspace = name, reason, "the keyspace's record is unusable");
@@ -161,6 +164,7 @@ impl Directory {
             };
             if let Some((_, defaults)) = known {
                 view.defaults = defaults.clone();
+                keyspace.defaults = Some(defaults.clone());
             }
             view.catalog.insert(model.name.clone(), model);
             view.keyspaces.insert(keyspace.name.clone(), keyspace);
@@ -207,6 +211,7 @@ impl Directory {
         Ok(Keyspace {
             name: name.into(),
             record: record.clone(),
+            defaults: None,
             shards: record
                 .shards
                 .keys()

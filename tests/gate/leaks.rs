@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use crate::support::client::Client;
-use crate::support::demo::Demo;
+use crate::support::demo::{Demo, wait_for};
 
 /// Variables that change by themselves, or with the connection.
 const VOLATILE: &[&str] = &[
@@ -138,4 +138,32 @@ fn foreign_keys_hold_after_a_dump_has_been_loaded() {
     dump.ok("insert into child values (1)");
     dump.ok("set foreign_key_checks = 1");
     app.fails(1452, "insert into child values (2)");
+}
+
+#[test]
+fn each_keyspace_has_its_own_servers_sql_mode() {
+    const LAX: &str = "zone1-0000000101";
+    let demo = Demo::start(&["--shards=1", "--replicas=1", "--empty"]);
+    demo.add_blog(LAX);
+    demo.root(LAX).ok("set global sql_mode = ''");
+    wait_for("the mode", || {
+        let reply = demo.target("blog").query("select @@sql_mode = ''");
+        (reply.text() == "1").then_some(())
+    });
+    for keyspace in ["blog", "commerce"] {
+        demo.target(keyspace).ok("create table t (id serial primary key, v int)");
+    }
+    for selected in ["commerce", "blog", ""] {
+        let mut app = demo.target(selected);
+        app.fails(1264, "insert into commerce.t (v) values (99999999999)");
+        assert_eq!(app.query("insert into blog.t (v) values (99999999999)").warnings, 1);
+        app.ok("use commerce");
+        assert!(app.ok("select @@sql_mode").contains("STRICT_TRANS_TABLES"));
+        app.ok("use blog");
+        assert_eq!(app.ok("select @@sql_mode"), "");
+        app.ok("set sql_mode = 'STRICT_ALL_TABLES'");
+        app.ok("use commerce");
+        assert_eq!(app.ok("select @@sql_mode"), "STRICT_ALL_TABLES");
+        app.fails(1264, "insert into blog.t (v) values (99999999999)");
+    }
 }

@@ -90,7 +90,7 @@ fn gathers_run_on_replicas_for_readers_and_between_keyspaces() {
         reader.fails(1142, sql);
     }
 
-    add_keyspace(&demo, "zone1-0000000101");
+    demo.add_blog("zone1-0000000101");
     app.ok("create table blog.customer (id int primary key, title varchar(50))");
     assert_eq!(
         app.query("insert into blog.customer select id, city from customer where id in (1, 4)")
@@ -122,18 +122,6 @@ fn gathers_run_on_replicas_for_readers_and_between_keyspaces() {
     app.ok("alter vschema on customer add auto_increment id using blog.seq");
     let next: u64 = app.ok("select next 2 values from blog.seq").parse().unwrap();
     assert_eq!(app.query("insert into customer (email) values ('x')").insert_id, next + 2);
-}
-
-/// Makes an unsharded keyspace `blog` on what was a replica.
-fn add_keyspace(demo: &Demo, alias: &str) {
-    let address = demo.wait_for_tablet(alias, |_| true)["address"].as_str().unwrap().to_owned();
-    demo.run(&["tablet", "remove", alias]);
-    for sql in ["stop replica", "reset replica all"] {
-        demo.root(alias).ok(sql);
-    }
-    demo.run(&["keyspace", "create", "blog"]);
-    demo.run(&["tablet", "add", "blog/0", alias, &address]);
-    demo.run(&["shard", "init", "blog/0", "--primary", alias]);
 }
 
 #[test]

@@ -49,6 +49,18 @@ impl Demo {
         (self.file(&format!("{name}.pem"), &cert), self.file(&format!("{name}.key"), &key))
     }
 
+    /// Makes an unsharded keyspace `blog` on what was a replica.
+    pub fn add_blog(&self, alias: &str) {
+        let address = self.wait_for_tablet(alias, |_| true)["address"].as_str().unwrap().to_owned();
+        self.run(&["tablet", "remove", alias]);
+        for sql in ["stop replica", "reset replica all"] {
+            self.root(alias).ok(sql);
+        }
+        self.run(&["keyspace", "create", "blog"]);
+        self.run(&["tablet", "add", "blog/0", alias, &address]);
+        self.run(&["shard", "init", "blog/0", "--primary", alias]);
+    }
+
     /// Waits until these have applied all that the first shard's first primary has.
     pub fn wait_for_replicas(&self, aliases: &[&str]) {
         let position = self.root(LEFT).ok("select @@gtid_executed");

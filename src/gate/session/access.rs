@@ -53,7 +53,7 @@ impl Session {
             } else {
                 self.fact_edits(text, plan)
             },
-            settings: None,
+            settings: self.state.settings_in(keyspace),
             transactional: plan.uses_tables,
             directives: &plan.directives,
             written_back: false,

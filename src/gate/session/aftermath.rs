@@ -224,6 +224,7 @@ impl Session {
                 _ => changes.push((name.clone(), Some(value.clone()))),
             }
         }
+        self.state.chose_sql_mode |= changes.iter().any(|(name, _)| name == "sql_mode");
         let changes = || changes.iter().map(|(name, value)| (name.as_str(), value.as_deref()));
         let lease = &mut self.held[index].lease;
         lease.settings = lease.settings.with(changes());

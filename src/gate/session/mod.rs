@@ -165,7 +165,13 @@ impl Session {
     }
 
     fn select(&mut self, database: &[u8]) -> Outcome {
-        self.target = self.target.select(database, &self.account, &self.gate.directory.view())?;
+        let view = self.gate.directory.view();
+        self.target = self.target.select(database, &self.account, &view)?;
+        if let Some(keyspace) =
+            self.target.database.as_deref().and_then(|name| view.keyspaces.get(name))
+        {
+            self.state.select(keyspace);
+        }
         self.registered.handle.activity.lock().database = self.target.database.clone();
         Ok(Ending::default())
     }

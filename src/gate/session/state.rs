@@ -10,6 +10,7 @@ use super::prepared::Statement;
 use super::transaction::Transaction;
 use crate::backend::schema::ServerDefaults;
 use crate::backend::settings::Settings;
+use crate::gate::directory::Keyspace;
 use crate::routing::key::Charsets;
 use crate::routing::planner::Temporary;
 use crate::sql::charset::{Charset, collation_by_id, holds_ascii};
@@ -19,6 +20,14 @@ use crate::sql::value::Variable;
 use crate::wire::error::{Code, ServerError};
 
 const MAX_VARIABLE_BYTES: usize = 16 << 20;
+const LEXICAL_MODES: &[&str] = &[
+    "ANSI",
+    "ANSI_QUOTES",
+    "HIGH_NOT_PRECEDENCE",
+    "IGNORE_SPACE",
+    "NO_BACKSLASH_ESCAPES",
+    "PIPES_AS_CONCAT",
+];
 
 #[derive(Debug, Default)]
 pub struct State {
@@ -26,6 +35,11 @@ pub struct State {
     pub token: u64,
     pub settings: Settings,
     pub dialect: Dialect,
+    /// Whether the client has set `sql_mode`. Until then each keyspace's own default applies.
+    pub chose_sql_mode: bool,
+    /// The keyspace whose default `sql_mode` is in `settings`.
+    defaults_of: Option<Arc<str>>,
+    ignore_space: bool,
     pub autocommit: bool,
     /// With it, `id IS NULL` would find the last row that anyone inserted on a pooled connection.
     pub auto_is_null: bool,
@@ -63,15 +77,11 @@ impl State {
                 Code::BAD_HANDSHAKE.with(format!("{charset} cannot be a client's character set"))
             );
         }
-        let extra = ignore_space.then_some("IGNORE_SPACE");
-        let sql_mode = extra
-            .into_iter()
-            .chain(defaults.sql_mode.split_terminator(','))
-            .collect::<Vec<_>>()
-            .join(",");
+        let sql_mode = sql_mode(defaults, ignore_space);
         let mut state = Self {
             token: LAST_TOKEN.fetch_add(1, Ordering::Relaxed) + 1,
             dialect: defaults.dialect(),
+            ignore_space,
             ..Self::default()
         };
         // These are always explicit, so that the lexer and every shard read a statement alike.
@@ -88,6 +98,34 @@ impl State {
             ),
         );
         Ok(state)
+    }
+
+    /// Takes the defaults of the keyspace that the client has selected.
+    pub fn select(&mut self, keyspace: &Keyspace) {
+        let Some(defaults) = keyspace.defaults.as_ref().filter(|_| !self.chose_sql_mode) else {
+            return;
+        };
+        self.defaults_of = Some(keyspace.name.clone());
+        let mode = sql_mode(defaults, self.ignore_space);
+        self.adopt(self.settings.with([("sql_mode", Some(mode.as_str()))]));
+    }
+
+    /// The settings for a statement in this keyspace, if they are not the session's. The modes by
+    /// which text is read stay the session's, since the statement has been lexed by those.
+    pub fn settings_in(&self, keyspace: &Keyspace) -> Option<Settings> {
+        if self.chose_sql_mode || self.defaults_of.as_ref() == Some(&keyspace.name) {
+            return None;
+        }
+        let is_lexical = |mode: &&str| LEXICAL_MODES.contains(mode);
+        let own = self.settings.get("sql_mode").unwrap_or_default();
+        let theirs = &keyspace.defaults.as_ref()?.sql_mode;
+        if own == theirs {
+            return None;
+        }
+        let lexical = own.split_terminator(',').filter(is_lexical);
+        let others = theirs.split_terminator(',').filter(|mode| !is_lexical(mode));
+        let mode = lexical.chain(others).collect::<Vec<_>>().join(",");
+        Some(self.settings.with([("sql_mode", Some(mode.as_str()))]))
     }
 
     pub fn adopt(&mut self, settings: Settings) {
@@ -122,6 +160,11 @@ impl State {
         self.variables.insert(name.into(), value);
         Ok(())
     }
+}
+
+fn sql_mode(defaults: &ServerDefaults, ignore_space: bool) -> String {
+    let extra = ignore_space.then_some("IGNORE_SPACE");
+    extra.into_iter().chain(defaults.sql_mode.split_terminator(',')).collect::<Vec<_>>().join(",")
 }
 
 pub fn variables_too_large() -> ServerError {

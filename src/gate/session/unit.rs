@@ -33,7 +33,8 @@ impl Session {
             let now =
                 self.ask_any(&request, "SELECT CAST(@@timestamp AS BINARY) LIMIT 1".into()).await?;
             let now = String::from_utf8_lossy(now.cell(0).unwrap_or_default());
-            request.settings = Some(self.state.settings.with([("timestamp", Some(&*now))]));
+            let settings = request.settings.as_ref().unwrap_or(&self.state.settings);
+            request.settings = Some(settings.with([("timestamp", Some(&*now))]));
         }
         Ok(request)
     }
