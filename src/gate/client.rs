@@ -23,6 +23,7 @@ pub struct Mark {
     flushes: u64,
     length: usize,
     sequence: u8,
+    owes_eof: bool,
 }
 
 #[derive(Debug)]
@@ -76,6 +77,7 @@ impl Client {
             flushes: self.flushes,
             length: self.link.out.bytes.len(),
             sequence: self.link.out.sequence,
+            owes_eof: self.owes_eof,
         }
     }
 
@@ -84,7 +86,7 @@ impl Client {
         if mark.flushes == self.flushes {
             self.link.out.bytes.truncate(mark.length);
             (self.link.out.sequence, self.owes_eof, self.last_eof, self.inside_packet) =
-                (mark.sequence, false, None, false);
+                (mark.sequence, mark.owes_eof, None, false);
         }
         mark.flushes == self.flushes
     }

@@ -1,5 +1,6 @@
 //! Transactions over several shards, and what happens when a shard fails under one.
 
+use crate::support::client::{APP, Client, Login};
 use crate::support::demo::Demo;
 use crate::support::harness::{LEFT, RIGHT};
 
@@ -123,4 +124,24 @@ fn turning_autocommit_on_reports_a_commit_that_fails() {
     assert_eq!(app.reply().error, Some(1105));
     blocker.ok("unlock tables");
     assert_eq!(demo.app().ok("select v from t where id = 4"), "0");
+}
+
+#[test]
+fn a_replayed_scatter_still_ends_its_columns_for_an_old_client() {
+    let demo = Demo::with_table();
+    let mut app = Client::connect(demo.port, Login { flags: 0, ..APP }).unwrap();
+    let mut blocker = demo.root(RIGHT);
+    blocker.ok("lock tables t write");
+    app.ok("begin");
+    app.send(0x03, b"select id from t where id + 0 = 4");
+    demo.wait_for_running(RIGHT, "id + 0", 1);
+    let waiting =
+        "select id from performance_schema.processlist where info like 'select id from t%'";
+    let thread = blocker.ok(waiting);
+    blocker.ok(&format!("kill {thread}"));
+    blocker.ok("unlock tables");
+    assert_eq!(app.read().unwrap(), [1]);
+    app.read().unwrap();
+    assert_eq!(app.read().unwrap()[0], 0xfe, "the EOF after the columns");
+    assert_eq!(app.rows(Default::default()).rows, [b"\x014"]);
 }
