@@ -40,7 +40,7 @@ pub fn main() -> std::process::ExitCode {
 pub mod internals {
     pub use crate::backend::access::{BackendSettings, Credentials, Secret};
     pub use crate::backend::pool::Pool;
-    pub use crate::buffer::machine::Cause;
+    pub use crate::buffer::machine::{Cause, State as BufferState};
     pub use crate::config::Config;
     pub use crate::demo::install::{Mysqld, find_etcd};
     pub use crate::demo::layout::reserve_port;

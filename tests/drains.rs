@@ -4,7 +4,7 @@
 
 mod support;
 
-use shardgate::internals::{Cause, Config, Duty, Shard, start};
+use shardgate::internals::{BufferState, Cause, Config, Duty, Shard, start};
 use tokio::runtime::Builder;
 
 use crate::support::demo::{Demo, PATIENT, wait_for};
@@ -46,7 +46,7 @@ fn a_transaction_that_holds_up_a_drain_enters_the_other_shards_under_the_hold() 
         assert_eq!(open.reply().affected, 1);
         assert_eq!(open.ok("select v from t where id = 1"), first.to_string());
         open.ok("commit");
-        assert_eq!(left.buffer.status(), ("holding", Some(Cause::Cutover), 1));
+        assert_eq!(left.buffer.status(), (BufferState::Holding, Some(Cause::Cutover), 1));
 
         [&left, &right].into_iter().for_each(|shard| set_hold(shard, None));
         assert_eq!(newcomer.reply().affected, 1);

@@ -73,7 +73,7 @@ fn reason(tablet: &TabletHealth, note: Option<&String>) -> Option<String> {
             Some(format!("{failure}; {note}"))
         }
         (_, Some(note)) if tablet.seen.is_some() && tablet.aside.is_none() => Some(note.clone()),
-        (Err(failure), _) => Some(failure.clone()),
+        (Err(failure), _) => Some(failure.to_string()),
         _ => tablet.pool.is_stalled().then(|| STALLED.into()),
     }
 }
@@ -113,7 +113,7 @@ impl Status {
                     durability: owner.durability,
                     serving: record.serves_anywhere(name).into_iter().collect(),
                     buffer: Buffer {
-                        state: state.into(),
+                        state: state.label().into(),
                         cause: cause.map(|cause| cause.label().into()),
                         waiting,
                     },

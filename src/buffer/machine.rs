@@ -78,6 +78,29 @@ struct Outage {
     reported: bool,
 }
 
+/// What a shard's buffer does with requests.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum State {
+    Open,
+    /// There is an outage, and requests wait for its end.
+    Holding,
+    /// The outage has outlasted [`Limits::max_outage`], and requests fail at once.
+    Failing,
+    /// The outage is over, and the requests that waited are leaving.
+    Draining,
+}
+
+impl State {
+    pub fn label(self) -> &'static str {
+        match self {
+            Self::Open => "open",
+            Self::Holding => "holding",
+            Self::Failing => "failing",
+            Self::Draining => "draining",
+        }
+    }
+}
+
 #[derive(Debug)]
 pub struct Machine {
     limits: Limits,
@@ -98,12 +121,12 @@ impl Machine {
         self.waiting
     }
 
-    pub fn state(&self, now: Instant) -> &'static str {
+    pub fn state(&self, now: Instant) -> State {
         match self.outage {
-            Some(outage) if now < outage.gives_up => "holding",
-            Some(_) => "failing",
-            None if self.waiting > 0 => "draining",
-            None => "open",
+            Some(outage) if now < outage.gives_up => State::Holding,
+            Some(_) => State::Failing,
+            None if self.waiting > 0 => State::Draining,
+            None => State::Open,
         }
     }
 
@@ -177,13 +200,13 @@ mod tests {
         );
         assert_eq!(
             (machine.handle_condition(at(21), down), machine.state(at(21))),
-            (None, "failing")
+            (None, State::Failing)
         );
 
         machine.handle_condition(at(30), None);
         assert_eq!(
             (machine.poll_request(at(30), at(1)), machine.state(at(30))),
-            (Err(End::Released), "draining")
+            (Err(End::Released), State::Draining)
         );
         machine.leave();
         machine.handle_condition(at(30), Some(Cause::Reparent));

@@ -11,7 +11,7 @@ use metrics::counter;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, Semaphore};
 
-use self::machine::{Cause, End, Event, Limits, Machine};
+use self::machine::{Cause, End, Event, Limits, Machine, State};
 use crate::topology::ShardId;
 
 #[derive(Debug, Clone)]
@@ -90,11 +90,11 @@ impl Buffer {
 
     /// Whether there is an outage that is still being sat out.
     pub fn is_holding(&self) -> bool {
-        self.is_closed() && self.status().0 == "holding"
+        self.is_closed() && self.status().0 == State::Holding
     }
 
     /// Its state, the cause, and how many requests wait.
-    pub fn status(&self) -> (&'static str, Option<Cause>, usize) {
+    pub fn status(&self) -> (State, Option<Cause>, usize) {
         let machine = self.machine.lock();
         (machine.state(Instant::now()), machine.cause(), machine.waiting())
     }

@@ -9,7 +9,7 @@ use super::crew::Site;
 use super::decide::Goal;
 use super::election::Watchdog;
 use super::{Controller, INTERVAL};
-use crate::health::shard::{NOT_PROBED, Shard, TabletHealth};
+use crate::health::shard::{Shard, TabletHealth};
 use crate::topology::ShardId;
 use crate::topology::names::{Durability, TabletAlias, TabletType};
 use crate::topology::records::ShardRecord;
@@ -28,11 +28,7 @@ fn choose(
             "{alias} is {}; only a replica can become primary",
             tablet.kind
         );
-        tablet
-            .verdict
-            .clone()
-            .map_err(anyhow::Error::msg)
-            .with_context(|| format!("{alias} is unhealthy"))?;
+        tablet.verdict.clone().with_context(|| format!("{alias} is unhealthy"))?;
         let mut after = ShardRecord { primary: Some(alias.clone()), ..record.clone() };
         after.tablets.retain(|other, _| {
             tablets.iter().any(|tablet| tablet.pool.alias == *other && tablet.verdict.is_ok())
@@ -63,9 +59,7 @@ fn choose(
 /// Whether the gate cannot reach the primary, and no replica that it can reach does either.
 pub fn is_lost(tablets: &[TabletHealth]) -> bool {
     let is_down = |tablet: &TabletHealth| {
-        tablet.kind == TabletType::Primary
-            && tablet.seen.is_none()
-            && tablet.verdict != Err(NOT_PROBED.into())
+        tablet.kind == TabletType::Primary && tablet.seen.is_none() && tablet.is_probed()
     };
     let Some(primary) = tablets.iter().find(|tablet| is_down(tablet)) else { return false };
     // Whether each tablet is connected to it. One whose receiver was stopped cannot tell.

@@ -211,7 +211,8 @@ impl Controller {
                 && only.is_none_or(|alias| *alias == tablet.pool.alias)
         });
         let reason = concerned.find_map(|tablet| {
-            let reason = reasons.get(&tablet.pool.alias).or(tablet.verdict.as_ref().err())?;
+            let unhealthy = tablet.verdict.as_ref().err().map(ToString::to_string);
+            let reason = reasons.get(&tablet.pool.alias).cloned().or(unhealthy)?;
             Some(format!("{}: {reason}", tablet.pool.alias))
         });
         reason.or(pass.changed.then(|| "its servers are still being set up".into()))

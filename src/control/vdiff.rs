@@ -15,11 +15,11 @@ use crate::gtid::GtidSet;
 use crate::routing::range::ShardName;
 use crate::sql::quote;
 use crate::topology::names::TabletType;
-use crate::vstream::source::{Source, server_code};
+use crate::vstream::source::Source;
 use crate::workflow::diff::{Pinned, Report, TableReport};
 use crate::workflow::flow::{Flow, Leg};
 use crate::workflow::sidecar::Entry;
-use crate::workflow::{SOURCE_TYPES, Site};
+use crate::workflow::{SOURCE_TYPES, Site, is_lock_conflict};
 
 /// How long a tablet or the workflow gets to reach a position.
 const CATCH_UP: Duration = Duration::from_secs(30);
@@ -175,7 +175,6 @@ impl Controller {
         table: &str,
         attempt: usize,
     ) -> Result<Option<GtidSet>> {
-        const LOCK_WAIT_OR_DEADLOCK: [Option<u16>; 2] = [Some(1205), Some(1213)];
         source.query("COMMIT").await?;
         let (id, alias) = (site.id(shard), source.pool.alias.clone());
         let crew = &mut self.lock_shard(&id).await.crew;
@@ -206,7 +205,7 @@ impl Controller {
                 // It fails if the lock has not lasted.
                 locker.query("UNLOCK TABLES").await.map(|_| Some(position))
             }
-            Err(error) if LOCK_WAIT_OR_DEADLOCK.contains(&server_code(&error)) => Ok(None),
+            Err(error) if is_lock_conflict(&error) => Ok(None),
             Err(error) => Err(error),
         }
     }

@@ -9,7 +9,7 @@ use super::api::vtrpc::{Code, RpcError};
 use crate::binlog::flag;
 use crate::gate::accounts::Account;
 use crate::gate::{Gate, embedded};
-use crate::wire::error::{ServerError, unsupported};
+use crate::wire::error::{Code as MysqlCode, ServerError, unsupported};
 use crate::wire::rows::{BINARY_COLLATION, Column};
 
 fn field(column: &Column) -> Field {
@@ -52,15 +52,19 @@ fn field(column: &Column) -> Field {
 }
 
 fn rpc_error(error: &ServerError) -> RpcError {
-    let code = match error.code.0 {
-        1044 | 1142 | 1227 => Code::PermissionDenied,
-        1049 | 1146 => Code::NotFound,
-        1062 => Code::AlreadyExists,
-        1064 => Code::InvalidArgument,
-        1213 => Code::Aborted,
-        1235 => Code::Unimplemented,
-        _ => Code::Unknown,
-    };
+    const CODES: [(MysqlCode, Code); 9] = [
+        (MysqlCode::DATABASE_DENIED, Code::PermissionDenied),
+        (MysqlCode::COMMAND_DENIED, Code::PermissionDenied),
+        (MysqlCode::PRIVILEGE_NEEDED, Code::PermissionDenied),
+        (MysqlCode::UNKNOWN_DATABASE, Code::NotFound),
+        (MysqlCode::NO_SUCH_TABLE, Code::NotFound),
+        (MysqlCode::DUPLICATE, Code::AlreadyExists),
+        (MysqlCode::SYNTAX, Code::InvalidArgument),
+        (MysqlCode::DEADLOCK, Code::Aborted),
+        (MysqlCode::NOT_SUPPORTED, Code::Unimplemented),
+    ];
+    let known = CODES.into_iter().find(|(mysql, _)| error.is(*mysql));
+    let code = known.map_or(Code::Unknown, |(_, code)| code);
     let (text, state) =
         (String::from_utf8_lossy(&error.message), String::from_utf8_lossy(&error.code.1));
     RpcError {

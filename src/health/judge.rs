@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use super::HealthSettings;
 use super::probe::{Mode, Observation};
+use super::unhealthy::Unhealthy;
 use crate::topology::names::TabletType;
 
 /// Lower is better. A tablet is used only when none of a lower rank will do.
@@ -36,28 +37,28 @@ pub fn judge(
     seen: &Observation,
     lag: Option<Duration>,
     settings: &HealthSettings,
-) -> Result<Rank, String> {
+) -> Result<Rank, Unhealthy> {
     if seen.offline {
-        return Err("it is in offline_mode".into());
+        return Err(Unhealthy::Offline);
     }
     if kind == TabletType::Primary {
         return match seen.mode {
-            Mode::SuperReadOnly => Err("not open for writes".into()),
+            Mode::SuperReadOnly => Err(Unhealthy::ClosedToWrites),
             _ => Ok(Rank::BEST),
         };
     }
-    let replication = seen.replication.as_ref().ok_or("replication is not set up")?;
+    let replication = seen.replication.as_ref().ok_or(Unhealthy::NoReplication)?;
     if !(replication.receiving && replication.applying) {
         return Err(match replication.error {
-            0 => "replication is stopped".into(),
-            number => format!("replication stopped with error {number}; see SHOW REPLICA STATUS"),
+            0 => Unhealthy::ReplicationStopped,
+            number => Unhealthy::ReplicationFailed(number),
         });
     }
     let freshness = match lag {
         None => Freshness::Unknown,
         Some(lag) if lag <= settings.low_lag => Freshness::Fresh,
         Some(lag) if lag <= settings.high_lag => Freshness::Lagging,
-        Some(_) => return Err("its lag is over health.high_lag".into()),
+        Some(_) => return Err(Unhealthy::Lagging),
     };
     Ok(Rank { freshness, remote: cell != settings.cell })
 }
@@ -84,7 +85,7 @@ mod tests {
     use super::*;
     use crate::health::probe::Replication;
 
-    fn rank(cell: &str, lag: Option<u64>, applying: bool) -> Result<Rank, String> {
+    fn rank(cell: &str, lag: Option<u64>, applying: bool) -> Result<Rank, Unhealthy> {
         let replication = Replication {
             source: "a:1".parse().unwrap(),
             receiving: true,
@@ -120,8 +121,8 @@ mod tests {
             ("zone1", None),
         ];
         assert!(order.map(|(cell, lag)| rank(cell, lag, true).unwrap()).is_sorted_by(|a, b| a < b));
-        assert!(rank("zone1", Some(7201), true).unwrap_err().contains("high_lag"));
-        assert_eq!(rank("zone1", Some(0), false).unwrap_err(), "replication is stopped");
+        assert_eq!(rank("zone1", Some(7201), true), Err(Unhealthy::Lagging));
+        assert_eq!(rank("zone1", Some(0), false), Err(Unhealthy::ReplicationStopped));
     }
 
     #[test]

@@ -6,6 +6,7 @@ mod lag;
 pub mod probe;
 mod prober;
 pub mod shard;
+pub mod unhealthy;
 
 use std::sync::Arc;
 use std::time::Duration;

@@ -9,6 +9,7 @@ use crate::backend::admin::{Admin, cell, error_code};
 use crate::gtid::GtidSet;
 use crate::sql::quote;
 use crate::topology::names::Address;
+use crate::wire::error::Code;
 
 /// The three modes of the fence.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -88,7 +89,8 @@ pub async fn awaits_acks(admin: &mut Admin) -> Result<bool> {
 /// The number of the last switch that moved a keyspace's writes away from this tablet's shard.
 pub async fn last_switch(admin: &mut Admin, keyspace: &str) -> Result<u64> {
     // An account that may not read it has never written it.
-    const ABSENT_OR_DENIED: [Option<u16>; 3] = [Some(1146), Some(1049), Some(1142)];
+    const ABSENT_OR_DENIED: [Option<u16>; 3] =
+        [Some(Code::NO_SUCH_TABLE.0), Some(Code::UNKNOWN_DATABASE.0), Some(Code::COMMAND_DENIED.0)];
     let keyspace = quote::text(keyspace);
     let sql =
         format!("SELECT IFNULL(MAX(id), 0) FROM _shardgate.journal WHERE keyspace = {keyspace}");

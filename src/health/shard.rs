@@ -14,6 +14,7 @@ use super::fresh::{Freshness, Reading};
 use super::judge::{self, Rank};
 use super::lag::History;
 use super::probe::{Mode, Observation};
+use super::unhealthy::Unhealthy;
 use crate::backend::pool::Pool;
 use crate::buffer::Buffer;
 use crate::buffer::machine::Cause;
@@ -22,7 +23,6 @@ use crate::topology::ShardId;
 use crate::topology::names::{TabletAlias, TabletType};
 use crate::topology::records::Aside;
 
-pub const NOT_PROBED: &str = "not probed yet";
 /// A replica whose replication stops for less than this, as when it is repointed, keeps serving.
 const REPOINTING: Duration = Duration::from_millis(750);
 
@@ -43,10 +43,16 @@ pub struct TabletHealth {
     /// `None` when the last probe failed.
     pub seen: Option<Observation>,
     pub lag: Option<Duration>,
-    pub verdict: Result<Rank, String>,
+    pub verdict: Result<Rank, Unhealthy>,
     pub aside: Option<Aside>,
     freshness: Freshness,
     stopped_since: Option<Instant>,
+}
+
+impl TabletHealth {
+    pub fn is_probed(&self) -> bool {
+        !matches!(self.verdict, Err(Unhealthy::NotProbed))
+    }
 }
 
 #[derive(Debug, Default)]
@@ -146,7 +152,7 @@ impl Shard {
     }
 
     pub fn is_probed(&self) -> bool {
-        self.state.lock().tablets.values().all(|tablet| tablet.verdict != Err(NOT_PROBED.into()))
+        self.state.lock().tablets.values().all(|tablet| tablet.is_probed())
     }
 
     /// The primary's pool, healthy or not.
@@ -209,7 +215,8 @@ impl Shard {
         };
         let is_down = primary.is_some_and(|tablet| match &tablet.verdict {
             Ok(_) => state.duty.serves && !is_open(tablet),
-            Err(reason) => reason != NOT_PROBED || tablet.seen.is_some() || self.buffer.is_closed(),
+            Err(Unhealthy::NotProbed) => tablet.seen.is_some() || self.buffer.is_closed(),
+            Err(_) => true,
         });
         let cause = state.duty.hold.or(is_down.then_some(Cause::PrimaryDown));
         self.buffer.set_condition(now, cause);
@@ -229,7 +236,7 @@ impl Shard {
             format!(
                 "{}: {}",
                 tablet.pool.alias,
-                tablet.verdict.err().unwrap_or("it just failed".into())
+                tablet.verdict.err().map_or("it just failed".into(), |why| why.to_string())
             )
         };
         match of_kind.map(reason).collect::<Vec<_>>().join("; ") {
@@ -267,7 +274,11 @@ impl Shard {
                         kind,
                         seen: known.and_then(|known| known.seen),
                         lag: None,
-                        verdict: if handed_over { Ok(Rank::LAST) } else { Err(NOT_PROBED.into()) },
+                        verdict: if handed_over {
+                            Ok(Rank::LAST)
+                        } else {
+                            Err(Unhealthy::NotProbed)
+                        },
                         aside,
                         freshness: Freshness::default(),
                         stopped_since: Some(now),
@@ -331,22 +342,31 @@ impl Shard {
             && tablet.kind != TabletType::Primary
             && began - *tablet.stopped_since.get_or_insert(began) < REPOINTING;
         let verdict = match (&probe, &tablet.aside) {
-            (Err(failure), Some(aside)) if aside.is_rebuild() => Err(format!("{aside}: {failure}")),
-            (Err(failure), _) => Err(failure.clone()),
-            (_, Some(aside)) => Err(aside.to_string()),
+            (Err(failure), Some(aside)) if aside.is_rebuild() => {
+                Err(Unhealthy::UnreachableInRebuild {
+                    stage: aside.clone(),
+                    failure: failure.clone(),
+                })
+            }
+            (Err(failure), _) => Err(Unhealthy::Unreachable(failure.clone())),
+            (_, Some(aside)) => Err(Unhealthy::SetAside(aside.clone())),
             _ if repointing && tablet.verdict.is_ok() => tablet.verdict.clone(),
             (Ok(seen), _) => {
                 judge::judge(tablet.kind, &alias.cell, seen, tablet.lag, &self.settings)
             }
         };
         let mode = |seen: Option<&Observation>| seen.map(|seen| seen.mode == Mode::Writable);
-        let changed =
-            verdict != tablet.verdict || mode(probe.as_ref().ok()) != mode(tablet.seen.as_ref());
+        let standing = |verdict: &Result<Rank, Unhealthy>| {
+            verdict.as_ref().copied().map_err(std::mem::discriminant)
+        };
+        let changed = standing(&verdict) != standing(&tablet.verdict)
+            || mode(probe.as_ref().ok()) != mode(tablet.seen.as_ref());
         match (&tablet.verdict, &verdict) {
             (Err(_), Ok(_)) => {
                 tracing::info!(shard = %self.id, tablet = %alias, "tablet is healthy")
             }
             (Ok(_), Err(reason)) => {
+                let reason = reason.to_string();
                 tracing::warn!(shard = %self.id, tablet = %alias, reason, "tablet is unhealthy")
             }
             _ => {}

@@ -92,7 +92,8 @@ impl Choice {
         {
             let refusal = self.refusals.get(&tablet.pool.alias);
             hopeless &= refusal.is_some_and(|refusal| refusal.lasting);
-            let reason = tablet.verdict.as_ref().err().or(refusal.map(|refusal| &refusal.reason));
+            let unhealthy = tablet.verdict.as_ref().err().map(ToString::to_string);
+            let reason = unhealthy.as_ref().or(refusal.map(|refusal| &refusal.reason));
             reasons.push(format!(
                 "{}: {}",
                 tablet.pool.alias,

@@ -27,6 +27,15 @@ pub async fn bad_setting(source: &mut Source) -> anyhow::Result<Option<String>> 
         .map(|((name, needed), value)| format!("{name} is {value}; streams need {name}={needed}")))
 }
 
+/// The transactions that the position lacks and that the tablet's binlog no longer holds.
+pub(super) async fn purged_beyond(
+    source: &mut Source,
+    position: &GtidSet,
+) -> anyhow::Result<GtidSet> {
+    let [purged] = source.row("SELECT @@global.gtid_purged").await?;
+    Ok(purged.parse::<GtidSet>()?.minus(position))
+}
+
 /// Why a tablet cannot send the binlog from this position, and whether that will stay so.
 pub(super) async fn unfit(
     source: &mut Source,
@@ -35,8 +44,7 @@ pub(super) async fn unfit(
     if let Some(reason) = bad_setting(source).await? {
         return Ok(Some((reason, true)));
     }
-    let [purged] = source.row("SELECT @@global.gtid_purged").await?;
-    let gone = purged.parse::<GtidSet>()?.minus(position);
+    let gone = purged_beyond(source, position).await?;
     if !gone.is_empty() {
         return Ok(Some((
             format!("it has purged the binlog with {gone}; start again with a copy"),

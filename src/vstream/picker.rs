@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use crate::health::judge::Rank;
 use crate::health::shard::TabletHealth;
+use crate::health::unhealthy::Unhealthy;
 use crate::topology::names::{TabletAlias, TabletType};
 
 /// How long a stream stays on a fallback before it goes back to a better type.
@@ -22,7 +23,7 @@ pub struct Preference {
 pub struct Candidate {
     pub alias: TabletAlias,
     pub kind: TabletType,
-    pub verdict: Result<Rank, String>,
+    pub verdict: Result<Rank, Unhealthy>,
     pub lag: Option<Duration>,
 }
 

@@ -10,11 +10,12 @@ use tokio::time::timeout;
 use super::TICK;
 use super::choice::Choice;
 use super::error::Result;
-use super::fitness::{check_not_discarded, unfit};
+use super::fitness::{check_not_discarded, purged_beyond, unfit};
 use super::journal::SIDECAR;
 use super::kept::Kept;
 use super::picker::{Candidate, Move};
 use super::source::{Source, explain, server_code};
+use crate::backend::pool::Pool;
 use crate::binlog::{
     self, AtEnd, Change, DUMP_COMMAND, Decoder, Item, Statement, Table, dump_request, dump_settings,
 };
@@ -146,7 +147,7 @@ impl Tail {
                 Err(error) => {
                     let lasting = error.is::<binlog::Error>()
                         || (server_code(&error) == Some(CANNOT_SEND)
-                            && error.to_string().contains("purged"));
+                            && self.is_purged_on(&reader.source.pool).await);
                     self.choice.refuse(&reader.alias, &error, lasting);
                     (
                         if lasting { Move::Unreadable } else { Move::ConnectionLost },
@@ -161,6 +162,18 @@ impl Tail {
                 return Ok(Read::Batch(batch));
             }
         }
+    }
+
+    /// Whether the tablet has purged transactions that the stream still needs. A tablet that cannot
+    /// be asked now is asked again before it is next read.
+    async fn is_purged_on(&mut self, pool: &Arc<Pool>) -> bool {
+        let choice = &self.choice;
+        let position = &self.position;
+        let ask = async {
+            let mut source = Source::connect(&choice.engine, pool).await?;
+            purged_beyond(&mut source, position).await
+        };
+        choice.while_healthy(pool, ask).await.is_ok_and(|gone| !gone.is_empty())
     }
 
     /// Fills the batch with what has come, or waits for something. Returns any reason to move.
@@ -272,7 +285,7 @@ impl Tail {
         Ok(reason.map(|reason| {
             (
                 reason,
-                current.verdict.clone().err().unwrap_or_else(|| {
+                current.verdict.as_ref().err().map(ToString::to_string).unwrap_or_else(|| {
                     format!(
                         "it is a {} with lag {:?}",
                         current.kind,

@@ -10,7 +10,8 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::sidecar::{self, Checkpoint};
-use super::{Site, Stop, leg};
+use super::stop::{Obstacle, Stop};
+use super::{Site, leg};
 use crate::gtid::GtidSet;
 use crate::routing::range::ShardName;
 use crate::topology::names::TabletAlias;
@@ -164,7 +165,9 @@ impl Leg {
     }
 
     async fn keep_running(self: Arc<Self>, site: Site, flow: String, mut journal: Option<Journal>) {
-        let (mut failures, mut last) = (0, (Vec::new(), String::new()));
+        let mut failures = 0;
+        let mut last_at = Vec::new();
+        let mut last_obstacle = None;
         loop {
             let began = Instant::now();
             let attempt = async {
@@ -194,13 +197,15 @@ impl Leg {
                 tokio::select! { outcome = attempt => outcome, never = recovered => never };
             let Err(error) = outcome else { return };
             let (at, needs_operator) = (self.state.borrow().sequences(), error.is::<Stop>());
-            // A copy commits some of the binlog before it comes to the same bad row again.
             let reason = format!("{error:#}");
+            let obstacle = Some(Obstacle::of(&error));
+            // A copy commits some of the binlog before it comes to the same bad row again.
             let is_stuck = at.is_empty()
-                || at.iter().zip(&last.0).any(|(now, then)| now <= then)
-                || (reason == last.1 && began.elapsed() < LONGEST_PAUSE * 10);
-            (failures, last) =
-                (if is_stuck { failures + 1 } else { 1 }, (at.clone(), reason.clone()));
+                || at.iter().zip(&last_at).any(|(now, then)| now <= then)
+                || (obstacle == last_obstacle && began.elapsed() < LONGEST_PAUSE * 10);
+            failures = if is_stuck { failures + 1 } else { 1 };
+            last_at.clone_from(&at);
+            last_obstacle = obstacle;
             if failures == 1 {
                 // The reason itself may show values from users' rows.
                 tracing::warn!(shard = %site.id(&self.source), needs_operator, "a workflow is interrupted; `reshard status` says why");

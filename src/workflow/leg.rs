@@ -14,8 +14,9 @@ use super::batch::{Batch, Step};
 use super::flow::Leg;
 use super::layout::Layout;
 use super::sidecar::Checkpoint;
+use super::stop::Obstacle;
 use super::writer::Writer;
-use super::{SOURCE_TYPES, Site, Stop, indexes};
+use super::{LOCK_WAIT_TIMEOUT, SOURCE_TYPES, Site, indexes};
 use crate::backend::pool::Pool;
 use crate::binlog::{Change, Row, Table};
 use crate::gtid::{Gtid, GtidSet};
@@ -25,6 +26,7 @@ use crate::vstream::filter::Filter;
 use crate::vstream::lane::{Event, Lane};
 use crate::vstream::placer::Oracle;
 use crate::vstream::source::server_code;
+use crate::wire::error::Code;
 
 const TICK: Duration = Duration::from_millis(50);
 /// Changes go to the targets when there are this many, even in the middle of a transaction.
@@ -138,10 +140,22 @@ async fn watch_primaries(primaries: &[(Arc<Shard>, Arc<Pool>)]) -> Result<()> {
 }
 
 /// MySQL's errors need an operator, but for those of locks, kills, shutdowns and the fence.
-fn classify(error: anyhow::Error) -> anyhow::Error {
-    const PASSING: [u16; 6] = [1053, 1205, 1213, 1290, 1317, 1836];
+fn classify(error: anyhow::Error, table: Option<&str>) -> anyhow::Error {
+    const SERVER_SHUTDOWN: u16 = 1053;
+    const READ_ONLY_MODE: u16 = 1836;
+    const PASSING: [u16; 6] = [
+        SERVER_SHUTDOWN,
+        LOCK_WAIT_TIMEOUT,
+        Code::DEADLOCK.0,
+        Code::READ_ONLY.0,
+        Code::INTERRUPTED.0,
+        READ_ONLY_MODE,
+    ];
     match server_code(&error).filter(|code| !PASSING.contains(code)) {
-        Some(_) => Stop(format!("{error:#}")).into(),
+        Some(code) => {
+            let obstacle = Obstacle::Refused { code, table: table.map(str::to_owned) };
+            obstacle.stop(format!("{error:#}")).into()
+        }
         None => error,
     }
 }
@@ -157,13 +171,14 @@ async fn write(
     let place = || format!("cannot write to {alias}");
     while let Some(Parcel { steps, commit }) = inbox.recv().await {
         for step in &steps {
-            writer.apply(step).await.map_err(classify).with_context(place)?;
+            let table = Some(step.layout.name());
+            writer.apply(step).await.map_err(|error| classify(error, table)).with_context(place)?;
         }
         if let Some(checkpoint) = commit {
             if !checkpoint.copying && leg.state.borrow().checkpoints[index].copying {
                 indexes::build(&mut writer.server, keyspace)
                     .await
-                    .map_err(classify)
+                    .map_err(|error| classify(error, None))
                     .with_context(place)?;
             }
             writer.entry.commit(&mut writer.server, &checkpoint).await.with_context(place)?;
@@ -195,7 +210,9 @@ impl Router<'_> {
                 received = events.recv() => received.context("the reader has stopped")?,
                 _ = self.limit.changed() => continue,
             };
-            for event in received.map_err(|error| Stop(error.message))? {
+            for event in
+                received.map_err(|error| Obstacle::StreamEnded(error.kind).stop(error.message))?
+            {
                 if matches!(event, Event::Journal(..)) {
                     return self.commit().await;
                 }
@@ -230,7 +247,7 @@ impl Router<'_> {
             }
             Event::Ddl { statement, .. } => {
                 self.commit().await?;
-                bail!(Stop(format!(
+                bail!(Obstacle::DdlOnSource.stop(format!(
                     "DDL ran on the source past the gate, so the workflow can only be cancelled, or completed if writes have moved: {:.1000}",
                     statement.sql
                 )));
@@ -289,7 +306,7 @@ impl Router<'_> {
                 .eq(theirs.map(|column| (&column.name, column.kind)))
         };
         let differs = || {
-            Stop(format!(
+            Obstacle::ColumnsDiffer { table: table.name.clone() }.stop(format!(
                 "{table} has other columns on the source than on the target; cancel the workflow"
             ))
         };
@@ -313,7 +330,11 @@ impl Router<'_> {
         if let Some((row, _)) =
             changes.iter().filter_map(|(_, after)| *after).find(|(_, home)| !home.is_on(source))
         {
-            bail!(Stop(format!(
+            let obstacle = Obstacle::MisplacedRow {
+                table: layout.name().into(),
+                identity: layout.identity(row),
+            };
+            bail!(obstacle.stop(format!(
                 "the shard key of the row of `{}` with {} does not place it on shard {source}; mend or delete the row",
                 layout.name(),
                 layout.describe(row)

@@ -11,6 +11,7 @@ pub mod objects;
 pub mod progress;
 pub mod schema;
 pub mod sidecar;
+mod stop;
 pub mod traffic;
 mod writer;
 
@@ -32,10 +33,13 @@ use crate::wire::error::Code;
 pub const SOURCE_TYPES: [TabletType; 3] =
     [TabletType::Replica, TabletType::Rdonly, TabletType::Primary];
 
-/// A failure that trying again will not mend by itself. Its text may hold users' values.
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-pub struct Stop(pub String);
+/// MySQL's error for a row lock or a table lock that was not granted in time.
+const LOCK_WAIT_TIMEOUT: u16 = 1205;
+
+/// Whether a statement failed only because others held locks, so that it may be tried again.
+pub fn is_lock_conflict(error: &anyhow::Error) -> bool {
+    server_code(error).is_some_and(|code| [LOCK_WAIT_TIMEOUT, Code::DEADLOCK.0].contains(&code))
+}
 
 /// One keyspace's servers, as one controller reaches them.
 #[derive(Clone)]

@@ -11,16 +11,17 @@ use anyhow::{Context, Result, bail, ensure};
 use super::batch::Step;
 use super::layout::Layout;
 use super::sidecar::{Checkpoint, Entry};
-use super::{SOURCE_TYPES, Site, Stop};
+use super::stop::Obstacle;
+use super::{SOURCE_TYPES, Site};
 use crate::binlog::{Row, Type, put_literal};
 use crate::routing::range::ShardName;
 use crate::sql::quote;
 use crate::vstream::placer::Oracle;
 use crate::vstream::source::{Source, explain, server_code};
+use crate::wire::error::Code;
 
 const STATEMENT_BYTES: usize = 512 << 10;
 const DELETES_AT_ONCE: usize = 200;
-const DUPLICATE_KEY: u16 = 1062;
 
 pub struct Writer {
     pub server: Source,
@@ -60,7 +61,8 @@ fn insert(verb: &str, layout: &Layout, rows: &[Row]) -> Result<(Vec<u8>, usize)>
                 && !column.charset.is_binary()
                 && cell.is_some_and(is_wide)
             {
-                bail!(Stop(format!(
+                let obstacle = Obstacle::WideLabel { table: layout.name().into() };
+                bail!(obstacle.stop(format!(
                     "`{}`.`{}` has a label beyond U+FFFF, which MySQL leaves out of the table's definition",
                     layout.name(),
                     column.name
@@ -107,7 +109,8 @@ impl Writer {
         let (needed, place) = (sql.as_ref().len() + 1, &self.server.pool.alias);
         ensure!(
             needed < self.max_packet,
-            Stop(format!("a row needs {place} to have a max_allowed_packet over {needed}"))
+            Obstacle::StatementTooLarge { bytes: needed }
+                .stop(format!("a row needs {place} to have a max_allowed_packet over {needed}"))
         );
         Ok(self.server.connection.execute(sql).await.map_err(explain)?.affected_rows)
     }
@@ -135,10 +138,12 @@ impl Writer {
             work.push(later);
             match (self.execute(&sql).await, contested, now) {
                 (Ok(_), ..) => {}
-                (Err(error), Some(key), [row]) if server_code(&error) == Some(DUPLICATE_KEY) => {
+                (Err(error), Some(key), [row])
+                    if server_code(&error) == Some(Code::DUPLICATE.0) =>
+                {
                     work.extend(self.make_room(layout, key, row, sql, error).await?.then_some(now));
                 }
-                (Err(error), Some(_), _) if server_code(&error) == Some(DUPLICATE_KEY) => {
+                (Err(error), Some(_), _) if server_code(&error) == Some(Code::DUPLICATE.0) => {
                     work.extend(now.chunks(count.div_ceil(8)));
                 }
                 (Err(error), ..) => return Err(error.context(format!("table `{}`", layout.name()))),
@@ -185,9 +190,13 @@ impl Writer {
             if !self.is_current(layout, &ours, row).await? {
                 return Ok(false);
             }
+            let obstacle = Obstacle::ClashingRow {
+                table: layout.name().into(),
+                identity: layout.identity(row),
+            };
             ensure!(
                 !self.is_current(layout, &theirs, &other).await?,
-                Stop(format!(
+                obstacle.stop(format!(
                     "the row of `{}` with {} clashes with a row of another source shard ({clash}); change or delete one of them",
                     layout.name(),
                     layout.describe(row)

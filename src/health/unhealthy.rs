@@ -1,0 +1,31 @@
+//! Why a tablet is not used. Decisions match the variant; the words are only for people.
+
+use crate::topology::records::Aside;
+
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+pub enum Unhealthy {
+    /// No probe has ended since the tablet was added or changed its type.
+    #[error("not probed yet")]
+    NotProbed,
+    /// The probe failed, with this error.
+    #[error("{0}")]
+    Unreachable(String),
+    /// The probe failed during a rebuild, which restarts the server.
+    #[error("{stage}: {failure}")]
+    UnreachableInRebuild { stage: Aside, failure: String },
+    #[error("{0}")]
+    SetAside(Aside),
+    #[error("it is in offline_mode")]
+    Offline,
+    #[error("not open for writes")]
+    ClosedToWrites,
+    #[error("replication is not set up")]
+    NoReplication,
+    #[error("replication is stopped")]
+    ReplicationStopped,
+    /// Replication stopped with this MySQL error number.
+    #[error("replication stopped with error {0}; see SHOW REPLICA STATUS")]
+    ReplicationFailed(u32),
+    #[error("its lag is over health.high_lag")]
+    Lagging,
+}
