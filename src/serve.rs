@@ -35,6 +35,7 @@ const RARE_COUNTERS: &[&str] = &[
     "shardgate_deadlocks_total",
     "shardgate_cutovers_total",
     "shardgate_idle_transactions_ended_total",
+    "shardgate_log_lines_dropped_total",
     "shardgate_partial_commits_total",
     "shardgate_replays_total",
     "shardgate_reparents_total",

@@ -6,6 +6,7 @@ use clap::ValueEnum;
 use tracing_subscriber::prelude::*;
 use tracing_subscriber::{EnvFilter, fmt};
 
+use super::stderr::Stderr;
 use crate::admin::events::Recorder;
 
 #[derive(Clone, Copy, Default, ValueEnum)]
@@ -15,11 +16,13 @@ pub enum Format {
     Json,
 }
 
-pub fn start(format: Format, level: &str) {
+pub fn start(format: Format, level: &str, stderr: Stderr) {
     let filter = EnvFilter::try_from_env("SHARDGATE_LOG")
         .unwrap_or_else(|_| EnvFilter::new(format!("shardgate={level}")));
-    let lines =
-        fmt::layer().with_target(false).with_writer(std::io::stderr).log_internal_errors(false);
+    let lines = fmt::layer()
+        .with_target(false)
+        .with_writer(move || stderr.clone())
+        .log_internal_errors(false);
     let lines = match format {
         Format::Text => lines.with_ansi(std::io::stderr().is_terminal()).boxed(),
         Format::Json => lines.json().flatten_event(true).boxed(),

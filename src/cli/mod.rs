@@ -7,10 +7,12 @@ mod doctor;
 mod examples;
 mod logs;
 mod reshard;
+pub mod stderr;
 mod stream;
 mod table;
 
 use std::io::Write;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
@@ -19,6 +21,7 @@ use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use ureq::http::Method;
 
 use self::client::Client;
+use self::stderr::Stderr;
 use crate::config::Config;
 use crate::control::arguments::{self, Command as Change};
 use crate::control::backup::Backup;
@@ -168,18 +171,24 @@ enum Topology {
 pub fn main() -> ExitCode {
     let matches = examples::add(Cli::command()).get_matches();
     let cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
-    logs::start(
-        cli.log_format,
-        if matches!(cli.command, Command::Demo(_)) { "warn" } else { "info" },
-    );
+    let stderr = match cli.command {
+        Command::Serve | Command::Demo(_) => Stderr::queued(),
+        _ => Stderr::Direct,
+    };
+    let level = if matches!(cli.command, Command::Demo(_)) { "warn" } else { "info" };
+    logs::start(cli.log_format, level, stderr.clone());
+    // A panic too must leave the lines that led up to it.
+    let outcome = catch_unwind(AssertUnwindSafe(|| run(cli, &stderr)));
+    stderr.drain();
     // A reader that has gone away, as `head` does, is no failure.
-    match run(cli) {
+    match outcome.unwrap_or_else(|panic| resume_unwind(panic)) {
         Ok(result) => {
             drop(result.map(|text| writeln!(std::io::stdout(), "{text}")));
             ExitCode::SUCCESS
         }
         Err(error) => {
-            drop(writeln!(std::io::stderr(), "error: {error:#}"));
+            stderr.say(&format!("error: {error:#}"));
+            stderr.drain();
             ExitCode::FAILURE
         }
     }
@@ -207,10 +216,10 @@ fn read_file(path: &Path) -> Result<Vec<u8>> {
     std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))
 }
 
-fn run(Cli { config, command, .. }: Cli) -> Result<Option<String>> {
+fn run(Cli { config, command, .. }: Cli, stderr: &Stderr) -> Result<Option<String>> {
     let client = || read_config(config.clone()).map(Client);
     let change = match command {
-        Command::Demo(arguments) => return block_on(demo::run(arguments)).map(|()| None),
+        Command::Demo(arguments) => return block_on(demo::run(arguments, stderr)).map(|()| None),
         Command::Serve => return block_on(serve::run(&read_config(config)?)).map(|()| None),
         Command::Adopt(arguments) => return block_on(adopt::run(arguments)).map(Some),
         Command::Doctor(arguments) => return doctor::run(&client()?, arguments).map(|()| None),

@@ -21,6 +21,7 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use self::install::Mysqld;
 use self::server::Server;
+use crate::cli::stderr::Stderr;
 use crate::config::Config;
 use crate::routing::range::ShardName;
 use crate::serve::{self, StopSignals};
@@ -114,7 +115,7 @@ pub fn default_dir() -> Result<PathBuf> {
     Ok(install::home("XDG_DATA_HOME", ".local/share")?.join("demo"))
 }
 
-pub async fn run(Arguments { dir, action, options }: Arguments) -> Result<()> {
+pub async fn run(Arguments { dir, action, options }: Arguments, stderr: &Stderr) -> Result<()> {
     let dir = dir.map_or_else(default_dir, Ok)?;
     let server = |alias: TabletAlias| {
         let folder = dir.join(alias.to_string()).canonicalize().ok();
@@ -122,7 +123,7 @@ pub async fn run(Arguments { dir, action, options }: Arguments) -> Result<()> {
         folder.map(|folder| Server { folder }).with_context(missing)
     };
     match action {
-        None => run_in_foreground(&dir, &options).await,
+        None => run_in_foreground(&dir, &options, stderr).await,
         Some(Action::Kill { alias }) => server(alias)?.stop(Signal::KILL).await,
         Some(Action::Stop { alias }) => server(alias)?.stop(Signal::TERM).await,
         Some(Action::Start { alias }) => {
@@ -132,7 +133,7 @@ pub async fn run(Arguments { dir, action, options }: Arguments) -> Result<()> {
     }
 }
 
-async fn run_in_foreground(dir: &Path, options: &Options) -> Result<()> {
+async fn run_in_foreground(dir: &Path, options: &Options, stderr: &Stderr) -> Result<()> {
     let (mut signals, mut hangup) = (StopSignals::new()?, signal(SignalKind::hangup())?);
     fs::create_dir_all(dir).with_context(|| format!("cannot create {}", dir.display()))?;
     let dir = &dir.canonicalize()?;
@@ -147,11 +148,11 @@ async fn run_in_foreground(dir: &Path, options: &Options) -> Result<()> {
     let in_use = File::open(dir.join("topology/lock")).is_ok_and(|store| store.try_lock().is_err());
     ensure!(!in_use, "a gate is serving the demo in {}; stop it first", dir.display());
     let outcome = tokio::select! {
-        outcome = bring_up(dir, options) => outcome,
+        outcome = bring_up(dir, options, stderr) => outcome,
         () = signals.received() => Ok(()),
         _ = hangup.recv() => Ok(()),
     };
-    drop(writeln!(std::io::stderr(), "stopping MySQL; the data stays in {}", dir.display()));
+    stderr.say(&format!("stopping MySQL; the data stays in {}", dir.display()));
     let stopped = join_all(Server::all(dir).iter().map(|server| server.stop(Signal::TERM))).await;
     outcome.and(stopped.into_iter().collect())
 }
@@ -163,15 +164,18 @@ fn save(path: &Path, text: &str) -> Result<()> {
         .with_context(|| format!("cannot write {}", path.display()))
 }
 
-async fn bring_up(dir: &Path, options: &Options) -> Result<()> {
+async fn bring_up(dir: &Path, options: &Options, stderr: &Stderr) -> Result<()> {
     let (mysqld, path) = (Mysqld::find().await?, dir.join(CONFIG));
     if path.exists() {
-        eprintln!("resuming the demo in {} with the shards and data that it has", dir.display());
+        stderr.say(&format!(
+            "resuming the demo in {} with the shards and data that it has",
+            dir.display()
+        ));
         Config::read(&path)?;
         save(&path, &layout::with_options(&fs::read_to_string(&path)?, options)?)?;
         try_join_all(Server::all(dir).iter().map(|server| server.start(&mysqld))).await?;
     } else {
-        eprintln!("starting MySQL {} in {}", mysqld.version, dir.display());
+        stderr.say(&format!("starting MySQL {} in {}", mysqld.version, dir.display()));
         ensure!(
             !dir.join("topology").exists(),
             "{} is missing; restore it, or delete the folder to start anew",
@@ -216,7 +220,7 @@ async fn bring_up(dir: &Path, options: &Options) -> Result<()> {
         .into_iter()
         .filter_map(Result::err)
     {
-        eprintln!("warning: {late:#}");
+        stderr.say(&format!("warning: {late:#}"));
     }
     let program = std::env::args().next().unwrap_or("shardgate".into());
     let config = if default_dir().is_ok_and(|default| default == dir) {

@@ -13,6 +13,7 @@ mod grpc;
 mod layers;
 mod leaks;
 mod ledger;
+mod logs;
 mod many_gates;
 mod operations;
 mod pools;
