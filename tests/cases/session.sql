@@ -10,10 +10,10 @@ insert ignore into item (id) values (1), (2), (6), (51)
 replace into item (id) values (3), (6), (52)
 select id, qty from item
 -- case: a statement that fails on one shard changes none, inside a transaction too
-insert into item (id) values (20), (21), (22), (23), (24), (25), (4)
+insert into item (id) values (20), (21), (22), (23), (24), (25), (4) -- fails
 begin
 update item set qty = 77 where id = 1
-insert into item (id) values (20), (21), (22), (23), (24), (25), (4)
+insert into item (id) values (20), (21), (22), (23), (24), (25), (4) -- fails
 commit
 select id, qty from item
 -- case: generated ids follow explicit ones, and only they move LAST_INSERT_ID
@@ -36,11 +36,11 @@ select @i, @u, @f, hex(@b), collation(@t), @t, @z, @tag, id from item where id i
 prepare s from 'select tag, ? from item where id = ?'
 set @k = 4, @x = 'x', @sql = 'insert into item (id) values (?), (?)', @a = 21, @b = 22
 execute s using @x, @k
-execute s using @x
+execute s using @x -- fails
 prepare s from @sql
 execute s using @a, @b
 deallocate prepare s
-execute s
+execute s -- fails
 select id from item
 -- case: routines that touch no sharded table
 create procedure p(in a int, out b int) begin set b = a * 2, @seen = a; select a; select b; end
@@ -50,7 +50,7 @@ drop procedure p
 -- case: DDL, BEGIN and autocommit all commit what is open
 begin
 update item set qty = 1 where id in (1, 4)
-create tabel x
+create tabel x -- fails
 rollback
 set autocommit = 0
 update item set qty = 2 where id in (2, 6)
@@ -63,13 +63,15 @@ select id, qty from item
 -- case: table locks and read-only transactions
 lock tables item write
 update item set qty = 9
-select * from sale where sale_id = 101
+select * from sale where sale_id = 101 -- fails
 unlock tables
 start transaction read only, with consistent snapshot
-delete from item where id = 4
+delete from item where id = 4 -- fails
 commit
 set transaction read only
-delete from item where id = 4
+delete from item where id = 4 -- fails
+delete from item where id = 4 -- fails
+select qty from item where id = 4
 delete from item where id = 4
 -- case: a fixed clock, and the running one again
 set timestamp = 1000000000

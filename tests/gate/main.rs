@@ -5,7 +5,6 @@ mod access;
 mod adopt;
 mod bad_input;
 mod binlog;
-mod cases;
 mod churn;
 mod drivers;
 mod failover;

@@ -4,6 +4,8 @@ use super::client::{Client, Login, Reply};
 use super::demo::Demo;
 use super::harness::LEFT;
 
+const FIXTURE: &str = include_str!("../cases/fixture.sql");
+
 /// One connection to the gate and one to a plain MySQL, which must answer alike.
 pub struct Twins {
     pub gate: Client,
@@ -26,16 +28,18 @@ pub fn is_ordered(sql: &str) -> bool {
         .any(|(at, _)| sql[..at].matches('(').count() == sql[..at].matches(')').count())
 }
 
-fn ask(client: &mut Client, sql: &str, binary: bool) -> Reply {
+/// Every result of a statement.
+fn ask(client: &mut Client, sql: &str, binary: bool) -> Vec<Reply> {
     if !binary {
-        return client.query(sql);
+        client.send(0x03, sql.as_bytes());
+        return client.replies();
     }
     client.prepare(sql).map_or_else(
-        |error| error,
+        |error| vec![error],
         |id| {
-            let reply = client.execute(id, 0, &[]).remove(0);
+            let replies = client.execute(id, 0, &[]);
             client.send(0x19, &id);
-            reply
+            replies
         },
     )
 }
@@ -81,6 +85,24 @@ fn comparable(mut reply: Reply, manner: Manner) -> Reply {
         reply.rows.sort();
     }
     reply
+}
+
+/// How two results differ, if they do.
+fn difference(replies: [&Reply; 2], manner: Manner) -> Option<String> {
+    let [mut gate, plain] = replies.map(|reply| comparable(reply.clone(), manner));
+    if manner.any_warnings {
+        gate.warnings = plain.warnings;
+    }
+    if gate == plain {
+        return None;
+    }
+    let first = gate.rows.iter().zip(&plain.rows).take_while(|(a, b)| a == b).count();
+    let show = |reply: &Reply, whole: &Reply| {
+        let row = reply.rows.get(first).map(|row| row.escape_ascii().to_string());
+        let rest = Reply { rows: Vec::new(), message: whole.message.clone(), ..reply.clone() };
+        format!("{} rows, row {first}: {row:?}, {rest:?}", reply.rows.len())
+    };
+    Some(format!("   gate: {}\n  plain: {}", show(&gate, replies[0]), show(&plain, replies[1])))
 }
 
 impl Twins {
@@ -142,26 +164,36 @@ impl Twins {
         other: &str,
         manner: Manner,
     ) -> Result<Reply, String> {
-        let replies = [(&mut self.gate, sql), (&mut self.plain, other)]
-            .map(|(client, sql)| ask(client, sql, manner.binary));
-        let [mut gate, plain] = replies.clone().map(|reply| comparable(reply, manner));
-        if manner.any_warnings {
-            gate.warnings = plain.warnings;
+        self.compare_results(sql, other, manner).map(|mut results| results.remove(0))
+    }
+
+    /// The same, with every result of a statement that has several, such as a CALL.
+    pub fn compare_results(
+        &mut self,
+        sql: &str,
+        other: &str,
+        manner: Manner,
+    ) -> Result<Vec<Reply>, String> {
+        let gate = ask(&mut self.gate, sql, manner.binary);
+        let plain = ask(&mut self.plain, other, manner.binary);
+        // Each result's status says whether another follows, so their numbers are compared too.
+        match gate.iter().zip(&plain).find_map(|pair| difference(pair.into(), manner)) {
+            Some(difference) => Err(format!("{sql}\n  {manner:?}\n{difference}")),
+            None => Ok(plain),
         }
-        if gate == plain {
-            return Ok(replies.into_iter().nth(1).unwrap());
+    }
+
+    /// Drops every view and table, and makes those of `fixture.sql`.
+    pub fn renew_fixture(&mut self) {
+        for (kind, filter) in [("view", "="), ("table", "<>")] {
+            let names = self.plain.ok(&format!(
+                "select table_name from information_schema.tables where table_schema = 'commerce' and table_type {filter} 'VIEW'"
+            ));
+            if !names.is_empty() {
+                self.agree(&format!("drop {kind} {}", names.replace(' ', ", ")));
+            }
         }
-        let first = gate.rows.iter().zip(&plain.rows).take_while(|(a, b)| a == b).count();
-        let show = |reply: &Reply, whole: &Reply| {
-            let row = reply.rows.get(first).map(|row| row.escape_ascii().to_string());
-            let rest = Reply { rows: Vec::new(), message: whole.message.clone(), ..reply.clone() };
-            format!("{} rows, row {first}: {row:?}, {rest:?}", reply.rows.len())
-        };
-        Err(format!(
-            "{sql}\n  {manner:?}\n   gate: {}\n  plain: {}",
-            show(&gate, &replies[0]),
-            show(&plain, &replies[1])
-        ))
+        FIXTURE.lines().for_each(|sql| drop(self.agree(sql)));
     }
 
     /// For a statement that must succeed on both.
