@@ -12,6 +12,15 @@ use crate::support::consumer::{Consumer, Replay};
 use crate::support::demo::{Demo, wait_for};
 
 pub const COLUMNS: [&str; 3] = ["id", "v", "u"];
+/// What a write that is under way may be told when its primary is lost.
+const LOST_PRIMARY: [&str; 6] = [
+    "the statement was not sent",
+    "outcome unknown",
+    "did not commit whole",
+    "nothing was committed",
+    "the transaction is rolled back",
+    "the transaction was rolled back",
+];
 
 /// Makes table `c` with so many rows, and table `barrier`.
 pub fn create(app: &mut Client, rows: u32) {
@@ -73,6 +82,14 @@ impl Churn {
     pub fn stop(mut self) -> Vec<String> {
         self.done.store(true, Ordering::Relaxed);
         self.thread.take().unwrap().join().unwrap()
+    }
+
+    /// Stops, and checks that it got no errors but those that the loss of a primary causes.
+    #[track_caller]
+    pub fn stop_after_failovers(self) {
+        let mut errors = self.stop();
+        errors.retain(|error| !LOST_PRIMARY.iter().any(|words| error.contains(words)));
+        assert_eq!(errors, [""; 0]);
     }
 }
 

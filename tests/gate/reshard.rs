@@ -97,7 +97,8 @@ fn writes_leave_no_reads_behind_unless_forced_and_the_old_shard_stays_closed() {
     for alias in [&*source, "zone1-0000000200"] {
         demo.tablet("start", alias);
     }
-    churn.stop();
+    // Neither a replica of the source nor a target takes the clients' writes.
+    assert_eq!(churn.stop(), [""; 0]);
     demo.restart_gate(|config| config);
     let (mut app, churn) = (demo.app(), Churn::start(demo.app(), 20_000));
     demo.sh("reshard status commerce w --wait");

@@ -339,7 +339,7 @@ fn replaying_the_stream_gives_the_tables_whatever_fails() {
     after(&|| demo.tablet("stop", "zone1-0000000200"), &mut replay, false);
     after(&|| demo.tablet("kill", LEFT), &mut replay, false);
     after(&|| drop(demo.app().ok("alter table c add column x json")), &mut replay, false);
-    churn.stop();
+    churn.stop_after_failovers();
     churn::catch_up(&demo, &mut consumer, &mut replay);
     assert!(replay.text("c", &COLUMNS) == demo.app().ok("select id, v, u from c"));
     assert_eq!(replay.text("later", &["id"]), "1 4");

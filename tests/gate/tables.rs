@@ -48,7 +48,10 @@ fn ddl_keeps_the_vschema_true_and_says_what_it_cannot_promise() {
     );
     demo.root(LEFT).ok("update behind set id = 1");
     assert!(demo.run(&["vschema", "apply", "commerce", &file]).contains("kept the entry"));
-    assert_eq!(wait_for("the entry", || Some(app.ok("select * from behind where id = 1"))), "1");
+    let reply = wait_for("the entry", || {
+        Some(app.query("select * from behind where id = 1")).filter(|reply| reply.error.is_none())
+    });
+    assert_eq!(reply.text(), "1");
 }
 
 #[test]
