@@ -10,6 +10,7 @@ use rand::seq::IndexedRandom;
 use rustix::process::Signal;
 use serde_json::Value;
 
+use crate::support::client::Client;
 use crate::support::demo::{Demo, signal, wait_for, wait_within};
 use crate::support::etcd::Etcd;
 use crate::support::gates::{Gate, store};
@@ -55,10 +56,7 @@ impl Cluster {
                 .replace(&format!("\"{address}\""), &format!("\"127.0.0.1:{}\"", relay.port));
             to_tablets.insert(alias.to_owned(), relay);
             // The controller attaches the replicas again, through the cables.
-            let mut root = crate::support::client::Client::root(
-                &demo.socket(alias),
-                crate::support::client::APP,
-            );
+            let mut root = Client::root(&demo.socket(alias), crate::support::client::APP);
             root.ok("stop replica");
             root.ok("reset replica all");
         }
@@ -154,6 +152,13 @@ impl Cluster {
             "freeze a gate" => freeze(self.gates[gate].process.id()),
             _ => cut(&self.to_etcd[gate]),
         }
+    }
+
+    /// Straight to a shard's primary, past the gates and the cables.
+    pub fn primary_of(&self, shard: &str) -> Client {
+        let status = self.gates[0].status();
+        let mut entries = status["shards"].as_array().unwrap().iter();
+        self.demo.root(text(&entries.find(|entry| entry["shard"] == shard).unwrap()["primary"]))
     }
 
     /// The first gate's resident memory in MiB, and its open files.

@@ -7,14 +7,20 @@ use std::time::Duration;
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
+use crate::habit::{HABITS, Habit};
+use crate::rounds::{self, Fate, Rounds, Write};
 use crate::support::book::Book;
 use crate::support::client::{APP, Client};
 
 const OWNERS: u64 = 16;
 const PURSES: u64 = 4;
 const OPENING_BALANCE: u64 = 1000;
+/// One of each habit on each gate.
+const CLIENTS: usize = 2 * HABITS.len();
+const CONNECTION_LOST: &str = "connection lost; outcome unknown";
 
 pub struct Load {
+    pub rounds: Arc<Rounds>,
     book: Arc<Book>,
     clients: Vec<JoinHandle<()>>,
 }
@@ -26,20 +32,43 @@ pub fn create(app: &mut Client) {
     let purses =
         (0..OWNERS * PURSES).map(|id| format!("({}, {id}, {OPENING_BALANCE})", id / PURSES));
     app.ok(&format!("insert into purse values {}", purses.collect::<Vec<_>>().join(",")));
+    rounds::create(app);
 }
 
-fn statements(random: &mut StdRng, entry: u64) -> Vec<String> {
+/// One transaction's statements.
+struct Work {
+    statements: Vec<String>,
+    /// The entry that they make in the ledger.
+    entry: Option<u64>,
+    reference: Option<Write>,
+}
+
+/// Locks are taken in one order, so that no deadlock spans two gates, where none would find it.
+fn choose_work(random: &mut StdRng, rounds: &Rounds, entry: u64) -> Work {
     let owner = random.random_range(0..OWNERS);
     let record = format!("insert into ledger (owner, entry) values ({owner}, {entry})");
-    if random.random() {
-        return vec![record];
+    match random.random_range(0..3) {
+        0 => Work { statements: vec![record], entry: Some(entry), reference: None },
+        1 => {
+            let [debit, credit] = transfer(random, owner);
+            Work { statements: vec![debit, credit, record], entry: Some(entry), reference: None }
+        }
+        _ => {
+            let write = rounds.next_write(random.random_bool(0.5).then_some(entry));
+            let entry = random.random_bool(0.5).then_some(entry);
+            let statements = [write.sql()].into_iter().chain(entry.map(|_| record)).collect();
+            Work { statements, entry, reference: Some(write) }
+        }
     }
-    let (amount, first) =
-        (random.random_range(-50..50), owner * PURSES + random.random_range(0..PURSES - 1));
-    let change = |id, amount: i32| {
+}
+
+/// It stays with one owner, and so on one shard.
+fn transfer(random: &mut StdRng, owner: u64) -> [String; 2] {
+    let amount: i32 = random.random_range(-50..50);
+    let first = owner * PURSES + random.random_range(0..PURSES - 1);
+    [(first, -amount), (first + 1, amount)].map(|(id, amount)| {
         format!("update purse set balance = balance + {amount} where owner = {owner} and id = {id}")
-    };
-    vec!["begin".into(), change(first, -amount), change(first + 1, amount), record, "commit".into()]
+    })
 }
 
 /// `None` if the connection is lost, at which the test client panics.
@@ -47,52 +76,77 @@ fn survive<T>(call: impl FnOnce() -> T) -> Option<T> {
     std::panic::catch_unwind(std::panic::AssertUnwindSafe(call)).ok()
 }
 
-fn write(book: &Book, port: u16, mut random: StdRng) {
+fn connect(port: u16, habit: Habit) -> Option<Client> {
+    let mut app = survive(|| Client::connect(port, APP).unwrap())?;
+    first_error(&mut app, &[habit.setup()]).is_none().then_some(app)
+}
+
+/// Sends the statements until one fails.
+fn first_error(app: &mut Client, statements: &[String]) -> Option<String> {
+    statements.iter().find_map(|sql| match survive(|| app.query(sql)) {
+        Some(reply) => reply.error.map(|_| reply.message),
+        None => Some(CONNECTION_LOST.into()),
+    })
+}
+
+fn fate(error: Option<&str>) -> Fate {
+    let doubts = ["outcome unknown", "did not commit whole"];
+    match error {
+        None => Fate::Acknowledged,
+        Some(error) if doubts.iter().any(|doubt| error.contains(doubt)) => Fate::InDoubt,
+        Some(_) => Fate::Refused,
+    }
+}
+
+fn write(book: &Book, rounds: &Rounds, port: u16, habit: Habit, mut random: StdRng) {
     let mut client = None;
     while let Some(entry) = book.next_entry() {
         sleep(Duration::from_millis(40));
-        let Some(mut app) =
-            client.take().or_else(|| survive(|| Client::connect(port, APP).unwrap()))
-        else {
-            continue;
-        };
-        let mut replies =
-            statements(&mut random, entry).into_iter().map(|sql| survive(|| app.query(&sql)));
-        match replies.find(|reply| reply.as_ref().is_none_or(|reply| reply.error.is_some())) {
-            None => {
-                book.record(&[entry], None);
-                client = Some(app);
-            }
-            Some(Some(failure)) => book.record(&[entry], Some(failure.message)),
-            Some(None) => book.record(&[entry], Some("connection lost; outcome unknown".into())),
+        let Some(mut app) = client.take().or_else(|| connect(port, habit)) else { continue };
+        let work = choose_work(&mut random, rounds, entry);
+        let error = first_error(&mut app, &habit.frame(work.statements, &mut random));
+        let fate = fate(error.as_deref());
+        // The entry of a partial commit may lie on a shard that committed, or on one that did not.
+        book.record(work.entry.filter(|_| fate != Fate::InDoubt).as_slice(), error);
+        if let Some(write) = &work.reference {
+            rounds.record(write, fate);
         }
+        // After an error, a client either rolls back and goes on, or hangs up.
+        let goes_on = fate == Fate::Acknowledged
+            || (random.random() && first_error(&mut app, &["rollback".into()]).is_none());
+        client = goes_on.then_some(app);
     }
 }
 
 impl Load {
     pub fn start(ports: [u16; 2], seed: u64) -> Self {
-        let (book, report) = (Arc::<Book>::default(), std::panic::take_hook());
+        let book = Arc::<Book>::default();
+        let report = std::panic::take_hook();
         std::panic::set_hook(Box::new(move |panic| {
             if std::thread::current().name() != Some("load") {
                 report(panic);
             }
         }));
+        let rounds = Arc::new(Rounds::start());
         let start = |number: usize| {
-            let (book, random) = (book.clone(), StdRng::seed_from_u64(seed * 4 + number as u64));
+            let book = book.clone();
+            let rounds = rounds.clone();
+            let random = StdRng::seed_from_u64(seed * CLIENTS as u64 + number as u64);
             std::thread::Builder::new()
                 .name("load".into())
-                .spawn(move || write(&book, ports[number % 2], random))
+                .spawn(move || write(&book, &rounds, ports[number % 2], HABITS[number / 2], random))
                 .unwrap()
         };
-        Self { clients: (0..4).map(start).collect(), book }
+        Self { clients: (0..CLIENTS).map(start).collect(), book, rounds }
     }
 
     pub fn wait_for_progress(&self) {
         self.book.wait_for_progress(20);
     }
 
-    /// Stops the clients and checks every write. Returns how many were acknowledged, and failed.
-    pub fn audit(mut self, app: &mut Client) -> (usize, usize) {
+    /// Stops the clients and checks the ledger and the purses. Returns how many writes were
+    /// acknowledged, and failed.
+    pub fn audit(&mut self, app: &mut Client) -> (usize, usize) {
         self.book.close();
         self.clients.drain(..).for_each(|client| client.join().unwrap());
         let errors = self.book.audit(app);

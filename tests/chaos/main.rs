@@ -3,7 +3,9 @@
 #![allow(clippy::unwrap_used)]
 
 mod cluster;
+mod habit;
 mod load;
+mod rounds;
 #[path = "../support/mod.rs"]
 mod support;
 
@@ -32,8 +34,9 @@ fn nothing_acknowledged_is_lost_whatever_fails() {
         (setting("CHAOS_SEED", 1), Duration::from_secs(setting("CHAOS_SECONDS", 60)));
     let (mut cluster, mut random) = (Cluster::start(), StdRng::seed_from_u64(seed));
     load::create(&mut cluster.gates[0].app());
-    let load = Load::start(cluster.gates.each_ref().map(|gate| gate.port), seed);
-    let mut consumer = Consumer::start(&cluster.gates[0].config, &[]);
+    let mut load = Load::start(cluster.gates.each_ref().map(|gate| gate.port), seed);
+    // The replay is strict, and the reference table's copies may differ after a partial commit.
+    let mut consumer = Consumer::start(&cluster.gates[0].config, &["--tables=ledger,purse"]);
     consumer.patience = length + Duration::from_secs(600);
     let stream = std::thread::spawn(move || {
         let mut replay = Replay::default();
@@ -55,7 +58,9 @@ fn nothing_acknowledged_is_lost_whatever_fails() {
         while let Some((_, step)) =
             steps.next_if(|(share, _)| began.elapsed() > length.mul_f64(*share))
         {
+            load.rounds.set_two_shards(false);
             cluster.insist(step);
+            load.rounds.set_two_shards(step.contains("switch-traffic"));
         }
         if deck.is_empty() {
             deck = FAULTS.to_vec();
@@ -68,8 +73,10 @@ fn nothing_acknowledged_is_lost_whatever_fails() {
         assert!(!stream.is_finished(), "the stream has ended");
     }
     cluster.insist("reshard status commerce w --wait");
+    // The old shard takes the reference table from `-80` alone, and is compared with no other copy.
     cluster.gates[1].run(&["vdiff", "commerce", "w_reverse"]);
     let mut app = cluster.gates[0].app();
+    load.rounds.wait_for_enough();
     let (acknowledged, failed) = load.audit(&mut app);
     app.ok("insert into ledger (owner, entry) values (1, -1), (4, -1)");
     let replay = stream.join().unwrap();
@@ -80,6 +87,8 @@ fn nothing_acknowledged_is_lost_whatever_fails() {
         );
     }
     cluster.insist("reshard complete commerce w");
+    let mut primaries = ["-80", "80-"].map(|shard| cluster.primary_of(shard));
+    let (compared, left_out) = load.rounds.audit(&mut primaries);
 
     let (early, late) = footprints.split_at(footprints.len().div_ceil(2));
     let peak = |part: &[(usize, usize)]| {
@@ -87,7 +96,7 @@ fn nothing_acknowledged_is_lost_whatever_fails() {
     };
     let (early, late) = (peak(early), peak(late));
     eprintln!(
-        "seed {seed}: {} faults; {acknowledged} writes acknowledged and {failed} failed; MiB and files {early:?} in the first half, {late:?} in the second",
+        "seed {seed}: {} faults; {acknowledged} writes acknowledged and {failed} failed; {compared} rounds from two shards compared and {left_out} left out; MiB and files {early:?} in the first half, {late:?} in the second",
         footprints.len()
     );
     assert!(late.0 <= early.0 + 16 && late.1 <= early.1 + 50, "the gate grows");
