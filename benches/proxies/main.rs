@@ -22,12 +22,14 @@ mod streams;
 #[path = "../../tests/support/mod.rs"]
 mod support;
 mod sysbench;
+mod transfers;
 
 use std::env;
 
 use crate::support::process::setting;
 
-const SECTIONS: [&str; 7] = ["speed", "split", "clients", "capacity", "pauses", "streams", "copy"];
+const SECTIONS: [&str; 8] =
+    ["speed", "split", "clients", "transfers", "capacity", "pauses", "streams", "copy"];
 
 struct Spread {
     min: f64,
@@ -95,6 +97,9 @@ fn main() {
     }
     if wanted("clients") {
         clients::run(many_rounds, seconds);
+    }
+    if wanted("transfers") {
+        transfers::run(many_rounds, seconds);
     }
     if wanted("capacity") {
         support::process::block_on(capacity::run(setting("BENCH_CLIENTS", 5000), megabytes));
