@@ -248,7 +248,7 @@ pub struct Diff {
 #[derive(Debug, Default, Args, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Doctor {
-    /// Apply the fixes that need no restart and harm nothing that runs
+    /// Apply the settings that need no restart, and make the copies of reference tables equal to the first shard's
     #[arg(long)]
     pub fix: bool,
     /// How many rows of each table on each shard to check [default: 1000000]

@@ -181,6 +181,12 @@ impl Source {
     }
 
     pub async fn columns(&mut self, definition: &Definition) -> Result<ChunkRows> {
+        let columns = self.result_columns().await?;
+        Ok(ChunkRows::new(definition.table.clone(), &columns)?)
+    }
+
+    /// Takes the place of [`Self::columns`] for rows that will not be decoded.
+    pub async fn result_columns(&mut self) -> Result<Vec<Column>> {
         let (mut scanner, mut columns) = (Scanner::Start, Vec::new());
         while scanner != Scanner::Rows {
             let packet = self.connection.packet().await.map_err(explain)?;
@@ -190,7 +196,7 @@ impl Source {
                 _ => return Err(binlog::Error::Malformed.into()),
             }
         }
-        Ok(ChunkRows::new(definition.table.clone(), &columns)?)
+        Ok(columns)
     }
 
     pub async fn next_row(&mut self, packet: &mut Vec<u8>) -> Result<bool> {

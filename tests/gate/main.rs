@@ -18,6 +18,7 @@ mod operations;
 mod pools;
 mod protocol;
 mod recovery;
+mod reference_copies;
 mod replicas;
 mod reshard;
 mod reshard_faults;

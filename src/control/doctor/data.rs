@@ -1,14 +1,18 @@
 //! A keyspace's tables: the same on every shard, known to the VSchema, and each row where it belongs.
 
+use std::collections::BTreeSet;
+
 use anyhow::{Error, Result};
 
 use super::Finding;
 use super::Level::{Problem, Warning};
+use super::reference::{Check, Table, TableCopy};
 use crate::binlog;
+use crate::routing::model::Distribution;
 use crate::routing::range::ShardName;
 use crate::topology::names::TabletType;
 use crate::topology::records::KeyspaceRecord;
-use crate::vstream::placer::Oracle;
+use crate::vstream::placer::{Oracle, distribution};
 use crate::vstream::source::Source;
 use crate::workflow::layout::{Home, Layout, Spread};
 use crate::workflow::objects::{differing, objects};
@@ -21,15 +25,18 @@ pub async fn examine(
     site: &Site,
     record: &KeyspaceRecord,
     rows: u64,
+    fix: bool,
     findings: &mut Vec<Finding>,
 ) -> Result<()> {
     let (keyspace, shards) =
         (&site.keyspace, record.serving(TabletType::Primary, "").map_err(Error::msg)?);
     let mut first = None;
+    let mut unlike = BTreeSet::new();
     for shard in shards.names() {
         let own = objects(&mut site.primary(shard).await?, keyspace).await?;
         let (model, theirs) = first.get_or_insert_with(|| (shard, own.clone()));
         for name in differing(theirs, &own) {
+            unlike.insert((shard, name.to_owned()));
             let fix = format!("run the missing DDL after USE `{keyspace}:SHARD`");
             findings.push(Problem.at(
                 site.id(shard),
@@ -41,6 +48,12 @@ pub async fn examine(
     let Some((shard, objects)) = first else { return Ok(()) };
     site.engine.directory.refresh(keyspace).await?;
     let server = &mut site.primary(shard).await?;
+    // Rows are compared only between copies that have the same definition.
+    let alike = |table: &String| {
+        let others = shards.names().iter().skip(1);
+        Vec::from_iter(others.filter(|other| !unlike.contains(&(*other, table.clone()))).cloned())
+    };
+    let mut copies = Vec::new();
     for table in objects.iter().filter(|object| object.kind == "TABLE").map(|object| &object.name) {
         let definition = match server.definition(keyspace, table).await {
             Err(error) if error.is::<binlog::Error>() => {
@@ -49,6 +62,12 @@ pub async fn examine(
                     format!("no stream or reshard can copy it: {error}"),
                     "give it a primary key",
                 ));
+                let kind = distribution(&site.engine.directory, keyspace, table);
+                if record.vschema.sharded && matches!(kind.await, Ok(Distribution::Reference)) {
+                    for shard in alike(table) {
+                        copies.push(TableCopy { table: Table::Keyless(table.clone()), shard });
+                    }
+                }
                 continue;
             }
             definition => definition?,
@@ -57,7 +76,11 @@ pub async fn examine(
             continue;
         }
         match Layout::new(site, definition).await {
-            Ok(layout) if matches!(layout.spread, Spread::Whole(Home::Everywhere)) => {}
+            Ok(layout) if matches!(layout.spread, Spread::Whole(Home::Everywhere)) => {
+                for shard in alike(table) {
+                    copies.push(TableCopy { table: Table::Keyed(layout.clone()), shard });
+                }
+            }
             Ok(layout) => {
                 for shard in shards.names() {
                     if let Err(error) = check_rows(site, shard, &layout, rows, findings).await {
@@ -76,6 +99,7 @@ pub async fn examine(
             )),
         }
     }
+    Check { site, first: shard, rows, fix }.run(&copies, findings).await;
     Ok(())
 }
 

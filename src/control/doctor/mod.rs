@@ -1,6 +1,7 @@
 //! `shardgate doctor`: looks for what would make routing, a failover or a stream go wrong.
 
 mod data;
+mod reference;
 pub mod servers;
 
 use std::sync::Arc;
@@ -63,7 +64,8 @@ impl Controller {
             for (name, record) in &snapshot.keyspaces {
                 let site = controller.workflow_site(name);
                 if let Err(error) =
-                    data::examine(&site, record, rows.unwrap_or(data::ROWS), &mut findings).await
+                    data::examine(&site, record, rows.unwrap_or(data::ROWS), fix, &mut findings)
+                        .await
                 {
                     findings.push(Level::Problem.at(
                         name,
