@@ -15,15 +15,15 @@ use tokio::task::JoinSet;
 
 use crate::admin::Admin;
 use crate::backend::access::Secret;
+use crate::catalog::Directory;
 use crate::config::store::StoreSettings;
 use crate::config::{Config, Settings};
 use crate::control::declare::declare;
 use crate::control::office::Office;
-use crate::gate::directory::Directory;
 use crate::gate::{Gate, listener, presence};
 use crate::grpc;
 use crate::health::Monitor;
-use crate::net::door::{Certificate, Door};
+use crate::net::listener::{Certificate, TlsListener};
 use crate::topology::Topology;
 use crate::topology::etcd::EtcdStore;
 use crate::topology::file::FileStore;
@@ -153,7 +153,7 @@ pub async fn start(settings: Settings) -> Result<Running> {
     tasks.spawn(endless(gate.clone().keep_up()));
     tasks.spawn(endless(gate.clone().end_deadlocks()));
     tasks.spawn(listener::serve(gate.clone(), clients));
-    tasks.spawn(axum::serve(Door::new(operators, admin_tls), admin.router()).into_future());
+    tasks.spawn(axum::serve(TlsListener::new(operators, admin_tls), admin.router()).into_future());
     Ok(Running { directory, office, gate, token, certificates, tasks, _streams: streams })
 }
 

@@ -3,7 +3,7 @@
 use tokio::runtime::{Builder, Runtime};
 
 use crate::link::{Link, ReadError};
-use crate::wire::cells::{Cells, Layout};
+use crate::wire::cells::{Cells, RowFormat};
 use crate::wire::codec::Outbox;
 use crate::wire::error::ServerError;
 use crate::wire::handshake::{Greeting, Login};
@@ -75,7 +75,7 @@ fn as_result(packets: &[Vec<u8>]) {
             Ok(Part::Row) => {
                 rows.push_text_row(packet).ok();
                 for binary in [false, true] {
-                    let layout = Layout { columns: rows.columns.clone(), binary };
+                    let layout = RowFormat { columns: rows.columns.clone(), binary };
                     let mut cells = Cells::default();
                     cells.packet = packet.clone();
                     if layout.split(&mut cells).is_ok() {

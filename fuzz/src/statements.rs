@@ -2,7 +2,7 @@
 
 use std::sync::LazyLock;
 
-use crate::routing::gather::{Caution, Gather, Setting, expand};
+use crate::routing::gather::{Fallbacks, Gather, Setting, expand};
 use crate::routing::key::Charsets;
 use crate::routing::merge::Merge;
 use crate::routing::model::Catalog;
@@ -59,7 +59,7 @@ fn route(text: &Text<'_>) -> Option<()> {
     let splice = Splice::new(text, &plan.scan.placeholders, &[]);
     Merge::plan(&Scope::new(text, outline, context).ok()?, splice, false, 1);
     expand(text, outline, (context, "binary")).ok()?;
-    let caution = Caution::default();
+    let caution = Fallbacks::default();
     let setting =
         Setting { context, plan, edits: &[], temporary: &[], locks_sources: true, caution };
     let gather = Gather::plan(text, outline, setting).ok()?;

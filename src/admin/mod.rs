@@ -19,13 +19,14 @@ use serde_json::{Value, json};
 
 use self::status::Status;
 use crate::backend::access::Secret;
+use crate::catalog::Directory;
 use crate::control::backup::Backup;
 use crate::control::office::Office;
-use crate::gate::directory::Directory;
-use crate::gate::{Gate, vschema};
-use crate::net::door::Door;
+use crate::gate::Gate;
+use crate::net::listener::TlsListener;
 use crate::net::transport::Transport;
 use crate::routing::vschema::VSchema;
+use crate::schema::vschema;
 use crate::vstream::{self, Engine};
 
 const MAX_BODY_BYTES: usize = 16 << 20;
@@ -73,7 +74,7 @@ impl Admin {
     }
 }
 
-impl axum::serve::Listener for Door {
+impl axum::serve::Listener for TlsListener {
     type Io = Transport;
     type Addr = SocketAddr;
 

@@ -46,7 +46,7 @@ pub struct Connection {
     pub identity: Arc<Identity>,
     pub settings: Settings,
     /// The session whose variables or other leftovers it holds. Any other must reset it first.
-    pub residue: Option<u64>,
+    pub dirty_owner: Option<u64>,
     /// As of the last OK.
     pub status: u16,
     /// Whether a request is under way, or was cut short.
@@ -80,7 +80,7 @@ impl Connection {
             thread_id,
             identity,
             settings: Settings::default(),
-            residue: None,
+            dirty_owner: None,
             status: 0,
             busy: false,
             changed_by_gate: false,
@@ -216,7 +216,7 @@ impl Connection {
         self.statements.clear();
         self.settings = Settings::default();
         self.initialize().await?;
-        (self.residue, self.tracks_variables, self.plain_streak) = (None, true, 0);
+        (self.dirty_owner, self.tracks_variables, self.plain_streak) = (None, true, 0);
         Ok(())
     }
 

@@ -6,5 +6,4 @@ pub mod connection;
 pub mod failure;
 mod login;
 pub mod pool;
-pub mod schema;
 pub mod settings;

@@ -14,8 +14,8 @@ use super::connection::Connection;
 use super::failure::Failure;
 use super::login::log_in;
 use super::settings::Settings;
+use crate::cold::cold;
 use crate::net::Interrupt;
-use crate::rare::rarely;
 use crate::topology::names::{Address, TabletAlias};
 use crate::wire::error::Code;
 
@@ -52,7 +52,7 @@ impl std::fmt::Debug for Pool {
 
 /// The connection that would cost a session the least.
 #[derive(Debug, Clone, Copy)]
-pub struct Wish<'a> {
+pub struct ConnAffinity<'a> {
     pub identity: &'a Arc<Identity>,
     pub settings: &'a Settings,
     pub session: u64,
@@ -122,15 +122,15 @@ impl Pool {
         self.idle.lock().len()
     }
 
-    pub async fn lease(self: &Arc<Self>, wish: Wish<'_>) -> Result<Lease, Failure> {
+    pub async fn lease(self: &Arc<Self>, wish: ConnAffinity<'_>) -> Result<Lease, Failure> {
         match self.permits.try_acquire() {
             Ok(permit) => permit.forget(),
-            Err(_) => rarely(self.queue()).await?,
+            Err(_) => cold(self.queue()).await?,
         }
         let permit = Permit { pool: self.clone(), parked: false };
         let connection = match self.take_idle(wish) {
             Some(connection) => connection,
-            None => Box::new(rarely(self.connect(wish.identity)).await?),
+            None => Box::new(cold(self.connect(wish.identity)).await?),
         };
         Ok(Lease { connection, permit })
     }
@@ -153,7 +153,7 @@ impl Pool {
     }
 
     /// `None` when a new connection is better, in which case there is room for one.
-    fn take_idle(&self, wish: Wish<'_>) -> Option<Box<Connection>> {
+    fn take_idle(&self, wish: ConnAffinity<'_>) -> Option<Box<Connection>> {
         const OTHER_THREAD: u8 = 4;
         const OTHER_IDENTITY: u8 = 8;
         let here = THIS_THREAD.with(|id| *id);
@@ -165,7 +165,7 @@ impl Pool {
                     || connection.identity == *wish.identity;
                 let cost = u8::from(connection.settings != *wish.settings)
                     + 2 * u8::from(
-                        connection.residue.is_some_and(|session| session != wish.session),
+                        connection.dirty_owner.is_some_and(|session| session != wish.session),
                     )
                     + OTHER_THREAD * u8::from(*thread != here)
                     + OTHER_IDENTITY * u8::from(!same_identity);

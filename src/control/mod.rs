@@ -40,7 +40,7 @@ use self::crew::{Crew, Pass, Site};
 use self::decide::Reasons;
 use self::runner::Runner;
 use self::site::LiveShard;
-use crate::gate::directory::Directory;
+use crate::catalog::Directory;
 use crate::health::probe::observe;
 use crate::health::shard::{Shard, TabletHealth};
 use crate::topology::live::{Notes, notes_key};

@@ -14,7 +14,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::arguments::Command;
 use super::{Controller, Recovery};
-use crate::gate::directory::Directory;
+use crate::catalog::Directory;
 use crate::topology::live::{CONTROLLER, RETRY};
 use crate::topology::records::Record;
 use crate::vstream::Engine;

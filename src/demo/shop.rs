@@ -8,8 +8,8 @@ use mysql_async::OptsBuilder;
 
 use super::KEYSPACE;
 use crate::backend::admin::Admin;
-use crate::gate::directory::Directory;
-use crate::gate::vschema;
+use crate::catalog::Directory;
+use crate::schema::vschema;
 
 const VSCHEMA: &str = r#"{
   "sharded": true,

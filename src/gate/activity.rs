@@ -13,7 +13,7 @@ const BUCKET_MICROS: [u64; 11] =
 
 /// Each client keeps its own, so that counting touches nothing shared.
 #[derive(Debug, Clone, Copy, Default, Serialize)]
-pub struct Tally {
+pub struct RequestCounts {
     pub requests: u64,
     pub errors: u64,
     pub total_micros: u64,
@@ -26,7 +26,7 @@ pub struct Tally {
     buckets: [u64; BUCKET_MICROS.len()],
 }
 
-impl Tally {
+impl RequestCounts {
     pub fn count(&mut self, took: Duration, failed: bool) {
         let micros = took.as_micros() as u64;
         self.requests += 1;
@@ -75,16 +75,16 @@ impl Tally {
 /// What has been collected from the clients.
 #[derive(Debug, Default)]
 pub struct Counted {
-    pub ever: Tally,
-    pub this_second: Tally,
+    pub ever: RequestCounts,
+    pub this_second: RequestCounts,
 }
 
 /// One tally a second, oldest first.
 #[derive(Debug, Clone, Default, Serialize)]
-pub struct History(VecDeque<Tally>);
+pub struct History(VecDeque<RequestCounts>);
 
 impl History {
-    pub fn push(&mut self, second: Tally) {
+    pub fn push(&mut self, second: RequestCounts) {
         self.0.push_back(second);
         if self.0.len() > SECONDS {
             self.0.pop_front();
@@ -98,7 +98,7 @@ mod tests {
 
     #[test]
     fn buckets_hold_all_that_is_no_slower() {
-        let (mut sum, mut other) = (Tally::default(), Tally::default());
+        let (mut sum, mut other) = (RequestCounts::default(), RequestCounts::default());
         sum.count(Duration::from_micros(100), false);
         other.count(Duration::from_micros(300), false);
         other.count(Duration::from_secs(31), true);

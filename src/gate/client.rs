@@ -11,7 +11,7 @@ use crate::wire::status;
 
 /// The packet that will end a result. It is written last, when the session's status is known.
 #[derive(Debug, Clone, Default)]
-pub struct Ending {
+pub struct ResultEnd {
     pub ok: OkPacket,
     /// How many rows were sent; `None` when the result has no columns.
     pub rows: Option<u64>,
@@ -105,7 +105,7 @@ impl Client {
     }
 
     /// Writes the end of a result, with the session's `status` in place of the backend's.
-    pub fn end(&mut self, Ending { mut ok, rows }: Ending, status: u16) {
+    pub fn end(&mut self, ResultEnd { mut ok, rows }: ResultEnd, status: u16) {
         ok.status = ok.status & !status::OF_SESSION | status;
         if rows.is_none() {
             return ok.write(&mut self.link.out);
@@ -133,7 +133,7 @@ impl Client {
     }
 
     /// Writes a result that the gate made up, all but its end.
-    pub fn rows(&mut self, Rows { columns, rows }: &Rows, binary: bool) -> Ending {
+    pub fn rows(&mut self, Rows { columns, rows }: &Rows, binary: bool) -> ResultEnd {
         self.link.out.packet(|out| out.put_varint(columns.len() as u64));
         self.column_definitions(columns);
         for row in rows {
@@ -145,6 +145,6 @@ impl Client {
                 }
             });
         }
-        Ending { rows: Some(rows.len() as u64), ..Ending::default() }
+        ResultEnd { rows: Some(rows.len() as u64), ..ResultEnd::default() }
     }
 }

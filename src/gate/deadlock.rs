@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use futures_util::future::join_all;
 
 use super::Gate;
-use super::registry::{Handle, Verdict};
+use super::registry::{Handle, KillReason};
 use crate::backend::admin::Admin;
 use crate::topology::names::{Address, TabletAlias};
 
@@ -52,7 +52,7 @@ impl Gate {
                 .into_iter()
                 .map(|number| &suspects[number])
             {
-                if handle.condemn(*since, Verdict::Deadlocked) {
+                if handle.condemn(*since, KillReason::Deadlocked) {
                     metrics::counter!("shardgate_deadlocks_total").increment(1);
                     tokio::spawn(handle.clone().stop());
                 }

@@ -9,8 +9,8 @@ use anyhow::{Context, Result};
 use dashmap::DashMap;
 use tokio::sync::Mutex;
 
-use super::directory::{Directory, Keyspace};
 use crate::backend::failure::Failure;
+use crate::catalog::{Directory, Keyspace};
 use crate::health::shard::Shard;
 use crate::routing::insert::IdColumn;
 use crate::sql::quote;

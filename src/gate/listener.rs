@@ -11,7 +11,7 @@ use tokio::runtime::{Builder, Handle};
 use tokio::sync::oneshot;
 
 use super::{Gate, login};
-use crate::rare::rarely;
+use crate::cold::cold;
 
 struct Worker {
     runtime: Handle,
@@ -36,7 +36,7 @@ impl Worker {
 /// Serves one client to its end, on the current thread.
 pub async fn attend(gate: Arc<Gate>, socket: std::net::TcpStream, peer: SocketAddr) {
     if let Ok(socket) = TcpStream::from_std(socket)
-        && let Some(mut session) = rarely(login::greet(gate, socket, peer)).await
+        && let Some(mut session) = cold(login::greet(gate, socket, peer)).await
     {
         session.serve().await;
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use super::directory::Directory;
+use crate::catalog::Directory;
 use crate::health::shard::Shard;
 use crate::topology::live::{DRAIN, GATES, Presence, RETRY};
 

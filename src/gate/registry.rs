@@ -11,7 +11,7 @@ use futures_util::future::join_all;
 use parking_lot::Mutex;
 
 use super::accounts::Account;
-use super::activity::Tally;
+use super::activity::RequestCounts;
 use crate::backend::access::Identity;
 use crate::backend::pool::{Lease, Pool};
 use crate::net::Interrupt;
@@ -29,8 +29,8 @@ pub struct Activity {
     pub account: Option<Arc<Account>>,
     /// Its share of its account's connections.
     seat: Option<Arc<()>>,
-    pub tally: Tally,
-    pub verdict: Option<Verdict>,
+    pub tally: RequestCounts,
+    pub verdict: Option<KillReason>,
     pub running: Vec<(Arc<Pool>, Arc<Identity>, u32)>,
     /// The other connections of its transaction.
     pub holding: Vec<(Arc<Pool>, u32)>,
@@ -38,7 +38,7 @@ pub struct Activity {
 
 /// Why the gate itself has stopped a statement.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Verdict {
+pub enum KillReason {
     TimedOut,
     Deadlocked,
 }
@@ -49,7 +49,7 @@ pub struct Handle {
     pub peer: SocketAddr,
     pub activity: Mutex<Activity>,
     interrupt: Arc<Interrupt>,
-    /// Held while `KILL QUERY` is on its way to the shards.
+    /// ShardConn while `KILL QUERY` is on its way to the shards.
     killing: tokio::sync::Mutex<()>,
 }
 
@@ -85,7 +85,7 @@ impl Handle {
     }
 
     /// Marks the request that began at `since` as killed, if it still runs. [`Self::stop`] follows.
-    pub fn condemn(&self, since: Instant, verdict: Verdict) -> bool {
+    pub fn condemn(&self, since: Instant, verdict: KillReason) -> bool {
         let mut activity = self.activity.lock();
         let still_runs = activity.busy_since == Some(since) && !activity.killed;
         if still_runs {
@@ -140,14 +140,14 @@ pub struct Registry {
     last_id: AtomicU32,
     /// By account. Each of its sessions holds a clone.
     seats: DashMap<String, Arc<()>>,
-    departed: Arc<Mutex<Tally>>,
+    departed: Arc<Mutex<RequestCounts>>,
 }
 
 /// A client's place in the registry, which it leaves when this is dropped.
 #[derive(Debug)]
 pub struct Registered {
     pub handle: Arc<Handle>,
-    departed: Arc<Mutex<Tally>>,
+    departed: Arc<Mutex<RequestCounts>>,
     clients: Arc<DashMap<u32, Arc<Handle>>>,
 }
 
@@ -207,8 +207,8 @@ impl Registry {
     }
 
     /// What the clients have done since this was last asked.
-    pub fn take_tallies(&self) -> Tally {
-        let mut sum = Tally::default();
+    pub fn take_tallies(&self) -> RequestCounts {
+        let mut sum = RequestCounts::default();
         self.for_each(|_, activity| sum.absorb(std::mem::take(&mut activity.tally)));
         sum.absorb(std::mem::take(&mut self.departed.lock()));
         sum

@@ -1,7 +1,7 @@
 //! What a client selects as its database: `keyspace[:shard][@type]`.
 
 use super::accounts::Account;
-use super::directory::View;
+use crate::catalog::View;
 use crate::routing::range::ShardName;
 use crate::topology::names::TabletType;
 use crate::wire::error::{Code, ServerError};

@@ -15,7 +15,7 @@ use self::api::vtgate::{ExecuteRequest, ExecuteResponse, VStreamRequest};
 use self::api::vtgateservice::vitess_server::{Vitess, VitessServer};
 use crate::gate::Gate;
 use crate::gate::accounts::Account;
-use crate::net::door::{Certificate, Door};
+use crate::net::listener::{Certificate, TlsListener};
 use crate::net::transport::Transport;
 use crate::vstream::Engine;
 
@@ -71,9 +71,9 @@ impl Service {
             .add_service(reflection().build_v1()?)
             .add_service(reflection().build_v1alpha()?);
         // The socket moves to this runtime's reactor.
-        let door = Door::new(TcpListener::from_std(listener.into_std()?)?, tls);
-        let incoming = futures_util::stream::unfold(door, async |mut door| {
-            Some((std::io::Result::Ok(door.next().await.0), door))
+        let listener = TlsListener::new(TcpListener::from_std(listener.into_std()?)?, tls);
+        let incoming = futures_util::stream::unfold(listener, async |mut listener| {
+            Some((std::io::Result::Ok(listener.next().await.0), listener))
         });
         Ok(services.serve_with_incoming(incoming).await?)
     }

@@ -1,8 +1,8 @@
 //! Sockets and TLS: a MySQL connection's buffers, the same toward clients and toward servers, and
-//! the door of the HTTP and gRPC ports.
+//! the listener of the HTTP and gRPC ports.
 
-pub mod door;
 mod link;
+pub mod listener;
 pub mod tls;
 pub mod transport;
 

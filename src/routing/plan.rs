@@ -48,7 +48,7 @@ pub enum Route {
     /// Each row to its own shard.
     Insert(Box<InsertPlan>),
     /// Every shard, with the same effect on each; rows are counted once.
-    Copies(Option<Box<InsertPlan>>),
+    Broadcast(Option<Box<InsertPlan>>),
     /// Every shard, each for its own rows.
     All,
     /// Its tables' rows are brought to one tablet, whatever its values are.

@@ -3,7 +3,7 @@
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
-use super::gather::{Caution, Copy, Gather, Setting, expand};
+use super::gather::{Copy, Fallbacks, Gather, Setting, expand};
 use super::key::Charsets;
 use super::merge::Merge;
 use super::plan::{Route, Tier};
@@ -135,7 +135,7 @@ fn fetches(sql: &str) -> Option<Vec<String>> {
         edits: &[],
         temporary: &[],
         locks_sources: true,
-        caution: Caution::default(),
+        fallbacks: Fallbacks::default(),
     };
     let source = |copy: &Copy| {
         let sql = String::from_utf8_lossy(&copy.fetch(9, |_| None).unwrap().sql).into_owned();

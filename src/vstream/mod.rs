@@ -32,7 +32,7 @@ use tokio::runtime::Handle;
 use tokio::task::AbortHandle;
 
 use self::feed::Feed;
-use crate::gate::directory::Directory;
+use crate::catalog::Directory;
 use crate::topology::ShardId;
 use crate::topology::names::TabletAlias;
 

@@ -8,7 +8,7 @@ use super::choice::Choice;
 use super::error::{Kind, Result};
 use super::source::{Source, server_code};
 use crate::binlog::{Column, Row, Table, Type, put_literal};
-use crate::gate::directory::Directory;
+use crate::catalog::Directory;
 use crate::routing::key::{Charsets, Placement, Purpose, ShardKey};
 use crate::routing::model::Distribution;
 use crate::routing::range::KeyspaceId;

@@ -9,7 +9,7 @@ use super::error::{Kind, Result};
 use super::filter::{Filter, Term};
 use super::placer::{Oracle, Placer, distribution, typed_sql};
 use crate::binlog::{Change, Row, Table, flag};
-use crate::gate::directory::Directory;
+use crate::catalog::Directory;
 use crate::routing::key::ShardKey;
 use crate::routing::model::Distribution;
 use crate::routing::range::ShardName;

@@ -11,7 +11,7 @@ const RESERVED_BITS: usize = 2;
 
 /// How the rows of one result are written.
 #[derive(Debug, Clone, Default)]
-pub struct Layout {
+pub struct RowFormat {
     pub columns: Vec<Column>,
     pub binary: bool,
 }
@@ -23,7 +23,7 @@ pub struct Cells {
     values: Vec<Option<Range<usize>>>,
 }
 
-impl Layout {
+impl RowFormat {
     fn width(&self, column: &Column) -> Option<usize> {
         ParamType { kind: column.kind, unsigned: false }.width().filter(|_| self.binary)
     }

@@ -3,9 +3,9 @@
 use std::path::{Path, PathBuf};
 
 const LAYERS: [&[&str]; 4] = [
-    &["sql", "routing", "wire", "binlog", "gtid", "document", "rare"],
-    &["buffer", "health", "backend", "topology", "net", "clock"],
-    &["gate", "control", "vstream", "workflow"],
+    &["sql", "routing", "wire", "binlog", "gtid", "document", "cold"],
+    &["buffer", "health", "backend", "topology", "net", "clock", "catalog"],
+    &["gate", "schema", "control", "vstream", "workflow"],
     &["cli", "demo", "admin", "grpc", "config", "serve", "lib", "main"],
 ];
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::Session;
 use super::request::{Bindings, Request};
 use crate::backend::access::{Identity, Permission};
-use crate::gate::directory::{Keyspace, View};
+use crate::catalog::{Keyspace, View};
 use crate::routing::plan::Plan;
 use crate::sql::control::Verb;
 use crate::sql::expr::Constant;

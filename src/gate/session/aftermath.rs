@@ -4,9 +4,9 @@
 use super::held::variable_sql;
 use super::request::Request;
 use super::state::variables_too_large;
-use super::{Outcome, Session};
+use super::{ExecResult, Session};
 use crate::backend::failure::{Failure, Progress};
-use crate::gate::client::Ending;
+use crate::gate::client::ResultEnd;
 use crate::routing::plan::{InsertId, Route};
 use crate::sql::control::Verb;
 use crate::sql::value::{Value, Variable};
@@ -51,7 +51,7 @@ impl Session {
         &mut self,
         request: &Request<'_>,
         index: usize,
-        Ending { ok, .. }: &Ending,
+        ResultEnd { ok, .. }: &ResultEnd,
     ) -> bool {
         let (effects, insert_id) = (&request.plan.scan.effects, self.insert_id(request));
         if insert_id == InsertId::FromReply && ok.insert_id != 0 {
@@ -72,9 +72,9 @@ impl Session {
         &mut self,
         request: &Request<'_>,
         index: usize,
-        mut outcome: Outcome,
+        mut outcome: ExecResult,
         killed: bool,
-    ) -> Outcome {
+    ) -> ExecResult {
         if self.held[index].lease.busy {
             return outcome;
         }
@@ -276,7 +276,7 @@ impl Session {
     pub(super) async fn capture(&mut self, index: usize, names: &[String]) -> Result<(), Failure> {
         for name in names {
             let lease = &mut self.held[index].lease;
-            lease.residue = Some(self.state.token);
+            lease.dirty_owner = Some(self.state.token);
             let sql = format!(
                 "SELECT IF(0, ?, NULL), IF(LENGTH(?) > {MAX_VARIABLE_BYTES}, NULL, CAST(? AS BINARY)), CAST(LENGTH(?) AS BINARY), \
                  CAST(CHARSET(?) AS BINARY), CAST(COLLATION(?) AS BINARY) LIMIT 1"

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use tokio::task::JoinHandle;
 
-use super::{Outcome, Session};
-use crate::gate::registry::Verdict;
+use super::{ExecResult, Session};
+use crate::gate::registry::KillReason;
 use crate::routing::plan::Plan;
 use crate::sql::control::Verb;
 use crate::wire::error::Code;
@@ -30,14 +30,14 @@ impl Session {
         let since = handle.activity.lock().busy_since?;
         Some(Alarm(tokio::spawn(async move {
             tokio::time::sleep(Duration::from_millis(limit)).await;
-            if handle.condemn(since, Verdict::TimedOut) {
+            if handle.condemn(since, KillReason::TimedOut) {
                 handle.stop().await;
             }
         })))
     }
 
     /// Gives a statement that the gate has stopped the error for the reason.
-    pub(super) async fn apply_verdict(&mut self, plan: &Plan, outcome: Outcome) -> Outcome {
+    pub(super) async fn apply_verdict(&mut self, plan: &Plan, outcome: ExecResult) -> ExecResult {
         let verdict = {
             let mut activity = self.registered.handle.activity.lock();
             activity.killed &= activity.verdict.is_none();
@@ -52,11 +52,11 @@ impl Session {
         };
         match verdict.filter(|_| interrupted) {
             None => outcome,
-            Some(Verdict::TimedOut) => {
+            Some(KillReason::TimedOut) => {
                 let message = "Query execution was interrupted: it took longer than query_timeout or QUERY_TIMEOUT_MS allows";
                 Err(Code::INTERRUPTED.with(message).into())
             }
-            Some(Verdict::Deadlocked) => {
+            Some(KillReason::Deadlocked) => {
                 self.roll_back().await;
                 Err(Code::DEADLOCK.with("Deadlock found across shards when trying to get lock; try restarting transaction").into())
             }

@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use super::request::Bindings;
-use super::{Outcome, Session};
+use super::{ExecResult, Session};
 use crate::backend::failure::Failure;
-use crate::gate::client::Ending;
-use crate::gate::directory::View;
+use crate::catalog::View;
+use crate::gate::client::ResultEnd;
 use crate::sql::control::{Control, syntax_error};
 use crate::sql::expr;
 use crate::sql::lexer::Kind;
@@ -22,7 +22,7 @@ impl Session {
         text: &Text<'_>,
         bindings: Bindings<'_>,
         view: &View,
-    ) -> Outcome {
+    ) -> ExecResult {
         match control {
             Control::Nothing if text.sql().trim_ascii().is_empty() => {
                 return Err(Code::EMPTY_QUERY.with("Query was empty").into());
@@ -99,7 +99,7 @@ impl Session {
                 return Ok(self.client.rows(&rows, bindings.is_binary()));
             }
         }
-        Ok(Ending::default())
+        Ok(ResultEnd::default())
     }
 
     /// Names the future's type, which recursion needs.
@@ -107,7 +107,7 @@ impl Session {
         &'a mut self,
         text: &'a Text<'a>,
         bindings: Bindings<'a>,
-    ) -> std::pin::Pin<Box<dyn Future<Output = Outcome> + Send + 'a>> {
+    ) -> std::pin::Pin<Box<dyn Future<Output = ExecResult> + Send + 'a>> {
         Box::pin(self.statement(text, bindings))
     }
 
@@ -156,7 +156,7 @@ impl Session {
     }
 
     /// An account may kill only its own connections.
-    pub(super) async fn kill(&mut self, id: i128, connection: bool) -> Outcome {
+    pub(super) async fn kill(&mut self, id: i128, connection: bool) -> ExecResult {
         let victim = u32::try_from(id).ok().and_then(|id| self.gate.registry.get(id));
         let victim =
             victim.ok_or_else(|| Code::NO_SUCH_THREAD.with(format!("Unknown thread id: {id}")))?;
@@ -168,7 +168,7 @@ impl Session {
             return Err(super::relay::interrupted());
         }
         victim.kill(connection).await;
-        Ok(Ending::default())
+        Ok(ResultEnd::default())
     }
 
     fn deallocate(&mut self, name: &str) -> Option<()> {
@@ -177,7 +177,7 @@ impl Session {
         Some(())
     }
 
-    async fn prepare_named(&mut self, name: &str, text: &Text<'_>) -> Outcome {
+    async fn prepare_named(&mut self, name: &str, text: &Text<'_>) -> ExecResult {
         self.deallocate(name);
         let sql = match (text.kind(3), text.variable(3)) {
             (Some(Kind::UserVariable), Some(variable)) if text.len() == 4 => {
@@ -195,7 +195,7 @@ impl Session {
         self.describe_statement(&statement).await?;
         self.state.statement_bytes += statement.size_bytes() + name.len();
         self.state.named_statements.insert(name.into(), Arc::<Lexed>::new(statement));
-        let mut ending = Ending::default();
+        let mut ending = ResultEnd::default();
         ending.ok.info = b"Statement prepared".as_slice().into();
         Ok(ending)
     }

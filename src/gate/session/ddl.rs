@@ -6,9 +6,9 @@ use super::ddl_checks::{self, Hazard};
 use super::relay::Rows;
 use super::request::Request;
 use super::write::total;
-use super::{Outcome, Session};
+use super::{ExecResult, Session};
 use crate::backend::failure::{Failure, Progress};
-use crate::gate::client::Ending;
+use crate::gate::client::ResultEnd;
 use crate::health::shard::Shard;
 use crate::routing::model::Model;
 use crate::routing::plan::Route;
@@ -17,7 +17,7 @@ use crate::sql::splice::Outbound;
 use crate::wire::error::Code;
 
 impl Session {
-    pub(super) async fn ddl(&mut self, request: &Request<'_>) -> Outcome {
+    pub(super) async fn ddl(&mut self, request: &Request<'_>) -> ExecResult {
         let ddl = Ddl::of(request.text);
         if self.is_temporary(request, &ddl)? {
             self.require_write(request)?;
@@ -139,9 +139,9 @@ impl Session {
         &mut self,
         request: &Request<'_>,
         shards: &[&Arc<Shard>],
-    ) -> Result<Outcome, Failure> {
+    ) -> Result<ExecResult, Failure> {
         let statement = request.whole();
-        let Some((first, rest)) = shards.split_first() else { return Ok(Ok(Ending::default())) };
+        let Some((first, rest)) = shards.split_first() else { return Ok(Ok(ResultEnd::default())) };
         self.tier = if rest.is_empty() { self.tier } else { "scatter" };
         // A shard that is down stops it before any has changed.
         self.hold_for_all(request, shards.to_vec()).await?;
@@ -204,7 +204,7 @@ impl Session {
         request: &Request<'_>,
         shards: &[&Arc<Shard>],
         statement: &Outbound<'_>,
-    ) -> Vec<Outcome> {
+    ) -> Vec<ExecResult> {
         let (mut sent, mut outcomes) = (Vec::new(), Vec::new());
         for shard in shards {
             sent.push(match self.find_held(request, shard) {

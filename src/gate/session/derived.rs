@@ -2,7 +2,7 @@
 //! and keep the parameters that their pieces had.
 
 use super::request::{Bindings, Request};
-use super::{Outcome, Session};
+use super::{ExecResult, Session};
 use crate::backend::failure::Failure;
 use crate::sql::directives::Directives;
 use crate::sql::splice::{Outbound, Slot};
@@ -63,7 +63,7 @@ impl Session {
         parent: &'a Request<'a>,
         statement: Outbound<'a>,
         role: Role,
-    ) -> std::pin::Pin<Box<dyn Future<Output = Outcome> + Send + 'a>> {
+    ) -> std::pin::Pin<Box<dyn Future<Output = ExecResult> + Send + 'a>> {
         Box::pin(async move {
             let written_back = role == Role::WriteBack;
             let derived = Derived::new(parent, statement, !written_back)?;

@@ -1,6 +1,6 @@
 //! What a session's next statement may ask about the last: its warnings and counts.
 
-use crate::gate::client::Ending;
+use crate::gate::client::ResultEnd;
 use crate::wire::error::ServerError;
 use crate::wire::rows::Row;
 
@@ -69,7 +69,7 @@ impl Diagnostics {
         self.kept = true;
     }
 
-    pub fn finish(&mut self, outcome: Result<&Ending, &ServerError>) {
+    pub fn finish(&mut self, outcome: Result<&ResultEnd, &ServerError>) {
         let ending = outcome.ok();
         self.row_count = ending
             .filter(|ending| ending.rows.is_none())

@@ -35,7 +35,7 @@ impl Session {
         let shard = self.any_shard(&request);
         self.acquire(&request, shard, &mut Vec::new())
             .await
-            .map_err(|failure| self.explain_loss(failure))
+            .map_err(|failure| self.abort_on_broken_conns(failure))
     }
 
     pub(super) async fn ask_any(
@@ -47,7 +47,7 @@ impl Session {
         let lease = &mut self.held[index].lease;
         let answer =
             lease.query(sql).await.map_err(|failure| failure.before_statement(&lease.place));
-        let (rows, _) = answer.map_err(|failure| self.explain_loss(failure))?;
+        let (rows, _) = answer.map_err(|failure| self.abort_on_broken_conns(failure))?;
         // Holding it while waiting for another shard's pool could deadlock with a scatter.
         self.release_free();
         Ok(rows)
@@ -107,7 +107,7 @@ impl Session {
         }
         let answer = answer
             .map_err(|failure| failure.before_statement(&lease.place))
-            .map_err(|failure| self.explain_loss(failure));
+            .map_err(|failure| self.abort_on_broken_conns(failure));
         self.release_free();
         answer.and_then(|rows| match rows.rows.len() == question.cells.len() {
             true => Ok(rows),

@@ -7,11 +7,11 @@ use smallvec::SmallVec;
 use super::held::variable_sql;
 use super::relay::{Rows, interrupted, relay};
 use super::request::{Bindings, Request};
-use super::{Outcome, Session};
+use super::{ExecResult, Session};
 use crate::backend::failure::{Failure, Progress};
 use crate::backend::pool::STALLED;
+use crate::cold::cold;
 use crate::health::shard::Shard;
-use crate::rare::rarely;
 use crate::sql::control::Verb;
 use crate::sql::quote;
 use crate::sql::splice::{Outbound, Slot};
@@ -31,7 +31,7 @@ impl Session {
         shard: &Arc<Shard>,
         statement: &Outbound<'_>,
         rows: &mut Rows,
-    ) -> Outcome {
+    ) -> ExecResult {
         let mut failed = Vec::new();
         let (mark, before, was_held) =
             (self.client.mark(), rows.clone(), self.find_held(request, shard).is_some());
@@ -41,7 +41,7 @@ impl Session {
             let index = self
                 .acquire(request, shard, &mut failed)
                 .await
-                .map_err(|failure| self.explain_loss(failure))?;
+                .map_err(|failure| self.abort_on_broken_conns(failure))?;
             let outcome = match self.send(request, index, statement, rows).await {
                 Ok(()) => self.receive(request, index, rows).await,
                 Err(failure) => Err(failure),
@@ -49,7 +49,7 @@ impl Session {
             let Err(failure) = outcome else { return outcome };
             // The statement has turned autocommit on, so it is the commit that has failed.
             if self.state.autocommit && !was_autocommit {
-                return Err(self.explain_loss(failure));
+                return Err(self.abort_on_broken_conns(failure));
             }
             // A fenced server has applied nothing, unless a procedure had committed before.
             let fenced = failure.error.is(Code::READ_ONLY)
@@ -73,12 +73,12 @@ impl Session {
                     continue;
                 }
             }
-            return Err(self.explain_loss(failure));
+            return Err(self.abort_on_broken_conns(failure));
         }
         Err(interrupted())
     }
 
-    pub(super) fn explain_loss(&mut self, mut failure: Failure) -> Failure {
+    pub(super) fn abort_on_broken_conns(&mut self, mut failure: Failure) -> Failure {
         if let Some(consequence) = self.drop_broken() {
             failure.error = failure.error.noting(consequence);
         }
@@ -134,13 +134,13 @@ impl Session {
         let lease = &mut self.held[index].lease;
         match bindings {
             Bindings::None => lease.link.out.command(command::QUERY, &statement.sql),
-            Bindings::Variables(names) => rarely(self.load_named(names, index, statement)).await?,
+            Bindings::Variables(names) => cold(self.load_named(names, index, statement)).await?,
             Bindings::Binary { params, .. } => {
                 // A cursor belongs to its statement, so that one is not shared.
                 let id = match lease.statement(&statement.sql).filter(|_| !cursor) {
                     Some(id) => id,
                     None => {
-                        let prepared = rarely(lease.prepare(&statement.sql)).await;
+                        let prepared = cold(lease.prepare(&statement.sql)).await;
                         let id = prepared
                             .map_err(|failure| failure.before_statement(&lease.place))?
                             .head
@@ -180,7 +180,7 @@ impl Session {
         statement: &Outbound<'_>,
     ) -> Result<(), Failure> {
         let (state, lease) = (&self.state, &mut self.held[index].lease);
-        lease.residue = Some(state.token);
+        lease.dirty_owner = Some(state.token);
         let text =
             format!("SET @_shardgate = {}", quote::bytes(state.charsets().client, &statement.sql));
         for sql in [&text, "PREPARE _shardgate FROM @_shardgate"] {
@@ -210,7 +210,7 @@ impl Session {
         request: &Request<'_>,
         index: usize,
         rows: &mut Rows,
-    ) -> Outcome {
+    ) -> ExecResult {
         let (held, handle) = (&mut self.held[index], &self.registered.handle);
         let outcome = relay(
             &mut held.lease,
@@ -222,7 +222,7 @@ impl Session {
         .await;
         let killed = handle.stops(&held.lease);
         if killed {
-            rarely(handle.outlast_kill()).await;
+            cold(handle.outlast_kill()).await;
         }
         if let (Some(id), Bindings::Binary { cursor: Some(statement), .. }) =
             (rows.cursor, request.bindings)
@@ -242,12 +242,12 @@ impl Session {
         &mut self,
         request: &Request<'_>,
         index: usize,
-        outcome: Outcome,
+        outcome: ExecResult,
         killed: bool,
-    ) -> Outcome {
+    ) -> ExecResult {
         match outcome {
             Ok(ending) if !killed && self.left_nothing(request, index, &ending) => Ok(ending),
-            outcome => rarely(self.aftermath(request, index, outcome, killed)).await,
+            outcome => cold(self.aftermath(request, index, outcome, killed)).await,
         }
     }
 }

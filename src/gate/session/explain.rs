@@ -10,7 +10,7 @@ use super::gather::Prepared;
 use super::request::{Bindings, Request};
 use crate::backend::failure::Failure;
 use crate::health::shard::Shard;
-use crate::routing::gather::{Caution, Sequel};
+use crate::routing::gather::{Fallbacks, Output};
 use crate::routing::insert::{Cell, Destination, Fill, Fills, InsertPlan};
 use crate::routing::key::{Placement, Purpose};
 use crate::routing::plan::{Route, Tier};
@@ -97,7 +97,7 @@ impl Session {
             }
             Route::Any => ("any shard", vec![self.any_shard(request)]),
             Route::At(id) => ("one shard", vec![serving.shard_of(id)]),
-            Route::All | Route::Copies(_) => ("every shard", serving.shards.iter().collect()),
+            Route::All | Route::Broadcast(_) => ("every shard", serving.shards.iter().collect()),
             Route::Keyed(keyed) => match self.reach(request, keyed).await? {
                 (shards, None) => ("one shard", shards),
                 (shards, Some(Tier::Scatter)) => {
@@ -121,7 +121,7 @@ impl Session {
     }
 
     async fn explain_gather(&mut self, request: &Request<'_>) -> Result<Steps, Failure> {
-        let gather = match self.plan_gather(request, Caution::default()).await? {
+        let gather = match self.plan_gather(request, Fallbacks::default()).await? {
             Prepared::Planned(gather) => gather,
             Prepared::Expanded(statement) => {
                 let derived = Derived::new(request, statement, true)?;
@@ -148,12 +148,12 @@ impl Session {
             &gather.statement.sql,
         ));
         let later = |sql: &[u8]| step(&request.keyspace.name, "gather: write", LATER, sql);
-        match &gather.sequel {
-            Sequel::Reply => {}
-            Sequel::Insert(staging) => {
+        match &gather.output {
+            Output::Reply => {}
+            Output::Insert(staging) => {
                 steps.push(later(&[&staging.head.sql, "…".as_bytes(), &staging.tail.sql].concat()))
             }
-            Sequel::Change(targets) => steps.extend(
+            Output::Change(targets) => steps.extend(
                 targets.iter().map(|target| later(&[&target.head.sql, " …".as_bytes()].concat())),
             ),
         }

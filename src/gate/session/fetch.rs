@@ -11,7 +11,7 @@ use super::scratch::Scratch;
 use super::sources::Sources;
 use crate::backend::failure::Failure;
 use crate::health::shard::Shard;
-use crate::routing::gather::{Caution, Copy, Gather, Keys};
+use crate::routing::gather::{Copy, Fallbacks, Gather, Keys};
 use crate::routing::plan::Route;
 use crate::sql::quote;
 use crate::sql::splice::Outbound;
@@ -23,7 +23,7 @@ pub const BATCH_BYTES: usize = 256 << 10;
 
 /// What the fetches of one statement have brought so far.
 #[derive(Default)]
-struct Haul {
+struct FetchStats {
     rows: u64,
     bytes: u64,
     /// By copy and column.
@@ -39,9 +39,9 @@ impl Session {
         request: &Request<'_>,
         gather: &Gather,
         scratch: &mut Scratch,
-        caution: &mut Caution,
+        fallbacks: &mut Fallbacks,
     ) -> Result<u16, Failure> {
-        let mut haul = Haul::default();
+        let mut haul = FetchStats::default();
         for (number, copy) in gather.copies.iter().enumerate() {
             haul.keys
                 .extend(copy.leading.iter().map(|&column| ((number, column), Keys::default())));
@@ -53,10 +53,10 @@ impl Session {
                 continue;
             };
             if failure.error.is(Code::DUPLICATE) {
-                caution.no_unique_keys = true;
+                fallbacks.no_unique_keys = true;
             } else if failure.error.is_about_names() || failure.error == does_not_fit() {
                 // Without a filter, a fetch names nothing but the table's columns.
-                let was_bare = std::mem::replace(&mut caution.no_filters, true);
+                let was_bare = std::mem::replace(&mut fallbacks.no_filters, true);
                 let failure = if was_bare { does_not_fit().into() } else { failure };
                 return Err(self.unless_stale(request, &copy.database, failure).await);
             }
@@ -71,7 +71,7 @@ impl Session {
         (number, copy): (usize, &Copy),
         fetch: Outbound<'_>,
         scratch: &mut Scratch,
-        haul: &mut Haul,
+        haul: &mut FetchStats,
     ) -> Result<(), Failure> {
         let derived = Derived::new(parent, fetch, false)?;
         let text = derived.lexed.text();
@@ -114,13 +114,13 @@ impl Session {
         (number, copy): (usize, &Copy),
         sources: &mut Sources,
         scratch: &mut Scratch,
-        haul: &mut Haul,
+        haul: &mut FetchStats,
     ) -> Result<(), Failure> {
         if sources.differ {
             return Err(does_not_fit().into());
         }
         let names: Vec<String> =
-            copy.columns.iter().map(|carried| quote::name(&carried.column.name)).collect();
+            copy.columns.iter().map(|codec| quote::name(&codec.column.name)).collect();
         let head = format!("INSERT INTO {} ({}) VALUES ", copy.name, names.join(","));
         let (mut row, mut batch, mut may_warn, mut source) =
             (Cells::default(), Vec::new(), 0usize, 0);
@@ -129,13 +129,13 @@ impl Session {
                 (haul.rows, haul.bytes) = (haul.rows + 1, haul.bytes + row.packet.len() as u64);
                 self.gate.settings().gather.check(haul.rows, haul.bytes)?;
                 batch.extend_from_slice(if batch.is_empty() { head.as_bytes() } else { b"," });
-                for (column, carried) in copy.columns.iter().enumerate() {
+                for (column, codec) in copy.columns.iter().enumerate() {
                     batch.push(if column == 0 { b'(' } else { b',' });
                     let start = batch.len();
-                    carried
+                    codec
                         .put(row.get(column), sources.layout.binary, &mut batch)
                         .map_err(|_| does_not_fit())?;
-                    may_warn += usize::from(carried.may_warn(row.get(column)));
+                    may_warn += usize::from(codec.may_warn(row.get(column)));
                     if let Some(keys) = haul.keys.get_mut(&(number, column)) {
                         keys.add(&batch[start..]);
                     }

@@ -6,10 +6,10 @@ use super::merge::again_if_lost;
 use super::relay::Rows;
 use super::request::Request;
 use super::scratch::Scratch;
-use super::{Outcome, Session};
+use super::{ExecResult, Session};
 use crate::backend::failure::{Failure, Progress};
-use crate::gate::directory::View;
-use crate::routing::gather::{Caution, Copy, Gather, Sequel, Setting, expand};
+use crate::catalog::View;
+use crate::routing::gather::{Copy, Fallbacks, Gather, Output, Setting, expand};
 use crate::routing::plan::across_shards;
 use crate::routing::planner::PlanError;
 use crate::sql::control::Verb;
@@ -28,7 +28,7 @@ impl Session {
     pub(super) async fn plan_gather(
         &mut self,
         request: &Request<'_>,
-        caution: Caution,
+        fallbacks: Fallbacks,
     ) -> Result<Prepared, Failure> {
         let outline = match request.plan.verb {
             Verb::Load => Outline::default(),
@@ -66,7 +66,7 @@ impl Session {
             edits: &request.edits,
             temporary: &temporary,
             locks_sources,
-            caution,
+            fallbacks,
         };
         match Gather::plan(request.text, &outline, setting) {
             Ok(gather) => Ok(Prepared::Planned(Box::new(gather))),
@@ -93,7 +93,7 @@ impl Session {
         }
     }
 
-    pub(super) async fn gather(&mut self, request: &Request<'_>) -> Outcome {
+    pub(super) async fn gather(&mut self, request: &Request<'_>) -> ExecResult {
         self.tier = "gather";
         if request.written_back {
             return Err(across_shards("this write").into());
@@ -102,9 +102,9 @@ impl Session {
         {
             return Err(unsupported("a function that reads tables, in a statement that gathers rows, after a write in the same transaction").into());
         }
-        let (may_repeat, mut caution) = (self.may_repeat(request), Caution::default());
+        let (may_repeat, mut fallbacks) = (self.may_repeat(request), Fallbacks::default());
         loop {
-            let gather = match self.plan_gather(request, caution).await? {
+            let gather = match self.plan_gather(request, fallbacks).await? {
                 Prepared::Expanded(statement) => {
                     return self.run_derived(request, statement, Role::Replacement).await;
                 }
@@ -115,11 +115,11 @@ impl Session {
                 self.describe(request).await?;
             }
             let clock = self.stop_clock(request).await?;
-            let before = caution;
+            let before = fallbacks;
             let outcome = match self.open_scratch(request).await {
                 Ok(mut scratch) => {
                     let outcome =
-                        self.gather_on(request, &gather, &mut scratch, &mut caution).await;
+                        self.gather_on(request, &gather, &mut scratch, &mut fallbacks).await;
                     scratch.release().await;
                     outcome
                 }
@@ -127,7 +127,7 @@ impl Session {
             };
             self.restart_clock(clock);
             match outcome {
-                Err(failure) if caution != before && failure.progress == Progress::Rejected => {
+                Err(failure) if fallbacks != before && failure.progress == Progress::Rejected => {
                     self.state.diagnostics.new_conditions.clear()
                 }
                 outcome => return outcome.map_err(|failure| again_if_lost(failure, may_repeat)),
@@ -142,26 +142,26 @@ impl Session {
     ) -> Result<(), Failure> {
         let lease = scratch.for_gate().await?;
         let staging =
-            if let Sequel::Insert(staging) = &gather.sequel { Some(&staging.create) } else { None };
+            if let Output::Insert(staging) = &gather.output { Some(&staging.create) } else { None };
         for create in gather.copies.iter().map(|copy| &copy.create).chain(staging) {
             lease.execute(create).await?;
         }
         Ok(())
     }
 
-    /// If it fails and has changed `caution`, the client has had nothing and it may be tried again.
+    /// If it fails and has changed `fallbacks`, the client has had nothing and it may be tried again.
     async fn gather_on(
         &mut self,
         request: &Request<'_>,
         gather: &Gather,
         scratch: &mut Scratch,
-        caution: &mut Caution,
-    ) -> Outcome {
+        fallbacks: &mut Fallbacks,
+    ) -> ExecResult {
         self.create_copies(gather, scratch).await?;
-        if !matches!(gather.sequel, Sequel::Reply) {
+        if !matches!(gather.output, Output::Reply) {
             let unit = self.begin_unit().await?;
             let outcome = async {
-                self.fill_copies(request, gather, scratch, caution).await?;
+                self.fill_copies(request, gather, scratch, fallbacks).await?;
                 self.write_back(request, gather, scratch).await
             };
             let outcome = outcome.await;
@@ -173,7 +173,7 @@ impl Session {
         if snapshot {
             self.state.transaction.begin_for_reading();
         }
-        let filled = self.fill_copies(request, gather, scratch, caution).await;
+        let filled = self.fill_copies(request, gather, scratch, fallbacks).await;
         if snapshot {
             self.roll_back().await;
         }
@@ -191,7 +191,7 @@ impl Session {
         &mut self,
         request: &Request<'_>,
     ) -> Result<Vec<Vec<u8>>, Failure> {
-        let gather = match self.plan_gather(request, Caution::default()).await? {
+        let gather = match self.plan_gather(request, Fallbacks::default()).await? {
             Prepared::Planned(gather) => gather,
             Prepared::Expanded(statement) => {
                 return Ok(self

@@ -11,9 +11,9 @@ use super::hold::check_route;
 use super::request::Request;
 use crate::backend::access::{Identity, Permission};
 use crate::backend::failure::{Failure, Progress};
-use crate::backend::pool::{Lease, Pool, Wish};
+use crate::backend::pool::{ConnAffinity, Lease, Pool};
+use crate::cold::cold;
 use crate::health::shard::Shard;
-use crate::rare::rarely;
 use crate::routing::model::is_system_schema;
 use crate::routing::range::KeyspaceId;
 use crate::sql::charset::Charset;
@@ -41,7 +41,7 @@ impl Pins {
 }
 
 #[derive(Debug)]
-pub struct Held {
+pub struct ShardConn {
     pub keyspace: Arc<str>,
     pub shard: Arc<Shard>,
     pub kind: TabletType,
@@ -56,7 +56,7 @@ pub struct Held {
     strayed: bool,
 }
 
-impl Held {
+impl ShardConn {
     pub fn new(request: &Request<'_>, shard: Arc<Shard>, lease: Lease) -> Self {
         let (keyspace, kind, pins) = (request.keyspace.name.clone(), request.kind, Pins::default());
         Self {
@@ -112,7 +112,7 @@ impl Session {
             return Err(unsupported("a named lock in a statement for this shard or tablet; use it in a statement of its own").into());
         }
         let found = self.find_held(request, shard);
-        let elsewhere = |(index, held): (usize, &Held)| held.joined && Some(index) != found;
+        let elsewhere = |(index, held): (usize, &ShardConn)| held.joined && Some(index) != found;
         if request.plan.scan.effects.controls_transaction
             && request.transactional
             && self.held.iter().enumerate().any(elsewhere)
@@ -124,7 +124,7 @@ impl Session {
         }
         if let Some(index) = found {
             if !self.held[index].joined {
-                rarely(self.unpark(request, index)).await?;
+                cold(self.unpark(request, index)).await?;
             }
             return self.make_ready(request, index).await.map(|()| index);
         }
@@ -136,11 +136,11 @@ impl Session {
             // A failed connection is a reason to probe, and a failed probe a reason to hold.
             if to_primary && !failed.is_empty() && probes < 3 {
                 probes += 1;
-                rarely(shard.probe_now()).await;
+                cold(shard.probe_now()).await;
                 failed.clear();
             }
             if self.must_wait(request, shard) {
-                rarely(self.hold(request, shard)).await?;
+                cold(self.hold(request, shard)).await?;
                 failed.clear();
             }
             check_route(request, shard)?;
@@ -158,7 +158,7 @@ impl Session {
                     continue;
                 }
                 if own_write.is_some() && shard.buffer.is_closed() {
-                    rarely(self.wait_in_buffer(shard)).await?;
+                    cold(self.wait_in_buffer(shard)).await?;
                     continue;
                 }
                 return Err(last_failure.unwrap_or_else(|| {
@@ -172,7 +172,11 @@ impl Session {
                 true => self.reading_identity(request),
                 false => &request.identity,
             };
-            let wish = Wish { identity, settings: &self.state.settings, session: self.state.token };
+            let wish = ConnAffinity {
+                identity,
+                settings: &self.state.settings,
+                session: self.state.token,
+            };
             let failure = match pool.lease(wish).await {
                 // A reparent that began meanwhile may have seen the pool empty already.
                 Ok(lease) if self.must_wait(request, shard) => {
@@ -181,7 +185,7 @@ impl Session {
                 }
                 Ok(lease) => {
                     let index = self.held.len();
-                    self.held.push(Held::new(request, shard.clone(), lease));
+                    self.held.push(ShardConn::new(request, shard.clone(), lease));
                     match self.make_ready(request, index).await {
                         Ok(()) => return Ok(index),
                         Err(failure) => {
@@ -207,7 +211,7 @@ impl Session {
         shard: &Arc<Shard>,
     ) -> Result<usize, Failure> {
         let acquired = self.acquire(request, shard, &mut Vec::new()).await;
-        acquired.map_err(|failure| self.explain_loss(failure))
+        acquired.map_err(|failure| self.abort_on_broken_conns(failure))
     }
 
     /// A read that falls back to the primary must not be able to write there.
@@ -234,7 +238,7 @@ impl Session {
         let held = &self.held[index];
         let ready = !must_track
             && held.lease.settings == *request.settings.as_ref().unwrap_or(&self.state.settings)
-            && held.lease.residue.is_none_or(|session| session == self.state.token)
+            && held.lease.dirty_owner.is_none_or(|session| session == self.state.token)
             && !(effects.reads_insert_id || effects.opaque || self.asks_insert_id(request))
             && request.variables().next().is_none()
             && !(request.plan.reads_metadata || held.strayed)
@@ -242,7 +246,7 @@ impl Session {
         if ready {
             return Ok(());
         }
-        let outcome = rarely(self.replay(request, index)).await;
+        let outcome = cold(self.replay(request, index)).await;
         outcome.map_err(|failure| failure.before_statement(&self.held[index].lease.place))
     }
 
@@ -251,7 +255,7 @@ impl Session {
         let (effects, asks_insert_id) = (&request.plan.scan.effects, self.asks_insert_id(request));
         let (state, held) = (&self.state, &mut self.held[index]);
         let lease = &mut held.lease;
-        if lease.residue.is_some_and(|session| session != state.token) {
+        if lease.dirty_owner.is_some_and(|session| session != state.token) {
             lease.reset().await?;
         }
         lease.track().await?;
@@ -272,7 +276,7 @@ impl Session {
             }
         };
         for (name, value) in known {
-            lease.residue = Some(state.token);
+            lease.dirty_owner = Some(state.token);
             lease
                 .execute(
                     [
@@ -336,7 +340,7 @@ impl Session {
         if self.held.iter().any(|held| held.lease.busy) {
             self.drop_broken();
         }
-        let is_free = |held: &mut Held| {
+        let is_free = |held: &mut ShardConn| {
             !(held.joined || held.pins.hold_state()) && held.pins.cursors.is_empty()
         };
         for held in self.held.extract_if(.., is_free).filter(|held| !held.strayed) {

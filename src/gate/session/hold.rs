@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use super::Session;
-use super::held::Held;
+use super::held::ShardConn;
 use super::relay::interrupted;
 use super::request::Request;
 use crate::backend::failure::{Failure, Progress};
@@ -32,12 +32,12 @@ pub fn check_route(request: &Request<'_>, shard: &Shard) -> Result<(), Failure> 
     Err(Failure { progress: Progress::Rerouted, ..failure })
 }
 
-fn is_under_way(held: &Held) -> bool {
+fn is_under_way(held: &ShardConn) -> bool {
     held.kind == TabletType::Primary && !held.lease.is_parked()
 }
 
 /// A transaction that holds up one drain may enter another, or neither would end.
-fn may_enter<'a>(shard: &Shard, held: impl IntoIterator<Item = &'a Held>) -> bool {
+fn may_enter<'a>(shard: &Shard, held: impl IntoIterator<Item = &'a ShardConn>) -> bool {
     let is_draining = |shard: &Shard| shard.draining.load(Ordering::SeqCst);
     is_draining(shard)
         && shard.healthy_primary().is_some()

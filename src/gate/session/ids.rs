@@ -2,9 +2,9 @@
 
 use super::evaluate::Question;
 use super::request::Request;
-use super::{Outcome, Session};
+use super::{ExecResult, Session};
 use crate::backend::failure::Failure;
-use crate::gate::directory::Keyspace;
+use crate::catalog::Keyspace;
 use crate::gate::ids::Stride;
 use crate::routing::insert::{Cell, Fill, Fills, IdColumn, InsertPlan};
 use crate::sql::control::syntax_error;
@@ -63,7 +63,7 @@ impl Session {
         &mut self,
         request: &Request<'_>,
         new_ids: &[(IdColumn, Constant)],
-    ) -> Outcome {
+    ) -> ExecResult {
         let read = |(column, constant): &(IdColumn, Constant)| {
             let odd = || {
                 unsupported(format_args!(

@@ -7,9 +7,9 @@ use std::sync::Arc;
 use super::evaluate::Question;
 use super::request::Request;
 use super::write::{Part, total};
-use super::{Outcome, Session};
+use super::{ExecResult, Session};
 use crate::backend::failure::Failure;
-use crate::gate::client::Ending;
+use crate::gate::client::ResultEnd;
 use crate::health::shard::Shard;
 use crate::routing::insert::{Cell, Destination, Fill, Fills, InsertPlan};
 use crate::routing::key::{Placement, Purpose, ShardKey};
@@ -25,7 +25,7 @@ use crate::wire::error::Code;
 type Groups<'a> = Vec<(&'a Arc<Shard>, Vec<usize>)>;
 
 impl Session {
-    pub(super) async fn insert(&mut self, request: &Request<'_>, plan: &InsertPlan) -> Outcome {
+    pub(super) async fn insert(&mut self, request: &Request<'_>, plan: &InsertPlan) -> ExecResult {
         self.require_write(request)?;
         let mut fills = vec![Fills::default(); plan.rows.len()];
         let ids = match &plan.id {
@@ -35,7 +35,7 @@ impl Session {
         let groups = self.group_rows(request, plan, &ids, &mut fills).await?;
         if groups.len() > 1
             && !request.plan.scan.effects.assigns.is_empty()
-            && !matches!(request.plan.route, Route::Copies(_))
+            && !matches!(request.plan.route, Route::Broadcast(_))
         {
             return Err(across_shards("assigning a user variable").into());
         }
@@ -59,7 +59,7 @@ impl Session {
         let sizes = groups.iter().map(|(_, rows)| rows.len());
         let duplicates = count_duplicates(
             plan,
-            sizes.zip(&endings).take(if matches!(request.plan.route, Route::Copies(_)) {
+            sizes.zip(&endings).take(if matches!(request.plan.route, Route::Broadcast(_)) {
                 1
             } else {
                 usize::MAX
@@ -256,9 +256,9 @@ fn literal(kind: &ColumnType, stored: Option<&[u8]>) -> String {
 /// A part of one row has no info text, but its count of rows tells the same.
 fn count_duplicates<'a>(
     plan: &InsertPlan,
-    parts: impl Iterator<Item = (usize, &'a Ending)>,
+    parts: impl Iterator<Item = (usize, &'a ResultEnd)>,
 ) -> u64 {
-    let duplicates = |(rows, Ending { ok, .. }): (usize, &Ending)| match rows {
+    let duplicates = |(rows, ResultEnd { ok, .. }): (usize, &ResultEnd)| match rows {
         1 => u64::from(ok.affected_rows > 1 || (plan.ignore && ok.affected_rows == 0)),
         _ => ok.info_counts().get(1).copied().unwrap_or(0),
     };

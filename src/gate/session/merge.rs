@@ -8,9 +8,9 @@ use std::sync::Arc;
 use super::relay::FLUSH_BYTES;
 use super::request::Request;
 use super::sources::Sources;
-use super::{Outcome, Session};
+use super::{ExecResult, Session};
 use crate::backend::failure::{Failure, Progress};
-use crate::gate::client::Ending;
+use crate::gate::client::ResultEnd;
 use crate::health::shard::Shard;
 use crate::routing::merge::{Merge, Merger, Position, Sorter};
 use crate::routing::scope::Scope;
@@ -42,7 +42,11 @@ impl Session {
         Ok(Merge::plan(&scope, request.splice(), effects.random, skip.saturating_add(take)))
     }
 
-    pub(super) async fn merge(&mut self, request: &Request<'_>, shards: &[&Arc<Shard>]) -> Outcome {
+    pub(super) async fn merge(
+        &mut self,
+        request: &Request<'_>,
+        shards: &[&Arc<Shard>],
+    ) -> ExecResult {
         self.tier = "merge";
         let Some(merge) = self.plan_merge(request)? else { return self.gather(request).await };
         let (skip, take) = self.window(request)?;
@@ -62,7 +66,7 @@ impl Session {
         match self.close(&timed, sources, outcome).await {
             Ok(ending) if merged => {
                 self.state.diagnostics.new_found_rows = Some(window.seen);
-                return Ok(Ending { rows: Some(window.seen.saturating_sub(skip)), ..ending });
+                return Ok(ResultEnd { rows: Some(window.seen.saturating_sub(skip)), ..ending });
             }
             // Either the statement is wrong, or what the gate added to it does not fit there.
             Err(failure) if failure.error.is_about_names() && window.seen == 0 => {

@@ -42,17 +42,17 @@ mod write_back;
 use std::sync::Arc;
 use std::time::Instant;
 
-use self::held::Held;
+use self::held::ShardConn;
 use self::request::Bindings;
 use self::state::State;
 use super::accounts::Account;
-use super::client::{Client, Ending};
+use super::client::{Client, ResultEnd};
 use super::registry::Registered;
 use super::target::Target;
 use super::{Gate, login};
 use crate::backend::failure::Failure;
+use crate::cold::cold;
 use crate::net::ReadError;
-use crate::rare::rarely;
 use crate::sql::control::syntax_error;
 use crate::sql::lexer::{MAX_TOKENS, Token, TooManyTokens};
 use crate::sql::split::{is_blank, next_statement};
@@ -65,7 +65,7 @@ use crate::wire::{command, status};
 /// Buffers up to this size stay with a client between requests.
 const KEPT_BYTES: usize = 4 << 10;
 
-type Outcome = Result<Ending, Failure>;
+type ExecResult = Result<ResultEnd, Failure>;
 
 pub struct Session {
     gate: Arc<Gate>,
@@ -77,7 +77,7 @@ pub struct Session {
     target: Target,
     state: State,
     /// The backend connections in use: for this statement, a transaction, or pinned state.
-    held: Vec<Held>,
+    held: Vec<ShardConn>,
     /// The size of the request under way, and when it first had to wait in a buffer.
     request_bytes: usize,
     held_since: Option<Instant>,
@@ -136,7 +136,7 @@ impl Session {
         self.client.flush().await.is_ok() && !self.client.closing
     }
 
-    fn start_as(&mut self, login: &Login) -> Outcome {
+    fn start_as(&mut self, login: &Login) -> ExecResult {
         (self.collation, self.target) = (login.collation, Target::default());
         if !self.gate.registry.admit(&self.registered.handle, &self.account) {
             self.client.closing = true;
@@ -164,7 +164,7 @@ impl Session {
         Ok(())
     }
 
-    fn select(&mut self, database: &[u8]) -> Outcome {
+    fn select(&mut self, database: &[u8]) -> ExecResult {
         let view = self.gate.directory.view();
         self.target = self.target.select(database, &self.account, &view)?;
         if let Some(keyspace) =
@@ -173,7 +173,7 @@ impl Session {
             self.state.select(keyspace);
         }
         self.registered.handle.activity.lock().database = self.target.database.clone();
-        Ok(Ending::default())
+        Ok(ResultEnd::default())
     }
 
     pub async fn serve(&mut self) {
@@ -184,7 +184,7 @@ impl Session {
                 Ok(()) => {}
                 Err(ReadError::Io(_)) => break,
                 Err(ReadError::TooLarge) => {
-                    rarely(self.refuse_packet()).await;
+                    cold(self.refuse_packet()).await;
                     break;
                 }
             }
@@ -200,7 +200,7 @@ impl Session {
                     let outcome = self.execute(body).await;
                     self.finish(outcome, false);
                 }
-                Some((&command, body)) => rarely(self.other_command(command, body)).await,
+                Some((&command, body)) => cold(self.other_command(command, body)).await,
                 None => {
                     self.finish(Err(Code::UNKNOWN_COMMAND.with("Unknown command").into()), false)
                 }
@@ -214,7 +214,7 @@ impl Session {
                 (request, tokens, self.shape) = Default::default();
             }
         }
-        rarely(self.release_all()).await;
+        cold(self.release_all()).await;
     }
 
     /// False if the client has been disconnected meanwhile.
@@ -304,7 +304,7 @@ impl Session {
             command::PROCESS_KILL => self.kill(Reader(body).u32().unwrap_or(0).into(), true).await,
             command::RESET_CONNECTION => {
                 self.release_all().await;
-                self.start_afresh().map(|()| Ending::default())
+                self.start_afresh().map(|()| ResultEnd::default())
             }
             command::CHANGE_USER => {
                 self.change_user(body).await.inspect_err(|_| self.client.closing = true)
@@ -314,18 +314,18 @@ impl Session {
         self.finish(outcome, false);
     }
 
-    fn keeping_diagnostics(&mut self) -> Outcome {
+    fn keeping_diagnostics(&mut self) -> ExecResult {
         self.state.diagnostics.keep();
-        Ok(Ending::default())
+        Ok(ResultEnd::default())
     }
 
-    fn set_option(&mut self, body: &[u8]) -> Outcome {
+    fn set_option(&mut self, body: &[u8]) -> ExecResult {
         match Reader(body).u16()? {
             0 => self.client.capabilities |= MULTI_STATEMENTS,
             1 => self.client.capabilities &= !MULTI_STATEMENTS,
             _ => return Err(Code::UNKNOWN_COMMAND.with("Unknown command").into()),
         }
-        Ok(Ending { rows: Some(0), ..Ending::default() })
+        Ok(ResultEnd { rows: Some(0), ..ResultEnd::default() })
     }
 
     fn statistics(&mut self) {
@@ -333,7 +333,7 @@ impl Session {
         self.client.link.out.frame(format!("Uptime: {uptime}  Threads: {clients}").as_bytes());
     }
 
-    async fn change_user(&mut self, body: &[u8]) -> Outcome {
+    async fn change_user(&mut self, body: &[u8]) -> ExecResult {
         self.release_all().await;
         let login = Login::parse_change_user(body, self.client.capabilities, self.collation)?;
         let deadline = tokio::time::Instant::now() + self.gate.settings().login_timeout;
@@ -359,7 +359,7 @@ impl Session {
     }
 
     /// Gives connections back, remembers what the next statement may ask, and ends the reply.
-    fn finish(&mut self, outcome: Outcome, more: bool) {
+    fn finish(&mut self, outcome: ExecResult, more: bool) {
         self.release_free();
         self.stamp_writes();
         if !self.in_transaction() {

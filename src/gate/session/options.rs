@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use super::relay::Rows;
 use super::request::Request;
-use super::{Outcome, Session};
-use crate::gate::client::Ending;
+use super::{ExecResult, Session};
+use crate::gate::client::ResultEnd;
 use crate::routing::plan::Route;
 use crate::sql::expr;
 use crate::sql::options::{GateOption, assignment};
@@ -55,7 +55,7 @@ impl Session {
     }
 
     /// As in MySQL, no part takes effect unless all do.
-    pub(super) async fn set_options(&mut self, request: &Request<'_>) -> Outcome {
+    pub(super) async fn set_options(&mut self, request: &Request<'_>) -> ExecResult {
         let (parts, mut rest) = (request.text.list(1..request.text.len()), request.clone());
         if !matches!(request.plan.route, Route::Any) {
             return Err(unsupported(
@@ -71,7 +71,7 @@ impl Session {
                 rest.edits.push(Edit { span: part.clone(), sql: "@_shardgate = NULL".into() });
             }
         }
-        let mut ending = Ending::default();
+        let mut ending = ResultEnd::default();
         if values.len() < parts.len() {
             rest.edits.sort_by_key(|edit| (edit.span.start, edit.span.end));
             ending = self

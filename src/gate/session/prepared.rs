@@ -6,10 +6,10 @@ use std::sync::Arc;
 use super::control::unknown_statement;
 use super::relay::{Rows, relay};
 use super::request::{Bindings, Request};
-use super::{Outcome, Session};
+use super::{ExecResult, Session};
 use crate::backend::connection::Prepared;
 use crate::backend::failure::{Failure, Progress};
-use crate::gate::client::Ending;
+use crate::gate::client::ResultEnd;
 use crate::routing::plan::Plan;
 use crate::sql::control::{Control, Verb, syntax_error};
 use crate::sql::quote;
@@ -81,7 +81,7 @@ impl Session {
             }
             Err(failure) => {
                 let failure = failure.before_statement(&lease.place);
-                Err(self.explain_loss(failure))
+                Err(self.abort_on_broken_conns(failure))
             }
         }
     }
@@ -163,7 +163,7 @@ impl Session {
         Ok(())
     }
 
-    pub(super) async fn execute(&mut self, body: &[u8]) -> Outcome {
+    pub(super) async fn execute(&mut self, body: &[u8]) -> ExecResult {
         let mut reader = Reader(body);
         let (id, flags, _iterations) = (reader.u32()?, reader.u8()?, reader.u32()?);
         self.close_cursor(id);
@@ -215,7 +215,7 @@ impl Session {
         }
     }
 
-    pub(super) fn reset_statement(&mut self, body: &[u8]) -> Outcome {
+    pub(super) fn reset_statement(&mut self, body: &[u8]) -> ExecResult {
         let id = Reader(body).u32()?;
         self.close_cursor(id);
         let statement = self
@@ -226,7 +226,7 @@ impl Session {
         self.state.statement_bytes -=
             statement.long_data.drain(..).map(|(_, data)| data.len()).sum::<usize>();
         statement.error = None;
-        Ok(Ending::default())
+        Ok(ResultEnd::default())
     }
 
     pub(super) fn close_statement(&mut self, body: &[u8]) {
@@ -249,7 +249,7 @@ impl Session {
         }
     }
 
-    pub(super) async fn fetch(&mut self, body: &[u8]) -> Outcome {
+    pub(super) async fn fetch(&mut self, body: &[u8]) -> ExecResult {
         let mut reader = Reader(body);
         let (id, count) = (reader.u32()?, reader.u32()?);
         let found = self.held.iter_mut().find_map(|held| {
@@ -273,7 +273,7 @@ impl Session {
     }
 
     /// `COM_FIELD_LIST`, which the `mysql` client sends for name completion.
-    pub(super) async fn field_list(&mut self, body: &[u8]) -> Outcome {
+    pub(super) async fn field_list(&mut self, body: &[u8]) -> ExecResult {
         let table = quote::name_bytes(Reader(body).until_zero(), self.state.dialect.charset);
         let lexed = Lexed::new([b"DESCRIBE ".into(), table].concat(), self.state.dialect)?;
         let text = lexed.text();

@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use super::Outcome;
+use super::ExecResult;
 use crate::backend::connection::Connection;
 use crate::backend::failure::Failure;
-use crate::gate::client::{Client, Ending};
-use crate::rare::rarely;
+use crate::cold::cold;
+use crate::gate::client::{Client, ResultEnd};
 use crate::wire::capability::LOCAL_FILES;
 use crate::wire::codec::{MAX_FRAME, Malformed};
 use crate::wire::error::{Code, ServerError};
@@ -62,7 +62,7 @@ pub async fn relay(
     rows: &mut Rows,
     mut scanner: Scanner,
     may_read_file: bool,
-) -> Outcome {
+) -> ExecResult {
     let follows_another = rows.columns.as_ref().is_some_and(|columns| !columns.is_empty());
     let (mut seen, mut passing) = (Vec::new(), false);
     let mut earlier = None::<Box<crate::wire::ok::Tracked>>;
@@ -131,7 +131,7 @@ pub async fn relay(
                         .extend(ok.tracked.take().into_iter().flat_map(|later| later.variables));
                     ok.tracked = Some(tracked);
                 }
-                let mut ending = Ending { ok, rows: (part == Part::End).then_some(rows.sent) };
+                let mut ending = ResultEnd { ok, rows: (part == Part::End).then_some(rows.sent) };
                 if !backend.busy {
                     return Ok(ending);
                 }
@@ -146,7 +146,7 @@ pub async fn relay(
             }
             Part::FileRequest if may_read_file => {
                 client.link.out.frame(frame);
-                rarely(pass_file(backend, client)).await?;
+                cold(pass_file(backend, client)).await?;
             }
             Part::FileRequest => return Err(backend.garbled(Malformed)),
         }

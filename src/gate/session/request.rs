@@ -6,7 +6,7 @@ use super::Session;
 use super::state::State;
 use crate::backend::access::Identity;
 use crate::backend::settings::Settings;
-use crate::gate::directory::{Keyspace, Serving, View};
+use crate::catalog::{Keyspace, Serving, View};
 use crate::health::shard::Shard;
 use crate::routing::model::Model;
 use crate::routing::plan::Plan;

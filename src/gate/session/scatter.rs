@@ -5,9 +5,9 @@ use std::sync::Arc;
 use super::relay::Rows;
 use super::request::Request;
 use super::write::total;
-use super::{Outcome, Session};
+use super::{ExecResult, Session};
 use crate::backend::failure::Failure;
-use crate::gate::client::Ending;
+use crate::gate::client::ResultEnd;
 use crate::health::shard::Shard;
 use crate::routing::plan::{Keyed, Route};
 use crate::sql::control::Verb;
@@ -60,7 +60,7 @@ impl Session {
         &mut self,
         request: &Request<'_>,
         shards: &[&Arc<Shard>],
-    ) -> Outcome {
+    ) -> ExecResult {
         self.tier = "scatter";
         let (request, mut rows) = self.with_limit(request)?;
         let (statement, mut endings) = (request.whole(), Vec::new());
@@ -77,7 +77,7 @@ impl Session {
             endings.push(self.on_shard(&request, shard, &statement, &mut rows).await?);
         }
         let sent = endings.last().and_then(|ending| ending.rows);
-        Ok(Ending { rows: sent, ..total(&request, endings) })
+        Ok(ResultEnd { rows: sent, ..total(&request, endings) })
     }
 
     /// Sends to all, then reads each in turn. Returns the shards that must be asked again.
@@ -87,7 +87,7 @@ impl Session {
         shards: &[&'a Arc<Shard>],
         statement: &Outbound<'_>,
         rows: &mut Rows,
-        endings: &mut Vec<Ending>,
+        endings: &mut Vec<ResultEnd>,
     ) -> Result<Vec<&'a Arc<Shard>>, Failure> {
         let (mut asked, mut again, mut fatal) = (Vec::new(), Vec::new(), None);
         for shard in shards {

@@ -6,15 +6,15 @@ use std::sync::Arc;
 use super::relay::{Rows, interrupted};
 use super::request::Request;
 use super::sources::{layout, read_columns};
-use super::{Outcome, Session};
+use super::{ExecResult, Session};
 use crate::backend::failure::Failure;
-use crate::backend::pool::{Lease, Wish};
+use crate::backend::pool::{ConnAffinity, Lease};
 use crate::backend::settings::Settings;
 use crate::health::shard::Shard;
 use crate::routing::plan::{InsertId, Plan};
 use crate::sql::splice::Outbound;
 use crate::sql::text::Text;
-use crate::wire::cells::Layout;
+use crate::wire::cells::RowFormat;
 use crate::wire::command;
 
 /// MySQL frees the disk space of a session's temporary tables only when it ends.
@@ -69,7 +69,7 @@ impl Scratch {
     }
 
     /// Starts a query of the gate's, whose rows the caller must read.
-    pub async fn read(&mut self, sql: &[u8]) -> Result<Layout, Failure> {
+    pub async fn read(&mut self, sql: &[u8]) -> Result<RowFormat, Failure> {
         let lease = self.for_gate().await?;
         lease.link.out.command(command::QUERY, sql);
         lease.send().await?;
@@ -94,8 +94,11 @@ impl Session {
         let (pool, identity, shard) =
             (held.lease.pool().scratch(), held.lease.identity.clone(), held.shard.clone());
         self.release_free();
-        let wish =
-            Wish { identity: &identity, settings: &Settings::default(), session: self.state.token };
+        let wish = ConnAffinity {
+            identity: &identity,
+            settings: &Settings::default(),
+            session: self.state.token,
+        };
         Ok(Scratch { lease: Some(pool.lease(wish).await?), shard, bytes: 0 })
     }
 
@@ -110,7 +113,7 @@ impl Session {
         scratch: &mut Scratch,
         statement: &Outbound<'_>,
         mut rows: Rows,
-    ) -> Outcome {
+    ) -> ExecResult {
         let plan =
             Plan { reads_only: true, insert_id: InsertId::Unchanged, ..request.plan.clone() };
         let mut settings = self.state.settings.with([("autocommit", Some("ON"))]);
@@ -130,7 +133,7 @@ impl Session {
             scratch
                 .lease
                 .take()
-                .map(|lease| super::Held::new(request, scratch.shard.clone(), lease)),
+                .map(|lease| super::ShardConn::new(request, scratch.shard.clone(), lease)),
         );
         let outcome = async {
             self.make_ready(request, index).await?;

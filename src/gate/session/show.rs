@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::Session;
 use super::diagnostics::is_error;
-use crate::gate::directory::{Keyspace, View};
+use crate::catalog::{Keyspace, View};
 use crate::routing::model::SYSTEM_SCHEMAS;
 use crate::routing::planner::no_database;
 use crate::routing::vschema::VindexSpec;

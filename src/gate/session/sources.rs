@@ -5,13 +5,13 @@ use std::sync::Arc;
 
 use super::relay::Rows;
 use super::request::Request;
-use super::{Outcome, Session};
+use super::{ExecResult, Session};
 use crate::backend::connection::Connection;
 use crate::backend::failure::{Failure, Progress};
-use crate::gate::client::Ending;
+use crate::gate::client::ResultEnd;
 use crate::health::shard::Shard;
 use crate::sql::splice::Outbound;
-use crate::wire::cells::{Cells, Layout};
+use crate::wire::cells::{Cells, RowFormat};
 use crate::wire::codec::{MAX_FRAME, Malformed, Reader};
 use crate::wire::error::{Code, ServerError};
 use crate::wire::ok::OkPacket;
@@ -27,7 +27,7 @@ struct Source {
     index: usize,
     /// Whether its columns have been read.
     started: bool,
-    end: Option<Outcome>,
+    end: Option<ExecResult>,
 }
 
 #[derive(Default)]
@@ -35,7 +35,7 @@ pub struct Sources {
     list: Vec<Source>,
     /// The columns as the first shard describes them.
     pub definitions: Vec<Vec<u8>>,
-    pub layout: Layout,
+    pub layout: RowFormat,
     /// Whether another shard describes them otherwise, so that its rows cannot be read alike.
     pub differ: bool,
     /// Whether a shard that fails earns a warning instead, and those that have.
@@ -75,8 +75,8 @@ pub async fn read_columns(connection: &mut Connection) -> Result<Vec<Vec<u8>>, F
     Ok(definitions)
 }
 
-pub fn layout(definitions: &[Vec<u8>], binary: bool) -> Result<Layout, Malformed> {
-    Ok(Layout {
+pub fn layout(definitions: &[Vec<u8>], binary: bool) -> Result<RowFormat, Malformed> {
+    Ok(RowFormat {
         columns: definitions.iter().map(|bytes| Column::parse(bytes)).collect::<Result<_, _>>()?,
         binary,
     })
@@ -85,7 +85,7 @@ pub fn layout(definitions: &[Vec<u8>], binary: bool) -> Result<Layout, Malformed
 /// Reads a row into `row`, or returns the result's end.
 pub async fn read_row(
     connection: &mut Connection,
-    layout: &Layout,
+    layout: &RowFormat,
     row: &mut Cells,
 ) -> Result<Option<OkPacket>, Failure> {
     let read = connection.link.packet(&mut row.packet, MAX_ROW_BYTES).await;
@@ -192,7 +192,7 @@ impl Session {
         }
         match read_row(&mut self.held[source.index].lease, &sources.layout, row).await {
             Ok(None) => return Ok(true),
-            Ok(Some(ok)) => source.end = Some(Ok(Ending { ok, rows: Some(0) })),
+            Ok(Some(ok)) => source.end = Some(Ok(ResultEnd { ok, rows: Some(0) })),
             Err(failure) => {
                 source.end = Some(Err(failure.clone()));
                 sources.tolerate(failure)?;
@@ -207,7 +207,7 @@ impl Session {
         request: &Request<'_>,
         mut sources: Sources,
         outcome: Result<(), Failure>,
-    ) -> Outcome {
+    ) -> ExecResult {
         for source in sources.list.iter_mut().filter(|source| source.end.is_none()) {
             let held = &mut self.held[source.index];
             let most = match held.joined || !self.state.autocommit || held.pins.hold_state() {
@@ -217,7 +217,7 @@ impl Session {
             };
             source.end = skip_rest(&mut held.lease, source.started, most).await.transpose();
         }
-        let (mut total, mut failure) = (Ending::default(), outcome.err());
+        let (mut total, mut failure) = (ResultEnd::default(), outcome.err());
         for Source { index, end, .. } in sources.list {
             let killed = self.registered.handle.stops(&self.held[index].lease);
             if killed {
@@ -238,7 +238,7 @@ impl Session {
             }
         }
         if let Some(failure) = failure {
-            return Err(self.explain_loss(failure));
+            return Err(self.abort_on_broken_conns(failure));
         }
         self.drop_broken();
         for Failure { error, .. } in sources.passed_over {
@@ -254,14 +254,14 @@ async fn skip_rest(
     connection: &mut Connection,
     started: bool,
     most: usize,
-) -> Result<Option<Ending>, Failure> {
+) -> Result<Option<ResultEnd>, Failure> {
     if !started && most > 0 {
         read_columns(connection).await?;
     }
     let (layout, mut row) = Default::default();
     for _ in 0..most {
         if let Some(ok) = read_row(connection, &layout, &mut row).await? {
-            return Ok(Some(Ending { ok, rows: Some(0) }));
+            return Ok(Some(ResultEnd { ok, rows: Some(0) }));
         }
     }
     Ok(None)

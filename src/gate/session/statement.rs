@@ -5,12 +5,12 @@ use std::time::{Duration, Instant};
 
 use super::relay::Rows;
 use super::request::{Bindings, Request};
-use super::{Outcome, Session};
+use super::{ExecResult, Session};
 use crate::backend::failure::{Failure, Progress};
-use crate::gate::directory::View;
+use crate::catalog::View;
+use crate::cold::cold;
 use crate::gate::shapes;
 use crate::health::shard::Shard;
-use crate::rare::rarely;
 use crate::routing::plan::{Plan, Reached, Route, Tier};
 use crate::routing::planner::{Context, PlanError};
 use crate::sql::control::Verb;
@@ -22,7 +22,11 @@ use crate::wire::error::unsupported;
 const MAX_PLANS: u8 = 4;
 
 impl Session {
-    pub(super) async fn statement(&mut self, text: &Text<'_>, bindings: Bindings<'_>) -> Outcome {
+    pub(super) async fn statement(
+        &mut self,
+        text: &Text<'_>,
+        bindings: Bindings<'_>,
+    ) -> ExecResult {
         self.statements += 1;
         let (mark, mut plans, began) = (self.client.mark(), 0, self.lap);
         self.tier = "one shard";
@@ -37,7 +41,7 @@ impl Session {
                     self.state.diagnostics.new_conditions.clear();
                     self.gate.directory.follow_topology();
                     if plans > 1 && self.gate.directory.topology.is_reachable() {
-                        rarely(self.gate.directory.catch_up()).await.ok();
+                        cold(self.gate.directory.catch_up()).await.ok();
                     }
                 }
                 outcome => {
@@ -69,11 +73,11 @@ impl Session {
         self.gate.shapes.count(&sql, tier, weight, took);
     }
 
-    async fn attempt(&mut self, text: &Text<'_>, bindings: Bindings<'_>) -> Outcome {
+    async fn attempt(&mut self, text: &Text<'_>, bindings: Bindings<'_>) -> ExecResult {
         self.check_held_now()?;
         let (view, plan) = self.plan(text).await?;
         if let Verb::Control(control) = &plan.verb {
-            return rarely(self.control(control, text, bindings, &view)).await;
+            return cold(self.control(control, text, bindings, &view)).await;
         }
         self.state.transaction.check_alive()?;
         if self.state.auto_is_null && (0..text.len()).any(|at| text.are(at, &["IS", "NULL"])) {
@@ -84,27 +88,27 @@ impl Session {
         }
         let request = self.request(text, bindings, &plan, &view)?;
         if self.held.iter().any(|held| held.pins.opaque) {
-            rarely(self.recover_variables(&request)).await?;
+            cold(self.recover_variables(&request)).await?;
         }
         let alarm = self.set_alarm(&plan);
         match self.dispatch(&request).await {
             Ok(ending) if alarm.is_none() => Ok(ending),
             outcome => {
                 drop(alarm);
-                rarely(self.apply_verdict(&plan, outcome)).await
+                cold(self.apply_verdict(&plan, outcome)).await
             }
         }
     }
 
-    pub(super) async fn dispatch(&mut self, request: &Request<'_>) -> Outcome {
+    pub(super) async fn dispatch(&mut self, request: &Request<'_>) -> ExecResult {
         let (text, plan) = (request.text, request.plan);
         let shard = match (&plan.verb, &plan.route) {
             (Verb::Set, _) if sets_option(text) => {
-                return rarely(self.set_options(request)).await;
+                return cold(self.set_options(request)).await;
             }
-            (Verb::Ddl, _) => return rarely(self.ddl(request)).await,
+            (Verb::Ddl, _) => return cold(self.ddl(request)).await,
             (Verb::LockTables | Verb::Maintain, _) => {
-                return rarely(self.on_tables(request)).await;
+                return cold(self.on_tables(request)).await;
             }
             (_, Route::Any) => self.any_shard(request),
             (_, Route::Keyed(keyed)) if keyed.new_ids.is_empty() => {
@@ -112,13 +116,13 @@ impl Session {
                     Some(Reached { shards, may_move: false, .. }) if shards.len() == 1 => {
                         &request.serving().shards[shards[0]]
                     }
-                    _ => return rarely(self.spread(request)).await,
+                    _ => return cold(self.spread(request)).await,
                 }
             }
             (_, Route::Keyed(keyed)) => {
-                return rarely(self.update_ids(request, &keyed.new_ids)).await;
+                return cold(self.update_ids(request, &keyed.new_ids)).await;
             }
-            _ => return rarely(self.spread(request)).await,
+            _ => return cold(self.spread(request)).await,
         };
         self.on_shard(request, shard, &request.whole(), &mut Rows::relayed()).await
     }
@@ -149,9 +153,9 @@ impl Session {
                     self.account.require(&keyspace)?;
                     // Another gate may have made the table a moment ago.
                     if self.gate.directory.topology.is_reachable() {
-                        rarely(self.gate.directory.catch_up()).await.ok();
+                        cold(self.gate.directory.catch_up()).await.ok();
                     }
-                    rarely(self.gate.directory.refresh(&keyspace)).await?;
+                    cold(self.gate.directory.refresh(&keyspace)).await?;
                 }
                 Err(PlanError::Stale(_, error) | PlanError::Refused(error)) => {
                     return Err(error.into());
@@ -161,11 +165,11 @@ impl Session {
     }
 
     /// Every route but the plain way to one shard.
-    pub(super) async fn spread(&mut self, request: &Request<'_>) -> Outcome {
+    pub(super) async fn spread(&mut self, request: &Request<'_>) -> ExecResult {
         let serving = request.serving();
         let shards: Vec<&Arc<Shard>> = match &request.plan.route {
             Route::Insert(insert) => return self.insert(request, insert).await,
-            Route::Copies(Some(insert)) => {
+            Route::Broadcast(Some(insert)) => {
                 let request = self.with_one_clock(request).await?;
                 return self.insert(&request, insert).await;
             }
@@ -178,12 +182,12 @@ impl Session {
             }
             Route::Any => vec![self.any_shard(request)],
             Route::At(id) => vec![serving.shard_of(id)],
-            Route::Copies(None) | Route::All => serving.shards.iter().collect(),
-            Route::Gather => return rarely(self.gather(request)).await,
+            Route::Broadcast(None) | Route::All => serving.shards.iter().collect(),
+            Route::Gather => return cold(self.gather(request)).await,
             Route::Keyed(keyed) => match self.reach(request, keyed).await? {
-                (_, Some(Tier::Gather)) => return rarely(self.gather(request)).await,
+                (_, Some(Tier::Gather)) => return cold(self.gather(request)).await,
                 (shards, Some(tier)) if tier == Tier::Merge || self.tolerates_errors(request) => {
-                    return rarely(self.merge(request, &shards)).await;
+                    return cold(self.merge(request, &shards)).await;
                 }
                 (shards, _) => shards,
             },

@@ -2,9 +2,9 @@
 
 use super::relay::Rows;
 use super::request::Request;
-use super::{Outcome, Session};
+use super::{ExecResult, Session};
 use crate::backend::failure::Failure;
-use crate::gate::client::Ending;
+use crate::gate::client::ResultEnd;
 use crate::routing::plan::Route;
 use crate::sql::control::Verb;
 
@@ -21,7 +21,7 @@ impl Session {
     }
 
     /// `LOCK TABLES` and table maintenance, which commit first and go to every shard.
-    pub(super) async fn on_tables(&mut self, request: &Request<'_>) -> Outcome {
+    pub(super) async fn on_tables(&mut self, request: &Request<'_>) -> ExecResult {
         self.commit_before(request).await?;
         let serving = request.serving();
         let shards = match &request.plan.route {
@@ -46,6 +46,6 @@ impl Session {
                 self.held[index].pins.locked_tables = true;
             }
         }
-        Ok(Ending::default())
+        Ok(ResultEnd::default())
     }
 }

@@ -2,7 +2,7 @@
 
 use super::relay::Rows;
 use super::request::Request;
-use super::{Outcome, Session};
+use super::{ExecResult, Session};
 use crate::backend::failure::Failure;
 use crate::routing::plan::Route;
 use crate::routing::planner::Temporary;
@@ -37,7 +37,7 @@ impl Session {
     }
 
     /// A temporary table lives on one shard, on a connection that the session then keeps.
-    pub(super) async fn temporary_ddl(&mut self, request: &Request<'_>, ddl: &Ddl) -> Outcome {
+    pub(super) async fn temporary_ddl(&mut self, request: &Request<'_>, ddl: &Ddl) -> ExecResult {
         if let Ddl::CreateTable(create) = ddl {
             if self.state.temporary.len() >= MAX_TEMPORARY_TABLES {
                 return Err(Code::LIMIT_REACHED
@@ -96,7 +96,7 @@ impl Session {
         let held = &mut self.held[index];
         held.pins.temporary_tables =
             tables.iter().any(|table| table.keyspace == *keyspace && table.at == at);
-        held.lease.residue = Some(self.state.token);
+        held.lease.dirty_owner = Some(self.state.token);
         Ok(ending)
     }
 
@@ -108,7 +108,7 @@ impl Session {
         sql: &[u8],
     ) -> Result<Table, Failure> {
         let database = name.database_or(self.target.database.as_deref());
-        let has_it = |held: &&mut super::Held| {
+        let has_it = |held: &&mut super::ShardConn| {
             held.pins.temporary_tables
                 && Some(&*held.keyspace) == database
                 && held.kind == request.kind

@@ -2,9 +2,9 @@
 //! commit in turn; when one rolls back, all do.
 
 use super::request::Request;
-use super::{Outcome, Session};
+use super::{ExecResult, Session};
 use crate::backend::failure::{Failure, Progress};
-use crate::gate::client::Ending;
+use crate::gate::client::ResultEnd;
 use crate::routing::plan::Route;
 use crate::sql::quote;
 use crate::wire::error::{Code, ServerError};
@@ -96,7 +96,7 @@ impl Session {
         if is_second
             && !self.state.transaction.only_reads
             && !self.gate.settings().cross_shard_transactions
-            && !matches!(request.plan.route, Route::Copies(_))
+            && !matches!(request.plan.route, Route::Broadcast(_))
         {
             return Err(spans_shards());
         }
@@ -104,7 +104,7 @@ impl Session {
         let (transaction, held) = (&mut self.state.transaction, &mut self.held[index]);
         transaction.current.append(&mut transaction.next);
         for characteristic in &transaction.current {
-            held.lease.residue = Some(self.state.token);
+            held.lease.dirty_owner = Some(self.state.token);
             held.lease.execute(characteristic).await?;
         }
         // With autocommit off MySQL begins by itself, but then a later shard that rolls back in its
@@ -170,7 +170,7 @@ impl Session {
         commit: bool,
         chain: Option<bool>,
         release: Option<bool>,
-    ) -> Outcome {
+    ) -> ExecResult {
         let completion = self.state.settings.get("completion_type");
         let (chain, release) = (
             chain.unwrap_or(completion == Some("CHAIN")),
@@ -189,7 +189,7 @@ impl Session {
         }
         self.state.transaction = again.unwrap_or_default();
         self.client.closing |= release;
-        Ok(Ending::default())
+        Ok(ResultEnd::default())
     }
 
     fn take_transaction(&mut self) -> Transaction {
@@ -277,12 +277,12 @@ impl Session {
     }
 
     /// `verb` is `SAVEPOINT`, `ROLLBACK TO` or `RELEASE SAVEPOINT`.
-    pub(super) async fn savepoint(&mut self, verb: &str, name: &str) -> Outcome {
+    pub(super) async fn savepoint(&mut self, verb: &str, name: &str) -> ExecResult {
         self.state.transaction.check_alive()?;
         let open = !self.autocommits();
         let names = &mut self.state.transaction.savepoints;
         match (verb, names.iter().position(|known| known == name)) {
-            ("SAVEPOINT", _) if !open => return Ok(Ending::default()),
+            ("SAVEPOINT", _) if !open => return Ok(ResultEnd::default()),
             ("SAVEPOINT", _) if names.len() >= MAX_SAVEPOINTS || name.len() > 256 => {
                 return Err(Code::LIMIT_REACHED
                     .with("a transaction may have 10,000 savepoints, with names of up to 256 bytes")
@@ -299,19 +299,19 @@ impl Session {
             }
             (_, Some(position)) => names.truncate(position + usize::from(verb == "ROLLBACK TO")),
         }
-        self.on_joined(&savepoint_sql(verb, name), |_| true).await.map(|()| Ending::default())
+        self.on_joined(&savepoint_sql(verb, name), |_| true).await.map(|()| ResultEnd::default())
     }
 
     /// Runs a savepoint statement on the chosen shards. If one fails, they no longer agree.
     pub(super) async fn on_joined(
         &mut self,
         sql: &str,
-        chosen: impl Fn(&super::Held) -> bool,
+        chosen: impl Fn(&super::ShardConn) -> bool,
     ) -> Result<(), Failure> {
         for held in self.held.iter_mut().filter(|held| held.joined && chosen(held)) {
             if let Err(failure) = held.lease.execute(sql).await {
                 held.lease.busy = true;
-                return Err(self.explain_loss(failure));
+                return Err(self.abort_on_broken_conns(failure));
             }
         }
         Ok(())

@@ -2,7 +2,7 @@
 //! clock, and succeed or fail together.
 
 use super::request::Request;
-use super::{Outcome, Session};
+use super::{ExecResult, Session};
 use crate::backend::failure::{Failure, Progress};
 use crate::routing::plan::Route;
 use crate::wire::error::Code;
@@ -27,8 +27,8 @@ impl Session {
         request: &Request<'a>,
     ) -> Result<Request<'a>, Failure> {
         let mut request = request.clone();
-        let reads_clock =
-            request.plan.scan.effects.reads_clock || matches!(request.plan.route, Route::Copies(_));
+        let reads_clock = request.plan.scan.effects.reads_clock
+            || matches!(request.plan.route, Route::Broadcast(_));
         if reads_clock && self.state.settings.get("timestamp").is_none() {
             let now =
                 self.ask_any(&request, "SELECT CAST(@@timestamp AS BINARY) LIMIT 1".into()).await?;
@@ -71,7 +71,7 @@ impl Session {
         }
     }
 
-    pub(super) async fn end_unit(&mut self, unit: Unit, outcome: Outcome) -> Outcome {
+    pub(super) async fn end_unit(&mut self, unit: Unit, outcome: ExecResult) -> ExecResult {
         if unit == Unit::UnderTableLocks {
             self.set("autocommit", Some("ON"));
         }

@@ -1,10 +1,10 @@
 //! `ALTER VSCHEMA`.
 
-use super::{Outcome, Session};
-use crate::gate::client::Ending;
-use crate::gate::directory::{Keyspace, View};
-use crate::gate::vschema;
+use super::{ExecResult, Session};
+use crate::catalog::{Keyspace, View};
+use crate::gate::client::ResultEnd;
 use crate::routing::planner::no_database;
+use crate::schema::vschema;
 use crate::sql::text::{ObjectName, Text};
 use crate::sql::vschema::AlterVSchema;
 use crate::wire::error::{Code, ServerError};
@@ -22,7 +22,7 @@ impl Session {
             .ok_or_else(|| Code::UNKNOWN_DATABASE.with(format!("Unknown database '{name}'")))
     }
 
-    pub(super) async fn alter_vschema(&mut self, text: &Text<'_>, view: &View) -> Outcome {
+    pub(super) async fn alter_vschema(&mut self, text: &Text<'_>, view: &View) -> ExecResult {
         let AlterVSchema { object, change } = AlterVSchema::of(text)?;
         let keyspace = &self.writable(&object, view)?.name;
         // It looks at the table's rows, and must see this session's.
@@ -31,7 +31,7 @@ impl Session {
         let warnings = vschema::alter(&directory, keyspace, &object.name, &change).await?;
         // A text key needs the weights of its collation.
         directory.refresh(keyspace).await.ok();
-        let mut ending = Ending::default();
+        let mut ending = ResultEnd::default();
         for warning in warnings {
             self.state.diagnostics.raise("Warning", &Code::GENERAL.with(warning));
             ending.ok.warnings = ending.ok.warnings.saturating_add(1);

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use super::relay::Rows;
 use super::request::Request;
 use super::transaction::spans_shards;
-use super::{Outcome, Session};
+use super::{ExecResult, Session};
 use crate::backend::failure::{Failure, Progress};
-use crate::gate::client::Ending;
+use crate::gate::client::ResultEnd;
 use crate::health::shard::Shard;
 use crate::routing::plan::Route;
 use crate::sql::splice::Outbound;
@@ -15,9 +15,9 @@ use crate::sql::splice::Outbound;
 pub type Part<'a> = (&'a Arc<Shard>, Outbound<'a>);
 
 /// The reply to a write from those of its parts.
-pub fn total(request: &Request<'_>, endings: Vec<Ending>) -> Ending {
-    let counted = if matches!(request.plan.route, Route::Copies(_)) { 1 } else { endings.len() };
-    let sum = |mut sum: Ending, part: Ending| {
+pub fn total(request: &Request<'_>, endings: Vec<ResultEnd>) -> ResultEnd {
+    let counted = if matches!(request.plan.route, Route::Broadcast(_)) { 1 } else { endings.len() };
+    let sum = |mut sum: ResultEnd, part: ResultEnd| {
         sum.ok.absorb(&part.ok);
         sum
     };
@@ -31,12 +31,12 @@ impl Session {
         &mut self,
         request: &Request<'_>,
         parts: &[Part<'_>],
-    ) -> Result<Vec<Ending>, Failure> {
+    ) -> Result<Vec<ResultEnd>, Failure> {
         if let [(shard, statement)] = parts {
             return Ok(vec![self.on_shard(request, shard, statement, &mut Rows::relayed()).await?]);
         }
         self.tier = if self.tier == "one shard" { "scatter" } else { self.tier };
-        let (own, copies) = (self.autocommits(), matches!(request.plan.route, Route::Copies(_)));
+        let (own, copies) = (self.autocommits(), matches!(request.plan.route, Route::Broadcast(_)));
         if !(self.gate.settings().cross_shard_transactions || copies) {
             return Err(spans_shards());
         }
@@ -70,7 +70,7 @@ impl Session {
                 }
                 Err(failure) => {
                     let done = &parts[..endings.len()];
-                    let ran_here = |held: &super::Held| {
+                    let ran_here = |held: &super::ShardConn| {
                         held.keyspace == request.keyspace.name
                             && held.kind == request.kind
                             && done.iter().any(|(shard, _)| Arc::ptr_eq(shard, &held.shard))
@@ -96,14 +96,14 @@ impl Session {
         shard: &Arc<Shard>,
         statement: &Outbound<'_>,
         with_savepoint: bool,
-    ) -> Outcome {
+    ) -> ExecResult {
         if with_savepoint {
             let index = self.connection_to(request, shard).await?;
             self.held[index]
                 .lease
                 .execute("SAVEPOINT _shardgate")
                 .await
-                .map_err(|failure| self.explain_loss(failure))?;
+                .map_err(|failure| self.abort_on_broken_conns(failure))?;
         }
         self.on_shard(request, shard, statement, &mut Rows::relayed()).await
     }

@@ -7,10 +7,10 @@ use super::relay::Rows;
 use super::request::Request;
 use super::scratch::Scratch;
 use super::sources::read_row;
-use super::{Outcome, Session};
+use super::{ExecResult, Session};
 use crate::backend::failure::Failure;
-use crate::gate::client::Ending;
-use crate::routing::gather::{Changed, Gather, Sequel, Staging, Target};
+use crate::gate::client::ResultEnd;
+use crate::routing::gather::{Changed, Gather, Output, Staging, Target};
 use crate::routing::plan::{across_shards, moves_row};
 use crate::sql::control::Verb;
 use crate::wire::cells::Cells;
@@ -24,18 +24,18 @@ impl Session {
         request: &Request<'_>,
         gather: &Gather,
         scratch: &mut Scratch,
-    ) -> Outcome {
+    ) -> ExecResult {
         let targets =
-            if let Sequel::Change(targets) = &gather.sequel { targets.as_slice() } else { &[] };
+            if let Output::Change(targets) = &gather.output { targets.as_slice() } else { &[] };
         for sql in targets.iter().filter_map(Target::preparation) {
             scratch.lease()?.execute(sql).await?;
         }
         let worked_out =
             self.on_scratch(request, scratch, &gather.statement, Rows::joined(0, 0)).await?;
-        if let Sequel::Insert(staging) = &gather.sequel {
+        if let Output::Insert(staging) = &gather.output {
             return self.insert_staged(request, staging, scratch, worked_out).await;
         }
-        let mut total = Ending::default();
+        let mut total = ResultEnd::default();
         (total.ok.warnings, total.ok.insert_id) = (worked_out.ok.warnings, worked_out.ok.insert_id);
         for target in targets {
             self.change_marked(request, target, scratch, &mut total).await?;
@@ -58,7 +58,7 @@ impl Session {
         request: &Request<'_>,
         target: &Target,
         scratch: &mut Scratch,
-        total: &mut Ending,
+        total: &mut ResultEnd,
     ) -> Result<(), Failure> {
         let layout = scratch.read(&target.select()).await?;
         let (mut row, mut batch, mut count) = (Cells::default(), Changed::default(), 0);
@@ -106,10 +106,10 @@ impl Session {
         request: &Request<'_>,
         staging: &Staging,
         scratch: &mut Scratch,
-        staged: Ending,
-    ) -> Outcome {
+        staged: ResultEnd,
+    ) -> ExecResult {
         let layout = scratch.read(staging.select.as_bytes()).await?;
-        let (mut row, mut values, mut total) = (Cells::default(), Vec::new(), Ending::default());
+        let (mut row, mut values, mut total) = (Cells::default(), Vec::new(), ResultEnd::default());
         let (mut records, mut count, mut duplicates) = (0, 0, 0);
         let (earlier_id, mut generated) = (self.state.insert_id, None);
         total.ok.warnings = staged.ok.warnings;
@@ -117,9 +117,9 @@ impl Session {
             let has_row = read_row(scratch.lease()?, &layout, &mut row).await?.is_none();
             if has_row {
                 values.extend_from_slice(if count == 0 { b"" } else { b"," });
-                for (column, carried) in staging.columns.iter().enumerate() {
+                for (column, codec) in staging.columns.iter().enumerate() {
                     values.push(if column == 0 { b'(' } else { b',' });
-                    carried.put(row.get(column), false, &mut values)?;
+                    codec.put(row.get(column), false, &mut values)?;
                 }
                 values.push(b')');
                 count += 1;

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use super::links::{self, Link};
 use super::rename::copy_name;
 use super::target::Target;
-use super::{Builder, Carried};
+use super::{Builder, ColumnCodec};
 use crate::routing::schema::{Column, ColumnType, Table};
 use crate::sql::control::Verb;
 use crate::sql::expr::same_name;
@@ -57,7 +57,7 @@ pub struct Copy {
     pub name: String,
     pub database: String,
     pub table: String,
-    pub columns: Vec<Carried>,
+    pub columns: Vec<ColumnCodec>,
     pub create: String,
     /// The columns whose values later fetches want.
     pub leading: BTreeSet<usize>,
@@ -136,7 +136,7 @@ impl Builder<'_> {
             copy.first_rows = self.first_rows(table, &filters);
             waiting.push((table, copy));
         }
-        let usable = |link: &&Link<'_>| link.is_comparable() && !self.setting.caution.no_filters;
+        let usable = |link: &&Link<'_>| link.is_comparable() && !self.setting.fallbacks.no_filters;
         let (links, pinned) =
             (links.iter().filter(usable).collect::<Vec<_>>(), links::pinned(scope));
         let (mut order, mut copies) = (Vec::new(), Vec::<Copy>::new());
@@ -170,8 +170,7 @@ impl Builder<'_> {
                     continue;
                 };
                 let (leader, name) = (&mut copies[position], &link.leader.column.name);
-                let Some(at) =
-                    leader.columns.iter().position(|carried| carried.column.name == *name)
+                let Some(at) = leader.columns.iter().position(|codec| codec.column.name == *name)
                 else {
                     continue;
                 };
@@ -215,24 +214,24 @@ impl Builder<'_> {
                 || primary.contains(column)
                 || target.is_some_and(|target| target.is_identified_by(column))
         };
-        let mut columns: Vec<Carried> =
-            definition.columns.iter().filter(is_wanted).map(Carried::new).collect();
-        if columns.iter().all(|carried| carried.column.invisible) {
+        let mut columns: Vec<ColumnCodec> =
+            definition.columns.iter().filter(is_wanted).map(ColumnCodec::new).collect();
+        if columns.iter().all(|codec| codec.column.invisible) {
             columns.extend(
-                definition.columns.iter().find(|column| !column.invisible).map(Carried::new),
+                definition.columns.iter().find(|column| !column.invisible).map(ColumnCodec::new),
             );
         }
         let mut parts: Vec<String> = columns
             .iter()
-            .map(|carried| carried.definition(&carried.column.name, carried.column.nullable))
+            .map(|codec| codec.definition(&codec.column.name, codec.column.nullable))
             .collect();
         parts.extend(target.iter().flat_map(|target| target.definitions()));
         parts.extend(self.indexes(table, definition, &columns, links));
         let (mut select, mut source) = (Outbound::default(), self.splice());
-        for (position, carried) in columns.iter().enumerate() {
+        for (position, codec) in columns.iter().enumerate() {
             select
                 .push(if position == 0 { "SELECT " } else { ", " })
-                .push(carried.reading(&encoded(text, &carried.column.name)?));
+                .push(codec.reading(&encoded(text, &codec.column.name)?));
         }
         source.push(" FROM ").copy(used.span.clone());
         let object = used.name.as_ref();
@@ -288,16 +287,15 @@ impl Builder<'_> {
         &self,
         table: usize,
         definition: &Table,
-        columns: &[Carried],
+        columns: &[ColumnCodec],
         links: &[Link<'_>],
     ) -> Vec<String> {
         let (mut indexes, mut first_columns) = (Vec::new(), Vec::new());
         for (key, parts) in &definition.unique_keys {
-            let is_copied =
-                |name| columns.iter().any(|carried| same_name(&carried.column.name, name));
+            let is_copied = |name| columns.iter().any(|codec| same_name(&codec.column.name, name));
             if parts.iter().all(|part| !part.prefix_only && is_copied(&part.column)) {
                 let kind = match key.as_str() {
-                    _ if self.setting.caution.no_unique_keys => "KEY",
+                    _ if self.setting.fallbacks.no_unique_keys => "KEY",
                     "PRIMARY" => "PRIMARY KEY",
                     _ => "UNIQUE KEY",
                 };

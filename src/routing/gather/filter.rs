@@ -184,7 +184,7 @@ impl Builder<'_> {
     /// One node for each of the outline's conditions.
     pub(super) fn filters(&self) -> Vec<Node> {
         let node = |condition: &Condition| match &condition.test {
-            Test::Expression(span) if !self.setting.caution.no_filters => {
+            Test::Expression(span) if !self.setting.fallbacks.no_filters => {
                 self.node(condition, span.clone(), MAX_DEPTH)
             }
             _ => Node::Opaque,

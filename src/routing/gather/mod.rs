@@ -18,7 +18,7 @@ pub use self::copy::{Copy, Keys};
 pub use self::expand::expand;
 pub use self::staging::Staging;
 pub use self::target::{Changed, Target};
-pub use self::transport::Carried;
+pub use self::transport::ColumnCodec;
 use super::plan::Plan;
 use super::planner::{Context, PlanError};
 use super::schema::Table;
@@ -42,12 +42,12 @@ pub struct Setting<'a> {
     pub temporary: &'a [(ObjectName, Table)],
     /// Whether a write locks the rows that it only reads, as it does above READ COMMITTED.
     pub locks_sources: bool,
-    pub caution: Caution,
+    pub fallbacks: Fallbacks,
 }
 
 /// What an earlier try has shown not to hold.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub struct Caution {
+pub struct Fallbacks {
     /// A shard did not understand a condition outside its statement.
     pub no_filters: bool,
     /// Two shards have the same value in a unique key.
@@ -56,7 +56,7 @@ pub struct Caution {
 
 /// What becomes of the statement's work on the copies.
 #[derive(Debug)]
-pub enum Sequel {
+pub enum Output {
     /// Its result is the client's.
     Reply,
     Insert(Staging),
@@ -68,7 +68,7 @@ pub struct Gather {
     /// In the order in which they are filled.
     pub copies: Vec<Copy>,
     pub statement: Outbound<'static>,
-    pub sequel: Sequel,
+    pub output: Output,
 }
 
 struct Builder<'a> {
@@ -88,7 +88,7 @@ impl Gather {
     ) -> Result<Self, PlanError> {
         if setting.plan.verb == Verb::Load {
             let (staging, statement) = Staging::for_load(text, setting)?;
-            return Ok(Self { copies: Vec::new(), statement, sequel: Sequel::Insert(staging) });
+            return Ok(Self { copies: Vec::new(), statement, output: Output::Insert(staging) });
         }
         check(text, outline, setting.plan)?;
         let scope = Scope::new(text, outline, setting.context)?;
@@ -156,17 +156,17 @@ impl Builder<'_> {
         edits.extend(rename::to_copies(self.scope, &copied)?);
         let edits = Edit::settle(edits);
         let mut out = Splice::new(text, &self.setting.plan.scan.placeholders, &edits);
-        let sequel = match &outline.change {
+        let output = match &outline.change {
             Change::None => {
                 out.copy(0..text.len());
-                Sequel::Reply
+                Output::Reply
             }
-            Change::Insert(insert) => Sequel::Insert(self.staging(insert, &mut out)?),
+            Change::Insert(insert) => Output::Insert(self.staging(insert, &mut out)?),
             Change::Update(_) | Change::Delete(_) => {
                 self.marking(&targets, &mut out)?;
-                Sequel::Change(targets)
+                Output::Change(targets)
             }
         };
-        Ok(Gather { copies, statement: out.finish(), sequel })
+        Ok(Gather { copies, statement: out.finish(), output })
     }
 }

@@ -1,7 +1,7 @@
 //! `INSERT … SELECT` and `LOAD DATA`: MySQL first stores the rows in a temporary table with the
 //! target's types, so conversions and their errors are its own. The gate then inserts them as values.
 
-use super::{Builder, Carried, Setting};
+use super::{Builder, ColumnCodec, Setting};
 use crate::routing::planner::PlanError;
 use crate::routing::program::Program;
 use crate::routing::schema::{Column, Table};
@@ -22,7 +22,7 @@ pub struct Staging {
     pub create: String,
     /// Reads the rows back, in the order in which they came.
     pub select: String,
-    pub columns: Vec<Carried>,
+    pub columns: Vec<ColumnCodec>,
     /// What stands before and after the rows of an INSERT.
     pub head: Outbound<'static>,
     pub tail: Outbound<'static>,
@@ -50,23 +50,22 @@ impl Staging {
         (table, id): (&Table, Option<&Column>),
         columns: &[&Column],
     ) -> Result<Self, ServerError> {
-        let columns: Vec<Carried> = columns.iter().copied().map(Carried::new).collect();
+        let columns: Vec<ColumnCodec> = columns.iter().copied().map(ColumnCodec::new).collect();
         let names = columns
             .iter()
-            .map(|carried| encoded(text, &carried.column.name))
+            .map(|codec| encoded(text, &codec.column.name))
             .collect::<Result<Vec<_>, _>>()?;
         let list = [b" (".as_slice(), &names.join(&b','), b") "].concat();
         head.push(&list).push("VALUES ");
         let (mut definitions, mut readings) = (Vec::new(), Vec::new());
-        for carried in &columns {
-            let Column { name, nullable, auto_increment, .. } = &carried.column;
+        for codec in &columns {
+            let Column { name, nullable, auto_increment, .. } = &codec.column;
             let is_filled_later = *auto_increment
-                || id == Some(&carried.column)
+                || id == Some(&codec.column)
                 || table.triggers != Program::default();
-            definitions.push(carried.definition(name, *nullable || is_filled_later));
+            definitions.push(codec.definition(name, *nullable || is_filled_later));
             readings.push(
-                String::from_utf8_lossy(&carried.reading(quote::name(name).as_bytes()))
-                    .into_owned(),
+                String::from_utf8_lossy(&codec.reading(quote::name(name).as_bytes())).into_owned(),
             );
         }
         Ok(Self {

@@ -2,7 +2,7 @@
 //! marks those that it finds. The gate then changes each marked row there by its key.
 
 use super::rename::{alias, copy_name};
-use super::{Builder, Carried};
+use super::{Builder, ColumnCodec};
 use crate::routing::schema::{Column, Table};
 use crate::sql::outline::Change;
 use crate::sql::quote;
@@ -13,7 +13,7 @@ use crate::wire::codec::Malformed;
 use crate::wire::error::{ServerError, unsupported};
 
 /// A column with its quoted name in the client's character set.
-type Named = (Carried, Vec<u8>);
+type Named = (ColumnCodec, Vec<u8>);
 
 /// A table whose rows the statement changes.
 #[derive(Debug)]
@@ -42,7 +42,7 @@ impl Target {
     }
 
     pub(super) fn is_identified_by(&self, column: &Column) -> bool {
-        self.identity.iter().any(|(carried, _)| carried.column.name == column.name)
+        self.identity.iter().any(|(codec, _)| codec.column.name == column.name)
     }
 
     fn mark(&self) -> String {
@@ -52,31 +52,31 @@ impl Target {
     /// The copy's column that has the value which an identifying column had before the statement.
     fn former(&self, position: usize) -> String {
         let name = &self.identity[position].0.column.name;
-        match self.assigned.iter().any(|(carried, _)| carried.column.name == *name) {
+        match self.assigned.iter().any(|(codec, _)| codec.column.name == *name) {
             true => format!("_shardgate_former_{}_{position}", self.table),
             false => name.clone(),
         }
     }
 
-    fn overwritten(&self) -> impl Iterator<Item = (&Carried, String)> {
+    fn overwritten(&self) -> impl Iterator<Item = (&ColumnCodec, String)> {
         let all = self
             .identity
             .iter()
             .enumerate()
-            .map(|(position, (carried, _))| (carried, self.former(position)));
-        all.filter(|(carried, former)| carried.column.name != *former)
+            .map(|(position, (codec, _))| (codec, self.former(position)));
+        all.filter(|(codec, former)| codec.column.name != *former)
     }
 
     /// The columns that the copy has beyond the table's.
     pub(super) fn definitions(&self) -> Vec<String> {
-        let formers = self.overwritten().map(|(carried, former)| carried.definition(&former, true));
+        let formers = self.overwritten().map(|(codec, former)| codec.definition(&former, true));
         formers.chain([format!("{} BIGINT UNSIGNED", self.mark())]).collect()
     }
 
     /// What must run on the copy before the statement does.
     pub fn preparation(&self) -> Option<String> {
-        let keep = |(carried, former): (&Carried, String)| {
-            format!("{former} = {}", quote::name(&carried.column.name))
+        let keep = |(codec, former): (&ColumnCodec, String)| {
+            format!("{former} = {}", quote::name(&codec.column.name))
         };
         let sets: Vec<String> = self.overwritten().map(keep).collect();
         (!sets.is_empty())
@@ -89,11 +89,11 @@ impl Target {
             .identity
             .iter()
             .enumerate()
-            .map(|(position, (carried, _))| (carried, self.former(position)));
+            .map(|(position, (codec, _))| (codec, self.former(position)));
         let columns = formers
-            .chain(self.assigned.iter().map(|(carried, _)| (carried, carried.column.name.clone())));
+            .chain(self.assigned.iter().map(|(codec, _)| (codec, codec.column.name.clone())));
         let list: Vec<Vec<u8>> =
-            columns.map(|(carried, name)| carried.reading(quote::name(&name).as_bytes())).collect();
+            columns.map(|(codec, name)| codec.reading(quote::name(&name).as_bytes())).collect();
         let rest = format!(
             " FROM {} WHERE {mark} IS NOT NULL ORDER BY {mark}",
             copy_name(self.table),
@@ -105,7 +105,7 @@ impl Target {
     /// `row` is one of [`Self::select`].
     pub fn changed(&self, row: &Cells) -> Result<Changed, Malformed> {
         let mut changed = Changed::default();
-        for (position, (carried, name)) in self.identity.iter().enumerate() {
+        for (position, (codec, name)) in self.identity.iter().enumerate() {
             let (value, out) = (row.get(position), &mut changed.condition);
             out.extend(
                 [
@@ -115,9 +115,9 @@ impl Target {
                 ]
                 .concat(),
             );
-            carried.put(value, false, out)?;
+            codec.put(value, false, out)?;
         }
-        for (position, (carried, name)) in (self.identity.len()..).zip(&self.assigned) {
+        for (position, (codec, name)) in (self.identity.len()..).zip(&self.assigned) {
             let (value, out) = (row.get(position), &mut changed.assignments);
             out.extend(
                 [if out.is_empty() { b"".as_slice() } else { b", " }, name, b" = "].concat(),
@@ -125,8 +125,8 @@ impl Target {
             match self.identity.iter().position(|(_, own)| own == name) {
                 Some(former) if row.get(former) == value => out.extend(name),
                 _ => {
-                    changed.changes_key |= self.key.as_ref() == Some(&carried.column.name);
-                    carried.put(value, false, out)?
+                    changed.changes_key |= self.key.as_ref() == Some(&codec.column.name);
+                    codec.put(value, false, out)?
                 }
             }
         }
@@ -210,7 +210,7 @@ impl Builder<'_> {
         let named = |columns: &[&Column]| -> Result<Vec<Named>, ServerError> {
             columns
                 .iter()
-                .map(|column| Ok((Carried::new(column), encoded(text, &column.name)?)))
+                .map(|column| Ok((ColumnCodec::new(column), encoded(text, &column.name)?)))
                 .collect()
         };
         let (mut head, deletes) = (self.splice(), assigned.is_empty());

@@ -24,12 +24,12 @@ enum Form {
 }
 
 #[derive(Debug, Clone)]
-pub struct Carried {
+pub struct ColumnCodec {
     pub column: Column,
     form: Form,
 }
 
-impl Carried {
+impl ColumnCodec {
     pub fn new(column: &Column) -> Self {
         let charset = column.collation.as_deref().and_then(|name| name.split('_').next());
         let form = match column.type_name() {

@@ -7,7 +7,7 @@ use bigdecimal::{BigDecimal, RoundingMode, Signed};
 
 use super::order::{Position, Reading, SortColumn, Unmergeable, integer, parse};
 use super::{At, Fold, Key, Merge, Shape, Weights};
-use crate::wire::cells::{Cells, Layout};
+use crate::wire::cells::{Cells, RowFormat};
 use crate::wire::codec::Malformed;
 use crate::wire::error::{ServerError, unsupported};
 use crate::wire::field;
@@ -20,7 +20,7 @@ const WORD_DIGITS: u8 = 9;
 
 pub struct Merger<'a> {
     shape: &'a Shape,
-    pub layout: Layout,
+    pub layout: RowFormat,
     /// How many of the columns are the client's.
     pub visible: usize,
     keys: Vec<SortColumn>,
@@ -39,7 +39,7 @@ impl<'a> Merger<'a> {
     /// `sample` is any row, if there is one. `paddings` are by collation.
     pub fn new(
         merge: &'a Merge,
-        layout: Layout,
+        layout: RowFormat,
         sample: Option<&Cells>,
         paddings: &BTreeMap<String, Vec<u8>>,
     ) -> Result<Self, Unmergeable> {

@@ -7,7 +7,7 @@ use bigdecimal::BigDecimal;
 use smallvec::SmallVec;
 
 use crate::sql::value;
-use crate::wire::cells::{Cells, Layout};
+use crate::wire::cells::{Cells, RowFormat};
 use crate::wire::codec::{Malformed, Reader};
 use crate::wire::field;
 use crate::wire::rows::Column;
@@ -73,7 +73,7 @@ pub fn parse<T: std::str::FromStr>(text: &[u8]) -> Result<T, Malformed> {
     str::from_utf8(text).ok().and_then(|text| text.parse().ok()).ok_or(Malformed)
 }
 
-pub fn integer(layout: &Layout, index: usize, bytes: &[u8]) -> Result<i128, Malformed> {
+pub fn integer(layout: &RowFormat, index: usize, bytes: &[u8]) -> Result<i128, Malformed> {
     if !layout.binary {
         return value::integer(bytes).ok_or(Malformed);
     }
@@ -85,7 +85,7 @@ pub fn integer(layout: &Layout, index: usize, bytes: &[u8]) -> Result<i128, Malf
 }
 
 /// A date or a time as a number that sorts alike. `widths` are those of its binary fields.
-fn moment(layout: &Layout, bytes: &[u8], widths: &[usize]) -> i128 {
+fn moment(layout: &RowFormat, bytes: &[u8], widths: &[usize]) -> i128 {
     if !layout.binary {
         let digits = bytes.iter().filter(|byte| byte.is_ascii_digit()).take(30);
         return digits.fold(0, |sum, digit| sum * 10 + i128::from(digit - b'0'));
@@ -98,7 +98,7 @@ fn moment(layout: &Layout, bytes: &[u8], widths: &[usize]) -> i128 {
 }
 
 impl Position {
-    pub fn of(layout: &Layout, order: &[SortColumn], row: &Cells) -> Result<Self, Malformed> {
+    pub fn of(layout: &RowFormat, order: &[SortColumn], row: &Cells) -> Result<Self, Malformed> {
         let mut position = Self::default();
         for column in order {
             let value = match (row.get(column.index), &column.reading) {

@@ -90,7 +90,7 @@ impl Planner<'_> {
         let (Change::Insert(insert), Some(source)) =
             (&outline.change, written.first().map(|&index| &sources[index]))
         else {
-            return Ok(Route::Copies(None));
+            return Ok(Route::Broadcast(None));
         };
         let table = source.table.ok_or_else(no_database)?;
         if table.columns.iter().any(|column| {
@@ -99,11 +99,11 @@ impl Planner<'_> {
             return refuse("a default made by RAND or UUID");
         }
         if self.model.id_column(source.name, table).is_none() {
-            return Ok(Route::Copies(None));
+            return Ok(Route::Broadcast(None));
         } else if matches!(insert.source, outline::Source::Query) {
             return Ok(Route::Gather);
         }
-        Ok(Route::Copies(Some(Box::new(self.insert(insert, source)?))))
+        Ok(Route::Broadcast(Some(Box::new(self.insert(insert, source)?))))
     }
 }
 

@@ -4,15 +4,15 @@
 use std::pin::Pin;
 use std::task::{Context, Poll};
 
-pub struct Rare<F>(Pin<Box<F>>);
+pub struct ColdFuture<F>(Pin<Box<F>>);
 
 #[cold]
 #[inline(never)]
-pub fn rarely<F: Future>(future: F) -> Rare<F> {
-    Rare(Box::pin(future))
+pub fn cold<F: Future>(future: F) -> ColdFuture<F> {
+    ColdFuture(Box::pin(future))
 }
 
-impl<F: Future> Future for Rare<F> {
+impl<F: Future> Future for ColdFuture<F> {
     type Output = F::Output;
 
     #[cold]

@@ -18,13 +18,13 @@ const MAX_HANDSHAKES: usize = 256;
 /// Empty for a port without TLS.
 pub type Certificate = Arc<ArcSwapOption<ServerConfig>>;
 
-pub struct Door {
+pub struct TlsListener {
     pub listener: TcpListener,
     tls: Certificate,
     handshakes: JoinSet<Option<(Transport, SocketAddr)>>,
 }
 
-impl Door {
+impl TlsListener {
     pub fn new(listener: TcpListener, tls: Certificate) -> Self {
         Self { listener, tls, handshakes: JoinSet::new() }
     }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use mysql_async::Row;
 
-use super::admin::{Admin, cell, error_code};
+use crate::backend::admin::{Admin, cell, error_code};
 use crate::routing::key::Weights;
 use crate::routing::program::Program;
 use crate::routing::schema::{Column, ColumnType, KeyPart, Schema, ViewText};

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use anyhow::{Context, Error, Result, ensure};
 
-use crate::backend::schema;
-use crate::gate::directory::{Directory, Keyspace};
+use crate::catalog::schema;
+use crate::catalog::{Directory, Keyspace};
 use crate::routing::key::Placement;
 use crate::routing::model::{Distribution, Model};
 use crate::routing::vschema::{Layout, VSchema};

@@ -1,5 +1,7 @@
 //! Joins the topology, the tablets and the schemas into the immutable view that queries read.
 
+pub mod schema;
+
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -10,10 +12,10 @@ use dashmap::DashMap;
 use futures_util::future::join_all;
 use parking_lot::Mutex;
 
+use self::schema::ServerDefaults;
 use crate::backend::access::{Identity, Permission};
 use crate::backend::admin::Admin;
 use crate::backend::pool::Pool;
-use crate::backend::schema::{self, ServerDefaults};
 use crate::health::Monitor;
 use crate::health::shard::Shard;
 use crate::routing::cache::PlanCache;

@@ -1,0 +1,3 @@
+//! Changes of a keyspace's VSchema.
+
+pub mod vschema;
