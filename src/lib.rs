@@ -22,6 +22,8 @@ mod grpc;
 mod gtid;
 mod health;
 mod net;
+#[cfg(test)]
+mod proptests;
 mod routing;
 mod schema;
 mod serve;

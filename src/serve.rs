@@ -37,6 +37,7 @@ const RARE_COUNTERS: &[&str] = &[
     "shardgate_idle_transactions_ended_total",
     "shardgate_log_lines_dropped_total",
     "shardgate_partial_commits_total",
+    "shardgate_memory_waits_total",
     "shardgate_replays_total",
     "shardgate_reparents_total",
     "shardgate_pool_waits_total",
@@ -150,7 +151,7 @@ pub async fn start(settings: Settings) -> Result<Running> {
         async { service.serve(consumers, grpc_tls).await.map_err(std::io::Error::other) },
         &engine.runtime,
     );
-    tasks.spawn(endless(gate.clone().keep_up()));
+    tasks.spawn(endless(gate.clone().sweep_each_second()));
     tasks.spawn(endless(gate.clone().end_deadlocks()));
     tasks.spawn(listener::serve(gate.clone(), clients));
     tasks.spawn(axum::serve(TlsListener::new(operators, admin_tls), admin.router()).into_future());

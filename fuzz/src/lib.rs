@@ -4,6 +4,8 @@
 
 #[path = "../../src/binlog/mod.rs"]
 mod binlog;
+#[path = "../../src/net/compression.rs"]
+mod compression;
 #[path = "../../src/document.rs"]
 mod document;
 #[path = "../../src/gtid.rs"]

@@ -6,7 +6,7 @@ use crate::link::{Link, ReadError};
 use crate::wire::cells::{Cells, RowFormat};
 use crate::wire::codec::Outbox;
 use crate::wire::error::ServerError;
-use crate::wire::handshake::{Greeting, Login};
+use crate::wire::handshake::{Algorithm, Greeting, Login};
 use crate::wire::ok::OkPacket;
 use crate::wire::reply::{Part, Scanner};
 use crate::wire::rows::{Column, Rows, with_origin};
@@ -30,6 +30,11 @@ async fn receive(bytes: &[u8]) -> Vec<Vec<u8>> {
     let send = async move { peer.flush().await };
     let receive = async move {
         let Ok(first) = link.first_packet(LIMIT).await else { return Vec::new() };
+        match first.len() % 4 {
+            1 => link.compress(Algorithm::Zlib),
+            2 => link.compress(Algorithm::Zstd { level: 3 }),
+            _ => {}
+        }
         let (mut packets, mut packet) = (vec![first], Vec::new());
         loop {
             match link.packet(&mut packet, LIMIT).await {

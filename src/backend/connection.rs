@@ -1,24 +1,21 @@
-//! One pooled connection: what it has been told, and the exchange of a request for a reply.
+//! One connection to MySQL: what it has been told, and the exchange of a request for a reply.
 //! A connection whose reply was not read to its end is never used again.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 
 use super::access::Identity;
-use super::failure::Failure;
-use super::settings::{NET_WRITE_TIMEOUT, Settings};
+use super::failure::{Failure, FailureKind};
+use super::settings::{NET_WRITE_TIMEOUT, Settings, Undo};
+use super::statements::StatementCache;
 use crate::net::Link;
 use crate::wire::codec::{MAX_FRAME, Malformed};
-use crate::wire::error::ServerError;
+use crate::wire::error::{Code, ServerError};
 use crate::wire::ok::OkPacket;
 use crate::wire::reply::{Part, Scanner};
 use crate::wire::rows::{Column, Rows};
 use crate::wire::statement::PrepareOk;
 use crate::wire::{command, status};
 
-/// With 64 connections this is half of MySQL's default `max_prepared_stmt_count`.
-const MAX_STATEMENTS: usize = 128;
-const MAX_STATEMENT_BYTES: usize = 1 << 20;
 /// Bounds the answer to one of the gate's own questions.
 const MAX_ANSWER_BYTES: usize = 64 << 20;
 
@@ -26,8 +23,14 @@ const MAX_ANSWER_BYTES: usize = 64 << 20;
 /// select. So after this many plain statements in a row it tracks only whether anything has changed.
 const PLAIN_STREAK: u32 = 100;
 
-const ON_CONNECT: &str = "SET SESSION session_track_system_variables='*', session_track_state_change=ON, \
-    session_track_schema=OFF, session_track_transaction_info=OFF";
+/// The variables that are the gate's own on every connection, whatever a client sets. MySQL must not
+/// close a connection that holds an idle client's locks, so the gate keeps `wait_timeout` itself.
+const GATE_VARIABLES: &str = "session_track_system_variables='*', session_track_state_change=ON, \
+    session_track_schema=OFF, session_track_transaction_info=OFF, wait_timeout=2147483";
+
+/// The variables that decide how a prepared statement's text was read, once and for all.
+const PARSING_VARIABLES: [&str; 4] =
+    ["sql_mode", "character_set_client", "collation_connection", "div_precision_increment"];
 
 /// A statement as MySQL prepared it.
 #[derive(Debug, Clone, Default)]
@@ -37,106 +40,170 @@ pub struct Prepared {
     pub columns: Vec<Vec<u8>>,
 }
 
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum State {
+    Idle,
+    AwaitingReply,
+    /// It is lost, or in a state that the gate does not know. It can only be closed.
+    Broken,
+}
+
 #[derive(Debug)]
 pub struct Connection {
     pub link: Link,
-    /// The tablet, for messages.
-    pub place: Arc<str>,
+    /// The shard and the tablet, for messages.
+    pub label: Arc<str>,
     pub thread_id: u32,
     pub identity: Arc<Identity>,
-    pub settings: Settings,
     /// The session whose variables or other leftovers it holds. Any other must reset it first.
     pub dirty_owner: Option<u64>,
-    /// As of the last OK.
-    pub status: u16,
-    /// Whether a request is under way, or was cut short.
-    pub busy: bool,
+    state: State,
+    settings: Settings,
+    /// MySQL's status bits as of the last OK.
+    status: u16,
     /// Whether the gate has prepared or closed a statement, which MySQL reports as a change of state.
-    pub changed_by_gate: bool,
+    changed_by_gate: bool,
     tracks_variables: bool,
     plain_streak: u32,
-    /// Statement id and time of last use, by text. All were prepared under `prepared_under`.
-    statements: HashMap<Box<[u8]>, (u32, u64), foldhash::fast::RandomState>,
+    /// All were prepared under `prepared_under`.
+    statements: StatementCache,
     prepared_under: Settings,
-    clock: u64,
 }
 
 impl Connection {
-    pub(super) async fn new(
-        link: Link,
-        place: Arc<str>,
-        thread_id: u32,
-        identity: Arc<Identity>,
-    ) -> Result<Self, Failure> {
-        let mut connection = Self::over(link, place, thread_id, identity);
-        connection.initialize().await?;
-        Ok(connection)
-    }
-
-    pub fn over(link: Link, place: Arc<str>, thread_id: u32, identity: Arc<Identity>) -> Self {
+    pub fn new(link: Link, label: Arc<str>, thread_id: u32, identity: Arc<Identity>) -> Self {
         Self {
             link,
-            place,
+            label,
             thread_id,
             identity,
-            settings: Settings::default(),
             dirty_owner: None,
+            state: State::Idle,
+            settings: Settings::default(),
             status: 0,
-            busy: false,
             changed_by_gate: false,
             tracks_variables: true,
             plain_streak: 0,
-            statements: HashMap::default(),
+            statements: StatementCache::default(),
             prepared_under: Settings::default(),
-            clock: 0,
         }
+    }
+
+    /// Sets up a connection that is new, or has just been reset.
+    pub(super) async fn initialize(&mut self) -> Result<(), Failure> {
+        self.set_gate_variables(&format!(", net_write_timeout={NET_WRITE_TIMEOUT}, autocommit=ON"))
+            .await
+    }
+
+    /// Puts the gate's own variables back after something else has set one.
+    pub async fn restore_gate_variables(&mut self) -> Result<(), Failure> {
+        self.set_gate_variables("").await
+    }
+
+    async fn set_gate_variables(&mut self, more: &str) -> Result<(), Failure> {
+        self.execute(format!("SET SESSION {GATE_VARIABLES}{more}")).await?;
+        self.tracks_variables = true;
+        self.plain_streak = 0;
+        Ok(())
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.state == State::Idle
+    }
+
+    pub fn is_broken(&self) -> bool {
+        self.state == State::Broken
+    }
+
+    pub fn set_broken(&mut self) {
+        self.state = State::Broken;
+    }
+
+    /// Whether it is idle and its server has not hung up. If not, it is broken from now on.
+    pub fn check_idle(&mut self) -> bool {
+        if !(self.is_idle() && self.link.is_quiet()) {
+            self.set_broken();
+        }
+        self.is_idle()
     }
 
     pub fn in_transaction(&self) -> bool {
         self.status & status::IN_TRANSACTION != 0
     }
 
+    pub fn autocommit(&self) -> bool {
+        self.status & status::AUTOCOMMIT != 0
+    }
+
+    pub fn settings(&self) -> &Settings {
+        &self.settings
+    }
+
+    /// Records variables that a statement has set here.
+    pub fn note_settings<'a>(
+        &mut self,
+        changes: impl IntoIterator<Item = (&'a str, Option<&'a str>)>,
+    ) {
+        self.settings = self.settings.with(changes);
+    }
+
     /// Sends what is in the link's outbox.
     pub async fn send(&mut self) -> Result<(), Failure> {
-        self.busy = true;
+        if self.is_broken() {
+            return Err(self.unsent("connection lost"));
+        }
+        self.state = State::AwaitingReply;
         // A write that fails has not delivered its last byte, so MySQL runs nothing.
-        self.link.flush().await.map_err(|error| Failure::not_sent(&self.place, error))
+        self.link.flush().await.map_err(|error| self.unsent(error))
     }
 
+    /// Reads more of the reply.
     pub async fn fill(&mut self) -> Result<(), Failure> {
-        self.link.fill().await.map_err(|error| Failure::unanswered(&self.place, error))
+        self.link.fill().await.map_err(|error| self.unanswered(error))
     }
 
-    pub fn garbled(&self, malformed: Malformed) -> Failure {
-        Failure::unanswered(&self.place, malformed)
+    /// Gives the connection up before a request has reached MySQL.
+    #[cold]
+    pub fn unsent(&mut self, cause: impl std::fmt::Display) -> Failure {
+        self.set_broken();
+        Failure::not_sent(FailureKind::ConnectionLost, &self.label, cause)
+    }
+
+    /// Gives the connection up while its reply is due.
+    #[cold]
+    pub fn unanswered(&mut self, cause: impl std::fmt::Display) -> Failure {
+        self.set_broken();
+        Failure::unanswered(&self.label, cause)
     }
 
     /// Takes note of the OK that ends a result.
-    pub fn ended(&mut self, ok: &mut OkPacket) {
+    pub fn handle_ok(&mut self, ok: &mut OkPacket) {
         if std::mem::take(&mut self.changed_by_gate) {
             ok.tracked.take_if(|tracked| tracked.variables.is_empty());
         }
         self.status = ok.status;
-        self.busy = ok.status & status::MORE_RESULTS != 0;
+        if ok.status & status::MORE_RESULTS == 0 {
+            self.state = State::Idle;
+        }
     }
 
     /// Takes note of the error that ends a reply.
-    pub fn failed(&mut self, error: ServerError) -> Failure {
-        if error.ends_connection() && !error.is(crate::wire::error::Code::PACKET_TOO_LARGE) {
-            return Failure::unanswered(&self.place, error);
+    pub fn handle_error(&mut self, error: ServerError) -> Failure {
+        if error.ends_connection() && !error.is(Code::PACKET_TOO_LARGE) {
+            return self.unanswered(error);
         }
-        self.busy = error.ends_connection();
-        error.into()
+        self.state = if error.ends_connection() { State::Broken } else { State::Idle };
+        Failure::from_tablet(error)
     }
 
+    /// Reads one packet of a reply. An ERR packet is a failure.
     pub async fn packet(&mut self) -> Result<Vec<u8>, Failure> {
         let mut packet = Vec::new();
-        self.link
-            .packet(&mut packet, MAX_ANSWER_BYTES)
-            .await
-            .map_err(|error| Failure::unanswered(&self.place, error))?;
+        let read = self.link.packet(&mut packet, MAX_ANSWER_BYTES).await;
+        read.map_err(|error| self.unanswered(error))?;
         if packet.first() == Some(&0xff) {
-            return Err(self.failed(ServerError::parse(&packet).map_err(|bad| self.garbled(bad))?));
+            let error = ServerError::parse(&packet).map_err(|bad| self.unanswered(bad))?;
+            return Err(self.handle_error(error));
         }
         Ok(packet)
     }
@@ -151,10 +218,22 @@ impl Connection {
         Ok(self.query(sql).await?.1)
     }
 
+    /// The value of an expression, whatever the session's settings are.
+    pub async fn evaluate(&mut self, expression: &str) -> Result<Option<Vec<u8>>, Failure> {
+        let (rows, _) = self.query(format!("SELECT CAST({expression} AS BINARY) LIMIT 1")).await?;
+        Ok(rows.cell(0).map(Vec::from))
+    }
+
+    pub async fn evaluate_number(&mut self, expression: &str) -> Result<Option<u64>, Failure> {
+        Ok(self.evaluate(expression).await?.and_then(|digits| crate::wire::rows::number(&digits)))
+    }
+
     /// Sends what is in the outbox and reads the whole reply.
     pub async fn answer(&mut self) -> Result<(Rows, OkPacket), Failure> {
         self.send().await?;
-        let (mut scanner, mut rows, mut size) = (Scanner::default(), Rows::default(), 0);
+        let mut scanner = Scanner::default();
+        let mut rows = Rows::default();
+        let mut size = 0;
         loop {
             let packet = self.packet().await?;
             size += packet.len();
@@ -168,22 +247,24 @@ impl Connection {
                 Part::Ok | Part::End => OkPacket::parse(&packet).map(Some),
                 Part::Error | Part::RestOfRow | Part::FileRequest => Err(Malformed),
             };
-            if let Some(mut ok) = read().map_err(|bad| self.garbled(bad))? {
-                self.ended(&mut ok);
+            if let Some(mut ok) = read().map_err(|bad| self.unanswered(bad))? {
+                self.handle_ok(&mut ok);
                 return Ok((rows, ok));
             }
         }
     }
 
-    /// Takes note of the next statement, and says whether [`Self::track`] is due before it.
-    pub fn expect(&mut self, is_plain: bool) -> bool {
+    /// Counts the statement that is about to run. A plain one can set no variable. Returns whether
+    /// [`Self::update_tracking`] has anything to do before it.
+    pub fn count_statement(&mut self, is_plain: bool) -> bool {
         // Only a variable's name would tell a statement's change from the gate's own.
         let counts = is_plain && !self.changed_by_gate;
         self.plain_streak = if counts { self.plain_streak.saturating_add(1) } else { 0 };
         self.tracks_variables != (self.plain_streak < PLAIN_STREAK)
     }
 
-    pub async fn track(&mut self) -> Result<(), Failure> {
+    /// Has MySQL name the variables that change, unless a long run of statements has changed none.
+    pub async fn update_tracking(&mut self) -> Result<(), Failure> {
         let wanted = self.plain_streak < PLAIN_STREAK;
         if self.tracks_variables != wanted {
             let names = if wanted { "*" } else { "" };
@@ -193,41 +274,50 @@ impl Connection {
         Ok(())
     }
 
-    async fn initialize(&mut self) -> Result<(), Failure> {
-        self.execute(format!("{ON_CONNECT}, net_write_timeout={NET_WRITE_TIMEOUT}")).await.map(drop)
-    }
-
-    pub async fn configure(&mut self, settings: &Settings) -> Result<(), Failure> {
-        while self.settings != *settings {
-            let Some(assignments) = settings.assignments_from(&self.settings) else {
-                self.reset().await?;
-                continue;
-            };
-            self.execute(format!("SET {}", assignments.join(","))).await?;
-            self.settings = settings.clone();
+    /// Gives the connection these variables, and puts back all others that were set. Turning
+    /// autocommit on commits.
+    pub async fn configure(
+        &mut self,
+        settings: &Settings,
+        autocommit: bool,
+        undo: Undo,
+    ) -> Result<(), Failure> {
+        if undo == Undo::Exactly && !settings.can_restore(&self.settings) {
+            self.reset().await?;
         }
+        let mut assignments = settings.assignments_from(&self.settings);
+        if self.autocommit() != autocommit {
+            assignments.push(format!("@@SESSION.autocommit={}", u8::from(autocommit)));
+        }
+        if !assignments.is_empty() {
+            self.execute(format!("SET {}", assignments.join(","))).await?;
+        }
+        self.settings = settings.clone();
         Ok(())
     }
 
     /// Rolls back and forgets everything that any session left here.
     pub async fn reset(&mut self) -> Result<(), Failure> {
         self.link.out.command(command::RESET_CONNECTION, b"");
-        self.answer().await?;
-        self.statements.clear();
+        let reset = async {
+            self.answer().await?;
+            self.initialize().await
+        };
+        reset.await.inspect_err(|_| self.set_broken())?;
+        self.statements.take_all();
         self.settings = Settings::default();
-        self.initialize().await?;
-        (self.dirty_owner, self.tracks_variables, self.plain_streak) = (None, true, 0);
+        self.dirty_owner = None;
         Ok(())
     }
 
-    /// Prepares a statement that the caller will close or [`Self::remember`].
+    /// Prepares a statement that the caller will close or [`Self::keep_statement`].
     pub async fn prepare(&mut self, sql: &[u8]) -> Result<Prepared, Failure> {
-        self.expect(false);
-        self.track().await?;
+        self.count_statement(false);
+        self.update_tracking().await?;
         self.changed_by_gate = true;
         self.link.out.command(command::STMT_PREPARE, sql);
         self.send().await?;
-        let head = PrepareOk::parse(&self.packet().await?).map_err(|bad| self.garbled(bad))?;
+        let head = PrepareOk::parse(&self.packet().await?).map_err(|bad| self.unanswered(bad))?;
         let mut prepared = Prepared { head, ..Prepared::default() };
         for _ in 0..head.params {
             prepared.params.push(self.packet().await?);
@@ -235,7 +325,7 @@ impl Connection {
         for _ in 0..head.columns {
             prepared.columns.push(self.packet().await?);
         }
-        self.busy = false;
+        self.state = State::Idle;
         Ok(prepared)
     }
 
@@ -245,42 +335,33 @@ impl Connection {
         self.link.out.command(command::STMT_CLOSE, &id.to_le_bytes());
     }
 
+    /// Closes every statement that is kept, and returns how many there were.
+    pub(super) fn close_kept_statements(&mut self) -> usize {
+        let kept = self.statements.len();
+        for id in self.statements.take_all() {
+            self.close_statement(id);
+        }
+        kept
+    }
+
     /// The id of a statement that is prepared already.
-    pub fn statement(&mut self, sql: &[u8]) -> Option<u32> {
+    pub fn kept_statement(&mut self, sql: &[u8]) -> Option<u32> {
         if self.prepared_under != self.settings {
-            // These decide how a statement's text was read, once and for all.
-            const PARSING: [&str; 4] = [
-                "sql_mode",
-                "character_set_client",
-                "collation_connection",
-                "div_precision_increment",
-            ];
-            if PARSING.iter().any(|name| self.prepared_under.get(name) != self.settings.get(name)) {
-                std::mem::take(&mut self.statements)
-                    .into_values()
-                    .for_each(|(id, _)| self.close_statement(id));
+            let differs = |name| self.prepared_under.get(name) != self.settings.get(name);
+            if PARSING_VARIABLES.into_iter().any(differs) {
+                self.close_kept_statements();
             }
             self.prepared_under = self.settings.clone();
         }
-        self.clock += 1;
-        let (id, used) = self.statements.get_mut(sql)?;
-        *used = self.clock;
-        Some(*id)
+        self.statements.get(sql)
     }
 
-    /// Keeps a statement for later use, at the cost of those unused for longest.
-    pub fn remember(&mut self, sql: &[u8], id: u32) {
-        if let Some(old) = self.statement(sql) {
-            self.close_statement(old);
+    /// Keeps a statement for later use, as one of at `most` so many.
+    pub(super) fn keep_statement(&mut self, sql: &[u8], id: u32, most: usize) {
+        // This drops those that were prepared under other settings.
+        self.kept_statement(sql);
+        for evicted in self.statements.insert(sql, id, most) {
+            self.close_statement(evicted);
         }
-        while self.statements.len() >= MAX_STATEMENTS
-            || self.statements.keys().map(|sql| sql.len()).sum::<usize>() > MAX_STATEMENT_BYTES
-        {
-            let oldest = self.statements.values().map(|(_, used)| *used).min();
-            let evicted: Vec<_> =
-                self.statements.extract_if(|_, (_, used)| Some(*used) == oldest).collect();
-            evicted.into_iter().for_each(|(_, (id, _))| self.close_statement(id));
-        }
-        self.statements.insert(sql.into(), (id, self.clock));
     }
 }

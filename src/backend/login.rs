@@ -54,6 +54,7 @@ pub async fn log_in(
         database: identity.database.clone().into(),
         changes_user: false,
         plugin: Some(plugin),
+        compression: None,
     };
     if let Some(tls) = tls {
         ensure!(greeting.capabilities & SSL != 0, "the server does not offer TLS");

@@ -49,6 +49,16 @@ fn initial_value(name: &str) -> Option<String> {
     }
 }
 
+/// How a connection gets rid of a variable whose initial value is not known.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Undo {
+    /// By a reset.
+    Exactly,
+    /// By `DEFAULT`, for a connection that has state of the same session. It must be reset before
+    /// another session has it.
+    KeepingState,
+}
+
 /// An immutable set of variables that differ, or may differ, from a server's defaults.
 #[derive(Debug, Clone, Default)]
 pub struct Settings(Arc<Inner>);
@@ -85,15 +95,27 @@ impl Settings {
         Self(Arc::new(Inner { values, flat }))
     }
 
-    /// The assignments that give a connection these settings when it has `current`. `None` if only
-    /// a reset can undo one of those.
-    pub fn assignments_from(&self, current: &Self) -> Option<Vec<String>> {
-        let dropped = current.0.values.keys().filter(|name| self.get(name).is_none());
+    /// The variables that `current` has and these lack.
+    fn dropped<'a>(&'a self, current: &'a Self) -> impl Iterator<Item = &'a String> {
+        current.0.values.keys().filter(|name| self.get(name).is_none())
+    }
+
+    /// Whether assignments can take a connection exactly from `current` to these. If not, only a
+    /// reset can.
+    pub fn can_restore(&self, current: &Self) -> bool {
+        self == current || self.dropped(current).all(|name| initial_value(name).is_some())
+    }
+
+    /// The assignments that give a connection these settings when it has `current`.
+    pub fn assignments_from(&self, current: &Self) -> Vec<String> {
+        if self == current {
+            return Vec::new();
+        }
         let changed = self.0.values.iter().filter(|(name, value)| current.get(name) != Some(value));
         let assign = |name: &str, value: &str| format!("@@SESSION.{}={value}", quote::name(name));
-        dropped
-            .map(|name| Some(assign(name, &initial_value(name)?)))
-            .chain(changed.map(|(name, value)| Some(assign(name, &literal(name, value)))))
+        self.dropped(current)
+            .map(|name| assign(name, initial_value(name).as_deref().unwrap_or("DEFAULT")))
+            .chain(changed.map(|(name, value)| assign(name, &literal(name, value))))
             .collect()
     }
 }
@@ -122,9 +144,10 @@ mod tests {
         let ours =
             Settings::default().with([("a", Some("1")), ("b", Some("x'")), ("c", Some("2.5"))]);
         assert_eq!(
-            ours.assignments_from(&theirs).unwrap().join(","),
+            ours.assignments_from(&theirs).join(","),
             "@@SESSION.`time_zone`=@@GLOBAL.time_zone,@@SESSION.`b`=_utf8mb4 X'7827',@@SESSION.`c`=2.5"
         );
-        assert_eq!(theirs.assignments_from(&ours), None, "`b` is not known to be safe");
+        assert!(ours.can_restore(&theirs));
+        assert!(!theirs.can_restore(&ours), "`b` is not known to be safe");
     }
 }

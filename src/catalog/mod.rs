@@ -1,5 +1,7 @@
-//! Joins the topology, the tablets and the schemas into the immutable view that queries read.
+//! The catalog: joins the topology, the tablets and the schemas into the immutable view that queries read.
 
+pub mod ids;
+mod locks;
 pub mod schema;
 
 use std::collections::{BTreeMap, HashMap};
@@ -23,11 +25,12 @@ use crate::routing::model::{Catalog, Model};
 use crate::routing::range::{KeyspaceId, ShardMap, ShardName};
 use crate::routing::schema::Schema;
 use crate::sql::quote;
-use crate::topology::live::{Lock, Notice, schema_key};
+use crate::topology::live::{Notice, schema_key};
 use crate::topology::names::TabletType;
 use crate::topology::records::KeyspaceRecord;
 use crate::topology::store::Version;
 use crate::topology::{Snapshot, Topology};
+use crate::wire::error::Code;
 
 /// How often each schema is read again, to notice DDL that did not pass through this gate.
 const SCHEMA_INTERVAL: Duration = Duration::from_secs(2);
@@ -132,10 +135,19 @@ impl Directory {
         self.topology.sync().await.map(|()| self.follow_topology())
     }
 
-    /// Held, against every gate, while a VSchema and the tables that it describes change together.
-    pub async fn lock_vschema(&self) -> Result<Lock> {
-        let lock = self.topology.lock("vschema").await?;
-        self.catch_up().await.map(|()| lock)
+    /// The same, as far as the store allows. Serving goes on without it.
+    pub async fn try_to_catch_up(&self) {
+        if self.topology.is_reachable()
+            && let Err(error) = self.catch_up().await
+        {
+            tracing::debug!(error = format!("{error:#}"), "cannot catch up with the topology");
+        }
+    }
+
+    /// A keyspace as the planner sees it now.
+    pub fn model(&self, keyspace: &str) -> Result<Model> {
+        let model = self.view().catalog.get(keyspace).cloned();
+        model.with_context(|| format!("there is no keyspace `{keyspace}`"))
     }
 
     /// Tells the other gates to read a keyspace's schema again. Without it they do so a little later.
@@ -347,7 +359,8 @@ impl Directory {
         table: &str,
         condition: &str,
     ) -> Result<bool> {
-        const NO_SUCH_TABLE_OR_DATABASE: [Option<u16>; 2] = [Some(1146), Some(1049)];
+        const NO_SUCH_TABLE_OR_DATABASE: [Option<u16>; 2] =
+            [Some(Code::NO_SUCH_TABLE.0), Some(Code::UNKNOWN_DATABASE.0)];
         let sql = format!(
             "SELECT EXISTS(SELECT 1 FROM {} WHERE {condition})",
             quote::table(&keyspace.name, table)

@@ -21,12 +21,19 @@ pub struct ServerDefaults {
     /// As `8.4.2`.
     pub version: String,
     pub sql_mode: String,
+    /// As `REPEATABLE-READ`.
+    pub isolation: String,
+    pub wait_timeout_seconds: u64,
+    pub interactive_timeout_seconds: u64,
+    /// `session_track_system_variables`.
+    pub tracked_variables: Arc<str>,
 }
 
 impl Default for ServerDefaults {
     fn default() -> Self {
         let sql_mode = "ONLY_FULL_GROUP_BY,STRICT_TRANS_TABLES,NO_ZERO_IN_DATE,NO_ZERO_DATE,ERROR_FOR_DIVISION_BY_ZERO,NO_ENGINE_SUBSTITUTION";
-        Self { version: "8.4.0".into(), sql_mode: sql_mode.into() }
+        Self { version: "8.4.0".into(), sql_mode: sql_mode.into(), isolation: "REPEATABLE-READ".into(), wait_timeout_seconds: 28_800, interactive_timeout_seconds: 28_800,
+ tracked_variables: "time_zone,autocommit,character_set_client,character_set_results,character_set_connection".into() }
     }
 }
 
@@ -49,15 +56,13 @@ pub async fn read(
     known: Option<&Schema>,
 ) -> Result<(Schema, ServerDefaults)> {
     let name = quote::text(database);
-    let (version, sql_mode, folds_case, exists): (String, String, u8, bool) = admin
+    let (folds_case, exists): (u8, bool) = admin
         .row(format!(
-            "SELECT @@version, @@global.sql_mode, @@lower_case_table_names, \
-             EXISTS(SELECT 1 FROM information_schema.schemata WHERE schema_name = {name})"
+            "SELECT @@lower_case_table_names, EXISTS(SELECT 1 FROM information_schema.schemata WHERE schema_name = {name})"
         ))
         .await?;
     anyhow::ensure!(exists, "database `{database}` does not exist yet");
-    let defaults =
-        ServerDefaults { version: version.split('-').next().unwrap_or_default().into(), sql_mode };
+    let defaults = read_defaults(admin).await?;
     let mut schema = Schema { folds_case: folds_case != 0, ..Schema::default() };
     read_tables(admin, &name, &mut schema).await?;
     let programs = format!(
@@ -99,6 +104,20 @@ pub async fn read(
         }
     }
     Ok((schema, defaults))
+}
+
+async fn read_defaults(admin: &mut Admin) -> Result<ServerDefaults> {
+    let sql = "SELECT @@version, @@global.sql_mode, @@global.transaction_isolation, @@global.wait_timeout, \
+        @@global.interactive_timeout, IFNULL(@@global.session_track_system_variables, '')";
+    let (version, sql_mode, isolation, wait_timeout_seconds, interactive_timeout_seconds, tracked): (String, String, String, u64, u64, String) = admin.row(sql).await?;
+    Ok(ServerDefaults {
+        version: version.split('-').next().unwrap_or_default().into(),
+        sql_mode,
+        isolation,
+        wait_timeout_seconds,
+        interactive_timeout_seconds,
+        tracked_variables: tracked.into(),
+    })
 }
 
 /// `information_schema` would give them without introducers, column lists and characters of four bytes.

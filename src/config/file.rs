@@ -95,6 +95,8 @@ section!(Limits {
     max_packet: ByteSize = ByteSize::mib(64),
     gather_rows: u64 = 1_000_000,
     gather_bytes: ByteSize = ByteSize::mib(256),
+    gather_memory: Option<ByteSize> = None,
+    cursor_bytes: ByteSize = ByteSize::gib(16),
     #[serde(with = "humantime_serde")]
     query_timeout: Duration = Duration::ZERO,
     #[serde(with = "humantime_serde")]

@@ -281,7 +281,15 @@ impl Config {
             cross_shard_transactions: routing.cross_shard_transactions,
             allow_scatter: routing.allow_scatter,
             query_timeout_ms: limits.query_timeout.as_millis().min(u32::MAX.into()) as u64,
-            gather: GatherLimits { rows: limits.gather_rows, bytes: limits.gather_bytes.0 },
+            gather: GatherLimits {
+                rows: limits.gather_rows,
+                bytes: limits.gather_bytes.0,
+                memory_bytes: limits.gather_memory.map_or(
+                    limits.gather_bytes.0.saturating_add(limits.gather_bytes.0.div_ceil(4)),
+                    |memory| memory.0,
+                ),
+            },
+            cursor_bytes: limits.cursor_bytes.0,
         })
     }
 

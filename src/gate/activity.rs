@@ -79,7 +79,7 @@ pub struct Counted {
     pub this_second: RequestCounts,
 }
 
-/// One tally a second, oldest first.
+/// The counts of each second, oldest first.
 #[derive(Debug, Clone, Default, Serialize)]
 pub struct History(VecDeque<RequestCounts>);
 

@@ -5,8 +5,7 @@ use std::sync::Arc;
 
 use super::Gate;
 use super::accounts::Account;
-use super::client::Client;
-use super::session::Session;
+use super::frontend::Frontend;
 use crate::backend::connection::Connection;
 use crate::net::Link;
 use crate::wire::capability::BASE;
@@ -24,29 +23,28 @@ pub async fn execute(
 ) -> Result<(Rows, OkPacket), ServerError> {
     let [near, far] = Link::pair().map_err(|error| Code::GENERAL.with(error.to_string()))?;
     let registered = gate.register(peer, &far)?;
-    let capabilities = BASE;
-    let (user, proof, changes_user, plugin) = Default::default();
     let login = Login {
-        capabilities,
+        capabilities: BASE,
         collation: 255,
-        user,
-        proof,
+        user: Vec::new(),
+        proof: Vec::new(),
         database: target.into(),
-        changes_user,
-        plugin,
+        changes_user: false,
+        plugin: None,
+        compression: None,
     };
-    let mut session = Box::new(Session::new(
-        gate.clone(),
-        Client::new(far, capabilities, [0; 20]),
-        registered,
-        account,
-    ));
-    tokio::spawn(async move {
-        if session.welcome(&login).await {
-            session.serve().await;
-        }
+    let client = (gate.clone(), registered);
+    let runtime = tokio::runtime::Handle::current();
+    // A session stays on one thread. It ends when the near link is dropped.
+    tokio::task::spawn_blocking(move || {
+        runtime.block_on(async move {
+            if let Some(frontend) = Frontend::welcome(client, (far, [0; 20]), account, &login).await
+            {
+                frontend.serve().await;
+            }
+        })
     });
-    let mut connection = Connection::over(near, "the gate".into(), 0, Arc::default());
+    let mut connection = Connection::new(near, "the gate".into(), 0, Arc::default());
     let exchange = async {
         connection.packet().await?;
         connection.query(sql).await
@@ -55,6 +53,6 @@ pub async fn execute(
         Ok(_) if connection.in_transaction() => {
             Err(unsupported("transactions here; use the MySQL port"))
         }
-        outcome => outcome.map_err(|failure| failure.error),
+        outcome => outcome.map_err(|failure| failure.to_wire()),
     }
 }

@@ -7,11 +7,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::net::{TcpListener, TcpStream};
-use tokio::runtime::{Builder, Handle};
+use tokio::runtime::{Builder, Handle, LocalOptions};
 use tokio::sync::oneshot;
 
 use super::{Gate, login};
 use crate::cold::cold;
+
+/// Of a worker, and of the threads to which it hands heavy statements.
+const STACK_BYTES: usize = 8 << 20;
 
 struct Worker {
     runtime: Handle,
@@ -22,13 +25,29 @@ struct Worker {
 impl Worker {
     /// The thread ends when the second value is dropped.
     fn start(number: usize) -> io::Result<(Self, oneshot::Sender<()>)> {
-        let runtime = Builder::new_current_thread().enable_all().build()?;
         let (stop, stopped) = oneshot::channel();
-        let worker = Self { runtime: runtime.handle().clone(), load: Arc::new(()) };
+        let (started, handle) = std::sync::mpsc::sync_channel(1);
+        // A session's future is not `Send`, so the runtime must be made on the thread that runs it.
+        let run = move || {
+            let mut builder = Builder::new_current_thread();
+            match builder
+                .thread_stack_size(STACK_BYTES)
+                .enable_all()
+                .build_local(LocalOptions::default())
+            {
+                Ok(runtime) => {
+                    drop(started.send(Ok(runtime.handle().clone())));
+                    drop(runtime.block_on(stopped));
+                }
+                Err(error) => drop(started.send(Err(error))),
+            }
+        };
         std::thread::Builder::new()
             .name(format!("gate-{number}"))
-            .stack_size(8 << 20)
-            .spawn(move || runtime.block_on(stopped))?;
+            .stack_size(STACK_BYTES)
+            .spawn(run)?;
+        let worker =
+            Self { runtime: handle.recv().map_err(io::Error::other)??, load: Arc::new(()) };
         Ok((worker, stop))
     }
 }
@@ -36,9 +55,9 @@ impl Worker {
 /// Serves one client to its end, on the current thread.
 pub async fn attend(gate: Arc<Gate>, socket: std::net::TcpStream, peer: SocketAddr) {
     if let Ok(socket) = TcpStream::from_std(socket)
-        && let Some(mut session) = cold(login::greet(gate, socket, peer)).await
+        && let Some(frontend) = cold(login::greet(gate, socket, peer)).await
     {
-        session.serve().await;
+        frontend.serve().await;
     }
 }
 
@@ -57,7 +76,8 @@ async fn accept(
     listener: std::net::TcpListener,
     workers: Vec<Worker>,
 ) -> io::Result<()> {
-    let (listener, mut draining) = (TcpListener::from_std(listener)?, gate.draining.subscribe());
+    let listener = TcpListener::from_std(listener)?;
+    let mut draining = gate.draining.subscribe();
     loop {
         let accepted = tokio::select! {
             accepted = listener.accept() => accepted.and_then(|(socket, peer)| Ok((socket.into_std()?, peer))),
@@ -65,10 +85,13 @@ async fn accept(
         };
         match (accepted, workers.iter().min_by_key(|worker| Arc::strong_count(&worker.load))) {
             (Ok((socket, peer)), Some(worker)) => {
-                let (gate, load) = (gate.clone(), worker.load.clone());
+                let gate = gate.clone();
+                let load = worker.load.clone();
                 worker.runtime.spawn(async move {
-                    attend(gate, socket, peer).await;
-                    drop(load);
+                    tokio::task::spawn_local(async move {
+                        attend(gate, socket, peer).await;
+                        drop(load);
+                    });
                 });
                 // A flood of new clients must not hold up this thread's own.
                 tokio::task::yield_now().await;

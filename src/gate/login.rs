@@ -9,11 +9,11 @@ use tokio::time::{Instant, timeout_at};
 
 use super::Gate;
 use super::accounts::Account;
-use super::client::Client;
-use super::session::Session;
+use super::frontend::Frontend;
 use crate::net::{Link, ReadError};
 use crate::wire::capability::{
-    BASE, CONNECT_ATTRS, FOUND_ROWS, IGNORE_SPACE, INTERACTIVE, MULTI_STATEMENTS, SSL,
+    BASE, COMPRESS, CONNECT_ATTRS, FOUND_ROWS, IGNORE_SPACE, INTERACTIVE, MULTI_STATEMENTS,
+    SESSION_TRACK, SSL, ZSTD,
 };
 use crate::wire::error::{Code, ServerError};
 use crate::wire::handshake::{self, Greeting, Login, Plugin};
@@ -38,14 +38,14 @@ pub fn count_refusal(error: &ServerError) {
         .increment(1);
 }
 
-async fn refuse(mut link: Link, error: ServerError) -> Option<Box<Session>> {
+async fn refuse(mut link: Link, error: ServerError) -> Option<Box<Frontend>> {
     count_refusal(&error);
     error.write(&mut link.out);
     link.flush().await.ok().and(None)
 }
 
 /// `None` when the client has been turned away.
-pub async fn greet(gate: Arc<Gate>, socket: TcpStream, peer: SocketAddr) -> Option<Box<Session>> {
+pub async fn greet(gate: Arc<Gate>, socket: TcpStream, peer: SocketAddr) -> Option<Box<Frontend>> {
     let settings = gate.settings.load_full();
     let mut link = Link::new(socket).ok()?;
     link.write_timeout = Some(settings.write_timeout);
@@ -63,6 +63,9 @@ pub async fn greet(gate: Arc<Gate>, socket: TcpStream, peer: SocketAddr) -> Opti
             | INTERACTIVE
             | MULTI_STATEMENTS
             | CONNECT_ATTRS
+            | COMPRESS
+            | ZSTD
+            | SESSION_TRACK
             | settings.tls.as_ref().map_or(0, |_| SSL),
         collation: 255,
         plugin: Some(settings.auth_plugin),
@@ -95,13 +98,7 @@ pub async fn greet(gate: Arc<Gate>, socket: TcpStream, peer: SocketAddr) -> Opti
             Ok(account) => account,
             Err(error) => return refuse(link, error).await,
         };
-    let mut session = Box::new(Session::new(
-        gate,
-        Client::new(link, login.capabilities, greeting.nonce),
-        registered,
-        account,
-    ));
-    session.welcome(&login).await.then_some(session)
+    Frontend::welcome((gate, registered), (link, greeting.nonce), account, &login).await
 }
 
 async fn receive(link: &mut Link) -> Result<Vec<u8>, ReadError> {

@@ -2,18 +2,22 @@
 
 pub mod accounts;
 pub mod activity;
+mod budget;
 mod client;
+mod conns;
 mod deadlock;
 pub mod embedded;
-mod ids;
+mod exec;
+mod frontend;
 pub mod listener;
 mod login;
 pub mod presence;
 mod registry;
 mod session;
 pub mod shapes;
+mod statements;
 mod sweep;
-mod target;
+mod txn;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -27,10 +31,12 @@ use tokio_rustls::TlsAcceptor;
 
 use self::accounts::Account;
 use self::activity::{Counted, History};
-use self::ids::Ids;
+use self::budget::Budget;
+pub use self::budget::GatherLimits;
 use self::registry::{Registered, Registry};
 use self::shapes::Shapes;
 use crate::catalog::Directory;
+use crate::catalog::ids::Ids;
 use crate::net::Link;
 use crate::topology::names::TabletType;
 use crate::wire::error::{Code, ServerError};
@@ -57,33 +63,15 @@ pub struct GateSettings {
     pub allow_scatter: bool,
     pub query_timeout_ms: u64,
     pub gather: GatherLimits,
-}
-
-/// The most that one statement may bring together.
-#[derive(Debug, Clone, Copy)]
-pub struct GatherLimits {
-    pub rows: u64,
-    pub bytes: u64,
-}
-
-impl GatherLimits {
-    fn check(self, rows: u64, bytes: u64) -> Result<(), ServerError> {
-        let (limit, unit) = match (rows > self.rows, bytes > self.bytes) {
-            (true, _) => (self.rows, "rows"),
-            (_, true) => (self.bytes, "bytes"),
-            _ => return Ok(()),
-        };
-        Err(Code::LIMIT_REACHED.with(format!(
-            "the statement needs over {limit} {unit} from the shards in one place; narrow it (VEXPLAIN shows what it fetches) \
-             or raise limits.gather_{unit}"
-        )))
-    }
+    /// The most that the rows of all cursors may take.
+    pub cursor_bytes: u64,
 }
 
 pub struct Gate {
     settings: ArcSwap<GateSettings>,
     directory: Arc<Directory>,
     ids: Ids,
+    budget: Budget,
     registry: Registry,
     counted: Mutex<Counted>,
     started: Instant,
@@ -102,6 +90,7 @@ impl Gate {
             draining: watch::Sender::new(false),
             ids: Ids::new(directory.clone()),
             directory,
+            budget: Budget::default(),
             registry: Registry::default(),
             counted: Mutex::default(),
             started: Instant::now(),

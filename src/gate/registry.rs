@@ -9,31 +9,65 @@ use std::time::{Duration, Instant};
 use dashmap::{DashMap, Entry};
 use futures_util::future::join_all;
 use parking_lot::Mutex;
+use tokio::sync::Notify;
 
 use super::accounts::Account;
 use super::activity::RequestCounts;
+use super::conns::{ConnId, ShardConn};
 use crate::backend::access::Identity;
-use crate::backend::pool::{Lease, Pool};
+use crate::backend::pool::Pool;
 use crate::net::Interrupt;
+
+/// How long a statement may go on after its client has hung up. A client may send a statement and
+/// close at once, and MySQL would run that.
+const HANGUP_GRACE: Duration = Duration::from_millis(250);
+
+/// A connection on which a client's statement runs.
+#[derive(Debug, Clone)]
+pub struct Running {
+    conn: ConnId,
+    pub pool: Arc<Pool>,
+    identity: Arc<Identity>,
+    pub thread_id: u32,
+}
+
+/// A client that has no request under way.
+#[derive(Debug, Clone, Copy)]
+pub struct Idle {
+    pub since: Instant,
+    pub in_transaction: bool,
+    pub wait_timeout: Duration,
+}
 
 #[derive(Debug, Default)]
 pub struct Activity {
     pub user: String,
     pub database: Option<String>,
+    pub account: Option<Arc<Account>>,
+    pub counts: RequestCounts,
     /// When the request under way began.
     pub busy_since: Option<Instant>,
-    pub killed: bool,
-    pub idle_in_transaction: Option<Instant>,
+    /// `None` also while the client logs in.
+    pub idle: Option<Idle>,
     /// Whether the session must end as soon as it has no transaction.
     pub retiring: bool,
-    pub account: Option<Arc<Account>>,
-    /// Its share of its account's connections.
-    seat: Option<Arc<()>>,
-    pub tally: RequestCounts,
-    pub verdict: Option<KillReason>,
-    pub running: Vec<(Arc<Pool>, Arc<Identity>, u32)>,
-    /// The other connections of its transaction.
+    /// Whether the client is being disconnected for its `wait_timeout`.
+    pub idled_out: bool,
+    pub running: Vec<Running>,
+    /// The client's other connections, which may hold locks.
     pub holding: Vec<(Arc<Pool>, u32)>,
+    /// Whether the running statement is DDL, whose parts do not wait for each other.
+    pub runs_ddl: bool,
+    killed: bool,
+    kill_reason: Option<KillReason>,
+    /// Its share of its account's `max_connections`.
+    conn_permit: Option<Arc<()>>,
+}
+
+impl Activity {
+    pub fn is_killed(&self) -> bool {
+        self.killed
+    }
 }
 
 /// Why the gate itself has stopped a statement.
@@ -41,38 +75,107 @@ pub struct Activity {
 pub enum KillReason {
     TimedOut,
     Deadlocked,
+    ClientGone,
 }
 
+/// What other tasks know of a client, and can do to it.
 #[derive(Debug)]
-pub struct Handle {
+pub struct ClientHandle {
     pub id: u32,
     pub peer: SocketAddr,
     pub activity: Mutex<Activity>,
     interrupt: Arc<Interrupt>,
-    /// ShardConn while `KILL QUERY` is on its way to the shards.
+    on_kill: Notify,
+    /// Held while `KILL QUERY` is on its way to the shards.
     killing: tokio::sync::Mutex<()>,
 }
 
-impl Handle {
-    /// Notes that the client's statement is about to run here. False if it has been killed.
-    pub fn starts<'a>(&self, lease: &Lease, holding: impl Iterator<Item = &'a Lease>) -> bool {
+impl ClientHandle {
+    /// False if the client has been disconnected meanwhile.
+    pub fn begin_request(&self, now: Instant) -> bool {
         let mut activity = self.activity.lock();
-        activity.holding.clear();
-        activity.holding.extend(holding.map(|lease| (lease.pool().clone(), lease.thread_id)));
-        if !activity.killed {
-            activity.tally.shard_statements += 1;
-            activity.running.push((lease.pool().clone(), lease.identity.clone(), lease.thread_id));
-        }
-        !activity.killed
+        activity.busy_since = Some(now);
+        activity.idle = None;
+        activity.killed = false;
+        activity.kill_reason = None;
+        !self.interrupt.is_raised()
     }
 
-    /// Notes that it has ended here. If true, call [`Self::outlast_kill`] before using the lease.
-    pub fn stops(&self, lease: &Lease) -> bool {
+    /// False if the session must end now.
+    pub fn end_request(&self, now: Instant, in_transaction: bool, wait_timeout: Duration) -> bool {
         let mut activity = self.activity.lock();
-        activity.running.retain(|(pool, _, thread)| {
-            *thread != lease.thread_id || !Arc::ptr_eq(pool, lease.pool())
+        activity.busy_since = None;
+        activity.idle = Some(Idle { since: now, in_transaction, wait_timeout });
+        activity.killed = false;
+        activity.holding.clear();
+        in_transaction || !activity.retiring
+    }
+
+    /// Notes that the client's statement is about to run on `conn`. False if it has been killed.
+    pub fn starts<'a>(
+        &self,
+        conn: &ShardConn,
+        others: impl Iterator<Item = &'a ShardConn>,
+        is_ddl: bool,
+    ) -> bool {
+        let mut activity = self.activity.lock();
+        if activity.killed {
+            return false;
+        }
+        activity.holding.clear();
+        activity
+            .holding
+            .extend(others.map(|conn| (conn.lease.pool().clone(), conn.lease.thread_id)));
+        activity.runs_ddl = is_ddl;
+        activity.counts.shard_statements += 1;
+        activity.running.push(Running {
+            conn: conn.id,
+            pool: conn.lease.pool().clone(),
+            identity: conn.lease.identity.clone(),
+            thread_id: conn.lease.thread_id,
         });
+        true
+    }
+
+    /// Notes that the statement has ended there. If it was killed, this returns true, and the
+    /// connection may be used only after [`Self::outlast_kill`].
+    pub fn stops(&self, conn: ConnId) -> bool {
+        let mut activity = self.activity.lock();
+        if let Some(index) = activity.running.iter().position(|running| running.conn == conn) {
+            let Running { pool, thread_id, .. } = activity.running.swap_remove(index);
+            // It keeps its locks while the statement runs on elsewhere.
+            if !activity.running.is_empty() {
+                activity.holding.push((pool, thread_id));
+            }
+        }
         activity.killed
+    }
+
+    pub async fn outlast_kill(&self) {
+        drop(self.killing.lock().await);
+    }
+
+    pub fn is_killed(&self) -> bool {
+        self.activity.lock().killed
+    }
+
+    /// Returns once the request under way has been killed.
+    pub async fn killed(&self) {
+        loop {
+            let killed = self.on_kill.notified();
+            if self.is_killed() {
+                return;
+            }
+            killed.await;
+        }
+    }
+
+    /// Why the gate has stopped the statement, if it has. The request's next statement may run.
+    pub fn take_kill_reason(&self) -> Option<KillReason> {
+        let mut activity = self.activity.lock();
+        let reason = activity.kill_reason.take();
+        activity.killed &= reason.is_none_or(|reason| reason == KillReason::ClientGone);
+        reason
     }
 
     /// For a client that has no request under way.
@@ -80,21 +183,42 @@ impl Handle {
         self.interrupt.raise();
     }
 
-    pub async fn outlast_kill(&self) {
-        drop(self.killing.lock().await);
-    }
-
-    /// Marks the request that began at `since` as killed, if it still runs. [`Self::stop`] follows.
-    pub fn condemn(&self, since: Instant, verdict: KillReason) -> bool {
-        let mut activity = self.activity.lock();
-        let still_runs = activity.busy_since == Some(since) && !activity.killed;
-        if still_runs {
-            (activity.killed, activity.verdict) = (true, Some(verdict));
+    /// Stops the request that began at `since`, if it still runs.
+    pub async fn kill_request(self: Arc<Self>, since: Instant, reason: KillReason) {
+        {
+            let mut activity = self.activity.lock();
+            if activity.busy_since != Some(since) || activity.killed {
+                return;
+            }
+            activity.killed = true;
+            activity.kill_reason = Some(reason);
         }
-        still_runs
+        self.stop().await;
     }
 
-    /// Stops the client's statement, and with `connection` the client too.
+    /// The work of stopping the request that is under way now, if it runs for so much longer.
+    pub fn kill_after(
+        self: &Arc<Self>,
+        delay: Duration,
+        reason: KillReason,
+    ) -> impl Future<Output = ()> + use<> {
+        let handle = self.clone();
+        let since = self.activity.lock().busy_since;
+        async move {
+            let Some(since) = since else { return };
+            tokio::time::sleep(delay).await;
+            // A kill that has begun must be seen through, even if this future is dropped.
+            tokio::spawn(handle.kill_request(since, reason));
+        }
+    }
+
+    /// The client has hung up in the middle of a request.
+    #[cold]
+    pub fn abandon_request(self: &Arc<Self>) {
+        tokio::spawn(self.kill_after(HANGUP_GRACE, KillReason::ClientGone));
+    }
+
+    /// `KILL`: stops the client's statement, and with `connection` the client too.
     pub async fn kill(self: Arc<Self>, connection: bool) {
         self.activity.lock().killed = true;
         if connection {
@@ -104,7 +228,8 @@ impl Handle {
     }
 
     /// Has the shards stop a statement that is marked as killed.
-    pub async fn stop(self: Arc<Self>) {
+    async fn stop(self: Arc<Self>) {
+        self.on_kill.notify_waiters();
         if self.kill_running().await {
             // A kill that overtakes its statement on the way to MySQL is lost, so say it again.
             tokio::spawn(async move {
@@ -121,42 +246,38 @@ impl Handle {
     /// Returns whether anything was running.
     async fn kill_running(&self) -> bool {
         let _killing = self.killing.lock().await;
-        let running = Some(self.activity.lock())
-            .filter(|activity| activity.killed)
-            .map(|activity| activity.running.clone());
-        let kills = running.iter().flatten().map(|(pool, identity, thread)| async move {
-            let kill = async { pool.connect(identity).await?.execute(format!("KILL QUERY {thread}")).await };
-            if let Ok(Err(failure)) = tokio::time::timeout(Duration::from_secs(10), kill).await {
-                tracing::warn!(tablet = %pool.alias, code = failure.error.code.0, "cannot stop a statement");
-            }
-        });
+        let running = {
+            let activity = self.activity.lock();
+            if activity.killed { activity.running.clone() } else { Vec::new() }
+        };
+        let kills = running.iter().map(|own| own.pool.kill_query(&own.identity, own.thread_id));
         !join_all(kills).await.is_empty()
     }
 }
 
 #[derive(Debug, Default)]
 pub struct Registry {
-    clients: Arc<DashMap<u32, Arc<Handle>>>,
+    clients: Arc<DashMap<u32, Arc<ClientHandle>>>,
     last_id: AtomicU32,
     /// By account. Each of its sessions holds a clone.
-    seats: DashMap<String, Arc<()>>,
+    conn_permits: DashMap<String, Arc<()>>,
     departed: Arc<Mutex<RequestCounts>>,
 }
 
 /// A client's place in the registry, which it leaves when this is dropped.
 #[derive(Debug)]
 pub struct Registered {
-    pub handle: Arc<Handle>,
+    pub handle: Arc<ClientHandle>,
     departed: Arc<Mutex<RequestCounts>>,
-    clients: Arc<DashMap<u32, Arc<Handle>>>,
+    clients: Arc<DashMap<u32, Arc<ClientHandle>>>,
 }
 
 impl Drop for Registered {
     fn drop(&mut self) {
         let mut activity = self.handle.activity.lock();
-        activity.seat = None;
+        activity.conn_permit = None;
         // Its counts move before it leaves the list, so that no reading of them misses any.
-        self.departed.lock().absorb(std::mem::take(&mut activity.tally));
+        self.departed.lock().absorb(std::mem::take(&mut activity.counts));
         drop(activity);
         self.clients.remove(&self.handle.id);
     }
@@ -171,11 +292,12 @@ impl Registry {
         loop {
             let id = self.last_id.fetch_add(1, Ordering::Relaxed).wrapping_add(1).max(1);
             if let Entry::Vacant(place) = self.clients.entry(id) {
-                let handle = Arc::new(Handle {
+                let handle = Arc::new(ClientHandle {
                     id,
                     peer,
                     activity: Mutex::default(),
                     interrupt,
+                    on_kill: Notify::new(),
                     killing: Default::default(),
                 });
                 place.insert(handle.clone());
@@ -189,36 +311,38 @@ impl Registry {
     }
 
     /// False if the account has all the connections that it may have.
-    pub fn admit(&self, handle: &Handle, account: &Arc<Account>) -> bool {
+    pub fn admit(&self, handle: &ClientHandle, account: &Arc<Account>) -> bool {
         let mut activity = handle.activity.lock();
-        activity.seat = None;
-        let seats = self.seats.entry(account.credentials.user.clone()).or_default();
+        activity.conn_permit = None;
+        let conn_permits = self.conn_permits.entry(account.credentials.user.clone()).or_default();
         let has_room =
-            account.max_connections.is_none_or(|limit| Arc::strong_count(&seats) <= limit);
-        activity.seat = has_room.then(|| seats.clone());
-        (activity.user, activity.account) =
-            (account.credentials.user.clone(), Some(account.clone()));
+            account.max_connections.is_none_or(|limit| Arc::strong_count(&conn_permits) <= limit);
+        activity.conn_permit = has_room.then(|| conn_permits.clone());
+        activity.user.clone_from(&account.credentials.user);
+        activity.account = Some(account.clone());
         has_room
     }
 
     /// Shows `visit` every client, in no order.
-    pub fn for_each(&self, mut visit: impl FnMut(&Arc<Handle>, &mut Activity)) {
-        self.clients.iter().for_each(|handle| visit(&handle, &mut handle.activity.lock()));
+    pub fn for_each(&self, mut visit: impl FnMut(&Arc<ClientHandle>, &mut Activity)) {
+        for handle in self.clients.iter() {
+            visit(&handle, &mut handle.activity.lock());
+        }
     }
 
     /// What the clients have done since this was last asked.
-    pub fn take_tallies(&self) -> RequestCounts {
+    pub fn take_counts(&self) -> RequestCounts {
         let mut sum = RequestCounts::default();
-        self.for_each(|_, activity| sum.absorb(std::mem::take(&mut activity.tally)));
+        self.for_each(|_, activity| sum.absorb(std::mem::take(&mut activity.counts)));
         sum.absorb(std::mem::take(&mut self.departed.lock()));
         sum
     }
 
-    pub fn get(&self, id: u32) -> Option<Arc<Handle>> {
+    pub fn get(&self, id: u32) -> Option<Arc<ClientHandle>> {
         self.clients.get(&id).map(|handle| handle.clone())
     }
 
-    pub fn all(&self) -> Vec<Arc<Handle>> {
+    pub fn all(&self) -> Vec<Arc<ClientHandle>> {
         let mut all: Vec<_> = self.clients.iter().map(|handle| handle.clone()).collect();
         all.sort_by_key(|handle| handle.id);
         all

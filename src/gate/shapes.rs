@@ -1,6 +1,6 @@
 //! What statements cost, by their text without its literals. A busy thread samples its quick ones.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
@@ -32,7 +32,7 @@ type Costs = HashMap<String, Vec<(&'static str, u64, Duration)>>;
 pub struct Shapes(Mutex<Costs>);
 
 /// The statement with `?` for each literal, and without comments. Lists of values are cut short.
-pub fn without_literals(text: &Text<'_>, sql: &mut Vec<u8>) {
+fn without_literals(text: &Text<'_>, sql: &mut Vec<u8>) {
     let is_value = |at| {
         text.kind(at).is_some_and(|kind| {
             kind.is_literal() || matches!(kind, Kind::Placeholder | Kind::Unterminated)
@@ -56,6 +56,15 @@ pub fn without_literals(text: &Text<'_>, sql: &mut Vec<u8>) {
         }
         at += 1;
     }
+}
+
+/// Shows `visit` the statement without its literals. That allocates nothing after a thread's first.
+pub fn with_shape(text: &Text<'_>, visit: impl FnOnce(&str)) {
+    thread_local!(static SHAPE: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) });
+    SHAPE.with_borrow_mut(|shape| {
+        without_literals(text, shape);
+        visit(&String::from_utf8_lossy(shape));
+    });
 }
 
 /// How many statements this one stands for; 0 if it is not to be counted.

@@ -12,9 +12,10 @@ use super::{Gate, GateSettings};
 impl Gate {
     /// Takes over what the clients have counted.
     fn collect(&self) -> MutexGuard<'_, Counted> {
-        let (mut counted, tally) = (self.counted.lock(), self.registry.take_tallies());
-        counted.ever.absorb(tally);
-        counted.this_second.absorb(tally);
+        let mut counted = self.counted.lock();
+        let counts = self.registry.take_counts();
+        counted.ever.absorb(counts);
+        counted.this_second.absorb(counts);
         counted
     }
 
@@ -23,21 +24,27 @@ impl Gate {
     }
 
     fn sweep(&self) {
-        let (limit, is_draining) = (self.settings().idle_transaction_timeout, self.is_draining());
+        let limit = self.settings().idle_transaction_timeout;
+        let is_draining = self.is_draining();
         self.registry.for_each(|handle, activity| {
             activity.retiring |= is_draining
                 || activity.account.as_ref().is_some_and(|account| !self.is_current(account));
-            match activity.idle_in_transaction {
+            let in_transaction = activity.idle.is_some_and(|idle| idle.in_transaction);
+            match activity.idle {
                 _ if activity.busy_since.is_some() => {}
-                None if activity.retiring => handle.disconnect(),
-                Some(since) if since.elapsed() > limit => {
+                _ if activity.retiring && !in_transaction => handle.disconnect(),
+                Some(idle) if idle.since.elapsed() > idle.wait_timeout => {
+                    activity.idled_out = true;
+                    handle.disconnect();
+                }
+                Some(idle) if in_transaction && idle.since.elapsed() > limit => {
                     tracing::warn!(
                         client = handle.id,
                         user = activity.user,
                         "a transaction was idle for limits.idle_transaction_timeout"
                     );
                     metrics::counter!("shardgate_idle_transactions_ended_total").increment(1);
-                    activity.idle_in_transaction = None;
+                    activity.idle = None;
                     handle.disconnect();
                 }
                 _ => {}
@@ -45,11 +52,27 @@ impl Gate {
         });
     }
 
-    pub async fn keep_up(self: Arc<Self>) {
+    /// Shrinks the pools that an overload has grown. `is_new_minute` also lets them keep more
+    /// prepared statements again.
+    fn trim_pools(&self, is_new_minute: bool) {
+        for shard in
+            self.directory.view().keyspaces.values().flat_map(|keyspace| keyspace.shards.values())
+        {
+            for pool in shard.pools() {
+                pool.trim();
+                if is_new_minute {
+                    pool.renew_statement_quota();
+                }
+            }
+        }
+    }
+
+    pub async fn sweep_each_second(self: Arc<Self>) {
         let mut seconds = tokio::time::interval(Duration::from_secs(1));
-        loop {
+        for second in (0..60).cycle() {
             seconds.tick().await;
             self.sweep();
+            self.trim_pools(second == 0);
             let second = std::mem::take(&mut self.collect().this_second);
             self.history.lock().push(second);
         }

@@ -127,6 +127,10 @@ impl Shard {
         self.state.lock().tablets.values().cloned().collect()
     }
 
+    pub fn pools(&self) -> Vec<Arc<Pool>> {
+        self.state.lock().tablets.values().map(|tablet| tablet.pool.clone()).collect()
+    }
+
     pub fn serves(&self) -> bool {
         self.serves.load(Ordering::SeqCst)
     }

@@ -98,6 +98,26 @@ impl Model {
             .or(table.columns.iter().find(|column| column.auto_increment))
     }
 
+    /// Whether rows that are not on every shard can refer to this table's, directly or through
+    /// reference tables.
+    pub fn has_spread_children(&self, parent: &str) -> bool {
+        let tables = || self.schema.iter().flat_map(|schema| &schema.tables);
+        let mut parents = vec![parent];
+        let mut next = 0;
+        while let Some(&parent) = parents.get(next) {
+            next += 1;
+            for (name, table) in tables() {
+                let is_child = table.foreign_keys.values().any(|foreign| foreign.parent == parent);
+                if is_child && self.vschema.layout(name) != Some(Layout::Reference) {
+                    return true;
+                } else if is_child && !parents.contains(&name.as_str()) {
+                    parents.push(name);
+                }
+            }
+        }
+        false
+    }
+
     /// Why a stored program would give a wrong result on one shard alone.
     pub fn needs_all_shards(&self, program: &Program) -> Option<String> {
         if program.dynamic {

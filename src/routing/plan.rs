@@ -33,6 +33,10 @@ pub struct Plan {
     pub reads_metadata: bool,
     /// Whether it calls a stored function that reads a table.
     pub routine_reads: bool,
+    /// Whether it writes a reference table, and which rows or values depends on a search.
+    pub searches_reference: bool,
+    /// Whether its IGNORE could skip a row in one copy of a reference table, and not in another.
+    pub ignores_by_copy: bool,
     pub spans_keyspaces: bool,
     pub directives: Directives,
 }
@@ -95,6 +99,16 @@ pub enum Tier {
     /// Each shard runs it, and the gate merges their rows if it can do so exactly.
     Merge,
     Gather,
+}
+
+impl Tier {
+    pub fn label(self) -> &'static str {
+        match self {
+            Self::Scatter => "scatter",
+            Self::Merge => "merge",
+            Self::Gather => "gather",
+        }
+    }
 }
 
 /// Where the values of a statement lead.

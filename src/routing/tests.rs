@@ -95,7 +95,7 @@ const CASES: &[(&str, &str)] = &[
     ("update item join color on code = qty set shade = 1", "Gather"),
     ("delete i from item i join color on code = qty", "[0, 1]"),
     ("delete from item limit 1", "Gather"),
-    ("update color set shade = 2", "Copies"),
+    ("update color set shade = 2", "Broadcast"),
     ("update color set shade = rand()", "1235"),
     ("insert into item values (1, 2) on duplicate key update id = values(id)", "Insert"),
     ("insert into item values (1, 2) on duplicate key update id = 9", "1235"),

@@ -1,3 +1,6 @@
-//! Changes of a keyspace's VSchema.
+//! Changes of a keyspace's tables and of its VSchema: what is refused before one runs, and what
+//! is recorded after it.
 
+pub mod checks;
+pub mod record;
 pub mod vschema;

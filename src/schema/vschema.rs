@@ -17,10 +17,18 @@ use crate::topology::records::KeyspaceRecord;
 /// How many rows of each shard are checked when a table that has rows gets its first entry.
 const SAMPLE_ROWS: usize = 10_000;
 
+/// What has been done, and what the new VSchema cannot enforce.
+struct Report {
+    lines: Vec<String>,
+    warnings: Vec<String>,
+}
+
 /// Returns what to tell the operator.
 pub async fn apply(directory: &Directory, name: &str, file: &[u8]) -> Result<String> {
     let vschema = VSchema::parse(file).map_err(Error::msg)?;
-    Ok(replace(directory, name, None, |_| Ok(vschema)).await?.join("\n"))
+    let Report { mut lines, warnings } = replace(directory, name, None, |_| Ok(vschema)).await?;
+    lines.extend(warnings.iter().map(|warning| format!("warning: {warning}")));
+    Ok(lines.join("\n"))
 }
 
 /// Carries out an `ALTER VSCHEMA` of the table or vindex `object`, and returns its warnings.
@@ -32,8 +40,7 @@ pub async fn alter(
 ) -> Result<Vec<String>> {
     let table = Some(object)
         .filter(|_| !matches!(change, VSchemaChange::CreateVindex(_) | VSchemaChange::DropVindex));
-    let lines = replace(directory, name, table, |old| old.altered(object, change)).await?;
-    Ok(lines.iter().filter_map(|line| line.strip_prefix("warning: ")).map(String::from).collect())
+    Ok(replace(directory, name, table, |old| old.altered(object, change)).await?.warnings)
 }
 
 /// Replaces the VSchema with what `edit` makes of the current one. The entry of the `declared`
@@ -43,8 +50,8 @@ async fn replace(
     name: &str,
     declared: Option<&str>,
     edit: impl FnOnce(&VSchema) -> Result<VSchema, String>,
-) -> Result<Vec<String>> {
-    let _lock = directory.lock_vschema().await?;
+) -> Result<Report> {
+    let _lock = directory.lock_vschema(name).await?;
     let view = directory.view();
     let keyspace =
         view.keyspaces.get(name).with_context(|| format!("there is no keyspace `{name}`"))?;
@@ -84,14 +91,10 @@ async fn replace(
     let is_open = keyspace.shards.values().any(|shard| {
         view.snapshot.shards.get(&shard.id).is_some_and(|record| record.primary.is_some())
     });
-    if is_open && view.catalog.get(name).is_some_and(|model| model.spread) {
-        lines.extend(
-            check_rows(directory, keyspace, &vschema)
-                .await?
-                .into_iter()
-                .map(|warning| format!("warning: {warning}")),
-        );
-    }
+    let warnings = match is_open && view.catalog.get(name).is_some_and(|model| model.spread) {
+        true => check_rows(directory, keyspace, &vschema).await?,
+        false => Vec::new(),
+    };
     let replace = |record: &mut KeyspaceRecord| {
         record.check_no_workflow("a change of the VSchema").map_err(Error::msg)?;
         ensure!(
@@ -103,7 +106,7 @@ async fn replace(
     };
     directory.topology.edit_keyspace(name, replace).await?;
     directory.rebuild();
-    Ok(lines)
+    Ok(Report { lines, warnings })
 }
 
 /// Returns warnings about the tables whose entries change.

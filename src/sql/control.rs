@@ -225,11 +225,6 @@ fn set(text: &Text<'_>) -> Result<Verb, ServerError> {
         {
             return Err(denied("SET GLOBAL"));
         }
-        if mentions_tracking(text, text.past_any(part.start, &["SESSION", "LOCAL"])) {
-            return Err(unsupported(
-                "changing session_track_* variables; the gate needs them for itself",
-            ));
-        }
         // Written with `@@` and no scope, these two mean the next transaction alone.
         if matches!(variable.as_str(), "transaction_isolation" | "transaction_read_only") {
             if parts.len() > 1
@@ -244,6 +239,21 @@ fn set(text: &Text<'_>) -> Result<Verb, ServerError> {
         }
     }
     Ok(if text.is(1, "TRANSACTION") { Verb::Control(Control::NextTransaction) } else { Verb::Set })
+}
+
+/// Whether a `SET TRANSACTION` may choose an isolation level that locks no gaps.
+pub fn may_lower_isolation(text: &Text<'_>) -> bool {
+    let sets_isolation = |at| {
+        text.is(at, "ISOLATION") || text.variable(at).as_deref() == Some("transaction_isolation")
+    };
+    let locks_gaps = |at| {
+        let level = text.string(at).map_or_else(
+            || text.keyword(at),
+            |level| String::from_utf8_lossy(&level).to_uppercase(),
+        );
+        matches!(level.as_str(), "REPEATABLE" | "REPEATABLE-READ" | "SERIALIZABLE")
+    };
+    (0..text.len()).any(sets_isolation) && !(0..text.len()).any(locks_gaps)
 }
 
 /// Whether the token names one of the variables that turn session tracking on and off.

@@ -70,6 +70,11 @@ impl Effects {
     }
 }
 
+/// Whether the variable at this token is one that a SET assigns.
+fn is_set_target(text: &Text<'_>, at: usize) -> bool {
+    text.is(0, "SET") && text.is_any(at + 1, &["=", ":="]) && text.follows(at, &["SET", ","])
+}
+
 impl Scan {
     pub fn of(text: &Text<'_>) -> Self {
         let mut scan = Self::default();
@@ -103,8 +108,7 @@ impl Scan {
             self.effects.opaque = true;
             return;
         };
-        let in_set = text.is(0, "SET") && text.is(at + 1, "=") && text.follows(at, &["SET", ","]);
-        if after_into || in_set || text.is(at + 1, ":=") {
+        if after_into || is_set_target(text, at) || text.is(at + 1, ":=") {
             self.effects.assigns.insert(name.clone());
         }
         self.effects.variables.insert(name);
@@ -116,9 +120,12 @@ impl Scan {
             "warning_count" => self.facts.push((at..at + 1, SessionFact::WarningCount)),
             "error_count" => self.facts.push((at..at + 1, SessionFact::ErrorCount)),
             "last_insert_id" | "identity" => self.effects.reads_insert_id = true,
-            name => self.facts.extend(
-                GateOption::named(name).map(|option| (at..at + 1, SessionFact::Option(option))),
-            ),
+            _ if is_set_target(text, at) => {}
+            name => {
+                let option =
+                    GateOption::named(name).filter(|option| option.is_unknown_to_backends());
+                self.facts.extend(option.map(|option| (at..at + 1, SessionFact::Option(option))));
+            }
         }
     }
 

@@ -9,6 +9,7 @@ pub mod effects;
 pub mod expr;
 pub mod item;
 pub mod lexer;
+pub mod metadata;
 pub mod options;
 pub mod outline;
 pub mod quote;

@@ -1,9 +1,15 @@
-//! The session variables that are the gate's own, and that no MySQL knows.
+//! The session variables that the gate keeps: its own, and those of MySQL's that a pooled
+//! connection cannot have for a client.
 
 use std::ops::Range;
 
 use super::lexer::Kind;
 use super::text::Text;
+use super::value::Value;
+use crate::wire::error::{Code, ServerError, unsupported};
+
+const MAX_WAIT_TIMEOUT: i128 = 31_536_000;
+const MAX_TRACKED_BYTES: usize = 16 << 10;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum GateOption {
@@ -11,16 +17,78 @@ pub enum GateOption {
     AllowScatter,
     /// In milliseconds; 0 is none.
     QueryTimeout,
+    Autocommit,
+    WaitTimeout,
+    TrackSchema,
+    TrackStateChange,
+    TrackVariables,
+    TrackGtids,
+    TrackTransactionInfo,
+}
+
+/// What a `SET` gives a variable.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Assigned {
+    Null,
+    Integer(i128),
+    Text(String),
+    /// A value of a type that no variable takes.
+    Other,
+}
+
+impl From<Value<'_>> for Assigned {
+    fn from(value: Value<'_>) -> Self {
+        match value {
+            Value::Null => Self::Null,
+            Value::Integer(number) => Self::Integer(number),
+            Value::Text(text, _) => Self::Text(String::from_utf8_lossy(&text).into()),
+            _ => Self::Other,
+        }
+    }
+}
+
+impl Assigned {
+    /// A bare word, such as `ON`. `None` is `DEFAULT`.
+    pub fn word(text: &Text<'_>, at: usize) -> Option<Self> {
+        match text.keyword(at).as_str() {
+            "DEFAULT" => None,
+            "TRUE" => Some(Self::Integer(1)),
+            "FALSE" => Some(Self::Integer(0)),
+            _ => Some(text.name(at).map_or(Self::Other, Self::Text)),
+        }
+    }
 }
 
 impl GateOption {
-    const ALL: [Self; 3] = [Self::ReadYourWrites, Self::AllowScatter, Self::QueryTimeout];
+    const ALL: [Self; 10] = [
+        Self::ReadYourWrites,
+        Self::AllowScatter,
+        Self::QueryTimeout,
+        Self::Autocommit,
+        Self::WaitTimeout,
+        Self::TrackSchema,
+        Self::TrackStateChange,
+        Self::TrackVariables,
+        Self::TrackGtids,
+        Self::TrackTransactionInfo,
+    ];
+
+    /// Those for which a backend connection has a value of the gate's instead of the client's.
+    pub const MASKED: [Self; 4] =
+        [Self::WaitTimeout, Self::TrackSchema, Self::TrackStateChange, Self::TrackVariables];
 
     pub fn name(self) -> &'static str {
         match self {
             Self::ReadYourWrites => "read_your_writes",
             Self::AllowScatter => "allow_scatter",
             Self::QueryTimeout => "query_timeout",
+            Self::Autocommit => "autocommit",
+            Self::WaitTimeout => "wait_timeout",
+            Self::TrackSchema => "session_track_schema",
+            Self::TrackStateChange => "session_track_state_change",
+            Self::TrackVariables => "session_track_system_variables",
+            Self::TrackGtids => "session_track_gtids",
+            Self::TrackTransactionInfo => "session_track_transaction_info",
         }
     }
 
@@ -32,6 +100,69 @@ impl GateOption {
             .unwrap_or(name);
         Self::ALL.into_iter().find(|option| option.name() == name)
     }
+
+    /// Whether MySQL has the variable too.
+    pub fn is_mysqls(self) -> bool {
+        !matches!(self, Self::ReadYourWrites | Self::AllowScatter | Self::QueryTimeout)
+    }
+
+    /// Whether a backend would give the wrong value for it, or none.
+    pub fn is_unknown_to_backends(self) -> bool {
+        !self.is_mysqls() || Self::MASKED.contains(&self)
+    }
+
+    /// The value as `SHOW VARIABLES` would give it, and a warning if that is not the one assigned.
+    pub fn check(self, assigned: &Assigned) -> Result<(String, Option<ServerError>), ServerError> {
+        let name = self.name();
+        let word = match assigned {
+            Assigned::Null => "NULL".into(),
+            Assigned::Integer(number) => number.to_string(),
+            Assigned::Text(text) => text.clone(),
+            Assigned::Other => String::new(),
+        };
+        let wrong_value = || {
+            let words = format!("Variable '{name}' can't be set to the value of '{word:.200}'");
+            Code::WRONG_VALUE_FOR_VARIABLE.with(words)
+        };
+        let wrong_type = || {
+            Code::WRONG_TYPE_FOR_VARIABLE
+                .with(format!("Incorrect argument type to variable '{name}'"))
+        };
+        // The gate's own variables take numbers and TRUE in quotes too.
+        let is_lenient = !self.is_mysqls() || matches!(assigned, Assigned::Integer(_));
+        let switch = match word.to_uppercase().as_str() {
+            "ON" => Some("ON"),
+            "OFF" => Some("OFF"),
+            "1" | "TRUE" if is_lenient => Some("ON"),
+            "0" | "FALSE" if is_lenient => Some("OFF"),
+            _ => None,
+        };
+        let value = match (self, assigned) {
+            (_, Assigned::Other) if self.is_mysqls() => return Err(wrong_type()),
+            (Self::QueryTimeout, _) => word.parse::<u32>().map_err(|_| wrong_value())?.to_string(),
+            (Self::WaitTimeout, Assigned::Integer(seconds)) => {
+                let kept = (*seconds).clamp(1, MAX_WAIT_TIMEOUT);
+                let words = format!("Truncated incorrect {name} value: '{seconds}'");
+                return Ok((
+                    kept.to_string(),
+                    (kept != *seconds).then(|| Code::TRUNCATED.with(words)),
+                ));
+            }
+            (Self::TrackVariables, Assigned::Null) => String::new(),
+            (Self::TrackVariables, Assigned::Text(names)) if names.len() > MAX_TRACKED_BYTES => {
+                return Err(wrong_value());
+            }
+            (Self::TrackVariables, Assigned::Text(names)) => names.clone(),
+            (Self::WaitTimeout | Self::TrackVariables, _) => return Err(wrong_type()),
+            (Self::TrackGtids | Self::TrackTransactionInfo, _) if switch != Some("OFF") => {
+                return Err(unsupported(format_args!(
+                    "{name}, since a transaction may span servers"
+                )));
+            }
+            _ => switch.ok_or_else(wrong_value)?.into(),
+        };
+        Ok((value, None))
+    }
 }
 
 /// The option that one part of a SET assigns, and the tokens of the value.
@@ -41,10 +172,8 @@ pub fn assignment(text: &Text<'_>, part: &Range<usize>) -> Option<(GateOption, R
         Kind::SystemVariable => text.variable(at)?,
         _ => text.name(at)?.to_lowercase(),
     };
-    Some((
-        GateOption::named(&name).filter(|_| text.is_any(at + 1, &["=", ":="]))?,
-        at + 2..part.end,
-    ))
+    let option = GateOption::named(&name)?;
+    text.is_any(at + 1, &["=", ":="]).then_some((option, at + 2..part.end))
 }
 
 pub fn sets_option(text: &Text<'_>) -> bool {

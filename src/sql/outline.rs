@@ -147,6 +147,11 @@ pub struct Outline {
 }
 
 impl Outline {
+    /// Whether it is an `UPDATE IGNORE` or a `DELETE IGNORE`.
+    pub fn ignores(&self, text: &Text<'_>) -> bool {
+        text.is(text.past_any(self.verb + 1, &["LOW_PRIORITY", "QUICK"]), "IGNORE")
+    }
+
     pub fn of(text: &Text<'_>) -> Parsed<Self> {
         let mut parser = Parser { text, outline: Self::default(), ctes: Vec::new(), depth: 0 };
         parser.statement()?;

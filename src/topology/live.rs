@@ -17,7 +17,8 @@ pub const GATES: &str = "live/gates/";
 pub const RETRY: Duration = Duration::from_millis(500);
 /// How long open transactions get to finish under a hold. It is well within a held request's patience.
 pub const DRAIN: Duration = Duration::from_secs(3);
-const LOCK_LIMIT: Duration = Duration::from_secs(300);
+const LOCKS: &str = "live/locks/";
+pub const LOCK_LIMIT: Duration = Duration::from_secs(300);
 
 impl Record for Holder {}
 impl Record for Presence {}
@@ -65,6 +66,7 @@ impl Drop for Lock {
                 tokio::time::sleep(RETRY).await;
             }
             drop(turn);
+            topology.shared.locks.remove_if(&key, |_, turn| Arc::strong_count(turn) == 1);
         });
     }
 }
@@ -76,9 +78,15 @@ impl Topology {
         self.edit(key, |holder| Ok(holder.get_or_insert_with(mine).gate == self.gate())).await
     }
 
-    pub async fn lock(&self, name: &'static str) -> Result<Lock> {
-        let (key, mut changes) = (format!("live/locks/{name}"), self.changes());
-        let turn = self.shared.locks.entry(name).or_default().clone();
+    /// Whether any gate has a lock whose name starts so, as far as this one has heard.
+    pub fn has_locks_under(&self, prefix: &str) -> bool {
+        !self.peek_all::<Holder>(&format!("{LOCKS}{prefix}")).is_empty()
+    }
+
+    pub async fn lock(&self, name: &str) -> Result<Lock> {
+        let key = format!("{LOCKS}{name}");
+        let mut changes = self.changes();
+        let turn = self.shared.locks.entry(key.clone()).or_default().clone();
         let take = async {
             // With the store down this fails at once, and waits behind no release that cannot end.
             self.shared.store.get(&key).await?;

@@ -93,7 +93,7 @@ struct Shared {
     snapshot: watch::Sender<Arc<Snapshot>>,
     /// The versions behind the snapshot. Locked while reloading, so snapshots never go back.
     loaded: Mutex<Vec<(String, Version)>>,
-    locks: DashMap<&'static str, Arc<tokio::sync::Mutex<()>>>,
+    locks: DashMap<String, Arc<tokio::sync::Mutex<()>>>,
     runtime: Handle,
 }
 

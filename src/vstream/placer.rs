@@ -100,7 +100,7 @@ pub async fn distribution(
     };
     if known().is_err() {
         // The table may be new, and its VSchema entry a moment newer.
-        drop(directory.lock_vschema().await);
+        drop(directory.lock_tables(keyspace, vec![table]).await);
         directory.refresh(keyspace).await?;
     }
     known()

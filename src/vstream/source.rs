@@ -27,14 +27,7 @@ const CHUNK_BYTES: usize = 4 << 20;
 pub fn explain(failure: Failure) -> anyhow::Error {
     match failure.progress {
         Progress::Rejected => failure.error.into(),
-        _ => anyhow!(
-            "{}",
-            failure
-                .error
-                .to_string()
-                .trim_end_matches("; outcome unknown")
-                .trim_end_matches("; the statement was not sent")
-        ),
+        _ => anyhow!("{}", failure.error),
     }
 }
 

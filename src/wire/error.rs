@@ -19,6 +19,7 @@ impl Code {
     pub const NO_DATABASE: Self = Self(1046, *b"3D000");
     pub const UNKNOWN_COMMAND: Self = Self(1047, *b"08S01");
     pub const UNKNOWN_DATABASE: Self = Self(1049, *b"42000");
+    pub const SERVER_SHUTDOWN: Self = Self(1053, *b"08S01");
     pub const UNKNOWN_COLUMN: Self = Self(1054, *b"42S22");
     pub const DUPLICATE: Self = Self(1062, *b"23000");
     pub const SYNTAX: Self = Self(1064, *b"42000");
@@ -33,14 +34,18 @@ impl Code {
     pub const READ_TIMEOUT: Self = Self(1159, *b"08S01");
     pub const NEEDS_PRIMARY_KEY: Self = Self(1173, *b"42000");
     pub const DURING_COMMIT: Self = Self(1180, *b"HY000");
+    pub const LOCK_WAIT_TIMEOUT: Self = Self(1205, *b"HY000");
+    pub const LOCK_TABLE_FULL: Self = Self(1206, *b"HY000");
     pub const WRONG_ARGUMENTS: Self = Self(1210, *b"HY000");
     pub const DEADLOCK: Self = Self(1213, *b"40001");
     pub const WRONG_VALUE_FOR_VARIABLE: Self = Self(1231, *b"42000");
+    pub const WRONG_TYPE_FOR_VARIABLE: Self = Self(1232, *b"42000");
     pub const LIMIT_REACHED: Self = Self(1226, *b"42000");
     pub const PRIVILEGE_NEEDED: Self = Self(1227, *b"42000");
     pub const NOT_SUPPORTED: Self = Self(1235, *b"42000");
     pub const UNKNOWN_STATEMENT: Self = Self(1243, *b"HY000");
     pub const READ_ONLY: Self = Self(1290, *b"HY000");
+    pub const TRUNCATED: Self = Self(1292, *b"22007");
     pub const NOT_PREPARABLE: Self = Self(1295, *b"HY000");
     pub const DOES_NOT_EXIST: Self = Self(1305, *b"42000");
     pub const INTERRUPTED: Self = Self(1317, *b"70100");
@@ -50,8 +55,10 @@ impl Code {
     pub const IN_TRANSACTION: Self = Self(1568, *b"25001");
     pub const READ_ONLY_TRANSACTION: Self = Self(1792, *b"25006");
     pub const MALFORMED_PACKET: Self = Self(1835, *b"HY000");
+    pub const READ_ONLY_MODE: Self = Self(1836, *b"HY000");
     pub const TLS_REQUIRED: Self = Self(3159, *b"HY000");
     pub const LOCAL_FILES_OFF: Self = Self(3948, *b"42000");
+    pub const IDLE_TIMEOUT: Self = Self(4031, *b"HY000");
 
     pub fn with(self, message: impl Into<Vec<u8>>) -> ServerError {
         ServerError { code: self, message: message.into() }
@@ -95,6 +102,11 @@ impl ServerError {
     /// 1161), the server went offline (3032) or the connection idled out (4031).
     pub fn ends_connection(&self) -> bool {
         matches!(self.code.0, 1053 | 1152..=1161 | 1184 | 3032 | 3169 | 4031)
+    }
+
+    /// Whether MySQL rolls the whole transaction back for this error, and not only the statement.
+    pub fn aborts_transaction(&self) -> bool {
+        self.is(Code::DEADLOCK) || self.is(Code::LOCK_TABLE_FULL)
     }
 
     /// Whether MySQL could not make sense of the statement: its syntax (1064), a name (1052, 1054,

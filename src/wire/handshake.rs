@@ -5,7 +5,10 @@ use mysql_common::scramble::{scramble_native, scramble_sha256};
 use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
 
-use super::capability::{CONNECT_WITH_DB, PLUGIN_AUTH, PLUGIN_AUTH_LENENC, PROTOCOL_41, SSL};
+use super::capability::{
+    COMPRESS, CONNECT_ATTRS, CONNECT_WITH_DB, PLUGIN_AUTH, PLUGIN_AUTH_LENENC, PROTOCOL_41, SSL,
+    ZSTD,
+};
 use super::codec::{Malformed, Outbox, PutWire, Reader};
 use super::status;
 
@@ -114,6 +117,27 @@ pub struct Login {
     /// Drivers differ in the nonce that they use for `COM_CHANGE_USER`, so it is always sent again.
     pub changes_user: bool,
     pub plugin: Option<Plugin>,
+    pub compression: Option<Algorithm>,
+}
+
+/// How a connection is compressed once the login is over.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Algorithm {
+    Zlib,
+    Zstd { level: u8 },
+}
+
+/// Reads the end of a handshake response. As with MySQL, a client that offers both gets zlib.
+fn compression_in(reader: &mut Reader<'_>, capabilities: u32) -> Option<Algorithm> {
+    const DEFAULT_LEVEL: u8 = 3;
+    if capabilities & COMPRESS != 0 {
+        return Some(Algorithm::Zlib);
+    } else if capabilities & ZSTD == 0 {
+        return None;
+    }
+    let is_past_attributes = capabilities & CONNECT_ATTRS == 0 || reader.string().is_ok();
+    let level = if is_past_attributes { reader.u8().ok() } else { None };
+    Some(Algorithm::Zstd { level: level.unwrap_or(DEFAULT_LEVEL) })
 }
 
 /// Whether a client's first packet asks to start TLS.
@@ -147,6 +171,7 @@ impl Login {
             database: database.into(),
             changes_user: false,
             plugin,
+            compression: compression_in(&mut reader, capabilities),
         })
     }
 
@@ -162,7 +187,16 @@ impl Login {
         let database = reader.until_zero().to_vec();
         let collation = reader.u16().unwrap_or(collation);
         let plugin = plugin_in(&mut reader, capabilities);
-        Ok(Self { capabilities, collation, user, proof, database, changes_user: true, plugin })
+        Ok(Self {
+            capabilities,
+            collation,
+            user,
+            proof,
+            database,
+            changes_user: true,
+            plugin,
+            compression: None,
+        })
     }
 
     pub fn write_tls_request(&self, out: &mut Outbox) {

@@ -17,10 +17,15 @@ pub struct OkPacket {
     pub tracked: Option<Box<Tracked>>,
 }
 
-/// What session tracking reported.
+const SYSTEM_VARIABLE: u8 = 0;
+const SCHEMA: u8 = 1;
+const STATE_CHANGE: u8 = 2;
+
+/// Changes to a session, as session tracking reports them.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Tracked {
     pub variables: Vec<(String, String)>,
+    pub schema: Option<String>,
     /// Set for any change, also those that `variables` does not name.
     pub state_changed: bool,
 }
@@ -42,7 +47,7 @@ impl OkPacket {
         }
         if ok.status & status::STATE_CHANGED != 0 && !reader.is_empty() {
             let tracked = Tracked::parse(reader.string()?)?;
-            ok.tracked = (tracked != Tracked::default()).then(|| Box::new(tracked));
+            ok.tracked = (!tracked.is_empty()).then(|| Box::new(tracked));
         }
         Ok(ok)
     }
@@ -66,10 +71,15 @@ impl OkPacket {
             out.put_u8(tag);
             out.put_varint(self.affected_rows);
             out.put_varint(self.insert_id);
-            out.put_u16_le(self.status);
+            out.put_u16_le(
+                self.status | self.tracked.as_ref().map_or(0, |_| status::STATE_CHANGED),
+            );
             out.put_u16_le(self.warnings);
-            if !self.info.is_empty() {
+            if !self.info.is_empty() || self.tracked.is_some() {
                 out.put_string(&self.info);
+            }
+            if let Some(tracked) = &self.tracked {
+                out.put_string(&tracked.encode());
             }
         });
     }
@@ -117,9 +127,49 @@ pub fn write_eof(status: u16, warnings: u16, out: &mut Outbox) {
 }
 
 impl Tracked {
+    pub fn is_empty(&self) -> bool {
+        self.variables.is_empty() && self.schema.is_none() && !self.state_changed
+    }
+
+    pub fn set_variable(&mut self, name: &str, value: &str) {
+        self.variables.retain(|(known, _)| known != name);
+        self.variables.push((name.into(), value.into()));
+        self.state_changed = true;
+    }
+
+    /// Adds what a backend has reported.
+    pub fn absorb(&mut self, later: &Self) {
+        for (name, value) in &later.variables {
+            self.set_variable(name, value);
+        }
+        self.state_changed |= later.state_changed;
+    }
+
+    #[cold]
+    fn encode(&self) -> Vec<u8> {
+        let mut out = Vec::new();
+        let mut put = |kind: u8, strings: &[&String]| {
+            let mut entry = Vec::new();
+            for string in strings {
+                entry.put_string(string.as_bytes());
+            }
+            out.put_u8(kind);
+            out.put_string(&entry);
+        };
+        for (name, value) in &self.variables {
+            put(SYSTEM_VARIABLE, &[name, value]);
+        }
+        if let Some(schema) = &self.schema {
+            put(SCHEMA, &[schema]);
+        }
+        if self.state_changed {
+            out.put_u8(STATE_CHANGE);
+            out.put_string(b"1");
+        }
+        out
+    }
+
     fn parse(bytes: &[u8]) -> Result<Self, Malformed> {
-        const SYSTEM_VARIABLE: u8 = 0;
-        const STATE_CHANGE: u8 = 2;
         let mut tracked = Self::default();
         let mut reader = Reader(bytes);
         while !reader.is_empty() {

@@ -62,7 +62,9 @@ impl Column {
         })
     }
 
-    pub fn put(&self, out: &mut Vec<u8>) {
+    /// The packet that describes it.
+    pub fn definition(&self) -> Vec<u8> {
+        let mut out = Vec::new();
         for text in [b"def".as_slice(), b"", b"", b"", &self.name, b""] {
             out.put_string(text);
         }
@@ -73,6 +75,7 @@ impl Column {
         out.put_u16_le(self.flags);
         out.put_u8(self.decimals);
         out.put_u16_le(0);
+        out
     }
 }
 

@@ -16,7 +16,7 @@ use super::layout::Layout;
 use super::sidecar::Checkpoint;
 use super::stop::Obstacle;
 use super::writer::Writer;
-use super::{LOCK_WAIT_TIMEOUT, SOURCE_TYPES, Site, indexes};
+use super::{SOURCE_TYPES, Site, indexes};
 use crate::backend::pool::Pool;
 use crate::binlog::{Change, Row, Table};
 use crate::gtid::{Gtid, GtidSet};
@@ -141,15 +141,13 @@ async fn watch_primaries(primaries: &[(Arc<Shard>, Arc<Pool>)]) -> Result<()> {
 
 /// MySQL's errors need an operator, but for those of locks, kills, shutdowns and the fence.
 fn classify(error: anyhow::Error, table: Option<&str>) -> anyhow::Error {
-    const SERVER_SHUTDOWN: u16 = 1053;
-    const READ_ONLY_MODE: u16 = 1836;
     const PASSING: [u16; 6] = [
-        SERVER_SHUTDOWN,
-        LOCK_WAIT_TIMEOUT,
+        Code::SERVER_SHUTDOWN.0,
+        Code::LOCK_WAIT_TIMEOUT.0,
         Code::DEADLOCK.0,
         Code::READ_ONLY.0,
         Code::INTERRUPTED.0,
-        READ_ONLY_MODE,
+        Code::READ_ONLY_MODE.0,
     ];
     match server_code(&error).filter(|code| !PASSING.contains(code)) {
         Some(code) => {

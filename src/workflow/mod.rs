@@ -33,12 +33,10 @@ use crate::wire::error::Code;
 pub const SOURCE_TYPES: [TabletType; 3] =
     [TabletType::Replica, TabletType::Rdonly, TabletType::Primary];
 
-/// MySQL's error for a row lock or a table lock that was not granted in time.
-const LOCK_WAIT_TIMEOUT: u16 = 1205;
-
 /// Whether a statement failed only because others held locks, so that it may be tried again.
 pub fn is_lock_conflict(error: &anyhow::Error) -> bool {
-    server_code(error).is_some_and(|code| [LOCK_WAIT_TIMEOUT, Code::DEADLOCK.0].contains(&code))
+    server_code(error)
+        .is_some_and(|code| [Code::LOCK_WAIT_TIMEOUT.0, Code::DEADLOCK.0].contains(&code))
 }
 
 /// One keyspace's servers, as one controller reaches them.

@@ -10,14 +10,13 @@ use rand::{RngExt, SeedableRng};
 use crate::habit::{HABITS, Habit};
 use crate::rounds::{self, Fate, Rounds, Write};
 use crate::support::book::Book;
-use crate::support::client::{APP, Client};
+use crate::support::client::{APP, Client, Reply};
 
 const OWNERS: u64 = 16;
 const PURSES: u64 = 4;
 const OPENING_BALANCE: u64 = 1000;
 /// One of each habit on each gate.
 const CLIENTS: usize = 2 * HABITS.len();
-const CONNECTION_LOST: &str = "connection lost; outcome unknown";
 
 pub struct Load {
     pub rounds: Arc<Rounds>,
@@ -82,18 +81,21 @@ fn connect(port: u16, habit: Habit) -> Option<Client> {
 }
 
 /// Sends the statements until one fails.
-fn first_error(app: &mut Client, statements: &[String]) -> Option<String> {
+fn first_error(app: &mut Client, statements: &[String]) -> Option<Reply> {
     statements.iter().find_map(|sql| match survive(|| app.query(sql)) {
-        Some(reply) => reply.error.map(|_| reply.message),
-        None => Some(CONNECTION_LOST.into()),
+        Some(reply) => reply.error.map(|_| reply),
+        None => Some(Reply {
+            message: "the connection to the gate is lost".into(),
+            sqlstate: "SG002".into(),
+            ..Reply::default()
+        }),
     })
 }
 
-fn fate(error: Option<&str>) -> Fate {
-    let doubts = ["outcome unknown", "did not commit whole"];
+fn fate(error: Option<&Reply>) -> Fate {
     match error {
         None => Fate::Acknowledged,
-        Some(error) if doubts.iter().any(|doubt| error.contains(doubt)) => Fate::InDoubt,
+        Some(error) if error.is_in_doubt() => Fate::InDoubt,
         Some(_) => Fate::Refused,
     }
 }
@@ -105,9 +107,8 @@ fn write(book: &Book, rounds: &Rounds, port: u16, habit: Habit, mut random: StdR
         let Some(mut app) = client.take().or_else(|| connect(port, habit)) else { continue };
         let work = choose_work(&mut random, rounds, entry);
         let error = first_error(&mut app, &habit.frame(work.statements, &mut random));
-        let fate = fate(error.as_deref());
-        // The entry of a partial commit may lie on a shard that committed, or on one that did not.
-        book.record(work.entry.filter(|_| fate != Fate::InDoubt).as_slice(), error);
+        let fate = fate(error.as_ref());
+        book.record(work.entry.as_slice(), error);
         if let Some(write) = &work.reference {
             rounds.record(write, fate);
         }

@@ -20,7 +20,7 @@ impl Writer {
         let thread = std::thread::spawn(move || {
             while let Some(entry) = own.next_entry() {
                 let reply = app.query(format!("insert into ledger (entry) values ({entry})"));
-                own.record(&[entry], reply.error.and(Some(reply.message)));
+                own.record(&[entry], reply.error.and(Some(reply)));
             }
         });
         Self { book, thread: Some(thread) }

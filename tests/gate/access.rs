@@ -60,7 +60,7 @@ fn no_spelling_reaches_past_an_account() {
         (1044, "use a_b"),
         (1044, "drop database commerce"),
         (1235, "xa start 'x'"),
-        (1235, "set session_track_state_change = 0"),
+        (1235, "set session_track_gtids = own_gtid"),
     ] {
         shop.fails(code, sql);
     }

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 const LAYERS: [&[&str]; 4] = [
-    &["sql", "routing", "wire", "binlog", "gtid", "document", "cold"],
+    &["sql", "routing", "wire", "binlog", "gtid", "document", "cold", "proptests"],
     &["buffer", "health", "backend", "topology", "net", "clock", "catalog"],
     &["gate", "schema", "control", "vstream", "workflow"],
     &["cli", "demo", "admin", "grpc", "config", "serve", "lib", "main"],

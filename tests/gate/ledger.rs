@@ -24,10 +24,7 @@ fn write(book: &Book, mut app: Client, in_transaction: bool) {
         if failure.is_some() {
             app.ok("rollback");
         }
-        let error = failure.map(|failure| failure.message);
-        // Its two entries can lie on two shards, of which one may have committed.
-        let is_partial = error.as_ref().is_some_and(|error| error.contains("did not commit whole"));
-        book.record(if is_partial { &[] } else { &entries }, error);
+        book.record(&entries, failure);
         std::thread::sleep(std::time::Duration::from_millis(5));
     }
 }

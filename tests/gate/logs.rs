@@ -21,13 +21,6 @@ fn restart_into_pipe(demo: &mut Demo, command: &[&str]) -> PipeReader {
     reader
 }
 
-fn dropped_lines(demo: &Demo) -> u64 {
-    let metrics = demo.http("GET /metrics", "");
-    let mut lines = metrics.lines();
-    let count = lines.find_map(|line| line.strip_prefix("shardgate_log_lines_dropped_total "));
-    count.unwrap().parse().unwrap()
-}
-
 fn run_statements(demo: &Demo, count: usize) {
     let mut app = demo.app();
     let client = std::thread::spawn(move || {
@@ -55,7 +48,7 @@ fn a_log_that_nobody_reads_holds_up_no_client_and_no_exit() {
         let original = std::fs::read(demo.config()).unwrap();
         let _unread = restart_into_pipe(&mut demo, command);
         run_statements(&demo, STATEMENTS);
-        assert!(dropped_lines(&demo) > 0);
+        assert!(demo.counter("log_lines_dropped_total") > 0);
         stop(&mut demo);
         std::fs::write(demo.config(), original).unwrap();
     }
@@ -67,7 +60,7 @@ fn lines_that_are_queued_at_the_exit_are_still_written() {
     let mut demo = Demo::shards(1);
     let pipe = restart_into_pipe(&mut demo, &["serve"]);
     run_statements(&demo, FITS_THE_QUEUE);
-    assert_eq!(dropped_lines(&demo), 0);
+    assert_eq!(demo.counter("log_lines_dropped_total"), 0);
     signal(demo.pid(), Signal::TERM);
     let log = std::io::read_to_string(pipe).unwrap();
     assert_eq!(log.matches("slow statement").count(), FITS_THE_QUEUE);

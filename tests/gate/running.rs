@@ -48,7 +48,7 @@ fn sighup_reloads_accounts_and_limits_and_sigterm_lets_transactions_finish() {
     assert_eq!(few().err().unwrap().error, Some(1226));
     reload("[limits]\nslow_qeury = 1", "the config is not reloaded");
     only.ok("select sleep(0.1), 'hunter2' from t where id in (1, 4) order by id");
-    let slow = logged("slow statement").pop().unwrap();
+    let slow = wait_for("the line", || logged("slow statement").pop());
     assert_eq!(
         (&slow["sql"], &slow["tier"]),
         (&"select sleep (?), ? from t where id in (?, ...) order by id".into(), &"merge".into())

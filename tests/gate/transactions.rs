@@ -16,7 +16,7 @@ fn a_failed_later_commit_names_the_shards_that_committed() {
     demo.wait_for_running(RIGHT, "COMMIT", 1);
     demo.cut_connections(RIGHT);
     let reply = app.reply();
-    assert_eq!(reply.error, Some(1180));
+    assert_eq!((reply.error, reply.sqlstate.as_str()), (Some(1180), "SG003"));
     assert!(
         reply.message.contains("Committed on: commerce/-80. Failed on commerce/80-"),
         "{}",
@@ -41,14 +41,15 @@ fn a_lost_connection_never_lets_half_a_transaction_or_a_second_write_through() {
     app.ok("update t set v = 1 where id in (1, 4)");
     demo.cut_connections(RIGHT);
     assert!(app.fails(1105, "update t set v = 1 where id = 2").contains("ROLLBACK"));
-    app.fails(1180, "commit");
+    let reply = app.query("commit");
+    assert_eq!((reply.error, reply.sqlstate.as_str()), (Some(1180), "SG001"));
     assert_eq!(app.ok("select id from t where v = 1"), "");
 
     app.send(0x03, b"update t set v = sleep(600) + 2 where id = 1");
     demo.wait_for_running(LEFT, "sleep(600)", 1);
     demo.cut_connections(LEFT);
     let reply = app.reply();
-    assert!(reply.message.contains("outcome unknown"), "{reply:?}");
+    assert!(reply.message.contains("outcome unknown") && reply.sqlstate == "SG002", "{reply:?}");
     assert_eq!(app.ok("select v from t where id = 1"), "0");
 
     app.ok("do get_lock('mine', 0)");
@@ -123,6 +124,7 @@ fn turning_autocommit_on_reports_a_commit_that_fails() {
     demo.cut_connections(RIGHT);
     assert_eq!(app.reply().error, Some(1105));
     blocker.ok("unlock tables");
+    assert_eq!(app.ok("select @@autocommit"), "0");
     assert_eq!(demo.app().ok("select v from t where id = 4"), "0");
 }
 

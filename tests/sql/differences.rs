@@ -143,8 +143,6 @@ fn values_and_messages(demo: &Demo, app: &mut Client) {
         r#"["2024-01-01", 1.25, 1.50],STRING,DOUBLE"#
     );
 
-    let cursor = app.prepare("select id from t order by id").unwrap();
-    assert_eq!(app.execute(cursor, 1, &[])[0].rows.len(), 6, "no cursor is opened");
     app.ok("create function who() returns text no sql return user()");
     assert!(app.ok("select user(), who()").starts_with("app@127.0.0.1,sg_commerce_rw@"));
     assert!(app.ok("select distinct user from information_schema.processlist").starts_with("sg_"));
@@ -170,9 +168,6 @@ fn packets(demo: &Demo, app: &mut Client) {
     socket.read_exact(&mut greeting).unwrap();
     let at = greeting.iter().position(|byte| *byte == 0).unwrap() + 14;
     let offered = u32::from_le_bytes([0, 1, 5, 6].map(|offset| greeting[at + offset]));
-    let [compress, zstd, session_track, query_attributes] = [5, 26, 23, 27].map(|bit| 1 << bit);
-    assert_eq!(
-        offered & (compress | zstd | session_track | query_attributes | DEPRECATE_EOF),
-        DEPRECATE_EOF
-    );
+    const QUERY_ATTRIBUTES: u32 = 1 << 27;
+    assert_eq!(offered & (QUERY_ATTRIBUTES | DEPRECATE_EOF), DEPRECATE_EOF);
 }

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use parking_lot::Mutex;
 
-use super::client::Client;
+use super::client::{Client, Reply};
 use super::demo::wait_for;
 
 /// `entry` is not unique, so that a write which is applied twice shows.
@@ -47,13 +47,13 @@ impl Book {
         self.is_closed.store(true, Ordering::Relaxed);
     }
 
-    pub fn record(&self, entries: &[u64], error: Option<String>) {
+    pub fn record(&self, entries: &[u64], error: Option<Reply>) {
         let mut answers = self.answers.lock();
         let Some(error) = error else { return answers.acknowledged.extend(entries) };
-        if !error.contains("outcome unknown") {
+        if !error.is_in_doubt() {
             answers.refused.extend(entries);
         }
-        answers.errors.push(error);
+        answers.errors.push(error.message);
         answers.before_error = answers.acknowledged.len();
     }
 

@@ -11,6 +11,7 @@ use mysql_common::scramble::{scramble_native, scramble_sha256};
 
 pub const FOUND_ROWS: u32 = 2;
 pub const MULTI_STATEMENTS: u32 = 1 << 16;
+pub const SESSION_TRACK: u32 = 1 << 23;
 pub const DEPRECATE_EOF: u32 = 1 << 24;
 const ALWAYS: u32 = 1 | 8 | 1 << 7 | 1 << 9 | 1 << 13 | 1 << 15 | 1 << 17 | 1 << 18 | 1 << 19;
 const FRAME: usize = 0xff_ffff;
@@ -51,6 +52,9 @@ pub struct Reply {
     pub error: Option<u16>,
     /// The error's text, or the OK's.
     pub message: String,
+    pub sqlstate: String,
+    /// What session tracking has reported, as `name=value`, `schema:name` and `changed`, sorted.
+    pub changes: Vec<String>,
 }
 
 fn integer(bytes: &mut &[u8]) -> u64 {
@@ -72,7 +76,27 @@ fn word(bytes: &[u8], at: usize) -> u16 {
     u16::from_le_bytes([bytes[at], bytes[at + 1]])
 }
 
+fn changes(mut entries: &[u8]) -> Vec<String> {
+    let mut all = Vec::new();
+    while let Some(kind) = entries.split_off_first() {
+        let mut entry = string(&mut entries);
+        let mut text = || String::from_utf8_lossy(string(&mut entry)).into_owned();
+        all.push(match kind {
+            0 => format!("{}={}", text(), text()),
+            1 => format!("schema:{}", text()),
+            _ => "changed".into(),
+        });
+    }
+    all.sort();
+    all
+}
+
 impl Reply {
+    /// Whether it is an error after which the request may be applied, in whole or in part.
+    pub fn is_in_doubt(&self) -> bool {
+        matches!(self.sqlstate.as_str(), "SG002" | "SG003")
+    }
+
     /// Text rows as `a,b`, sorted, joined by spaces.
     pub fn text(&self) -> String {
         let cells = |mut row: &[u8]| {
@@ -94,6 +118,7 @@ impl Reply {
             return Self {
                 error: Some(word(packet, 1)),
                 message: String::from_utf8_lossy(text).into(),
+                sqlstate: String::from_utf8_lossy(packet.get(4..9).unwrap_or_default()).into(),
                 ..self
             };
         } else if old_eof {
@@ -101,7 +126,13 @@ impl Reply {
         } else {
             (self.affected, self.insert_id) = (integer(&mut rest), integer(&mut rest));
             (self.status, self.warnings) = (word(rest, 0), word(rest, 2));
-            self.message = String::from_utf8_lossy(rest.get(5..).unwrap_or_default()).into();
+            rest = &rest[4..];
+            if !rest.is_empty() {
+                self.message = String::from_utf8_lossy(string(&mut rest)).into();
+            }
+            if self.status & 1 << 14 != 0 && !rest.is_empty() {
+                self.changes = changes(string(&mut rest));
+            }
         }
         self.status &= 0b0011_0010_1100_1011;
         self

@@ -116,6 +116,21 @@ impl Demo {
         wait_for("a lock wait", || (root.ok(waits) != "0").then_some(()));
     }
 
+    /// Waits until so many statements on a tablet wait for a metadata lock.
+    pub fn wait_for_metadata_lock(&self, alias: &str, count: usize) {
+        let mut root = self.root(alias);
+        let waits =
+            "select count(*) from performance_schema.metadata_locks where lock_status = 'PENDING'";
+        wait_for("a metadata lock wait", || (root.ok(waits) == count.to_string()).then_some(()));
+    }
+
+    /// The value of a metric without labels, by its name after `shardgate_`.
+    pub fn counter(&self, name: &str) -> u64 {
+        let metrics = self.http("GET /metrics", "");
+        let prefix = format!("shardgate_{name} ");
+        metrics.lines().find_map(|line| line.strip_prefix(&prefix)).unwrap().parse().unwrap()
+    }
+
     /// Ends the gate's pooled connections to a tablet.
     pub fn cut_connections(&self, alias: &str) {
         let (mut root, ids) = (

@@ -1,6 +1,7 @@
 //! What a session's next statement may ask about the last: its warnings and counts.
 
 use crate::gate::client::ResultEnd;
+use crate::routing::plan::Tier;
 use crate::wire::error::ServerError;
 use crate::wire::rows::Row;
 
@@ -17,6 +18,8 @@ pub struct Diagnostics {
     /// The same for the statement under way.
     pub new_conditions: Vec<Row>,
     pub new_found_rows: Option<u64>,
+    /// How the statement under way runs; `None` is on one shard.
+    pub tier: Option<Tier>,
     kept: bool,
 }
 
@@ -25,7 +28,13 @@ pub fn is_error(condition: &Row) -> bool {
 }
 
 impl Diagnostics {
-    pub fn raise(&mut self, level: &str, error: &ServerError) {
+    /// Adds a warning of the gate's to the statement that ends so.
+    pub fn warn(&mut self, warning: &ServerError, end: &mut ResultEnd) {
+        self.raise("Warning", warning);
+        end.ok.warnings = end.ok.warnings.saturating_add(1);
+    }
+
+    fn raise(&mut self, level: &str, error: &ServerError) {
         self.add([vec![
             Some(level.into()),
             Some(error.code.0.to_string().into()),
@@ -70,11 +79,10 @@ impl Diagnostics {
     }
 
     pub fn finish(&mut self, outcome: Result<&ResultEnd, &ServerError>) {
-        let ending = outcome.ok();
-        self.row_count = ending
-            .filter(|ending| ending.rows.is_none())
-            .map_or(-1, |ending| ending.ok.affected_rows as i64);
-        if std::mem::take(&mut self.kept) && ending.is_some() {
+        let end = outcome.ok();
+        self.row_count =
+            end.filter(|end| end.rows.is_none()).map_or(-1, |end| end.ok.affected_rows as i64);
+        if std::mem::take(&mut self.kept) && end.is_some() {
             return;
         }
         if let Err(error) = outcome
@@ -82,13 +90,10 @@ impl Diagnostics {
         {
             self.raise("Error", error);
         }
-        self.found_rows = self
-            .new_found_rows
-            .take()
-            .or(ending.and_then(|ending| ending.rows))
-            .unwrap_or(self.found_rows);
+        self.found_rows =
+            self.new_found_rows.take().or(end.and_then(|end| end.rows)).unwrap_or(self.found_rows);
         self.conditions = std::mem::take(&mut self.new_conditions);
-        self.count = (self.conditions.len() as u64)
-            .max(ending.map_or(0, |ending| ending.ok.warnings.into()));
+        self.count =
+            (self.conditions.len() as u64).max(end.map_or(0, |end| end.ok.warnings.into()));
     }
 }

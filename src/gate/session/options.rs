@@ -1,90 +1,96 @@
-//! `SET` of the gate's own session variables, alone or among MySQL's.
+//! The session variables whose values the gate keeps, and no backend connection has.
 
-use std::ops::Range;
+use std::sync::Arc;
 
-use super::relay::Rows;
-use super::request::Request;
-use super::{ExecResult, Session};
-use crate::gate::client::ResultEnd;
-use crate::routing::plan::Route;
-use crate::sql::expr;
-use crate::sql::options::{GateOption, assignment};
-use crate::sql::splice::Edit;
-use crate::sql::value::Value;
-use crate::wire::error::{Code, ServerError, unsupported};
+use crate::catalog::schema::ServerDefaults;
+use crate::sql::options::GateOption;
+use crate::sql::quote;
+use crate::wire::ok::Tracked;
 
-impl Session {
-    pub(super) fn option(&self, option: GateOption) -> u64 {
+#[derive(Debug, Clone, Default)]
+pub struct Options {
+    pub read_your_writes: bool,
+    pub allow_scatter: bool,
+    /// 0 is none.
+    pub query_timeout_ms: u64,
+    pub wait_timeout_seconds: u64,
+    pub track_schema: bool,
+    pub track_state_change: bool,
+    /// Names with commas between them, or `*`.
+    pub track_variables: Arc<str>,
+}
+
+impl Options {
+    /// Those that a client of this server starts with. The gate's own are off.
+    pub fn of_server(defaults: &ServerDefaults, interactive: bool) -> Self {
+        Self {
+            wait_timeout_seconds: match interactive {
+                true => defaults.interactive_timeout_seconds,
+                false => defaults.wait_timeout_seconds,
+            },
+            track_schema: true,
+            track_variables: defaults.tracked_variables.clone(),
+            ..Self::default()
+        }
+    }
+
+    /// The value as `SHOW VARIABLES` and session tracking give it. The transaction machine has
+    /// that of `autocommit`.
+    pub fn text(&self, option: GateOption) -> String {
+        let switch = |on| if on { "ON" } else { "OFF" }.to_owned();
         match option {
-            GateOption::ReadYourWrites => self.state.read_your_writes.into(),
-            GateOption::AllowScatter => self.state.allow_scatter.into(),
-            GateOption::QueryTimeout => self.state.timeout_ms,
+            GateOption::ReadYourWrites => switch(self.read_your_writes),
+            GateOption::AllowScatter => switch(self.allow_scatter),
+            GateOption::QueryTimeout => self.query_timeout_ms.to_string(),
+            GateOption::WaitTimeout => self.wait_timeout_seconds.to_string(),
+            GateOption::TrackSchema => switch(self.track_schema),
+            GateOption::TrackStateChange => switch(self.track_state_change),
+            GateOption::TrackVariables => self.track_variables.to_string(),
+            GateOption::Autocommit => switch(true),
+            GateOption::TrackGtids | GateOption::TrackTransactionInfo => switch(false),
         }
     }
 
-    fn option_value(
-        &self,
-        request: &Request<'_>,
-        option: GateOption,
-        span: Range<usize>,
-    ) -> Result<u64, ServerError> {
-        let text = request.text;
-        let word = match expr::constant(text, span.clone())
-            .map(|constant| request.value(constant, &self.state))
-        {
-            Some(Value::Integer(number)) => number.to_string(),
-            Some(Value::Text(word, _)) => String::from_utf8_lossy(&word).into(),
-            _ => String::from_utf8_lossy(text.source(span)).into(),
-        };
-        let wrong = || {
-            let name = option.name();
-            Code::WRONG_VALUE_FOR_VARIABLE
-                .with(format!("Variable '{name}' can't be set to the value of '{word:.200}'"))
-        };
-        match (option, word.to_lowercase().as_str()) {
-            (GateOption::ReadYourWrites, "default") => Ok(self.account.read_your_writes.into()),
-            (GateOption::AllowScatter, "default") => Ok(self.gate.settings().allow_scatter.into()),
-            (GateOption::QueryTimeout, "default") => Ok(self.gate.settings().query_timeout_ms),
-            (GateOption::QueryTimeout, digits) => {
-                digits.parse::<u32>().map(u64::from).map_err(|_| wrong())
-            }
-            (_, "1" | "on" | "true") => Ok(1),
-            (_, "0" | "off" | "false") => Ok(0),
-            _ => Err(wrong()),
+    /// An expression with the value and the type of `@@option`.
+    pub fn sql(&self, option: GateOption) -> String {
+        let unsigned = |number: u64| format!("CAST({number} AS UNSIGNED)");
+        let signed = |on: bool| format!("CAST({} AS SIGNED)", u8::from(on));
+        match option {
+            GateOption::ReadYourWrites => unsigned(self.read_your_writes.into()),
+            GateOption::AllowScatter => unsigned(self.allow_scatter.into()),
+            GateOption::QueryTimeout => unsigned(self.query_timeout_ms),
+            GateOption::WaitTimeout => unsigned(self.wait_timeout_seconds),
+            GateOption::TrackSchema => signed(self.track_schema),
+            GateOption::TrackStateChange => signed(self.track_state_change),
+            _ => quote::bytes("utf8mb4", self.text(option).as_bytes()),
         }
     }
 
-    /// As in MySQL, no part takes effect unless all do.
-    pub(super) async fn set_options(&mut self, request: &Request<'_>) -> ExecResult {
-        let (parts, mut rest) = (request.text.list(1..request.text.len()), request.clone());
-        if !matches!(request.plan.route, Route::Any) {
-            return Err(unsupported(
-                "a subquery in a SET of the gate's own variables; send two statements",
-            )
-            .into());
+    /// Sets a variable to a valid value in the form of [`Self::text`].
+    pub fn adopt(&mut self, option: GateOption, value: &str) {
+        let on = value == "ON";
+        let number = value.parse().unwrap_or(0);
+        match option {
+            GateOption::ReadYourWrites => self.read_your_writes = on,
+            GateOption::AllowScatter => self.allow_scatter = on,
+            GateOption::QueryTimeout => self.query_timeout_ms = number,
+            GateOption::WaitTimeout => self.wait_timeout_seconds = number,
+            GateOption::TrackSchema => self.track_schema = on,
+            GateOption::TrackStateChange => self.track_state_change = on,
+            GateOption::TrackVariables => self.track_variables = value.into(),
+            GateOption::Autocommit | GateOption::TrackGtids | GateOption::TrackTransactionInfo => {}
         }
-        let mut values = Vec::new();
-        for part in &parts {
-            if let Some((option, span)) = assignment(request.text, part) {
-                values.push((option, self.option_value(request, option, span)?));
-                rest.edits.retain(|edit| !part.contains(&edit.span.start));
-                rest.edits.push(Edit { span: part.clone(), sql: "@_shardgate = NULL".into() });
-            }
-        }
-        let mut ending = ResultEnd::default();
-        if values.len() < parts.len() {
-            rest.edits.sort_by_key(|edit| (edit.span.start, edit.span.end));
-            ending = self
-                .on_shard(&rest, self.any_shard(&rest), &rest.whole(), &mut Rows::relayed())
-                .await?;
-        }
-        for (option, value) in values {
-            match option {
-                GateOption::ReadYourWrites => self.state.read_your_writes = value != 0,
-                GateOption::AllowScatter => self.state.allow_scatter = value != 0,
-                GateOption::QueryTimeout => self.state.timeout_ms = value,
-            }
-        }
-        Ok(ending)
+    }
+
+    /// Of all changes to the session, those that the client wants to hear of.
+    pub fn filter(&self, mut changes: Tracked) -> Option<Box<Tracked>> {
+        let is_tracked = |name: &str| {
+            let mut wanted = self.track_variables.split(',').map(str::trim);
+            wanted.any(|wanted| wanted == "*" || wanted.eq_ignore_ascii_case(name))
+        };
+        changes.variables.retain(|(name, _)| is_tracked(name));
+        changes.schema.take_if(|_| !self.track_schema);
+        changes.state_changed &= self.track_state_change;
+        (!changes.is_empty()).then(|| Box::new(changes))
     }
 }

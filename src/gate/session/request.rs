@@ -2,23 +2,26 @@
 
 use std::sync::Arc;
 
-use super::Session;
-use super::state::State;
+use super::caller::Caller;
+use super::vars::SessionVars;
 use crate::backend::access::Identity;
 use crate::backend::settings::Settings;
 use crate::catalog::{Keyspace, Serving, View};
 use crate::health::shard::Shard;
 use crate::routing::model::Model;
-use crate::routing::plan::Plan;
+use crate::routing::plan::{InsertId, Plan};
+use crate::sql::control::Verb;
 use crate::sql::directives::Directives;
 use crate::sql::effects::SessionFact;
 use crate::sql::expr::Constant;
 use crate::sql::item::keep_name;
+use crate::sql::metadata::compared_with_schema;
 use crate::sql::quote;
 use crate::sql::splice::{Edit, Outbound, Splice};
 use crate::sql::text::Text;
 use crate::sql::value::{Value, Variable};
 use crate::topology::names::TabletType;
+use crate::wire::error::{Code, ServerError};
 use crate::wire::statement::Param;
 
 /// What a statement's `?` stand for.
@@ -40,6 +43,17 @@ impl Bindings<'_> {
     }
 }
 
+/// What a request has to do with the session's transaction.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Membership {
+    /// Its connections join the transaction, if there is one.
+    Joins,
+    /// It brings no connection into the transaction.
+    Outside,
+    /// The same, and it starts none on a connection even while autocommit is off.
+    Autocommits,
+}
+
 #[derive(Clone)]
 pub struct Request<'a> {
     pub text: &'a Text<'a>,
@@ -48,28 +62,125 @@ pub struct Request<'a> {
     pub view: &'a View,
     pub keyspace: &'a Keyspace,
     pub identity: Arc<Identity>,
-    pub kind: TabletType,
+    pub tablet_type: TabletType,
     /// The one shard that the session has named.
     pub targeted: Option<&'a Arc<Shard>>,
     /// The session's facts, spliced in where the statement asks for them.
     pub edits: Vec<Edit>,
-    /// Settings for this statement alone.
-    pub settings: Option<Settings>,
-    /// Whether it is part of the session's transaction, if there is one.
-    pub transactional: bool,
-    /// Those of the client's own statement.
+    pub membership: Membership,
+    /// The directives of the client's own statement, also in a statement that is derived from it.
     pub directives: &'a Directives,
     /// Whether it writes rows that a gather has worked out.
-    pub written_back: bool,
+    pub is_write_back: bool,
+    /// The variables that are fixed for this statement and for all that are derived from it.
+    pub fixed: Vec<(&'static str, String)>,
+    /// `None` when they are the session's.
+    pub own_settings: Option<Settings>,
 }
 
 impl<'a> Request<'a> {
+    pub fn new(
+        (caller, vars): (&Caller, &SessionVars),
+        text: &'a Text<'a>,
+        bindings: Bindings<'a>,
+        plan: &'a Plan,
+        view: &'a View,
+    ) -> Result<Self, ServerError> {
+        let target = &vars.target;
+        let keyspace = match plan.keyspace.as_ref().and_then(|name| view.keyspaces.get(name)) {
+            Some(keyspace) => keyspace,
+            None => caller.default_keyspace(view, target.tablet_type)?,
+        };
+        let identity = caller.identity(keyspace)?;
+        let targeted = match &target.shard {
+            Some(name) if target.database.as_deref() == Some(&keyspace.name) => {
+                let gone = "the selected shard no longer exists; USE the keyspace again";
+                Some(keyspace.shards.get(name).ok_or_else(|| Code::UNKNOWN_DATABASE.with(gone))?)
+            }
+            _ => None,
+        };
+        let has_facts = !plan.scan.facts.is_empty();
+        let mut request = Self {
+            text,
+            bindings,
+            plan,
+            view,
+            keyspace,
+            identity,
+            tablet_type: target.tablet_type,
+            targeted,
+            edits: if has_facts { fact_edits(caller, vars, text, plan) } else { Vec::new() },
+            membership: if plan.uses_tables { Membership::Joins } else { Membership::Outside },
+            directives: &plan.directives,
+            is_write_back: false,
+            fixed: Vec::new(),
+            own_settings: vars.settings_in(keyspace),
+        };
+        // A keyspace's named locks all live on one primary.
+        if plan.scan.effects.locks && !plan.uses_tables {
+            request.tablet_type = TabletType::Primary;
+            request.targeted = None;
+        }
+        if plan.reads_metadata && caller.account.backend.is_none() {
+            request.follow_schema_name(caller, vars);
+        }
+        // A backend account of the client's own may have more rights than the client.
+        if caller.account.backend.is_some()
+            && !plan.reads_only
+            && !plan.spans_keyspaces
+            && (plan.verb != Verb::Query || plan.uses_tables)
+        {
+            caller.require_write(&keyspace.name)?;
+        }
+        Ok(request)
+    }
+
+    /// A server knows only its own keyspaces, so a question about another one goes there.
+    fn follow_schema_name(&mut self, caller: &Caller, vars: &SessionVars) {
+        let view = self.view;
+        let keyspace = |constant| match self.value(constant, vars) {
+            Value::Text(name, _) => view.keyspaces.get(str::from_utf8(&name).ok()?),
+            _ => None,
+        };
+        let named = compared_with_schema(self.text).find_map(keyspace);
+        if let Some(named) = named.filter(|named| named.name != self.keyspace.name)
+            && let Ok(identity) = caller.identity(named)
+        {
+            self.identity = identity;
+            self.keyspace = named;
+            self.targeted = None;
+        }
+    }
+
     pub fn serving(&self) -> &'a Serving {
-        self.keyspace.serving(self.kind)
+        self.keyspace.serving(self.tablet_type)
     }
 
     pub fn model(&self) -> Option<&'a Model> {
         self.view.catalog.get(&self.keyspace.name)
+    }
+
+    /// The system variables under which it runs.
+    pub fn settings<'s>(&'s self, vars: &'s SessionVars) -> &'s Settings {
+        self.own_settings.as_ref().unwrap_or(vars.settings())
+    }
+
+    /// Sets a variable for this statement alone, and for all that are derived from it.
+    pub fn fix(&mut self, vars: &SessionVars, name: &'static str, value: &str) {
+        self.own_settings = Some(self.settings(vars).with([(name, Some(value))]));
+        self.fixed.push((name, value.into()));
+    }
+
+    pub fn with_membership(&self, membership: Membership) -> Self {
+        Self { membership, ..self.clone() }
+    }
+
+    /// Whether its isolation level locks no gaps, unless `SET TRANSACTION` has chosen another.
+    pub fn reads_committed(&self, vars: &SessionVars) -> bool {
+        let default =
+            || self.keyspace.defaults.as_ref().map(|defaults| defaults.isolation.as_str());
+        let level = self.settings(vars).get("transaction_isolation").or_else(default);
+        matches!(level, Some("READ-COMMITTED" | "READ-UNCOMMITTED"))
     }
 
     pub fn splice(&self) -> Splice<'_> {
@@ -86,11 +197,11 @@ impl<'a> Request<'a> {
         splice.finish()
     }
 
-    pub fn value<'v>(&self, constant: Constant, state: &'v State) -> Value<'v>
+    pub fn value<'v>(&self, constant: Constant, vars: &'v SessionVars) -> Value<'v>
     where
         'a: 'v,
     {
-        let variable = |name: &str| state.variables.get(name).map_or(Value::Null, Variable::value);
+        let variable = |name: &str| vars.user_variable(name).map_or(Value::Null, Variable::value);
         let effects = &self.plan.scan.effects;
         match constant {
             Constant::Placeholder(at) => {
@@ -111,7 +222,7 @@ impl<'a> Request<'a> {
                 .filter(|name| !effects.assigns.contains(name))
                 .map(|name| variable(&name)),
             Constant::LastInsertId => {
-                (!effects.sets_insert_id).then_some(Value::Integer(state.insert_id.into()))
+                (!effects.sets_insert_id).then_some(Value::Integer(vars.insert_id.into()))
             }
             written => Some(Value::written(self.text, written)),
         }
@@ -123,36 +234,51 @@ impl<'a> Request<'a> {
         let bound = if let Bindings::Variables(names) = self.bindings { names } else { &[] };
         self.plan.scan.effects.variables.iter().chain(bound)
     }
+
+    /// How `LAST_INSERT_ID()` is learnt after this statement, with these values.
+    pub fn insert_id(&self, vars: &SessionVars) -> InsertId {
+        let is_given = |constant: &Constant| match self.value(*constant, vars) {
+            Value::Null => Some(false),
+            Value::Integer(id) if id != 0 => Some(true),
+            _ => None,
+        };
+        match &self.plan.insert_id {
+            _ if self.plan.scan.effects.sets_insert_id => InsertId::Ask,
+            InsertId::ByValues(values) if values.iter().all(|id| is_given(id) == Some(true)) => {
+                InsertId::Unchanged
+            }
+            InsertId::ByValues(values) if values.iter().all(|id| is_given(id) == Some(false)) => {
+                InsertId::FromReply
+            }
+            InsertId::ByValues(_) => InsertId::Ask,
+            plain => plain.clone(),
+        }
+    }
 }
 
-impl Session {
-    /// The values that a backend would get wrong, since it does not know the client.
-    pub(super) fn fact_edits(&self, text: &Text<'_>, plan: &Plan) -> Vec<Edit> {
-        let (diagnostics, user) = (&self.state.diagnostics, &self.account.credentials.user);
-        let unsigned = |number: u64| format!("CAST({number} AS UNSIGNED)");
-        let name = |name: &str| quote::bytes("utf8mb4", name.as_bytes());
-        let sql = |fact| match fact {
-            SessionFact::ConnectionId => unsigned(self.registered.handle.id.into()),
-            SessionFact::RowCount => format!("CAST({} AS SIGNED)", diagnostics.row_count),
-            // The call stays, for the warning that MySQL gives about it.
-            SessionFact::FoundRows => format!("IF(1, {}, FOUND_ROWS())", diagnostics.found_rows),
-            SessionFact::WarningCount => unsigned(diagnostics.count),
-            SessionFact::ErrorCount => unsigned(diagnostics.errors()),
-            SessionFact::Option(option) => unsigned(self.option(option)),
-            SessionFact::User => name(&format!("{user}@{}", self.registered.handle.peer.ip())),
-            SessionFact::CurrentUser => name(&format!("{user}@%")),
-            SessionFact::Database => {
-                self.target.database.as_deref().map_or("CAST(NULL AS CHAR(64))".into(), name)
-            }
-        };
-        let values = plan
-            .scan
-            .facts
-            .iter()
-            .map(|(span, fact)| Edit { span: span.clone(), sql: sql(*fact).into() });
-        let aliases = plan.unnamed_items.iter().map(|item| keep_name(text, item));
-        let mut edits: Vec<Edit> = values.chain(aliases).collect();
-        edits.sort_by_key(|edit| (edit.span.start, edit.span.end));
-        edits
-    }
+/// The values that a backend would get wrong, since it does not know the client.
+fn fact_edits(caller: &Caller, vars: &SessionVars, text: &Text<'_>, plan: &Plan) -> Vec<Edit> {
+    let diagnostics = &vars.diagnostics;
+    let user = caller.user();
+    let unsigned = |number: u64| format!("CAST({number} AS UNSIGNED)");
+    let name = |name: &str| quote::bytes("utf8mb4", name.as_bytes());
+    let sql = |fact| match fact {
+        SessionFact::ConnectionId => unsigned(caller.handle.id.into()),
+        SessionFact::RowCount => format!("CAST({} AS SIGNED)", diagnostics.row_count),
+        // The call stays, for the warning that MySQL gives about it.
+        SessionFact::FoundRows => format!("IF(1, {}, FOUND_ROWS())", diagnostics.found_rows),
+        SessionFact::WarningCount => unsigned(diagnostics.count),
+        SessionFact::ErrorCount => unsigned(diagnostics.errors()),
+        SessionFact::Option(option) => vars.options.sql(option),
+        SessionFact::User => name(&format!("{user}@{}", caller.handle.peer.ip())),
+        SessionFact::CurrentUser => name(&format!("{user}@%")),
+        SessionFact::Database => {
+            vars.target.database.as_deref().map_or("CAST(NULL AS CHAR(64))".into(), name)
+        }
+    };
+    let values = plan.scan.facts.iter().map(|(span, fact)| Edit::new(span.clone(), sql(*fact)));
+    let aliases = plan.unnamed_items.iter().map(|item| keep_name(text, item));
+    let mut edits: Vec<Edit> = values.chain(aliases).collect();
+    edits.sort_by_key(|edit| (edit.span.start, edit.span.end));
+    edits
 }

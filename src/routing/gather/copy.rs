@@ -31,6 +31,10 @@ pub struct Keys {
 }
 
 impl Keys {
+    pub fn size_bytes(&self) -> usize {
+        self.bytes
+    }
+
     pub fn add(&mut self, sql: &[u8]) {
         if self.too_many || sql == b"NULL" || self.values.contains(sql) {
             return;

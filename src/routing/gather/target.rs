@@ -3,6 +3,7 @@
 
 use super::rename::{alias, copy_name};
 use super::{Builder, ColumnCodec};
+use crate::routing::model::Distribution;
 use crate::routing::schema::{Column, Table};
 use crate::sql::outline::Change;
 use crate::sql::quote;
@@ -25,6 +26,8 @@ pub struct Target {
     assigned: Vec<Named>,
     pub key: Option<String>,
     pub head: Outbound<'static>,
+    /// Whether `IGNORE` may skip a row in one copy of a reference table and not in another.
+    pub ignores_by_copy: bool,
 }
 
 /// One marked row.
@@ -217,20 +220,28 @@ impl Builder<'_> {
         head.push(if deletes { "DELETE " } else { "UPDATE " })
             .push(self.ignore())
             .push(if deletes { "FROM " } else { "" });
-        head.copy(used.span.clone()).push(if deletes { "" } else { " SET " });
+        head.copy(used.span.clone());
+        let reference = (self.scope.stored[table].as_ref())
+            .filter(|stored| stored.distribution == Some(Distribution::Reference));
+        // Under READ COMMITTED, an UPDATE that scans would pass over a row whose insert has committed
+        // on the first shard and not yet on this one. One that looks its key up waits for it.
+        if reference.is_some() && !deletes && definition.unique_keys.contains_key("PRIMARY") {
+            head.push(" FORCE INDEX (PRIMARY)");
+        }
+        head.push(if deletes { "" } else { " SET " });
         Ok(Target {
             table,
             identity: named(&identity)?,
             assigned: named(assigned)?,
             key: key.map(|key| key.name.clone()),
             head: head.finish(),
+            ignores_by_copy: outline.ignores(text)
+                && reference.is_some_and(|stored| stored.model.has_spread_children(stored.name)),
         })
     }
 
     fn ignore(&self) -> &'static str {
-        let (text, verb) = (self.scope.text, self.scope.outline.verb);
-        let end = text.past_any(verb + 1, &["LOW_PRIORITY", "QUICK"]);
-        if text.is(end, "IGNORE") { "IGNORE " } else { "" }
+        if self.scope.outline.ignores(self.scope.text) { "IGNORE " } else { "" }
     }
 
     /// Writes the statement for the copies. A DELETE becomes an UPDATE that only marks.

@@ -213,19 +213,24 @@ impl Sorter {
         self.rows.len() as u64
     }
 
-    pub fn push(&mut self, position: Position, row: Cells, wanted: u64) {
-        let size = |row: &Cells| (2 * row.packet.len() + size_of::<(Position, Cells)>()) as u64;
-        self.bytes += size(&row);
-        self.rows.push((position, row));
-        if self.len() / 2 > wanted {
-            self.rows.sort_by(|(a, _), (b, _)| a.cmp(b));
-            self.bytes -=
-                self.rows.drain(wanted as usize..).map(|(_, row)| size(&row)).sum::<u64>();
-        }
+    fn size(row: &Cells) -> u64 {
+        (2 * row.packet.len() + size_of::<(Position, Cells)>()) as u64
     }
 
-    pub fn sorted(mut self) -> impl Iterator<Item = Cells> {
+    pub fn push(&mut self, position: Position, row: Cells) {
+        self.bytes += Self::size(&row);
+        self.rows.push((position, row));
+    }
+
+    /// The first so many rows, in order.
+    pub fn sorted(mut self, wanted: u64) -> Self {
         self.rows.sort_by(|(a, _), (b, _)| a.cmp(b));
+        let kept = wanted.min(self.len()) as usize;
+        self.bytes -= self.rows.drain(kept..).map(|(_, row)| Self::size(&row)).sum::<u64>();
+        self
+    }
+
+    pub fn into_rows(self) -> impl Iterator<Item = Cells> {
         self.rows.into_iter().map(|(_, row)| row)
     }
 }

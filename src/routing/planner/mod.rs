@@ -94,6 +94,8 @@ pub fn plan(text: &Text<'_>, context: Context<'_>) -> Result<Plan, PlanError> {
         is_plain: false,
         reads_metadata: false,
         routine_reads: false,
+        searches_reference: false,
+        ignores_by_copy: false,
         spans_keyspaces: false,
         directives: Directives::of(text)?,
     };
@@ -373,7 +375,12 @@ impl<'a> Planner<'a> {
         }
         if written.iter().any(|&index| sources[index].distribution == Some(Distribution::Reference))
         {
-            return self.copies(outline, &sources, &written);
+            let inserts = matches!(outline.change, Change::Insert(_));
+            let has_children = |&index: &usize| self.model.has_spread_children(sources[index].name);
+            self.plan.searches_reference = sources.len() > 1 || !inserts;
+            self.plan.ignores_by_copy =
+                !inserts && outline.ignores(self.text) && written.iter().any(has_children);
+            return self.broadcast(outline, &sources, &written);
         }
         if let (Change::Insert(insert), [first, others @ ..]) =
             (&outline.change, sources.as_slice())

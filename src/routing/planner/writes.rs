@@ -53,7 +53,7 @@ impl Planner<'_> {
     }
 
     /// A write to a reference table must do the very same on every shard.
-    pub(super) fn copies(
+    pub(super) fn broadcast(
         &self,
         outline: &Outline,
         sources: &[Source<'_>],

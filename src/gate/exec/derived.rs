@@ -1,0 +1,99 @@
+//! Statements that the gate derives from a client's. They are planned and routed like any other,
+//! under their parent's clock and directives, and keep the parameters that their pieces had.
+
+use futures_util::future::LocalBoxFuture;
+
+use super::Executor;
+use crate::backend::failure::Failure;
+use crate::catalog::View;
+use crate::gate::client::ExecResult;
+use crate::gate::session::request::{Bindings, Request};
+use crate::routing::plan::Plan;
+use crate::sql::directives::Directives;
+use crate::sql::splice::{Outbound, Slot};
+use crate::sql::split::Lexed;
+use crate::sql::text::Text;
+use crate::wire::statement::Param;
+
+pub struct Derived<'a> {
+    pub lexed: Lexed,
+    params: Option<Vec<Param<'a>>>,
+    variables: Vec<String>,
+}
+
+impl<'a> Derived<'a> {
+    /// Unless it `replies` to the client, one without parameters goes as plain text.
+    pub fn new(
+        parent: &Request<'a>,
+        statement: Outbound<'_>,
+        replies: bool,
+    ) -> Result<Self, Failure> {
+        let number =
+            |slot: &Slot| if let Slot::Client(number) = slot { Some(*number) } else { None };
+        let numbers = statement.slots.iter().flatten().filter_map(number);
+        let mut params = None;
+        let mut variables = Vec::new();
+        match parent.bindings {
+            Bindings::None => {}
+            Bindings::Variables(names) => {
+                variables.extend(numbers.filter_map(|number| names.get(number).cloned()))
+            }
+            Bindings::Binary { params: all, .. } => {
+                let own: Vec<_> = numbers.filter_map(|number| all.get(number).copied()).collect();
+                params = Some(own).filter(|own| replies || !own.is_empty());
+            }
+        }
+        Ok(Self { lexed: Lexed::new(statement.sql, parent.text.dialect)?, params, variables })
+    }
+
+    pub fn bindings(&self) -> Bindings<'_> {
+        match &self.params {
+            Some(params) => Bindings::Binary { params, cursor: None },
+            None if self.variables.is_empty() => Bindings::None,
+            None => Bindings::Variables(&self.variables),
+        }
+    }
+
+    /// `text` is that of [`Self::lexed`], and `planned` its plan.
+    pub fn request<'r>(
+        &'r self,
+        exec: &Executor<'_>,
+        parent: &Request<'r>,
+        text: &'r Text<'r>,
+        (view, plan): (&'r View, &'r Plan),
+    ) -> Result<Request<'r>, Failure> {
+        let mut request = exec.request(text, self.bindings(), plan, view)?;
+        request.directives = parent.directives;
+        for (name, value) in &parent.fixed {
+            request.fix(exec.vars, name, value);
+        }
+        Ok(request)
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Role {
+    /// It takes the place of the client's statement.
+    Replacement,
+    /// It writes rows that a gather has worked out, and must not need one itself.
+    WriteBack,
+}
+
+/// The future is boxed since it recurs.
+pub fn run_derived<'a>(
+    exec: &'a mut Executor<'_>,
+    parent: &'a Request<'a>,
+    statement: Outbound<'a>,
+    role: Role,
+) -> LocalBoxFuture<'a, ExecResult> {
+    Box::pin(async move {
+        let is_write_back = role == Role::WriteBack;
+        let derived = Derived::new(parent, statement, !is_write_back)?;
+        let text = derived.lexed.text();
+        let (view, plan) = exec.plan(&text).await?;
+        let allow_scatter = parent.directives.allow_scatter || is_write_back;
+        let directives = &Directives { allow_scatter, ..parent.directives.clone() };
+        let request = derived.request(exec, parent, &text, (&view, &plan))?;
+        super::run(exec, &Request { directives, is_write_back, ..request }).await
+    })
+}

@@ -1,0 +1,347 @@
+//! Sends a statement to one shard and takes its reply, on another connection if that is safe.
+
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use super::{Executor, attempt};
+use crate::backend::failure::{Failure, FailureKind};
+use crate::backend::pool::{Lease, STALLED};
+use crate::cold::cold;
+use crate::gate::client::{ExecResult, Mark};
+use crate::gate::conns::{ConnId, FailedTablets, variable_sql};
+use crate::gate::exec::relay::{RowWindow, relay};
+use crate::gate::exec::retry::{Attempt, Work, should_retry};
+use crate::gate::session::request::{Bindings, Request};
+use crate::gate::session::vars::SessionVars;
+use crate::gate::txn::Reply;
+use crate::health::shard::Shard;
+use crate::sql::control::Verb;
+use crate::sql::quote;
+use crate::sql::splice::{Outbound, Slot};
+use crate::topology::names::TabletType;
+use crate::wire::reply::Scanner;
+use crate::wire::statement::{OPEN_CURSOR, Param, ParamType, write_execute};
+use crate::wire::{command, field, status};
+
+/// A statement that `KILL` can reach on a connection. Only [`Executor::finish`] and
+/// [`Executor::abandon`] end that.
+#[must_use = "the reply must be read, or the statement abandoned"]
+pub(super) struct InFlight {
+    pub conn: ConnId,
+    /// Whether it has gone out; if so, with the id of the statement that was asked for a cursor.
+    pub sent: Result<Option<u32>, Failure>,
+}
+
+/// What a part of a statement must be taken back to, before it is tried again.
+pub(super) struct Checkpoint {
+    mark: Mark,
+    rows: RowWindow,
+    conditions: usize,
+    has_state: bool,
+    was_in_transaction: bool,
+}
+
+impl Executor<'_> {
+    /// Runs a statement on one shard. It moves to another connection or tablet while that is safe.
+    pub async fn on_shard(
+        &mut self,
+        request: &Request<'_>,
+        shard: &Arc<Shard>,
+        statement: &Outbound<'_>,
+        rows: &mut RowWindow,
+    ) -> ExecResult {
+        let mut failed = FailedTablets::default();
+        let mut tries = 0;
+        let failure = loop {
+            tries += 1;
+            let checkpoint = self.checkpoint(self.conns.find_for(request, shard), rows);
+            let id = match self.acquire(request, shard, &mut failed).await {
+                Ok(id) => id,
+                Err(failure) => break failure,
+            };
+            let outcome = match self.send(request, id, statement, rows.allows_cursor()).await {
+                Ok(in_flight) => self.receive(request, in_flight, rows).await,
+                Err(failure) => Err(failure),
+            };
+            let Err(failure) = outcome else { return outcome };
+            if !self.take_back(request, (id, &failure), (checkpoint, rows), tries, &mut failed) {
+                break failure;
+            }
+        };
+        Err(self.driver().abort_on_broken_conns(failure))
+    }
+
+    pub(super) fn checkpoint(&self, id: Option<ConnId>, rows: &RowWindow) -> Checkpoint {
+        Checkpoint {
+            mark: self.client.mark(),
+            rows: rows.clone(),
+            conditions: self.vars.diagnostics.new_conditions.len(),
+            has_state: id.is_some_and(|id| self.has_state(id)),
+            was_in_transaction: self.txn.is_open(),
+        }
+    }
+
+    /// If a part that has failed may be tried again, this undoes its traces and returns true.
+    #[cold]
+    pub(super) fn take_back(
+        &mut self,
+        request: &Request<'_>,
+        (id, failure): (ConnId, &Failure),
+        (checkpoint, rows): (Checkpoint, &mut RowWindow),
+        tries: u8,
+        failed: &mut FailedTablets,
+    ) -> bool {
+        let Ok(conn) = self.conns.get(id) else { return false };
+        let pool = conn.lease.pool().clone();
+        let shard = conn.shard.clone();
+        if failure.kind == FailureKind::ConnectionLost
+            || (failure.is_fenced() && request.tablet_type == TabletType::Primary)
+        {
+            pool.drop_idle();
+        }
+        let has_ended_transaction = checkpoint.was_in_transaction && !self.txn.is_open();
+        let attempt = Attempt {
+            tries,
+            has_state: checkpoint.has_state || has_ended_transaction,
+            reply_started: self.client.has_sent_since(checkpoint.mark)
+                && !rows.is_unchanged_since(&checkpoint.rows),
+            ..attempt(Work::Shard, request)
+        };
+        if !should_retry(failure, attempt) {
+            return false;
+        }
+        metrics::counter!("shardgate_replays_total").increment(1);
+        self.discard(id);
+        self.client.rewind(checkpoint.mark);
+        self.vars.diagnostics.new_conditions.truncate(checkpoint.conditions);
+        *rows = checkpoint.rows;
+        // The only replica gets a second chance: perhaps just this connection was cut.
+        let has_other =
+            || shard.pick(request.tablet_type, 0, std::slice::from_ref(&pool)).is_some();
+        if request.tablet_type == TabletType::Primary || tries > 1 || has_other() {
+            failed.add(pool);
+        }
+        true
+    }
+
+    /// Sends a statement on a connection that is ready for it.
+    pub(super) async fn send(
+        &mut self,
+        request: &Request<'_>,
+        id: ConnId,
+        statement: &Outbound<'_>,
+        allows_cursor: bool,
+    ) -> Result<InFlight, Failure> {
+        if !request.plan.reads_only {
+            self.before_write(request, id).await?;
+        }
+        let others = self.conns.iter().filter(|conn| conn.id != id);
+        if !self.caller.handle.starts(self.conns.get(id)?, others, request.plan.verb == Verb::Ddl) {
+            return Err(Failure::interrupted());
+        }
+        let lease = &mut self.conns.get_mut(id)?.lease;
+        let wants_cursor = allows_cursor
+            && request.plan.verb == Verb::Query
+            && matches!(request.bindings, Bindings::Binary { cursor: Some(_), .. });
+        let mut sent =
+            write_request(lease, self.vars, request.bindings, statement, wants_cursor).await;
+        if sent.is_ok() {
+            sent = lease.send().await.and(sent);
+        }
+        Ok(InFlight { conn: id, sent })
+    }
+
+    async fn before_write(&mut self, request: &Request<'_>, id: ConnId) -> Result<(), Failure> {
+        if request.plan.verb != Verb::Set {
+            let lease = &self.conns.get(id)?.lease;
+            // Each commit that is given up on keeps a thread of MySQL's, so no more are sent.
+            if lease.pool().is_stalled() {
+                return Err(Failure::not_sent(FailureKind::Unavailable, &lease.label, STALLED));
+            }
+            lease.link.interrupt.set_abort_on_stall(true);
+            self.conns.note_write();
+        }
+        self.driver().before_write(id).await
+    }
+
+    /// Passes the reply on to the client.
+    pub(super) async fn receive(
+        &mut self,
+        request: &Request<'_>,
+        in_flight: InFlight,
+        rows: &mut RowWindow,
+    ) -> ExecResult {
+        let is_alone = self.conns.len() == 1;
+        let outcome = match (&in_flight.sent, self.conns.split(in_flight.conn)) {
+            (Ok(cursor), Ok((conn, others))) => {
+                let may_read_file = request.plan.verb == Verb::Load;
+                let relayed =
+                    relay(&mut conn.lease, self.client, rows, Scanner::Start, may_read_file);
+                let outcome = match is_alone {
+                    true => relayed.await,
+                    false => cold(others.lending_during(relayed)).await,
+                };
+                if let (Some(id), Bindings::Binary { cursor: Some(statement), .. }) =
+                    (*cursor, request.bindings)
+                {
+                    match &outcome {
+                        Ok(end) if end.ok.status & status::CURSOR_EXISTS != 0 => {
+                            conn.pins.cursors.push((statement, id))
+                        }
+                        _ => conn.lease.close_statement(id),
+                    }
+                }
+                outcome
+            }
+            (Err(failure), _) => Err(failure.clone()),
+            (_, Err(failure)) => Err(failure),
+        };
+        self.finish(request, in_flight, outcome).await
+    }
+
+    /// Takes over what a statement that has ended has left on its connection, and in the transaction.
+    pub(super) async fn finish(
+        &mut self,
+        request: &Request<'_>,
+        InFlight { conn: id, .. }: InFlight,
+        outcome: ExecResult,
+    ) -> ExecResult {
+        let was_killed = self.caller.handle.stops(id);
+        let conn = self.conns.get(id);
+        if let (Ok(end), Ok(conn), false) = (&outcome, conn, was_killed)
+            && !conn.needs_read_back(self.vars, request, &end.ok)
+        {
+            let in_transaction = conn.lease.in_transaction();
+            let may_have_written = !request.plan.reads_only;
+            let reply = Reply { in_transaction, may_have_written, ..Reply::default() };
+            return self.driver().handle_reply(id, reply).await.and(outcome);
+        }
+        cold(self.read_back(request, id, outcome, was_killed)).await
+    }
+
+    async fn read_back(
+        &mut self,
+        request: &Request<'_>,
+        id: ConnId,
+        mut outcome: ExecResult,
+        was_killed: bool,
+    ) -> ExecResult {
+        if was_killed {
+            self.caller.handle.outlast_kill().await;
+        }
+        let autocommit_before = self.autocommit_on(request, id);
+        let Ok(conn) = self.conns.get_mut(id) else { return outcome };
+        if !conn.lease.is_idle() {
+            conn.lease.set_broken();
+            return outcome;
+        }
+        let failure = outcome.as_ref().err();
+        let failed = failure.is_some();
+        let aborted = failure.is_some_and(|failure| failure.error.aborts_transaction());
+        let ok = outcome.as_mut().ok().map(|end| &mut end.ok);
+        let read = conn.read_back(self.vars, request, ok, was_killed).await;
+        if conn.lease.is_broken() {
+            return outcome;
+        }
+        let autocommit = conn.lease.autocommit();
+        let in_transaction = conn.lease.in_transaction();
+        let may_have_written = !request.plan.reads_only;
+        let reply = Reply { in_transaction, failed, aborted, may_have_written };
+        self.driver().handle_reply(id, reply).await?;
+        // Only a stored program changes it on a shard.
+        if autocommit != autocommit_before {
+            self.driver().set_autocommit(autocommit).await?;
+        }
+        read.and(outcome)
+    }
+
+    /// Closes the connection of a statement whose reply nobody will read. If MySQL may still be
+    /// at work on it, it is killed, since MySQL would not notice until it had rows to send.
+    pub(super) fn abandon(&mut self, InFlight { conn: id, .. }: InFlight, is_answering: bool) {
+        self.caller.handle.stops(id);
+        let Ok(conn) = self.conns.get_mut(id) else { return };
+        let lease = &mut conn.lease;
+        if !(is_answering || lease.is_idle() || lease.is_broken() || lease.link.has_input()) {
+            let pool = lease.pool().clone();
+            let identity = lease.identity.clone();
+            let thread_id = lease.thread_id;
+            tokio::spawn(async move { pool.kill_query(&identity, thread_id).await });
+        }
+        lease.set_broken();
+    }
+}
+
+/// Puts a statement into the connection's outbox. With `cursor`, returns the statement's id.
+pub(super) async fn write_request(
+    lease: &mut Lease,
+    vars: &SessionVars,
+    bindings: Bindings<'_>,
+    statement: &Outbound<'_>,
+    cursor: bool,
+) -> Result<Option<u32>, Failure> {
+    match bindings {
+        Bindings::None => lease.link.out.command(command::QUERY, &statement.sql),
+        Bindings::Variables(names) => cold(write_named(lease, vars, names, statement)).await?,
+        Bindings::Binary { params, .. } => {
+            // A cursor belongs to its statement, so that one is not shared.
+            let kept = if cursor { None } else { lease.kept_statement(&statement.sql) };
+            let id = match kept {
+                Some(id) => id,
+                None => cold(prepare(lease, &statement.sql, cursor)).await?,
+            };
+            let chosen: Option<SmallVec<[Param<'_>; 4]>> = statement.slots.as_ref().map(|slots| {
+                let of = ParamType { kind: field::LONGLONG, unsigned: true };
+                let param = |slot| match slot {
+                    &Slot::Client(number) => params.get(number).copied(),
+                    Slot::Number(bytes) => Some(Param { of, bytes: Some(bytes) }),
+                };
+                slots.iter().filter_map(param).collect()
+            });
+            let flags = if cursor { OPEN_CURSOR } else { 0 };
+            write_execute(id, flags, chosen.as_deref().unwrap_or(params), &mut lease.link.out);
+            return Ok(cursor.then_some(id));
+        }
+    }
+    Ok(None)
+}
+
+async fn prepare(lease: &mut Lease, sql: &[u8], for_cursor: bool) -> Result<u32, Failure> {
+    let prepared = match for_cursor {
+        true => lease.prepare(sql).await,
+        false => lease.prepare_and_keep(sql).await,
+    };
+    prepared
+        .map(|prepared| prepared.head.id)
+        .map_err(|failure| failure.before_statement(&lease.label))
+}
+
+/// SQL's `EXECUTE` runs as such on the shard too, so that types and names are MySQL's.
+async fn write_named(
+    lease: &mut Lease,
+    vars: &SessionVars,
+    names: &[String],
+    statement: &Outbound<'_>,
+) -> Result<(), Failure> {
+    lease.dirty_owner = Some(vars.token);
+    let text = quote::bytes(vars.charsets().client, &statement.sql);
+    let stored = lease.execute(format!("SET @_shardgate = {text}")).await;
+    stored.map_err(|failure| failure.before_statement(&lease.label))?;
+    let mut evictions = 0;
+    while let Err(failure) = lease.execute("PREPARE _shardgate FROM @_shardgate").await {
+        if !lease.evict_for(&failure, &mut evictions).await {
+            return Err(failure.before_statement(&lease.label));
+        }
+    }
+    let name =
+        |slot: &Slot| if let Slot::Client(number) = slot { names.get(*number) } else { None };
+    let used: Vec<&String> = match &statement.slots {
+        None => names.iter().collect(),
+        Some(slots) => slots.iter().filter_map(name).collect(),
+    };
+    let list: Vec<_> = used.iter().map(|name| variable_sql(name, vars.dialect().charset)).collect();
+    let using: &[u8] = if used.is_empty() { b"" } else { b" USING " };
+    let execute = [b"EXECUTE _shardgate", using, &list.join(&b',')].concat();
+    lease.link.out.command(command::QUERY, &execute);
+    Ok(())
+}

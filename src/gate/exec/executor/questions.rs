@@ -1,0 +1,147 @@
+//! The gate's own questions to MySQL on a client's behalf. They bring no connection into the
+//! transaction, and their answers do not go to the client.
+
+use std::sync::Arc;
+
+use super::Executor;
+use super::exchange::write_request;
+use crate::backend::connection::Prepared;
+use crate::backend::failure::{Failure, Origin, Progress};
+use crate::backend::pool::Lease;
+use crate::gate::conns::{ConnId, ShardConn};
+use crate::gate::session::request::{Membership, Request};
+use crate::gate::txn::Reply;
+use crate::health::shard::Shard;
+use crate::routing::schema::{Column, KeyPart, Table};
+use crate::sql::splice::Outbound;
+use crate::sql::text::ObjectName;
+use crate::wire::error::{Code, unsupported};
+use crate::wire::rows::Rows;
+
+impl Executor<'_> {
+    /// A connection for a question. It is one that the session holds if there is one, so that a
+    /// full pool cannot make a transaction wait for itself.
+    pub async fn any_connection(&mut self, request: &Request<'_>) -> Result<ConnId, Failure> {
+        let membership = match request.membership {
+            Membership::Autocommits => Membership::Autocommits,
+            _ => Membership::Outside,
+        };
+        let request = request.with_membership(membership);
+        self.connect(&request, self.any_shard(&request)).await
+    }
+
+    /// The connection that the request has used on this shard, if the session still has it.
+    pub fn used_connection(&self, request: &Request<'_>, shard: &Arc<Shard>) -> Option<ConnId> {
+        self.conns.find_for(request, shard)
+    }
+
+    /// For SQL of the gate's own, whose outcome must then go through [`Self::end_question`].
+    pub fn lease(&mut self, id: ConnId) -> Result<&mut Lease, Failure> {
+        Ok(&mut self.conns.get_mut(id)?.lease)
+    }
+
+    /// Runs a piece of the client's statement, with its parameters.
+    pub async fn run_piece(
+        &mut self,
+        request: &Request<'_>,
+        id: ConnId,
+        piece: &Outbound<'_>,
+    ) -> Result<(), Failure> {
+        let lease = &mut self.conns.get_mut(id)?.lease;
+        write_request(lease, self.vars, request.bindings, piece, false).await?;
+        lease.answer().await.map(drop)
+    }
+
+    /// Takes in what a question that has failed means for the session. Even one that only opens a
+    /// table can lose a deadlock.
+    pub async fn end_question<T>(
+        &mut self,
+        id: ConnId,
+        answer: Result<T, Failure>,
+    ) -> Result<T, Failure> {
+        let Err(failure) = answer else { return answer };
+        let failure = failure.before_statement(&self.conns.get(id)?.lease.label);
+        if failure.origin == Origin::Tablet && failure.error.aborts_transaction() {
+            let reply = Reply { failed: true, aborted: true, ..Reply::default() };
+            self.driver().handle_reply(id, reply).await?;
+        }
+        Err(self.driver().abort_on_broken_conns(failure))
+    }
+
+    pub async fn ask(&mut self, request: &Request<'_>, sql: &str) -> Result<Rows, Failure> {
+        let id = self.any_connection(request).await?;
+        let answer = self.lease(id)?.query(sql).await;
+        let (rows, _) = self.end_question(id, answer).await?;
+        self.release_free();
+        Ok(rows)
+    }
+
+    /// Has a shard prepare the statement, for its columns or for its error.
+    pub async fn describe(&mut self, request: &Request<'_>) -> Result<Prepared, Failure> {
+        let id = self.any_connection(request).await?;
+        let prepared = self.lease(id)?.prepare_and_keep(&request.whole().sql).await;
+        self.end_question(id, prepared).await
+    }
+
+    pub async fn check_syntax(&mut self, request: &Request<'_>) -> Result<(), Failure> {
+        match self.describe(request).await {
+            Err(failure)
+                if failure.error.is(Code::SYNTAX)
+                    || failure.error.aborts_transaction()
+                    || failure.progress != Progress::Rejected =>
+            {
+                Err(failure)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Asks the connection that has one of the session's temporary tables for its columns.
+    pub async fn describe_temporary(
+        &mut self,
+        request: &Request<'_>,
+        name: &ObjectName,
+        sql: &[u8],
+    ) -> Result<Table, Failure> {
+        let database = name.database_or(self.vars.target.database.as_deref());
+        let has_it = |conn: &ShardConn| {
+            conn.pins.temporary_tables
+                && Some(&*conn.keyspace) == database
+                && conn.tablet_type == request.tablet_type
+        };
+        let missing = || Code::NO_SUCH_TABLE.with(format!("Table '{}' doesn't exist", name.name));
+        let id = self.conns.find(has_it).ok_or_else(missing)?;
+        let answer = self.lease(id)?.query([b"SHOW FULL COLUMNS FROM ", sql].concat()).await;
+        let (described, _) = self.end_question(id, answer).await?;
+        let mut table = Table::default();
+        for row in described.rows {
+            let cell = |at: usize| {
+                Some(request.text.dialect.charset.decode(row.get(at)?.as_deref()?)?.into_owned())
+            };
+            let (name, declared) = cell(0).zip(cell(1)).ok_or_else(|| {
+                unsupported("this temporary table in the connection's character set")
+            })?;
+            if cell(4).as_deref() == Some("PRI") {
+                table
+                    .unique_keys
+                    .entry("PRIMARY".into())
+                    .or_default()
+                    .push(KeyPart { column: name.clone(), prefix_only: false });
+            }
+            let nullable = cell(3).as_deref() == Some("YES");
+            let extra = cell(6).unwrap_or_default();
+            let auto_increment = extra.contains("auto_increment");
+            let invisible = extra.contains("INVISIBLE");
+            table.columns.push(Column {
+                name,
+                declared,
+                collation: cell(2),
+                nullable,
+                auto_increment,
+                invisible,
+                ..Column::default()
+            });
+        }
+        Ok(table)
+    }
+}

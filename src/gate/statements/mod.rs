@@ -1,0 +1,136 @@
+//! The statements that concern the session, its transaction or the schema, which the gate carries
+//! out itself or in steps. Unlike an operator, these see the whole [`Session`].
+
+mod ddl;
+mod explain;
+mod kill;
+mod metadata;
+mod next_value;
+mod prepare;
+mod set;
+mod show;
+mod table_locks;
+mod temporary;
+mod transaction;
+mod vschema;
+
+pub use self::kill::kill;
+pub use self::metadata::field_list;
+pub use self::prepare::prepare;
+use super::client::{ExecResult, ResultEnd};
+use super::exec;
+use super::session::Session;
+use super::session::request::{Bindings, Request};
+use super::session::target::Target;
+use super::txn::SavepointVerb;
+use crate::catalog::View;
+use crate::routing::plan::Plan;
+use crate::sql::control::{Control, Verb, syntax_error};
+use crate::sql::options::sets_option;
+use crate::sql::text::Text;
+use crate::wire::error::Code;
+
+/// Whether a statement goes to [`exec::run`] as it is, and not to [`run`].
+pub fn is_for_operators(plan: &Plan) -> bool {
+    let is_special = matches!(
+        plan.verb,
+        Verb::Set | Verb::Ddl | Verb::LockTables | Verb::Maintain | Verb::Describe
+    );
+    !(is_special || plan.reads_metadata)
+}
+
+/// A statement that shards run, with something of the gate's before or after it.
+pub async fn run(session: &mut Session, request: &Request<'_>) -> ExecResult {
+    match request.plan.verb {
+        Verb::Set if sets_option(request.text) => set::set_options(session, request).await,
+        Verb::Ddl => ddl::ddl(session, request).await,
+        Verb::LockTables => table_locks::lock_tables(session, request).await,
+        Verb::Maintain => table_locks::maintain(session, request).await,
+        Verb::Describe | Verb::Query => metadata::read(session, request).await,
+        _ => exec::run(&mut session.executor(), request).await,
+    }
+}
+
+/// A statement that the gate carries out itself.
+pub async fn control(
+    session: &mut Session,
+    control: &Control,
+    text: &Text<'_>,
+    bindings: Bindings<'_>,
+    (view, plan): (&View, &Plan),
+) -> ExecResult {
+    let request = |session: &mut Session| session.executor().request(text, bindings, plan, view);
+    let mut rows = None;
+    match control {
+        Control::Nothing if text.sql().trim_ascii().is_empty() => {
+            return Err(Code::EMPTY_QUERY.with("Query was empty").into());
+        }
+        Control::Nothing => {}
+        Control::Begin { read_only, snapshot } => {
+            session.driver().begin(*read_only, *snapshot).await?;
+            if *snapshot {
+                transaction::take_snapshots(session, text, (view, plan)).await?;
+            }
+        }
+        Control::End { commit, chain, release } => {
+            transaction::end(session, *commit, *chain, *release).await?;
+        }
+        Control::Savepoint(name) => session.driver().savepoint(SavepointVerb::Set, name).await?,
+        Control::RollbackTo(name) => {
+            session.driver().savepoint(SavepointVerb::RollBackTo, name).await?;
+        }
+        Control::ReleaseSavepoint(name) => {
+            session.driver().savepoint(SavepointVerb::Release, name).await?;
+        }
+        Control::NextTransaction => {
+            let request = request(session)?;
+            transaction::set_next(session, &request).await?;
+        }
+        Control::UnlockTables => session.driver().unlock_tables().await?,
+        // `USE commerce@replica` needs no quotes here, so the name is whatever follows.
+        Control::Use => {
+            return match text.name(1) {
+                Some(name) if text.len() == 2 => select(session, name.as_bytes()),
+                _ if text.len() > 1 => select(session, text.source(1..text.len())),
+                _ => Err(syntax_error(text, 1).into()),
+            };
+        }
+        Control::Kill { connection, id } => {
+            return kill(session, kill::target(session, text, *id, bindings)?, *connection).await;
+        }
+        Control::Prepare(name) => return prepare::prepare_named(session, name, text).await,
+        Control::Execute(name, variables) => {
+            return prepare::execute_named(session, name, text, variables).await;
+        }
+        Control::Deallocate(name) => prepare::deallocate(session, name)?,
+        Control::AlterVSchema => return vschema::alter_vschema(session, text, view).await,
+        Control::Show(show) => rows = Some(show::show(session, *show, text, view)?),
+        Control::NextValue { count, table } => {
+            let request = request(session)?;
+            let first =
+                next_value::next_value(&mut session.executor(), &request, *count, *table).await?;
+            rows = Some(next_value::rows(Some(first)));
+        }
+        Control::Vexplain(start) => {
+            rows = Some(explain::vexplain(&mut session.executor(), text, *start, bindings).await?);
+        }
+    }
+    Ok(rows
+        .map_or_else(ResultEnd::default, |rows| session.client.rows(&rows, bindings.is_binary())))
+}
+
+/// `USE`.
+pub fn select(session: &mut Session, name: &[u8]) -> ExecResult {
+    let view = session.caller.gate.directory.view();
+    let target = session.vars.target.select(name, &session.caller.account, &view)?;
+    session.vars.changes.schema = target.name();
+    session.vars.changes.state_changed = true;
+    enter(session, target, &view);
+    Ok(ResultEnd::default())
+}
+
+/// Makes this the session's target.
+pub fn enter(session: &mut Session, target: Target, view: &View) {
+    session.caller.handle.activity.lock().database.clone_from(&target.database);
+    session.vars.select(target, view);
+}

@@ -1,0 +1,119 @@
+//! `SELECT NEXT VALUE`, from a sequence table or from the ids that the gate makes for a table.
+
+use super::vschema::writable;
+use crate::backend::failure::Failure;
+use crate::catalog::Keyspace;
+use crate::catalog::ids::{Stored, Stride};
+use crate::gate::exec::Executor;
+use crate::gate::session::request::Request;
+use crate::routing::insert::IdColumn;
+use crate::sql::control::syntax_error;
+use crate::sql::value::Value;
+use crate::sql::{expr, quote};
+use crate::topology::names::TabletType;
+use crate::wire::error::{Code, unsupported};
+use crate::wire::field;
+use crate::wire::rows::{Column, Rows};
+
+const MAX_NEXT_VALUES: usize = 100_000;
+
+pub fn rows(value: Option<u64>) -> Rows {
+    let column = Column::number("nextval", field::LONGLONG, 20).signed();
+    Rows {
+        columns: vec![column],
+        rows: value.map(|value| vec![Some(value.to_string().into())]).into_iter().collect(),
+    }
+}
+
+/// `count` and `table` are token positions. Returns the first of the ids.
+pub(super) async fn next_value(
+    exec: &mut Executor<'_>,
+    request: &Request<'_>,
+    count: Option<usize>,
+    table: usize,
+) -> Result<u64, Failure> {
+    let Request { text, view, .. } = *request;
+    let (object, _) = text
+        .object(table)
+        .filter(|(_, end)| *end == text.len())
+        .ok_or_else(|| syntax_error(text, table))?;
+    let count = match count
+        .map(|at| expr::constant(text, at..at + 1).map(|count| request.value(count, exec.vars)))
+    {
+        None => 1,
+        Some(Some(Value::Integer(count))) if (1..=MAX_NEXT_VALUES as i128).contains(&count) => {
+            count as usize
+        }
+        Some(_) => {
+            return Err(Code::WRONG_ARGUMENTS
+                .with("NEXT VALUES takes a count from 1 to 100,000")
+                .into());
+        }
+    };
+    let keyspace = writable((exec.caller, &exec.vars.target), &object, view)?;
+    let qualified = format!("{}.{}", keyspace.name, object.name);
+    // The gate makes a table's ids, so the table's sequence must come from the same counter.
+    let mut counters = Vec::new();
+    for model in view.planning(TabletType::Primary).0.values() {
+        for (name, spec) in &model.vschema.tables {
+            let sequence = spec.auto_increment.as_ref().map(|auto| auto.sequence.replace('`', ""));
+            let is_itself = model.name == keyspace.name && *name == object.name;
+            let definition = model.schema.as_ref().and_then(|schema| schema.table(name));
+            let id = definition
+                .and_then(|table| model.id_column(name, table))
+                .filter(|id| model.spread || !id.auto_increment);
+            if let Some(id) = id.filter(|_| {
+                is_itself || sequence.is_some_and(|own| own == qualified || own == object.name)
+            }) {
+                counters
+                    .extend(view.keyspaces.get(&model.name).zip(Some(IdColumn::new(name, id)?)));
+            }
+        }
+    }
+    match counters.as_slice() {
+            [] if keyspace.record.vschema.is_sequence(&object.name) => advance_sequence(exec, request, keyspace, &object.name, count).await,
+            [] => Err(unsupported(format_args!(
+                "NEXT VALUE from `{}`: name a sequence of the VSchema, or a table whose ids the gate makes",
+                object.name
+            )).into()),
+            [(keyspace, column)] => {
+                exec.caller.require_write(&keyspace.name)?;
+                let mut ids = vec![None; count];
+                let pending = exec.caller.gate.ids.assign(keyspace, column, &mut ids, Stride { step: 1, offset: 1 }).await?;
+                exec.caller.gate.ids.settle(keyspace, column, pending, Stored::All).await;
+                Ok(ids.into_iter().flatten().next().unwrap_or_default() as u64)
+            }
+            _ => Err(unsupported(format_args!("NEXT VALUE from `{}`, which several tables share; name the table instead", object.name)).into()),
+        }
+}
+
+/// On a connection of its own, so that no rollback gives the ids out again.
+async fn advance_sequence(
+    exec: &mut Executor<'_>,
+    request: &Request<'_>,
+    keyspace: &Keyspace,
+    table: &str,
+    count: usize,
+) -> Result<u64, Failure> {
+    let identity = exec.caller.identity(keyspace)?;
+    let request = &Request {
+        keyspace,
+        identity,
+        tablet_type: TabletType::Primary,
+        targeted: None,
+        ..request.clone()
+    };
+    let sql = format!(
+        "UPDATE {} SET next_id = LAST_INSERT_ID(next_id) + {count} WHERE id = 0",
+        quote::name(table)
+    );
+    let advanced = exec
+        .with_scratch(request, async |exec, scratch| exec.execute_on_scratch(scratch, sql).await)
+        .await;
+    match advanced? {
+        ok if ok.affected_rows == 1 => Ok(ok.insert_id),
+        _ => Err(Code::GENERAL
+            .with(format!("sequence `{table}` needs one row, with id 0 and a next_id"))
+            .into()),
+    }
+}

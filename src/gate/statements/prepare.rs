@@ -1,0 +1,133 @@
+//! Preparing a statement, for the binary protocol or by SQL's `PREPARE`.
+
+use futures_util::future::LocalBoxFuture;
+
+use super::{explain, next_value, show};
+use crate::backend::connection::Prepared;
+use crate::backend::failure::Failure;
+use crate::gate::client::{ExecResult, ResultEnd};
+use crate::gate::exec::derived::Derived;
+use crate::gate::exec::gather::{self, GatherPlan};
+use crate::gate::frontend::run_instead;
+use crate::gate::session::Session;
+use crate::gate::session::prepared::unknown_statement;
+use crate::gate::session::request::Bindings;
+use crate::routing::gather::Fallbacks;
+use crate::routing::plan::Plan;
+use crate::sql::control::{Control, Verb, syntax_error};
+use crate::sql::lexer::Kind;
+use crate::sql::metadata::without_targets;
+use crate::sql::split::Lexed;
+use crate::sql::text::Text;
+use crate::sql::value::{Value, Variable};
+use crate::wire::error::Code;
+use crate::wire::rows::Column;
+use crate::wire::statement::PrepareOk;
+
+/// Lexes a statement, and has a shard check it and name its columns.
+pub async fn prepare(session: &mut Session, sql: &[u8]) -> Result<(Lexed, Prepared), Failure> {
+    let limit = session.caller.gate.settings().max_packet_bytes;
+    let lexed = session.prepared.lex(sql, session.vars.dialect(), limit)?;
+    let prepared = describe(session, &lexed).await?;
+    Ok((lexed, prepared))
+}
+
+/// For a statement that no shard has prepared as it is written.
+fn described(plan: &Plan, columns: Vec<Vec<u8>>) -> Prepared {
+    let params = plan.scan.placeholders.iter().take(u16::MAX.into());
+    let params = params.map(|_| Column::text("?", 0).definition()).collect();
+    Prepared { head: PrepareOk::default(), params, columns }
+}
+
+/// The future is boxed since it recurs.
+fn describe<'a>(
+    session: &'a mut Session,
+    lexed: &'a Lexed,
+) -> LocalBoxFuture<'a, Result<Prepared, Failure>> {
+    Box::pin(async move {
+        session.driver().check_conns()?;
+        let text = lexed.text();
+        let (view, plan) = session.executor().plan(&text).await?;
+        let Verb::Control(control) = &plan.verb else {
+            let exec = &mut session.executor();
+            let request = &exec.request(&text, Bindings::None, &plan, &view)?;
+            let is_keyspace = |name: &str| view.keyspaces.contains_key(name);
+            if plan.verb == Verb::Describe
+                && let Some(sql) = without_targets(&text, is_keyspace)
+            {
+                return describe(session, &Lexed::new(sql, text.dialect)?).await;
+            } else if !plan.spans_keyspaces {
+                return exec.describe(request).await;
+            }
+            let columns = match gather::plan(exec, request, Fallbacks::default()).await? {
+                GatherPlan::Planned(gather) => gather::describe(exec, request, &gather).await?,
+                GatherPlan::Expanded(statement) => {
+                    describe(session, &Derived::new(request, statement, true)?.lexed).await?.columns
+                }
+            };
+            return Ok(described(&plan, columns));
+        };
+        let columns = match control {
+            Control::Prepare(_) | Control::Execute(..) | Control::Deallocate(_) | Control::Use => {
+                let words = "This command is not supported in the prepared statement protocol yet";
+                return Err(Code::NOT_PREPARABLE.with(words).into());
+            }
+            Control::Show(show) => show::show(session, *show, &text, &view)?.columns,
+            Control::Vexplain(_) => explain::rows(Vec::new()).columns,
+            Control::NextValue { .. } => next_value::rows(None).columns,
+            _ => Vec::new(),
+        };
+        Ok(described(&plan, columns.iter().map(Column::definition).collect()))
+    })
+}
+
+pub(super) async fn prepare_named(
+    session: &mut Session,
+    name: &str,
+    text: &Text<'_>,
+) -> ExecResult {
+    session.prepared.remove_named(name);
+    let sql = match (text.kind(3), text.variable(3)) {
+        (Some(Kind::UserVariable), Some(variable)) if text.len() == 4 => {
+            match session.vars.user_variable(&variable).map(Variable::value) {
+                Some(Value::Text(sql, _)) => Some(sql.into_owned()),
+                _ => Some(b"NULL".to_vec()),
+            }
+        }
+        _ => {
+            let pieces: Option<Vec<_>> = (3..text.len()).map(|at| text.string(at)).collect();
+            pieces.map(|pieces| pieces.concat())
+        }
+    };
+    let (lexed, _) = prepare(session, &sql.ok_or_else(|| syntax_error(text, 3))?).await?;
+    session.prepared.add_named(name, lexed);
+    session.vars.changes.state_changed = true;
+    let mut end = ResultEnd::default();
+    end.ok.info = b"Statement prepared".as_slice().into();
+    Ok(end)
+}
+
+/// `variables` are the positions in `text` of those after `USING`.
+pub(super) async fn execute_named(
+    session: &mut Session,
+    name: &str,
+    text: &Text<'_>,
+    variables: &[usize],
+) -> ExecResult {
+    let lexed =
+        session.prepared.get_named(name).ok_or_else(|| unknown_statement(name, "EXECUTE"))?;
+    let names: Vec<String> = variables.iter().filter_map(|&at| text.variable(at)).collect();
+    let text = lexed.text();
+    if names.len() != text.tokens.iter().filter(|token| token.kind == Kind::Placeholder).count() {
+        return Err(Code::WRONG_ARGUMENTS.with("Incorrect arguments to EXECUTE").into());
+    }
+    run_instead(session, &text, Bindings::Variables(&names)).await
+}
+
+pub(super) fn deallocate(session: &mut Session, name: &str) -> Result<(), Failure> {
+    if !session.prepared.remove_named(name) {
+        return Err(unknown_statement(name, "DEALLOCATE PREPARE").into());
+    }
+    session.vars.changes.state_changed = true;
+    Ok(())
+}

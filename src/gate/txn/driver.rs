@@ -1,0 +1,381 @@
+//! Runs the transaction machine's steps on a session's connections, tells it of those that break,
+//! and words its outcomes. It decides nothing about the transaction.
+
+use super::Transaction;
+use super::ending::{Action, Answer, Ending, Outcome};
+use super::machine::{
+    Broadcast, Characteristic, Joining, Refusal, Reply, Savepoint, SavepointVerb, ScopeEnd,
+    ScopeToken, Step,
+};
+use crate::backend::failure::{Failure, FailureKind, Operation, Progress};
+use crate::cold::cold;
+use crate::gate::client::Client;
+use crate::gate::conns::{ConnId, ShardConns};
+use crate::sql::quote;
+use crate::wire::error::Code;
+
+pub struct TxnDriver<'a> {
+    pub txn: &'a mut Transaction,
+    pub conns: &'a mut ShardConns,
+    /// It is disconnected when state that it relies on is lost.
+    pub client: &'a mut Client,
+}
+
+/// What has gone with the connections that broke.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Loss {
+    Transaction,
+    SessionState,
+}
+
+impl Loss {
+    fn words(self) -> &'static str {
+        match self {
+            Self::Transaction => "the transaction is rolled back; send ROLLBACK",
+            Self::SessionState => {
+                "this session's temporary tables or locks are lost, so it is closed"
+            }
+        }
+    }
+}
+
+pub fn spans_shards() -> Failure {
+    Refusal::SpansShards.into()
+}
+
+fn transaction_lost(code: Code, words: &str) -> Failure {
+    Failure::new(FailureKind::TransactionLost, code.with(words)).with_progress(Progress::Undone)
+}
+
+fn nothing_committed() -> Failure {
+    let words =
+        "nothing was committed: the transaction was rolled back when a shard's connection was lost";
+    transaction_lost(Code::DURING_COMMIT, words).during(Operation::Commit)
+}
+
+impl From<Refusal> for Failure {
+    fn from(refusal: Refusal) -> Self {
+        let (code, words) = match refusal {
+            Refusal::Lost => {
+                let words = "the transaction was rolled back when a shard's connection was lost; send ROLLBACK and start again";
+                return transaction_lost(Code::GENERAL, words);
+            }
+            Refusal::SpansShards => (
+                Code::NOT_SUPPORTED,
+                "this would make a transaction span shards, and routing.cross_shard_transactions is off",
+            ),
+            Refusal::InTransaction => (
+                Code::IN_TRANSACTION,
+                "Transaction characteristics can't be changed while a transaction is in progress",
+            ),
+            Refusal::NoSuchSavepoint => (Code::DOES_NOT_EXIST, "SAVEPOINT does not exist"),
+            Refusal::TooManySavepoints => (
+                Code::LIMIT_REACHED,
+                "a transaction may have 10,000 savepoints, with names of up to 256 bytes",
+            ),
+        };
+        code.with(words).into()
+    }
+}
+
+fn sql(step: &Step) -> Vec<u8> {
+    match step {
+        Step::Characteristic(sql) => sql.clone(),
+        Step::Begin { read_only, snapshot } => {
+            let access = read_only.map(|only| if only { "READ ONLY" } else { "READ WRITE" });
+            let options: Vec<&str> =
+                access.into_iter().chain(snapshot.then_some("WITH CONSISTENT SNAPSHOT")).collect();
+            format!("START TRANSACTION {}", options.join(",")).into()
+        }
+        Step::Savepoint(verb, savepoint) => {
+            let verb = match verb {
+                SavepointVerb::Set => "SAVEPOINT",
+                SavepointVerb::RollBackTo => "ROLLBACK TO",
+                SavepointVerb::Release => "RELEASE SAVEPOINT",
+            };
+            let name = match savepoint {
+                // The name goes as ASCII, which every character set reads alike.
+                Savepoint::Client(name) => name.escape_default().to_string(),
+                Savepoint::Scope(depth) => format!("_shardgate_statement_{depth}"),
+            };
+            format!("{verb} {}", quote::name(&name)).into()
+        }
+    }
+}
+
+impl TxnDriver<'_> {
+    /// Runs steps that come before a statement. A connection that fails in one is given up, since
+    /// the machine takes them as done.
+    async fn run_steps(&mut self, id: ConnId, steps: Vec<Step>) -> Result<(), Failure> {
+        let lease = &mut self.conns.get_mut(id)?.lease;
+        for step in steps {
+            if let Err(failure) = lease.execute(sql(&step)).await {
+                lease.set_broken();
+                return Err(failure.before_statement(&lease.label));
+            }
+        }
+        Ok(())
+    }
+
+    /// `session` marks the connection if the join leaves anything on it.
+    pub async fn join(
+        &mut self,
+        id: ConnId,
+        session: u64,
+        may_span: bool,
+        reads_committed: bool,
+    ) -> Result<(), Failure> {
+        let conn = self.conns.get_mut(id)?;
+        let locks_tables = conn.pins.locked_tables;
+        let steps = self.txn.join(id, Joining { locks_tables, may_span, reads_committed })?;
+        if matches!(steps.first(), Some(Step::Characteristic(_))) {
+            conn.lease.dirty_owner = Some(session);
+        }
+        self.run_steps(id, steps).await.inspect_err(|_| self.txn.withdraw(id))
+    }
+
+    pub async fn before_write(&mut self, id: ConnId) -> Result<(), Failure> {
+        let steps = self.txn.before_write(id);
+        if steps.is_empty() { Ok(()) } else { cold(self.run_steps(id, steps)).await }
+    }
+
+    /// Ends the transaction on the other participants if a statement has ended it on this one.
+    pub async fn handle_reply(&mut self, id: ConnId, reply: Reply) -> Result<(), Failure> {
+        match self.txn.handle_reply(id, reply) {
+            Some(ending) => cold(self.run_ending(ending)).await,
+            None => Ok(()),
+        }
+    }
+
+    pub async fn commit(&mut self) -> Result<(), Failure> {
+        self.check_conns()?;
+        let ending = self.txn.commit().map_err(|_| nothing_committed())?;
+        self.run_ending(ending).await
+    }
+
+    pub async fn roll_back(&mut self) {
+        let ending = self.txn.roll_back();
+        // A rollback cannot fail: a connection that does not answer is closed.
+        drop(self.run_ending(ending).await);
+    }
+
+    async fn run_ending(&mut self, mut ending: Ending<ConnId>) -> Result<(), Failure> {
+        let mut cause = None;
+        while let Some((action, id)) = ending.poll_action() {
+            let result = self.end_on(id, action).await;
+            let answer = match &result {
+                Ok(()) => Answer::Done,
+                Err(failure) if failure.progress == Progress::OutcomeUnknown => Answer::Unknown,
+                Err(_) => Answer::NotDone,
+            };
+            if ending.handle_answer(answer) {
+                cause = result.err();
+            }
+        }
+        let Some(cause) = cause else { return Ok(()) };
+        let failure = match ending.outcome() {
+            Outcome::Split { committed, failed, rolled_back } => {
+                self.report_split(&committed, failed, &rolled_back, &cause)
+            }
+            _ => cause,
+        };
+        Err(failure.during(Operation::Commit))
+    }
+
+    async fn end_on(&mut self, id: ConnId, action: Action) -> Result<(), Failure> {
+        const ROLLBACK: &str = "ROLLBACK AND NO CHAIN NO RELEASE";
+        let (conn, others) = self.conns.split(id)?;
+        let lease = &mut conn.lease;
+        if !lease.is_idle() {
+            return Err(lease.unsent("connection lost"));
+        }
+        let sql = match action {
+            Action::Commit => "COMMIT AND NO CHAIN NO RELEASE",
+            Action::RollBack => ROLLBACK,
+        };
+        let ended = others.lending_during(lease.execute(sql)).await;
+        if ended.is_err() && lease.execute(ROLLBACK).await.is_err() {
+            lease.set_broken();
+        }
+        ended.map(drop)
+    }
+
+    fn report_split(
+        &self,
+        committed: &[ConnId],
+        failed: ConnId,
+        rolled_back: &[ConnId],
+        cause: &Failure,
+    ) -> Failure {
+        let progress =
+            if committed.is_empty() { Progress::OutcomeUnknown } else { Progress::Partial };
+        let [committed, failed, rolled_back] = [committed, &[failed], rolled_back].map(|ids| {
+            let names: Vec<String> =
+                ids.iter().filter_map(|id| Some(self.conns.get(*id).ok()?.name())).collect();
+            if names.is_empty() { "none".into() } else { names.join(", ") }
+        });
+        metrics::counter!("shardgate_partial_commits_total").increment(1);
+        tracing::error!(
+            committed,
+            failed,
+            rolled_back,
+            "a transaction over several shards did not commit whole"
+        );
+        let error = Code::DURING_COMMIT.with(format!(
+            "the transaction did not commit whole. Committed on: {committed}. Failed on {failed}: {}. Rolled back on: {rolled_back}",
+            cause.to_wire()
+        ));
+        let mut failure = Failure::new(cause.kind, error).with_progress(progress);
+        failure.origin = cause.origin;
+        failure
+    }
+
+    /// The client's `BEGIN`, which commits the transaction before it and releases table locks.
+    pub async fn begin(&mut self, read_only: Option<bool>, snapshot: bool) -> Result<(), Failure> {
+        self.commit().await?;
+        self.unlock_tables().await?;
+        Ok(self.txn.begin(read_only, snapshot)?)
+    }
+
+    /// The client's `COMMIT` or `ROLLBACK`.
+    pub async fn end(&mut self, commit: bool, chain: bool) -> Result<(), Failure> {
+        let successor = chain.then(|| self.txn.successor());
+        if commit {
+            self.commit().await?;
+        } else {
+            self.roll_back().await;
+        }
+        self.txn.resume(successor);
+        Ok(())
+    }
+
+    /// As in MySQL, autocommit stays off if the commit for turning it on fails.
+    pub async fn set_autocommit(&mut self, on: bool) -> Result<(), Failure> {
+        if on && !self.txn.autocommit() {
+            self.commit().await?;
+        }
+        Ok(self.txn.set_autocommit(on)?)
+    }
+
+    pub fn set_next(&mut self, characteristic: Characteristic) -> Result<(), Failure> {
+        Ok(self.txn.set_next(characteristic)?)
+    }
+
+    pub async fn unlock_tables(&mut self) -> Result<(), Failure> {
+        if self.conns.any(|conn| conn.pins.locked_tables) {
+            self.commit().await?;
+            self.conns.unlock_tables().await;
+        }
+        Ok(())
+    }
+
+    pub async fn savepoint(&mut self, verb: SavepointVerb, name: &str) -> Result<(), Failure> {
+        match self.txn.savepoint(verb, name) {
+            Ok(broadcast) => self.run_on_all(broadcast).await,
+            Err(Refusal::NoSuchSavepoint) => {
+                Err(Code::DOES_NOT_EXIST.with(format!("SAVEPOINT {name} does not exist")).into())
+            }
+            Err(refusal) => Err(refusal.into()),
+        }
+    }
+
+    /// If one participant fails in the step they no longer agree, so the transaction is lost.
+    async fn run_on_all(&mut self, (step, ids): Broadcast<ConnId>) -> Result<(), Failure> {
+        let sql = sql(&step);
+        for id in ids {
+            let lease = &mut self.conns.get_mut(id)?.lease;
+            if let Err(failure) = lease.execute(&sql).await {
+                lease.set_broken();
+                return Err(self.abort_on_broken_conns(failure));
+            }
+        }
+        Ok(())
+    }
+
+    /// Closes a statement scope, given how its work went. A failure undoes all of that work.
+    pub async fn close_scope<T>(
+        &mut self,
+        token: ScopeToken,
+        outcome: Result<T, Failure>,
+    ) -> Result<T, Failure> {
+        let outcome = outcome
+            .map_err(|failure| self.abort_on_broken_conns(failure))
+            .and_then(|value| self.check_conns().map(|()| value));
+        match self.txn.close_scope(token, outcome.is_ok()).map_err(|_| nothing_committed())? {
+            ScopeEnd::Nothing => return outcome,
+            ScopeEnd::Undo(broadcast) => self.run_on_all(broadcast).await?,
+            ScopeEnd::End(ending) => self.run_ending(ending).await?,
+        }
+        outcome.map_err(|failure| match failure.progress {
+            Progress::OutcomeUnknown => {
+                let words =
+                    "a connection was lost; the statement is undone, and nothing was committed";
+                let mut undone = Failure::new(failure.kind, Code::GENERAL.with(words));
+                undone.origin = failure.origin;
+                undone.with_progress(Progress::Undone).during(failure.operation)
+            }
+            _ => failure,
+        })
+    }
+
+    /// Closes the broken connections, and with a participant among them all the others too.
+    #[cold]
+    fn close_broken(&mut self) -> Option<Loss> {
+        let mut loss = None;
+        while let Some(id) = self.conns.find(|conn| conn.lease.is_broken()) {
+            let is_clients = !self.txn.is_for_one_statement();
+            let others = self.txn.handle_broken(id);
+            if others.is_some() && is_clients {
+                loss = loss.or(Some(Loss::Transaction));
+            }
+            // Closing a connection rolls it back, and waits for no server.
+            for closed in others.into_iter().flatten().chain([id]) {
+                if self.conns.close(closed).is_some_and(|pins| pins.hold_state()) {
+                    loss = Some(Loss::SessionState);
+                    self.client.close_after_reply();
+                }
+            }
+        }
+        loss
+    }
+
+    /// Gives up whatever depended on connections that have broken, and says so in the failure.
+    pub fn abort_on_broken_conns(&mut self, failure: Failure) -> Failure {
+        match self.close_broken() {
+            Some(loss) => failure.noting(loss.words()),
+            None => failure,
+        }
+    }
+
+    /// Notices a connection that has closed since its last use, before anything relies on it.
+    pub fn check_conns(&mut self) -> Result<(), Failure> {
+        let Some(shard) = self.conns.notice_closed() else { return Ok(()) };
+        match self.close_broken() {
+            Some(loss @ Loss::SessionState) => {
+                let words = format!("shard {shard}: connection lost; {}", loss.words());
+                Err(Failure::new(FailureKind::Unavailable, Code::GENERAL.with(words))
+                    .with_progress(Progress::NotSent))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// The client's statement is over, and no reply is due: see [`Transaction::end_statement`].
+    pub fn end_statement(&mut self, never_began: bool) {
+        self.conns.give_up_unread();
+        if self.conns.any(|conn| conn.lease.is_broken()) {
+            self.close_broken();
+        }
+        self.txn.end_statement(never_began);
+        self.conns.release_free(|id| self.txn.contains(id));
+        self.conns.stamp_writes(self.txn.has_written());
+    }
+
+    /// Gives back every connection that neither the transaction nor other state holds.
+    pub fn release_free(&mut self) {
+        if self.conns.any(|conn| conn.lease.is_broken()) {
+            self.close_broken();
+        }
+        self.conns.release_free(|id| self.txn.contains(id));
+    }
+}

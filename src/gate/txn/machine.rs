@@ -1,0 +1,505 @@
+//! The state of a client's transaction: the only place that knows whether one is open, and which
+//! connections take part in it. A shard joins at its first use; when one rolls back, all do.
+//!
+//! It does no I/O. Each method takes an event, and returns the steps that must be run for it.
+
+use super::ending::{Ending, Participant};
+
+const MAX_SAVEPOINTS: usize = 10_000;
+const MAX_SAVEPOINT_BYTES: usize = 256;
+const MAX_CHARACTERISTICS: usize = 16;
+
+/// A `SET TRANSACTION` statement, which holds for one transaction.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Characteristic {
+    pub sql: Vec<u8>,
+    /// Whether it may choose an isolation level that locks no gaps.
+    pub lowers_isolation: bool,
+}
+
+/// What has opened a transaction.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+enum Start {
+    /// MySQL, at a statement: with autocommit off, or inside a stored program.
+    #[default]
+    Implicit,
+    /// The client's `BEGIN` or `START TRANSACTION`.
+    Explicit { read_only: Option<bool>, snapshot: bool },
+    /// The gate, around the parts of one autocommitted statement.
+    Statement { reads_only: bool },
+}
+
+/// A statement that the driver must run on a participant.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Step {
+    Characteristic(Vec<u8>),
+    Begin { read_only: Option<bool>, snapshot: bool },
+    Savepoint(SavepointVerb, Savepoint),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum SavepointVerb {
+    Set,
+    RollBackTo,
+    Release,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Savepoint {
+    Client(String),
+    /// The gate's own, for the statement scope at this depth.
+    Scope(usize),
+}
+
+/// A step, and the participants that must all run it.
+pub type Broadcast<P> = (Step, Vec<P>);
+
+/// Why the machine turns an event down. Its state is then unchanged.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Refusal {
+    /// The transaction was rolled back when a connection broke, and the client has not ended it.
+    Lost,
+    SpansShards,
+    InTransaction,
+    NoSuchSavepoint,
+    TooManySavepoints,
+}
+
+/// What the end of a statement on one connection shows.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Reply {
+    /// Whether MySQL says that the connection is in a transaction.
+    pub in_transaction: bool,
+    pub failed: bool,
+    /// Whether its error is one after which MySQL has rolled the transaction back.
+    pub aborted: bool,
+    pub may_have_written: bool,
+}
+
+/// What is left to do when a statement scope closes.
+#[derive(Debug)]
+pub enum ScopeEnd<P> {
+    Nothing,
+    /// Its work is undone by a savepoint.
+    Undo(Broadcast<P>),
+    /// It had a transaction of its own, which is committed or rolled back.
+    End(Ending<P>),
+}
+
+/// The parts of one statement, which succeed or fail together.
+#[derive(Debug)]
+struct Scope<P> {
+    owns_transaction: bool,
+    /// The participants that have its savepoint.
+    marked: Vec<P>,
+}
+
+#[derive(Debug)]
+struct Open<P> {
+    start: Start,
+    characteristics: Vec<Characteristic>,
+    savepoints: Vec<String>,
+    /// In the order in which they joined.
+    participants: Vec<Participant<P>>,
+    /// The outermost first.
+    scopes: Vec<Scope<P>>,
+    /// Whether a participant has joined with an isolation level that locks no gaps.
+    reads_committed: bool,
+}
+
+#[derive(Debug)]
+enum State<P> {
+    Idle,
+    Open(Open<P>),
+    /// A participant's connection broke. Nothing runs until the client has ended the transaction.
+    Lost,
+}
+
+/// `P` names a participant.
+#[derive(Debug)]
+pub struct TxnMachine<P> {
+    autocommit: bool,
+    /// For the next transaction.
+    characteristics: Vec<Characteristic>,
+    state: State<P>,
+}
+
+impl<P> Default for TxnMachine<P> {
+    fn default() -> Self {
+        Self { autocommit: true, characteristics: Vec::new(), state: State::Idle }
+    }
+}
+
+impl<P> Open<P> {
+    fn new(start: Start, characteristics: Vec<Characteristic>) -> Self {
+        Self {
+            start,
+            characteristics,
+            savepoints: Vec::new(),
+            participants: Vec::new(),
+            scopes: Vec::new(),
+            reads_committed: false,
+        }
+    }
+}
+
+impl<P: Copy + PartialEq> TxnMachine<P> {
+    fn open(&self) -> Option<&Open<P>> {
+        if let State::Open(open) = &self.state { Some(open) } else { None }
+    }
+
+    /// The open transaction. If there is none, one starts in this way.
+    fn open_or(&mut self, start: Start) -> Result<&mut Open<P>, Refusal> {
+        if matches!(self.state, State::Idle) {
+            self.state = State::Open(Open::new(start, std::mem::take(&mut self.characteristics)));
+        }
+        if let State::Open(open) = &mut self.state { Ok(open) } else { Err(Refusal::Lost) }
+    }
+
+    fn participants(&self) -> &[Participant<P>] {
+        self.open().map_or(&[], |open| &open.participants)
+    }
+
+    /// The session's `autocommit` variable.
+    pub fn autocommit(&self) -> bool {
+        self.autocommit
+    }
+
+    /// Whether one MySQL would say that the client is in a transaction.
+    pub fn is_open(&self) -> bool {
+        match &self.state {
+            State::Idle => false,
+            State::Open(open) => {
+                open.start != Start::Implicit || open.participants.iter().any(|own| own.has_begun)
+            }
+            State::Lost => true,
+        }
+    }
+
+    /// Whether the next statement is a transaction of its own.
+    pub fn autocommits(&self) -> bool {
+        self.autocommit && !self.is_open()
+    }
+
+    /// Whether the next statement needs nothing of the machine, so that its shards are independent.
+    pub fn is_idle(&self) -> bool {
+        matches!(self.state, State::Idle) && self.autocommit && self.characteristics.is_empty()
+    }
+
+    /// Whether the open transaction is the gate's, of which the client knows nothing.
+    pub fn is_for_one_statement(&self) -> bool {
+        self.open().is_some_and(|open| matches!(open.start, Start::Statement { .. }))
+    }
+
+    pub fn is_read_only(&self) -> bool {
+        let start = self.open().map(|open| open.start);
+        matches!(start, Some(Start::Explicit { read_only: Some(true), .. }))
+    }
+
+    pub fn check_alive(&self) -> Result<(), Refusal> {
+        if matches!(self.state, State::Lost) { Err(Refusal::Lost) } else { Ok(()) }
+    }
+
+    pub fn contains(&self, id: P) -> bool {
+        self.participants().iter().any(|own| own.id == id)
+    }
+
+    /// Whether it has a participant other than `id`.
+    pub fn has_other_than(&self, id: Option<P>) -> bool {
+        self.participants().iter().any(|own| Some(own.id) != id)
+    }
+
+    pub fn has_written(&self) -> bool {
+        self.participants().iter().any(|own| own.wrote)
+    }
+
+    /// Whether this transaction may lock no gaps, whatever the session's own level is by now.
+    pub fn has_low_isolation(&self) -> bool {
+        let characteristics =
+            self.open().map_or(&self.characteristics, |open| &open.characteristics);
+        characteristics.iter().any(|characteristic| characteristic.lowers_isolation)
+            || self.open().is_some_and(|open| open.reads_committed)
+    }
+
+    /// What `autocommit` must be on a connection. BEGIN would release table locks, so a connection
+    /// that has some is kept in the transaction by this instead.
+    pub fn backend_autocommit(&self, locks_tables: bool) -> bool {
+        let is_begun_by_gate = self.open().is_some_and(|open| open.start != Start::Implicit);
+        self.autocommit && !(locks_tables && is_begun_by_gate)
+    }
+
+    /// Whether a connection needs [`Self::join`] before it runs a statement that uses tables.
+    pub fn must_join(&self, id: P) -> bool {
+        !self.is_idle() && !self.contains(id)
+    }
+
+    /// Brings a connection into the transaction as if it had been there from the start.
+    pub fn join(&mut self, id: P, joining: Joining) -> Result<Vec<Step>, Refusal> {
+        let autocommits = self.autocommits();
+        let open = self.open_or(Start::Implicit)?;
+        let is_second = !autocommits && !open.participants.is_empty();
+        if is_second && !joining.may_span && open.start != (Start::Statement { reads_only: true }) {
+            return Err(Refusal::SpansShards);
+        }
+        // With autocommit off MySQL begins by itself, and only that is left to it while there is
+        // nothing else to lose. Without BEGIN, a shard that rolls back in its first statement looks
+        // like one that never began.
+        let has_state = !(open.characteristics.is_empty()
+            && open.savepoints.is_empty()
+            && open.scopes.is_empty());
+        let begin = match open.start {
+            _ if joining.locks_tables => None,
+            Start::Explicit { read_only, snapshot } => Some(Step::Begin { read_only, snapshot }),
+            Start::Implicit if autocommits || !(is_second || has_state) => None,
+            _ => Some(Step::Begin { read_only: None, snapshot: false }),
+        };
+        open.participants.push(Participant { id, has_begun: begin.is_some(), wrote: false });
+        open.reads_committed |= joining.reads_committed;
+        let characteristics =
+            open.characteristics.iter().map(|own| Step::Characteristic(own.sql.clone()));
+        let savepoints = (open.savepoints.iter())
+            .map(|name| Step::Savepoint(SavepointVerb::Set, Savepoint::Client(name.clone())));
+        Ok(characteristics.chain(begin).chain(savepoints).collect())
+    }
+
+    /// Takes back the join of a connection that is being closed, and on which nothing has taken effect.
+    pub fn withdraw(&mut self, id: P) {
+        if let State::Open(open) = &mut self.state {
+            open.participants.retain(|own| own.id != id);
+            for scope in &mut open.scopes {
+                scope.marked.retain(|marked| *marked != id);
+            }
+        }
+    }
+
+    /// A statement that may write is about to run there. Returns the savepoints to set before it.
+    pub fn before_write(&mut self, id: P) -> Vec<Step> {
+        let State::Open(open) = &mut self.state else { return Vec::new() };
+        let Some(participant) = open.participants.iter_mut().find(|own| own.id == id) else {
+            return Vec::new();
+        };
+        participant.wrote = true;
+        let mut steps = Vec::new();
+        for (depth, scope) in open.scopes.iter_mut().enumerate() {
+            if !scope.owns_transaction && !scope.marked.contains(&id) {
+                scope.marked.push(id);
+                steps.push(Step::Savepoint(SavepointVerb::Set, Savepoint::Scope(depth)));
+            }
+        }
+        steps
+    }
+
+    /// A statement has ended on a connection. If it has ended the transaction there, this returns
+    /// the same end for the other participants.
+    pub fn handle_reply(&mut self, id: P, reply: Reply) -> Option<Ending<P>> {
+        if matches!(self.state, State::Idle) && !reply.in_transaction {
+            return None;
+        }
+        let open = self.open_or(Start::Implicit).ok()?;
+        let place = open.participants.iter().position(|own| own.id == id);
+        match (place, reply.in_transaction) {
+            (Some(index), true) => open.participants[index].has_begun = true,
+            // A stored program or LOCK TABLES has begun one.
+            (None, true) => {
+                let wrote = reply.may_have_written;
+                open.participants.push(Participant { id, has_begun: true, wrote });
+            }
+            (None, false) => {}
+            (Some(index), false) => {
+                let left = open.participants[index];
+                self.withdraw(id);
+                if reply.failed && (left.has_begun || reply.aborted) {
+                    return Some(self.roll_back());
+                } else if left.has_begun {
+                    return self.commit().ok().map(|ending| ending.after_commit_of(left));
+                }
+            }
+        }
+        None
+    }
+
+    /// A connection has broken. If it took part, the transaction is lost, and this returns the
+    /// other participants, which must be closed.
+    pub fn handle_broken(&mut self, id: P) -> Option<Vec<P>> {
+        if !self.contains(id) {
+            return None;
+        }
+        if self.autocommits() {
+            self.withdraw(id);
+            return None;
+        }
+        let others = self.participants().iter().map(|own| own.id).filter(|other| *other != id);
+        let others = others.collect();
+        self.state = State::Lost;
+        Some(others)
+    }
+
+    /// The client's statement is over. `never_began` if MySQL has refused it before its transaction
+    /// began, so that the characteristics are still those of the next.
+    pub fn end_statement(&mut self, never_began: bool) {
+        let is_open = self.is_open();
+        let State::Open(open) = &mut self.state else { return };
+        // These have run nothing, or the reply would have settled them.
+        open.participants.retain(|own| own.has_begun);
+        if is_open {
+            return;
+        }
+        let characteristics = std::mem::take(&mut open.characteristics);
+        if open.savepoints.is_empty() {
+            self.state = State::Idle;
+            if never_began {
+                self.characteristics = characteristics;
+            }
+        } else {
+            open.characteristics = characteristics;
+        }
+    }
+
+    /// The client's `BEGIN`. The transaction before it must have been ended.
+    pub fn begin(&mut self, read_only: Option<bool>, snapshot: bool) -> Result<(), Refusal> {
+        if !matches!(self.state, State::Idle) {
+            return Err(Refusal::InTransaction);
+        }
+        self.open_or(Start::Explicit { read_only, snapshot }).map(drop)
+    }
+
+    /// The same transaction anew, for `AND CHAIN`: see [`Self::resume`].
+    pub fn successor(&self) -> Successor {
+        let (start, characteristics) = match self.open() {
+            Some(open) => (open.start, open.characteristics.clone()),
+            None => Default::default(),
+        };
+        let plain = Start::Explicit { read_only: None, snapshot: false };
+        Successor { start: if start == Start::Implicit { plain } else { start }, characteristics }
+    }
+
+    /// After the client's `COMMIT` or `ROLLBACK`, which also use up the characteristics.
+    pub fn resume(&mut self, successor: Option<Successor>) {
+        self.characteristics.clear();
+        if let (State::Idle, Some(Successor { start, characteristics })) = (&self.state, successor)
+        {
+            self.state = State::Open(Open::new(start, characteristics));
+        }
+    }
+
+    /// Ends the transaction. One that is lost ends too, but cannot commit.
+    pub fn commit(&mut self) -> Result<Ending<P>, Refusal> {
+        match std::mem::replace(&mut self.state, State::Idle) {
+            State::Idle => Ok(Ending::commit(Vec::new())),
+            State::Open(open) => Ok(Ending::commit(open.participants)),
+            State::Lost => Err(Refusal::Lost),
+        }
+    }
+
+    pub fn roll_back(&mut self) -> Ending<P> {
+        match std::mem::replace(&mut self.state, State::Idle) {
+            State::Open(open) => Ending::roll_back(open.participants),
+            State::Idle | State::Lost => Ending::roll_back(Vec::new()),
+        }
+    }
+
+    /// Turning autocommit on commits, so the transaction must have been ended first.
+    pub fn set_autocommit(&mut self, on: bool) -> Result<(), Refusal> {
+        if on && !self.autocommit && !matches!(self.state, State::Idle) {
+            return Err(Refusal::InTransaction);
+        }
+        self.autocommit = on;
+        Ok(())
+    }
+
+    pub fn set_next(&mut self, characteristic: Characteristic) -> Result<(), Refusal> {
+        if self.is_open() {
+            return Err(Refusal::InTransaction);
+        }
+        let next = match &mut self.state {
+            State::Open(open) => &mut open.characteristics,
+            _ => &mut self.characteristics,
+        };
+        next.retain(|earlier| *earlier != characteristic);
+        next.drain(..next.len().saturating_sub(MAX_CHARACTERISTICS));
+        next.push(characteristic);
+        Ok(())
+    }
+
+    pub fn savepoint(&mut self, verb: SavepointVerb, name: &str) -> Result<Broadcast<P>, Refusal> {
+        self.check_alive()?;
+        let step = Step::Savepoint(verb, Savepoint::Client(name.into()));
+        if verb == SavepointVerb::Set && self.autocommits() {
+            return Ok((step, Vec::new()));
+        }
+        let known = self.open().map_or(&[][..], |open| &open.savepoints);
+        let position = known.iter().position(|known| known == name);
+        if verb == SavepointVerb::Set {
+            if known.len() >= MAX_SAVEPOINTS || name.len() > MAX_SAVEPOINT_BYTES {
+                return Err(Refusal::TooManySavepoints);
+            }
+            let names = &mut self.open_or(Start::Implicit)?.savepoints;
+            names.retain(|known| known != name);
+            names.push(name.into());
+        } else {
+            let kept = position.ok_or(Refusal::NoSuchSavepoint)?
+                + usize::from(verb == SavepointVerb::RollBackTo);
+            self.open_or(Start::Implicit)?.savepoints.truncate(kept);
+        }
+        Ok((step, self.participants().iter().map(|own| own.id).collect()))
+    }
+
+    /// From here to [`Self::close_scope`], all writes can be undone together. Outside a
+    /// transaction the scope gets one of its own, which also gives its reads one snapshot a shard.
+    pub fn open_scope(&mut self, reads_only: bool) -> Result<ScopeToken, Refusal> {
+        let owns_transaction = self.autocommits();
+        let open = self.open_or(Start::Implicit)?;
+        if owns_transaction {
+            open.start = Start::Statement { reads_only };
+            open.participants.clear();
+        }
+        open.scopes.push(Scope { owns_transaction, marked: Vec::new() });
+        Ok(ScopeToken { depth: open.scopes.len() - 1, owns_transaction })
+    }
+
+    /// Keeps the scope's work, or undoes it. Work that is gone with its transaction cannot be kept.
+    pub fn close_scope(&mut self, token: ScopeToken, keep: bool) -> Result<ScopeEnd<P>, Refusal> {
+        let scope = match &mut self.state {
+            State::Open(open) => {
+                open.scopes.truncate(token.depth + 1);
+                open.scopes.pop()
+            }
+            _ => None,
+        };
+        match (token.owns_transaction, keep) {
+            (true, true) => self.commit().map(ScopeEnd::End),
+            (true, false) => Ok(ScopeEnd::End(self.roll_back())),
+            (false, true) => self.check_alive().map(|()| ScopeEnd::Nothing),
+            (false, false) => Ok(scope.map_or(ScopeEnd::Nothing, |scope| {
+                let step =
+                    Step::Savepoint(SavepointVerb::RollBackTo, Savepoint::Scope(token.depth));
+                ScopeEnd::Undo((step, scope.marked))
+            })),
+        }
+    }
+}
+
+/// What the machine must know of a connection that joins.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Joining {
+    pub locks_tables: bool,
+    /// Whether it may be the transaction's second.
+    pub may_span: bool,
+    /// Whether the session's isolation level locks no gaps.
+    pub reads_committed: bool,
+}
+
+/// How the transaction after a `COMMIT AND CHAIN` starts.
+#[derive(Debug)]
+pub struct Successor {
+    start: Start,
+    characteristics: Vec<Characteristic>,
+}
+
+/// Stands for an open statement scope.
+#[derive(Debug)]
+#[must_use = "a scope must be closed"]
+pub struct ScopeToken {
+    depth: usize,
+    owns_transaction: bool,
+}

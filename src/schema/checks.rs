@@ -1,0 +1,226 @@
+//! Refuses the DDL that would leave rows on the wrong shard, or give each shard its own truth.
+
+use crate::backend::failure::Failure;
+use crate::catalog::{Directory, Keyspace};
+use crate::routing::model::{Distribution, Model, UNFIT_KEY};
+use crate::routing::program::Program;
+use crate::routing::schema::{Column, ColumnType, Schema};
+use crate::routing::vschema::Layout;
+use crate::sql::ddl::{Alteration, CreateTable, Ddl};
+use crate::sql::expr::same_name;
+use crate::sql::text::{Span, Text};
+use crate::sql::{quote, value};
+use crate::wire::error::{Code, ServerError, unsupported};
+
+/// DDL that is harmless only while this table has no row that meets a condition.
+struct Hazard {
+    table: String,
+    rows: String,
+    error: ServerError,
+}
+
+pub async fn check(
+    directory: &Directory,
+    keyspace: &Keyspace,
+    text: &Text<'_>,
+    ddl: &Ddl,
+    model: &Model,
+) -> Result<(), Failure> {
+    let Some(schema) = &model.schema else { return Ok(()) };
+    for Hazard { table, rows, error } in hazards(text, ddl, model, schema)? {
+        if directory.has_rows(keyspace, &table, &rows).await? {
+            return Err(error.into());
+        }
+    }
+    Ok(())
+}
+
+fn hazards(
+    text: &Text<'_>,
+    ddl: &Ddl,
+    model: &Model,
+    schema: &Schema,
+) -> Result<Vec<Hazard>, ServerError> {
+    for (from, to) in ddl.renames() {
+        let layouts = model.vschema.layout(from).zip(model.vschema.layout(to));
+        if layouts.is_some_and(|(from, to)| from != to) {
+            return Err(unsupported(format_args!(
+                "renaming `{from}` to `{to}`, which the VSchema shards differently"
+            )));
+        }
+    }
+    match ddl {
+        Ddl::CreateTable(create) => check_create(create, model, schema).map(|()| Vec::new()),
+        _ if !model.spread => Ok(Vec::new()),
+        Ddl::CreateEvent(_) => {
+            Err(unsupported("events on a sharded keyspace, where each shard would run its own"))
+        }
+        Ddl::CreateTrigger(table, body) => {
+            check_trigger(text, &table.name, body.clone(), model, schema).map(|()| Vec::new())
+        }
+        Ddl::AlterTable(table, changes) => {
+            let Some((name, table)) = schema.find(&schema.tables, &table.name) else {
+                return Ok(Vec::new());
+            };
+            let distribution = model.distribution(name, table).ok();
+            let key = distribution.as_ref().and_then(|found| {
+                if let Distribution::Keyed(key) = found { Some(&key.column) } else { None }
+            });
+            let keeps_default =
+                !changes.iter().any(|change| matches!(change, Alteration::DefaultCollation));
+            let collation = keeps_default.then_some(table.collation.as_str());
+            let hazard = |harm: &str, rows: String| {
+                let error = unsupported(format_args!(
+                    "{harm} while `{name}` has rows; create a new table and copy the rows"
+                ));
+                Hazard { table: name.clone(), rows, error }
+            };
+            let any_row = changes.iter().filter_map(|change| {
+                Some(hazard(harm(text, change, collation, key)?, "TRUE".into()))
+            });
+            let renumbered = changes.iter().filter_map(|change| match change {
+                Alteration::Column { old, definition: Some(definition), .. } => {
+                    let numbers =
+                        definition.clone().any(|at| text.is_any(at, &["AUTO_INCREMENT", "SERIAL"]));
+                    let column =
+                        table.column(old).filter(|column| numbers && !column.auto_increment)?;
+                    let unnumbered = format!("IFNULL({}, 0) = 0", quote::name(&column.name));
+                    Some(hazard(
+                        "letting each shard number the rows that hold 0 or NULL",
+                        unnumbered,
+                    ))
+                }
+                _ => None,
+            });
+            Ok(any_row.chain(renumbered).collect())
+        }
+        _ => Ok(Vec::new()),
+    }
+}
+
+fn check_create(create: &CreateTable, model: &Model, schema: &Schema) -> Result<(), ServerError> {
+    let name = &create.table.name;
+    if create.query.is_some() && model.spread {
+        return Err(unsupported(
+            "CREATE TABLE … SELECT on a sharded keyspace; create the table, then insert the rows",
+        ));
+    }
+    let like = create.like.as_ref().filter(|like| {
+        schema.table(&like.name).is_none() || model.vschema.tables.contains_key(&like.name)
+    });
+    match &create.key {
+        _ if like.is_some() || model.vschema.tables.contains_key(name) || schema.table(name).is_some() => Ok(()),
+        Some((column, kind)) if ColumnType::is_unfit(kind) => {
+            Err(unsupported(format_args!("`{column}` as the shard key of `{name}`: {UNFIT_KEY}; put another column first in the primary key")))
+        }
+        Some(_) => Ok(()),
+        None => Err(Code::NEEDS_PRIMARY_KEY.with(format!(
+            "table `{name}` needs a primary key, whose first column will be its shard key; or name a shard key, \
+             or make it a reference table, with ALTER VSCHEMA first"
+        ))),
+    }
+}
+
+fn check_trigger(
+    text: &Text<'_>,
+    name: &str,
+    body: Span,
+    model: &Model,
+    schema: &Schema,
+) -> Result<(), ServerError> {
+    let body = Text { tokens: text.tokens.get(body).unwrap_or_default(), ..*text };
+    if let Some(reason) = model.needs_all_shards(&schema.reach(Program::of(&body))) {
+        return Err(unsupported(format_args!(
+            "a trigger that {reason}: it would see and write only its own shard"
+        )));
+    }
+    let key = match model.vschema.layout(name) {
+        Some(Layout::Keyed { column, .. }) => Some(column),
+        _ => None,
+    };
+    let id =
+        schema.table(name).and_then(|table| model.id_column(name, table)).map(|id| id.name.clone());
+    let assigned = |at: usize| {
+        let is_new = body.name(at).is_some_and(|row| row.eq_ignore_ascii_case("new"))
+            && body.is(at + 1, ".");
+        let statement = (0..at).rev().take_while(|&before| !body.is(before, ";"));
+        let is_target = is_new
+            && statement.into_iter().any(|before| body.is_any(before, &["INTO", "CALL"]))
+            || (body.follows(at, &["SET", ","]) && body.is_any(at + 3, &["=", ":="]));
+        body.name(at + 2).filter(|_| is_new && is_target)
+    };
+    match (0..body.len())
+        .filter_map(assigned)
+        .find(|column| key.iter().chain(&id).any(|guarded| same_name(guarded, column)))
+    {
+        Some(column) => Err(unsupported(format_args!(
+            "a trigger that sets `{column}`, which the gate must know before the row is written"
+        ))),
+        None => Ok(()),
+    }
+}
+
+fn harm(
+    text: &Text<'_>,
+    change: &Alteration,
+    collation: Option<&str>,
+    key: Option<&Column>,
+) -> Option<&'static str> {
+    let key_named = |name: &str| key.filter(|key| same_name(&key.name, name));
+    match change {
+        Alteration::AddAutoIncrement => {
+            Some("adding an AUTO_INCREMENT column, which each shard would number alone,")
+        }
+        Alteration::ExchangePartition => Some("exchanging a partition"),
+        Alteration::ConvertCharset => key
+            .filter(|key| matches!(key.kind, ColumnType::Text { .. }))
+            .map(|_| "converting the shard key's collation"),
+        Alteration::DropColumn(name) => key_named(name).map(|_| "dropping the shard key"),
+        Alteration::Column { old, definition: Some(definition), .. } => key_named(old)
+            .filter(|key| !keeps_values(text, definition.clone(), key, collation))
+            .map(|_| "this change of the shard key's type"),
+        _ => None,
+    }
+}
+
+/// Whether every value of the key is placed as before under its new definition.
+fn keeps_values(
+    text: &Text<'_>,
+    definition: Span,
+    key: &Column,
+    default_collation: Option<&str>,
+) -> bool {
+    let after = |word| {
+        definition
+            .clone()
+            .find(|&at| text.is(at, word))
+            .map(|at| text.name(at + 1).unwrap_or_default().to_lowercase())
+    };
+    let (kind, length) = (
+        text.keyword(definition.start),
+        value::integer(text.bytes(definition.start + 2)).unwrap_or(0),
+    );
+    match (&key.kind, ColumnType::integer(&kind, after("UNSIGNED").is_some())) {
+        _ if after("AS").is_some() => false,
+        (
+            ColumnType::Integer { min, max },
+            Some(ColumnType::Integer { min: new_min, max: new_max }),
+        ) => new_min <= *min && *max <= new_max,
+        (ColumnType::Text { collation, chars, .. }, _) => {
+            let unnamed = ["SET", "CHARSET", "BINARY", "ASCII", "UNICODE"]
+                .into_iter()
+                .all(|word| after(word).is_none());
+            let new_collation = after("COLLATE")
+                .or_else(|| default_collation.filter(|_| unnamed).map(String::from));
+            kind == "VARCHAR"
+                && length >= i128::from(*chars)
+                && new_collation.as_ref() == Some(collation)
+        }
+        (ColumnType::Binary { bytes, .. }, _) => {
+            (kind == "VARBINARY" && length >= i128::from(*bytes))
+                || (kind == "BINARY"
+                    && key.kind == ColumnType::Binary { bytes: length as u64, padded: true })
+        }
+        _ => false,
+    }
+}
