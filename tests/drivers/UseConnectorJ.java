@@ -11,10 +11,16 @@ import java.util.Set;
 public class UseConnectorJ {
   public static void main(String[] arguments) throws SQLException {
     String url = "jdbc:mariadb://127.0.0.1:" + arguments[0] + "/commerce?user=app&password=app&";
-    for (String options : new String[] {"useServerPrepStmts", "rewriteBatchedStatements"}) {
+    for (String options : new String[] {"useServerPrepStmts", "rewriteBatchedStatements", "useCompression"}) {
       try (Connection connection = DriverManager.getConnection(url + options + "=true")) {
         use(connection, options);
       }
+    }
+    try (Connection connection = DriverManager.getConnection(url.replace("commerce", "commerce@primary"))) {
+      String catalog = connection.getCatalog();
+      expect(true, connection.getMetaData().getTables(catalog, null, "orders", null).next());
+      expect(true, connection.getMetaData().getColumns("commerce@primary", null, "orders", "sku").next());
+      expect(true, connection.getMetaData().getPrimaryKeys("commerce@primary", null, "orders").next());
     }
     System.out.println("done");
   }

@@ -37,6 +37,10 @@ fn drivers_and_sqlalchemy_work_on_a_sharded_keyspace() {
     for script in ["use_pymysql.py", "use_connector.py", "use_sqlalchemy.py"] {
         python(&demo, script);
     }
+    for (program, script) in [("php", "use_mysqli.php"), ("ruby", "use_mysql2.rb")] {
+        let arguments = [format!("{FOLDER}/{script}"), demo.port.to_string()];
+        assert_eq!(succeed(Command::new(program).args(arguments)), "done\n");
+    }
     tokio::runtime::Runtime::new().unwrap().block_on(use_sqlx(demo.port)).unwrap();
     let jar =
         std::env::var("MARIADB_JAR").unwrap_or("/usr/share/java/mariadb-java-client.jar".into());
