@@ -1,15 +1,15 @@
 # Each target finds MySQL's mysqld by itself, or installs it; see the README.
-.PHONY: demo test test-all test-install lint bench chaos fuzz
+.PHONY: demo test test-all test-install lint bench chaos model fuzz
 
 demo:
-	exec cargo run --release --locked -- demo $(ARGS)
+	exec cargo run --profile quick --locked -- demo $(ARGS)
 
 test:
 	cargo test --locked
 
-# Also needs sysbench, Java with MariaDB Connector/J ($(MARIADB_JAR)), and for $(PYTHON) or python3
-# the packages that .ci/run installs; then protoc; then Docker with Compose,
-# mmdebstrap and micromamba.
+# Also needs sysbench, PHP with mysqli, Ruby with mysql2, Java with MariaDB Connector/J
+# ($(MARIADB_JAR)), and for $(PYTHON) or python3 the packages that .ci/run installs; then protoc;
+# then Docker with Compose, mmdebstrap and micromamba.
 test-all: test
 	cargo test --locked --test drivers
 	cargo test --locked --test chaos
@@ -20,7 +20,7 @@ test-all: test
 test-install:
 	cargo test --locked --test install
 
-# Needs ruff, shellcheck, biome and a C++ compiler.
+# Needs ruff, rubocop, phpcs, shellcheck, biome and a C++ compiler.
 lint:
 	cargo fmt --check
 	cargo clippy --locked --all-targets -- -D warnings
@@ -30,6 +30,8 @@ lint:
 	biome lint --error-on-warnings src/admin/page
 	ruff check --no-cache tests
 	ruff format --no-cache --check tests
+	rubocop --lint --cache false tests/drivers
+	phpcs -n --standard=PSR12 tests/drivers
 	shellcheck .ci/run fuzz/run tests/containers/*.sh
 
 # Needs sysbench and haproxy.
@@ -41,7 +43,11 @@ bench:
 # Ten minutes of faults; SEED chooses which.
 SEED ?= 1
 chaos:
-	CHAOS_SEED=$(SEED) CHAOS_SECONDS=600 cargo test --release --locked --test chaos -- --nocapture
+	CHAOS_SEED=$(SEED) CHAOS_SECONDS=600 cargo test --profile quick --locked --test chaos -- --nocapture
+
+# Random sessions with a fault at each exchange with MySQL; SEED is the first of a hundred.
+model:
+	MODEL_SEED=$(SEED) MODEL_SEEDS=100 cargo test --locked --test model -- --nocapture
 
 # Ten minutes for each reader of untrusted bytes. Needs a C++ compiler.
 fuzz:
