@@ -69,6 +69,12 @@ impl Diagnostics {
         self.new_conditions.extend(conditions.into_iter().take(room));
     }
 
+    /// Puts conditions that were taken out of `new_conditions` back before those raised since.
+    pub fn put_back(&mut self, earlier: Vec<Row>) {
+        let later = std::mem::replace(&mut self.new_conditions, earlier);
+        self.add(later);
+    }
+
     pub fn errors(&self) -> u64 {
         self.conditions.iter().filter(|condition| is_error(condition)).count() as u64
     }
