@@ -69,23 +69,18 @@ async fn change_marked(
         if count > 0
             && !next.as_ref().is_some_and(|next| has_room && next.assignments == batch.assignments)
         {
-            let conditions = exec.vars.diagnostics.new_conditions.len();
-            let outcome =
-                run_derived(exec, request, target.statement(&batch), Role::WriteBack).await;
-            let end = match (outcome, &target.key) {
-                // Some shard has ignored the row, so all do.
-                (Err(failure), _)
-                    if failure.kind == FailureKind::CopiesDiffer && target.ignores_by_copy =>
-                {
-                    ignored_row(exec, target, conditions)
+            let outcome = match target.ignores_by_copy {
+                true => write_or_ignore_row(exec, request, target, &batch).await,
+                false => {
+                    run_derived(exec, request, target.statement(&batch), Role::WriteBack).await
                 }
-                (Err(failure), Some(key))
-                    if batch.changes_key && failure.kind == FailureKind::NeedsGather =>
-                {
-                    return Err(moves_row(key).into());
-                }
-                (outcome, _) => outcome?,
             };
+            let end = outcome.map_err(|failure| match &target.key {
+                Some(key) if batch.changes_key && failure.kind == FailureKind::NeedsGather => {
+                    moves_row(key).into()
+                }
+                _ => failure,
+            })?;
             // A vindex that places texts by their bytes lets equal keys lie on several shards.
             if end.ok.affected_rows > count as u64 {
                 return Err(across_shards("this write to rows whose keys are not unique").into());
@@ -167,15 +162,25 @@ async fn insert_staged(
     Ok(total)
 }
 
-/// The reply for one row that `IGNORE` has left as it was. Of the warnings after the first so many
-/// `conditions`, one stays, as on one MySQL.
-fn ignored_row(exec: &mut Executor<'_>, target: &Target, conditions: usize) -> ResultEnd {
-    let raised = &mut exec.vars.diagnostics.new_conditions;
-    raised.truncate(conditions + 1);
-    let mut end = ResultEnd::default();
-    end.ok.warnings = 1;
-    if target.is_updated() {
-        end.ok.info = b"Rows matched: 1  Changed: 0  Warnings: 1".as_slice().into();
+/// Writes one row of a reference table. If any shard ignores it, all do, with one warning.
+async fn write_or_ignore_row(
+    exec: &mut Executor<'_>,
+    request: &Request<'_>,
+    target: &Target,
+    row: &Changed,
+) -> ExecResult {
+    // Each row earns its own warning, which must not pass for a repeat of an earlier row's.
+    let earlier = std::mem::take(&mut exec.vars.diagnostics.new_conditions);
+    let mut outcome = run_derived(exec, request, target.statement(row), Role::WriteBack).await;
+    if outcome.as_ref().is_err_and(|failure| failure.kind == FailureKind::CopiesDiffer) {
+        exec.vars.diagnostics.new_conditions.truncate(1);
+        let mut end = ResultEnd::default();
+        end.ok.warnings = 1;
+        if target.is_updated() {
+            end.ok.info = b"Rows matched: 1  Changed: 0  Warnings: 1".as_slice().into();
+        }
+        outcome = Ok(end);
     }
-    end
+    exec.vars.diagnostics.put_back(earlier);
+    outcome
 }
