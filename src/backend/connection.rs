@@ -10,7 +10,7 @@ use super::statements::StatementCache;
 use crate::net::Link;
 use crate::wire::codec::{MAX_FRAME, Malformed};
 use crate::wire::error::{Code, ServerError};
-use crate::wire::ok::OkPacket;
+use crate::wire::ok::{OkPacket, Tracked};
 use crate::wire::reply::{Part, Scanner};
 use crate::wire::rows::{Column, Rows};
 use crate::wire::statement::PrepareOk;
@@ -57,6 +57,9 @@ pub struct Connection {
     pub identity: Arc<Identity>,
     /// The session whose variables or other leftovers it holds. Any other must reset it first.
     pub dirty_owner: Option<u64>,
+    /// What a procedure has reported with its results so far. MySQL says it only once, so it waits
+    /// here for the reply's end, which may be an error.
+    pub earlier_changes: Option<Box<Tracked>>,
     state: State,
     settings: Settings,
     /// MySQL's status bits as of the last OK.
@@ -78,6 +81,7 @@ impl Connection {
             thread_id,
             identity,
             dirty_owner: None,
+            earlier_changes: None,
             state: State::Idle,
             settings: Settings::default(),
             status: 0,

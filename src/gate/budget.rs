@@ -15,6 +15,8 @@ use crate::wire::error::{Code, ServerError};
 const FREE_BYTES: u64 = 512 << 10;
 /// Shared memory is taken in steps of this size.
 const STEP_BYTES: u64 = 256 << 10;
+/// Each takes a file descriptor and its buffers.
+const MAX_CURSOR_FILES: u64 = 1024;
 
 /// The most that one statement may bring together, and that all may keep in memory.
 #[derive(Debug, Clone, Copy)]
@@ -51,6 +53,7 @@ pub struct Budget {
     shared_memory: Arc<AtomicU64>,
     large_turn: Arc<Mutex<()>>,
     cursor_bytes: Arc<AtomicU64>,
+    cursor_files: Arc<AtomicU64>,
 }
 
 /// A part of a total, which goes back when this is dropped.
@@ -99,6 +102,7 @@ pub struct CursorSpace {
     limit: u64,
     memory: Share,
     memory_limit: u64,
+    files: Share,
 }
 
 impl Budget {
@@ -114,6 +118,7 @@ impl Budget {
             memory: Share::of(&self.shared_memory),
             // Cursors can stay open for long, so they leave room for statements.
             memory_limit: limits.shared_bytes() / 2,
+            files: Share::of(&self.cursor_files),
         }
     }
 }
@@ -153,6 +158,15 @@ impl CursorSpace {
         )))
     }
 
+    pub fn take_file(&mut self) -> Result<(), ServerError> {
+        if self.files.try_add(1, MAX_CURSOR_FILES) {
+            return Ok(());
+        }
+        Err(Code::LIMIT_REACHED.with(format!(
+            "the gate keeps the rows of {MAX_CURSOR_FILES} open cursors in files already; close some, or read without a cursor"
+        )))
+    }
+
     /// Whether the rows may stay in memory.
     pub fn keep_in_memory(&mut self) -> bool {
         self.memory.try_add(self.rows.bytes, self.memory_limit)
@@ -166,6 +180,20 @@ mod tests {
     use super::*;
 
     const MIB: u64 = 1 << 20;
+
+    #[test]
+    fn a_closed_cursor_makes_room_for_another_file() {
+        let limits = GatherLimits { rows: 0, bytes: 0, memory_bytes: 0 };
+        let budget = Budget::default();
+        let open = || {
+            let mut space = budget.cursor_space(MIB, limits);
+            space.take_file().ok().map(|()| space)
+        };
+        let mut cursors: Vec<_> = std::iter::from_fn(open).take(2000).collect();
+        assert_eq!(cursors.len(), 1024);
+        cursors.pop();
+        assert!(open().is_some());
+    }
 
     #[test]
     fn large_statements_take_turns_and_small_ones_pass() {

@@ -32,6 +32,9 @@ impl Worker {
             let mut builder = Builder::new_current_thread();
             match builder
                 .thread_stack_size(STACK_BYTES)
+                // A large statement keeps a thread while it waits, perhaps for one that needs
+                // another. So only the number of clients bounds them.
+                .max_blocking_threads(1 << 24)
                 .enable_all()
                 .build_local(LocalOptions::default())
             {

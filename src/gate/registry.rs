@@ -60,6 +60,8 @@ pub struct Activity {
     pub runs_ddl: bool,
     killed: bool,
     kill_reason: Option<KillReason>,
+    /// Whether the request goes on to its end even if the client hangs up.
+    outlives_client: bool,
     /// Its share of its account's `max_connections`.
     conn_permit: Option<Arc<()>>,
 }
@@ -98,6 +100,7 @@ impl ClientHandle {
         activity.idle = None;
         activity.killed = false;
         activity.kill_reason = None;
+        activity.outlives_client = false;
         !self.interrupt.is_raised()
     }
 
@@ -187,7 +190,8 @@ impl ClientHandle {
     pub async fn kill_request(self: Arc<Self>, since: Instant, reason: KillReason) {
         {
             let mut activity = self.activity.lock();
-            if activity.busy_since != Some(since) || activity.killed {
+            let is_spared = activity.outlives_client && reason == KillReason::ClientGone;
+            if activity.busy_since != Some(since) || activity.killed || is_spared {
                 return;
             }
             activity.killed = true;
@@ -216,6 +220,15 @@ impl ClientHandle {
     #[cold]
     pub fn abandon_request(self: &Arc<Self>) {
         tokio::spawn(self.kill_after(HANGUP_GRACE, KillReason::ClientGone));
+    }
+
+    /// Lets the request run to its end, even if its client has hung up already.
+    pub fn outlive_client(&self) {
+        let mut activity = self.activity.lock();
+        activity.outlives_client = true;
+        if activity.kill_reason.take_if(|reason| *reason == KillReason::ClientGone).is_some() {
+            activity.killed = false;
+        }
     }
 
     /// `KILL`: stops the client's statement, and with `connection` the client too.

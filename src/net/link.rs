@@ -13,6 +13,7 @@ use atomic_waker::AtomicWaker;
 use rustls_pki_types::ServerName;
 use tokio::io::{AsyncRead, AsyncReadExt, Interest, ReadBuf};
 use tokio::net::TcpStream;
+use tokio::task::coop::poll_proceed;
 use tokio::time::Sleep;
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 
@@ -194,15 +195,22 @@ impl Link {
     /// Adds the content of one envelope to the input.
     #[cold]
     fn poll_unpack(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        const READ_BYTES: usize = 16 << 10;
         let Some(compression) = &mut self.compression else { return Poll::Ready(Ok(())) };
         loop {
+            ready!(poll_proceed(cx)).made_progress();
             if let Some(content) = compression.unpack()? {
+                // Unpacking counts against the task's turn as reading so many bytes would.
+                for _ in 0..content.len() / READ_BYTES {
+                    let Poll::Ready(turn) = poll_proceed(cx) else { break };
+                    turn.made_progress();
+                }
                 self.input.truncate(self.end);
                 self.input.extend(content);
                 self.end = self.input.len();
                 return Poll::Ready(Ok(()));
             }
-            let mut bytes = [0; 16 << 10];
+            let mut bytes = [0; READ_BYTES];
             let count = ready!(poll_read(&mut self.transport, cx, &mut bytes))?;
             compression.received.extend_from_slice(&bytes[..count]);
         }

@@ -61,6 +61,10 @@ impl Program {
             || defines
             || has(&["COMMIT", "ROLLBACK", "TRANSACTION", "SAVEPOINT"])
             || (0..text.len()).any(names_autocommit);
+        let names_lock_error =
+            (0..text.len()).any(|at| matches!(text.bytes(at), b"1205" | b"1213"));
+        effects.hides_rollback =
+            has(&["HANDLER"]) && (has(&["SQLEXCEPTION", "SQLSTATE"]) || names_lock_error);
         effects.assigns = effects.variables.clone();
         effects.opaque |= dynamic
             || effects.changes_locks

@@ -38,6 +38,8 @@ pub struct Effects {
     pub random: bool,
     /// Runs a stored program that may begin, end or rewind a transaction.
     pub controls_transaction: bool,
+    /// Whether it has a handler that may catch the error of a deadlock, and so hide a rollback.
+    pub hides_rollback: bool,
     /// May leave state that cannot be read back, as a routine with dynamic SQL can.
     pub opaque: bool,
 }
@@ -66,6 +68,7 @@ impl Effects {
         self.reads_clock |= other.reads_clock;
         self.random |= other.random;
         self.controls_transaction |= other.controls_transaction;
+        self.hides_rollback |= other.hides_rollback;
         self.opaque |= other.opaque;
     }
 }

@@ -30,6 +30,19 @@ pub struct Tracked {
     pub state_changed: bool,
 }
 
+impl Tracked {
+    /// The changes of two reports, one after the other.
+    pub fn merged(earlier: Option<Box<Self>>, later: Option<Box<Self>>) -> Option<Box<Self>> {
+        let Some(mut both) = earlier else { return later };
+        if let Some(later) = later {
+            both.variables.extend(later.variables);
+            both.schema = later.schema.or(both.schema.take());
+            both.state_changed |= later.state_changed;
+        }
+        Some(both)
+    }
+}
+
 impl OkPacket {
     /// Reads an OK from a connection that tracks session state.
     pub fn parse(payload: &[u8]) -> Result<Self, Malformed> {

@@ -41,7 +41,7 @@ fn a_read_of_several_shards_opens_a_real_cursor() {
             ("select a.id from t a join t b on a.id = b.id + 1 order by 1", &[2, 9]),
             ("select id, repeat('x', 100000) from t order by id", &[1, 2, 9]),
             ("select id, repeat('x', 17000000 * (id = 4)) from t order by id", &[3, 1, 9]),
-            ("show tables", &[5]),
+            ("show tables", &[9]),
         ] {
             let replies = twins.both(sql, |client| {
                 let id = client.prepare(sql).unwrap();

@@ -167,3 +167,19 @@ fn each_keyspace_has_its_own_servers_sql_mode() {
         app.fails(1264, "insert into blog.t (v) values (99999999999)");
     }
 }
+
+#[test]
+fn a_procedure_that_fails_after_a_result_keeps_its_settings_to_its_caller() {
+    let mut demo = Demo::shards(1);
+    demo.configure("pool_size = 1", "");
+    let mut caller = demo.app();
+    caller.ok("create procedure p() begin set foreign_key_checks = 0; select 1; \
+         set time_zone = '+05:00'; select 2; set unique_checks = 0; signal sqlstate '45000'; end");
+    caller.ok("create table t (id int primary key)");
+    caller.ok("insert into t values (1)");
+    caller.send(0x03, b"call p()");
+    assert_eq!(caller.replies().last().unwrap().error, Some(1644));
+    let sql = "select concat(@@foreign_key_checks, @@time_zone, @@unique_checks) from t";
+    assert_eq!(demo.app().ok(sql), "1SYSTEM1");
+    assert_eq!(caller.ok(sql), "0+05:000");
+}

@@ -66,3 +66,42 @@ fn a_drop_that_waits_for_a_transaction_holds_up_no_other_table() {
     assert_eq!([dropper, creator, other].map(|mut client| client.reply().error), [None; 3]);
     wait_for("the VSchema", || (reader.ok("show vschema tables") == "T c r").then_some(()));
 }
+
+#[test]
+fn ddl_that_one_shard_has_reaches_the_rest_after_a_hang_up_or_a_cut_connection() {
+    let demo = Demo::with_table();
+    let has_column = |alias, name: &str| {
+        !demo.root(alias).ok(&format!("show columns from t like '{name}'")).is_empty()
+    };
+    let mut blocker = demo.root(LEFT);
+    let mut app = demo.app();
+    blocker.ok("lock tables t read");
+    app.send(0x03, b"alter table t add a int");
+    demo.wait_for_metadata_lock(LEFT, 1);
+    demo.cut_connections(RIGHT);
+    blocker.ok("unlock tables");
+    assert_eq!(app.reply().error, None);
+    assert!(has_column(RIGHT, "a"));
+
+    let mut second_blocker = demo.root(RIGHT);
+    blocker.ok("lock tables t read");
+    second_blocker.ok("lock tables t read");
+    app.send(0x03, b"alter table t add b int");
+    demo.wait_for_metadata_lock(LEFT, 1);
+    // This client hangs up after the first, so its end shows that the first one's grace is over.
+    let mut witness = demo.app();
+    witness.send(0x03, b"do sleep(600)");
+    let is_asleep = || {
+        let sql = "select 1 from information_schema.processlist where state = 'User sleep'";
+        [LEFT, RIGHT].into_iter().any(|alias| !demo.root(alias).ok(sql).is_empty())
+    };
+    wait_for("the witness to sleep", || is_asleep().then_some(()));
+    drop(app);
+    blocker.ok("unlock tables");
+    drop(witness);
+    wait_for("the witness to be killed", || (!is_asleep()).then_some(()));
+    second_blocker.ok("unlock tables");
+    wait_for("the shards to agree", || {
+        (has_column(LEFT, "b") == has_column(RIGHT, "b")).then_some(())
+    });
+}

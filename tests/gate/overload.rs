@@ -49,7 +49,11 @@ fn a_stuck_shard_costs_the_other_nothing() {
     let mut demo = Demo::with_table();
     demo.configure(&format!("pool_size = 2\n{PATIENT_POOL}"), "");
     for (stuck, free_id) in [(RIGHT, 1), (LEFT, 4)] {
-        for sql in ["select * from t", "select * from t order by id", "delete from t where v < 0"] {
+        for sql in [
+            "select * from t",
+            "select * from t order by id",
+            "delete from t where id in (7, 8, 9, 10)",
+        ] {
             let mut blocker = demo.root(stuck);
             blocker.ok("lock tables t write");
             let waits = demo.counter("pool_waits_total");

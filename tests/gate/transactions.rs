@@ -147,3 +147,35 @@ fn a_replayed_scatter_still_ends_its_columns_for_an_old_client() {
     assert_eq!(app.read().unwrap()[0], 0xfe, "the EOF after the columns");
     assert_eq!(app.rows(Default::default()).rows, [b"\x014"]);
 }
+
+#[test]
+fn a_deadlock_that_a_procedure_catches_rolls_back_all() {
+    const BLOG: &str = "zone1-0000000101";
+    let demo = Demo::start(&["--shards=1", "--replicas=1", "--empty"]);
+    demo.add_blog(BLOG);
+    let mut light = demo.app();
+    let mut heavy = demo.target("blog");
+    light.ok("create table log (id int primary key)");
+    heavy.ok("create table t (id int primary key, v int)");
+    heavy.ok("insert into t values (1, 0), (2, 0), (3, 0), (4, 0), (5, 0), (6, 0)");
+    for (round, condition) in ["sqlexception", "1213", "sqlstate '40001'"].into_iter().enumerate() {
+        heavy.ok(&format!(
+            "create procedure p{round}() begin declare exit handler for {condition} begin end; \
+             update t set v = -1 where id = 1; update t set v = -1 where id = 2; end"
+        ));
+        light.ok("begin");
+        light.ok("insert into log values (1)");
+        heavy.ok("begin");
+        heavy.ok("update t set v = v + 1 where id > 1");
+        light.send(0x03, format!("call blog.p{round}()").as_bytes());
+        demo.wait_for_lock_wait(BLOG);
+        heavy.ok("update t set v = v + 1 where id = 1");
+        heavy.ok("commit");
+        let reply = light.reply();
+        assert_eq!((reply.error, reply.status & 1), (None, 0), "{reply:?}");
+        assert_eq!(light.ok("select count(*) from log"), "0", "{condition}");
+    }
+    light.ok("set autocommit = 0");
+    light.ok("insert into log values (1)");
+    light.fails(1235, "call blog.p0()");
+}

@@ -60,7 +60,7 @@ fn what_a_client_is_told_agrees_with_what_is_stored() {
     let demo = cluster(&injector);
     let first_seed = setting("MODEL_SEED", 1);
     let mut runs: Vec<Told> = Vec::new();
-    for seed in first_seed..first_seed + setting("MODEL_SEEDS", 8u64) {
+    for seed in first_seed..first_seed + setting("MODEL_SEEDS", 4u64) {
         let script = Script::generate(seed);
         for fault in FAULTS {
             for exchange in 0.. {

@@ -281,7 +281,7 @@ impl Client {
         }
         if self.flags & DEPRECATE_EOF == 0 {
             let eof = reply.clone().end(&self.read().unwrap(), true);
-            if eof.status & 0x40 != 0 {
+            if eof.status & 0x40 != 0 || eof.error.is_some() {
                 return eof;
             }
             reply.status = eof.status & 0x1000;

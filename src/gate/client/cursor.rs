@@ -48,30 +48,38 @@ impl Spool {
         self.space.grow(bytes.len())?;
         self.unwritten.append(bytes);
         if self.unwritten.len() > MEMORY_BYTES {
-            self.write_out().await.map_err(file_failure)?;
+            self.write_out().await?;
         }
         Ok(())
     }
 
-    async fn write_out(&mut self) -> io::Result<&mut File> {
+    async fn write_out(&mut self) -> Result<&mut File, Failure> {
         let file = match self.file.take() {
             Some(file) => file,
-            None => tokio::task::spawn_blocking(tempfile::tempfile).await??.into(),
+            None => {
+                self.space.take_file()?;
+                let created = tokio::task::spawn_blocking(tempfile::tempfile).await;
+                created.map_err(io::Error::from).flatten().map_err(file_failure)?.into()
+            }
         };
         let file = self.file.insert(file);
-        file.write_all(&self.unwritten).await?;
+        file.write_all(&self.unwritten).await.map_err(file_failure)?;
         self.unwritten.clear();
         Ok(file)
     }
 
-    async fn into_cursor(mut self, rows: u64) -> io::Result<Cursor> {
+    async fn into_cursor(mut self, rows: u64) -> Result<Cursor, Failure> {
         if self.file.is_some() || !self.space.keep_in_memory() {
             let file = self.write_out().await?;
-            file.flush().await?;
-            file.rewind().await?;
+            file.flush().await.map_err(file_failure)?;
+            file.rewind().await.map_err(file_failure)?;
         }
         let frames: Pin<Box<dyn AsyncRead + Send + Sync>> = match self.file {
-            Some(file) => Box::pin(BufReader::with_capacity(32 << 10, file)),
+            Some(file) => {
+                // This frees the large buffer that writing has left in it.
+                let file = File::from_std(file.into_std().await);
+                Box::pin(BufReader::with_capacity(32 << 10, file))
+            }
             None => Box::pin(io::Cursor::new(self.unwritten.into_boxed_slice())),
         };
         Ok(Cursor { frames, rows_left: rows, _space: self.space })
@@ -127,7 +135,7 @@ impl Client {
         let mut end = outcome?;
         let Some(rows) = end.rows else { return Ok((end, None)) };
         spool.take_from(&mut last_bytes).await?;
-        let mut cursor = spool.into_cursor(rows).await.map_err(file_failure)?;
+        let mut cursor = spool.into_cursor(rows).await?;
         let mut frame = Vec::new();
         cursor.read_frame(&mut frame).await?;
         let columns = Reader(&frame).varint()?;

@@ -51,8 +51,7 @@ pub struct Client {
     handle: Arc<ClientHandle>,
     /// Whether the connection must close after the current reply.
     closing: bool,
-    /// Whether the statement under way is killed if the client hangs up.
-    kills_on_hangup: bool,
+    has_hung_up: bool,
     /// Whether the client has been sent part of a packet, so that no error can follow.
     inside_packet: bool,
     /// Whether columns have been written, and the EOF that old clients expect after them has not.
@@ -71,7 +70,7 @@ impl Client {
             status: 0,
             handle,
             closing: false,
-            kills_on_hangup: true,
+            has_hung_up: false,
             inside_packet: false,
             owes_eof: false,
             last_eof: None,
@@ -113,9 +112,9 @@ impl Client {
         self.link.out.bytes.len() >= FLUSH_BYTES
     }
 
-    /// Turns the killing of abandoned statements on or off.
-    pub fn set_kills_on_hangup(&mut self, kills: bool) {
-        self.kills_on_hangup = kills;
+    /// A client that has hung up may have sent more requests before, and each is stopped in turn.
+    pub fn begin_request(&mut self) {
+        self.has_hung_up = false;
     }
 
     /// Awaits work for the client's statement. If the client hangs up meanwhile, the statement is
@@ -133,8 +132,8 @@ impl Client {
     }
 
     fn poll_hangup(&mut self, cx: &mut Context<'_>) {
-        if self.kills_on_hangup && self.link.poll_hangup(cx).is_ready() {
-            self.kills_on_hangup = false;
+        if !self.has_hung_up && self.link.poll_hangup(cx).is_ready() {
+            self.has_hung_up = true;
             self.handle.abandon_request();
         }
     }

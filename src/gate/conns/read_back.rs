@@ -77,12 +77,15 @@ impl ShardConn {
         let plan = request.plan;
         let effects = &plan.scan.effects;
         let failed = ok.is_none();
-        let mut tracked = ok.as_mut().and_then(|ok| ok.tracked.take());
         let lease = &mut self.lease;
+        let mut tracked = match &mut ok {
+            Some(ok) => ok.tracked.take(),
+            None => lease.earlier_changes.take(),
+        };
         // A kill that came too late for the statement may hit the next one instead.
         if was_killed {
             match lease.execute("DO 0").await {
-                Ok(end) => tracked = tracked.or(end.tracked),
+                Ok(end) => tracked = Tracked::merged(tracked, end.tracked),
                 Err(failure) if lease.is_broken() => return Err(failure),
                 Err(_) => {}
             }
@@ -95,7 +98,7 @@ impl ShardConn {
             if let Some(ok) = ok {
                 ok.warnings = ok.warnings.saturating_sub(repeats);
             }
-            tracked = tracked.or(end.tracked);
+            tracked = Tracked::merged(tracked, end.tracked);
         }
         if effects.counts_found_rows && !failed {
             vars.diagnostics.new_found_rows = lease.evaluate_number("FOUND_ROWS()").await?;

@@ -109,7 +109,7 @@ async fn insert_rows(
         [] => None,
         [first, ..] if !(plan.ignore || plan.upsert) => Some(*first),
         [only] if plan.rows.len() == 1 => Some(*only).filter(|id| *id == end.ok.insert_id),
-        _ => first_present(exec, request, plan, &groups, &generated).await,
+        _ => first_present(exec, request, plan, &groups, &generated).await?,
     };
     match (first_inserted, ids.last()) {
         (Some(id), ..) => {
@@ -224,18 +224,16 @@ async fn place_rows(
 }
 
 /// The first generated id whose row was not ignored or merged into another.
-/// The write is done by now, so a failure here must not fail the statement.
+/// The write is done by now, so a failure here fails the statement only if it has undone the write.
 async fn first_present(
     exec: &mut Executor<'_>,
     request: &Request<'_>,
     plan: &InsertPlan,
     groups: &Groups<'_>,
     generated: &[u64],
-) -> Option<u64> {
-    let (table, id) = (
-        encoded(request.text, &plan.table).ok()?,
-        encoded(request.text, &plan.id.as_ref()?.name).ok()?,
-    );
+) -> Result<Option<u64>, Failure> {
+    let id = plan.id.as_ref().and_then(|id| encoded(request.text, &id.name).ok());
+    let (Ok(table), Some(id)) = (encoded(request.text, &plan.table), id) else { return Ok(None) };
     let list = generated.iter().map(u64::to_string).collect::<Vec<_>>().join(",");
     let sql = [
         b"SELECT CAST(MIN(",
@@ -253,10 +251,15 @@ async fn first_present(
     for (shard, _) in groups {
         let Some(id) = exec.used_connection(request, shard) else { continue };
         let Ok(lease) = exec.lease(id) else { continue };
-        let found = lease.query(&sql).await;
-        present.extend(found.map_or(generated.first().copied(), |(rows, _)| rows.number(0)));
+        present.extend(match lease.query(&sql).await {
+            Ok((rows, _)) => rows.number(0),
+            Err(failure) if failure.error.aborts_transaction() && exec.txn().contains(id) => {
+                return exec.end_question(id, Err(failure)).await;
+            }
+            Err(_) => generated.first().copied(),
+        });
     }
-    present.into_iter().min()
+    Ok(present.into_iter().min())
 }
 
 /// SQL for a value that was read back from its column.

@@ -9,7 +9,7 @@ use crate::gate::client::{Client, ExecResult, ResultEnd};
 use crate::wire::capability::LOCAL_FILES;
 use crate::wire::codec::{MAX_FRAME, Malformed};
 use crate::wire::error::{Code, ServerError};
-use crate::wire::ok::OkPacket;
+use crate::wire::ok::{OkPacket, Tracked};
 use crate::wire::reply::{Part, Scanner};
 use crate::wire::rows::{Column, with_origin};
 
@@ -61,7 +61,6 @@ pub async fn relay(
     let follows_another = rows.columns.as_ref().is_some_and(|columns| !columns.is_empty());
     let mut seen = Vec::new();
     let mut passing = false;
-    let mut earlier = None::<Box<crate::wire::ok::Tracked>>;
     loop {
         let Some(frame) = backend.link.frame() else {
             if client.is_full() {
@@ -119,17 +118,12 @@ pub async fn relay(
                 let mut ok =
                     OkPacket::parse(frame).map_err(|malformed| backend.unanswered(malformed))?;
                 backend.handle_ok(&mut ok);
-                if let Some(mut tracked) = earlier.take() {
-                    tracked
-                        .variables
-                        .extend(ok.tracked.take().into_iter().flat_map(|later| later.variables));
-                    ok.tracked = Some(tracked);
-                }
+                ok.tracked = Tracked::merged(backend.earlier_changes.take(), ok.tracked);
                 let mut end = ResultEnd { ok, rows: (part == Part::End).then_some(rows.sent) };
                 if backend.is_idle() {
                     return Ok(end);
                 }
-                earlier = end.ok.tracked.take();
+                backend.earlier_changes = end.ok.tracked.take();
                 rows.sent = 0;
                 client.end(end, client.status);
                 client.flush().await?;

@@ -219,7 +219,11 @@ impl Frontend {
                 let outcome = self.execute(body).await;
                 self.finish(outcome, false);
             }
-            Some((&command, body)) => cold(self.other_command(command, body)).await,
+            Some((&command, body)) => {
+                cold(self.other_command(command, body)).await;
+                // Some have no reply, so a flood of them would never give other clients a turn.
+                tokio::task::coop::consume_budget().await;
+            }
             None => self.finish(Err(unknown_command()), false),
         }
     }
@@ -228,7 +232,7 @@ impl Frontend {
     fn begin_request(&mut self, now: Instant, bytes: usize) -> bool {
         self.lap = now;
         self.session.conns.begin_request(bytes);
-        self.session.client.set_kills_on_hangup(true);
+        self.session.client.begin_request();
         self.session.caller.handle.begin_request(now)
     }
 

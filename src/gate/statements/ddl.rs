@@ -121,7 +121,7 @@ async fn on_shards(
         _ => failure,
     })?;
     // From here on, a client that leaves must not leave the shards different.
-    exec.client.set_kills_on_hangup(false);
+    exec.caller.handle.outlive_client();
     let conditions = exec.vars.diagnostics.new_conditions.len();
     let parts: Vec<Part<'_>> = rest.iter().map(|shard| (*shard, &statement)).collect();
     let manner = (Order::AtOnce, OnFailure::Continue);

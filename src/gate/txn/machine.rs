@@ -71,7 +71,8 @@ pub struct Reply {
     /// Whether MySQL says that the connection is in a transaction.
     pub in_transaction: bool,
     pub failed: bool,
-    /// Whether its error is one after which MySQL has rolled the transaction back.
+    /// Whether only a rollback can have ended the transaction: the error says so, or the statement
+    /// never commits and may have caught that error.
     pub aborted: bool,
     pub may_have_written: bool,
 }
@@ -308,7 +309,7 @@ impl<P: Copy + PartialEq> TxnMachine<P> {
             (Some(index), false) => {
                 let left = open.participants[index];
                 self.withdraw(id);
-                if reply.failed && (left.has_begun || reply.aborted) {
+                if reply.aborted || (reply.failed && left.has_begun) {
                     return Some(self.roll_back());
                 } else if left.has_begun {
                     return self.commit().ok().map(|ending| ending.after_commit_of(left));

@@ -72,6 +72,7 @@ fn what_a_reply_outside_the_transaction_means_for_the_others() {
     for (what, joining, reply, expected) in [
         ("a deadlock", JOINING, reply(true, true), Some(Action::RollBack)),
         ("a timeout that rolls back", JOINING, reply(true, false), Some(Action::RollBack)),
+        ("a deadlock that was caught", JOINING, reply(false, true), Some(Action::RollBack)),
         ("an implicit commit", JOINING, reply(false, false), Some(Action::Commit)),
         ("an error before MySQL began", locked, reply(true, false), None),
         ("a deadlock with no BEGIN before it", locked, reply(true, true), Some(Action::RollBack)),

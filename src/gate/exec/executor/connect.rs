@@ -12,6 +12,7 @@ use crate::gate::exec::retry::{Attempt, Work, should_retry};
 use crate::gate::session::request::{Membership, Request};
 use crate::health::shard::Shard;
 use crate::routing::plan::Route;
+use crate::sql::control::Verb;
 use crate::topology::names::TabletType;
 use crate::wire::error::unsupported;
 
@@ -29,7 +30,10 @@ impl Executor<'_> {
             let what = "a named lock in a statement for this shard or tablet; use it in a statement of its own";
             return Err(unsupported(what).into());
         }
-        if effects.controls_transaction
+        // With autocommit off, a procedure that goes on after a rollback begins anew, unseen.
+        let may_begin_anew =
+            effects.hides_rollback && !self.txn.autocommit() && request.text.is(0, "CALL");
+        if (effects.controls_transaction || may_begin_anew)
             && request.membership == Membership::Joins
             && self.txn.has_other_than(self.conns.find_for(request, shard))
         {
@@ -56,6 +60,15 @@ impl Executor<'_> {
             };
             let id = match found {
                 Some(id) if self.txn.contains(id) => id,
+                // It may have waited for hours, while another shard ran the DDL.
+                Some(id)
+                    if request.plan.verb == Verb::Ddl
+                        && !has_state
+                        && !self.lease(id)?.check_idle() =>
+                {
+                    self.discard(id);
+                    continue;
+                }
                 Some(id) => cold(self.conns.unpark(self.client, request, id)).await.map(|()| id)?,
                 None => {
                     let borrower = Borrower {

@@ -214,7 +214,8 @@ impl Executor<'_> {
         {
             let in_transaction = conn.lease.in_transaction();
             let may_have_written = !request.plan.reads_only;
-            let reply = Reply { in_transaction, may_have_written, ..Reply::default() };
+            let aborted = may_hide_rollback(request);
+            let reply = Reply { in_transaction, failed: false, aborted, may_have_written };
             return self.driver().handle_reply(id, reply).await.and(outcome);
         }
         cold(self.read_back(request, id, outcome, was_killed)).await
@@ -238,7 +239,8 @@ impl Executor<'_> {
         }
         let failure = outcome.as_ref().err();
         let failed = failure.is_some();
-        let aborted = failure.is_some_and(|failure| failure.error.aborts_transaction());
+        let aborted = may_hide_rollback(request)
+            || failure.is_some_and(|failure| failure.error.aborts_transaction());
         let ok = outcome.as_mut().ok().map(|end| &mut end.ok);
         let read = conn.read_back(self.vars, request, ok, was_killed).await;
         if conn.lease.is_broken() {
@@ -270,6 +272,12 @@ impl Executor<'_> {
         }
         lease.set_broken();
     }
+}
+
+/// Whether the end of the transaction during this statement would be a rollback, even with no error.
+fn may_hide_rollback(request: &Request<'_>) -> bool {
+    let effects = &request.plan.scan.effects;
+    effects.hides_rollback && !effects.controls_transaction
 }
 
 /// Puts a statement into the connection's outbox. With `cursor`, returns the statement's id.
