@@ -59,9 +59,9 @@ fn route(text: &Text<'_>) -> Option<()> {
     let splice = Splice::new(text, &plan.scan.placeholders, &[]);
     Merge::plan(&Scope::new(text, outline, context).ok()?, splice, false, 1);
     expand(text, outline, (context, "binary")).ok()?;
-    let caution = Fallbacks::default();
+    let fallbacks = Fallbacks::default();
     let setting =
-        Setting { context, plan, edits: &[], temporary: &[], locks_sources: true, caution };
+        Setting { context, plan, edits: &[], temporary: &[], locks_sources: true, fallbacks };
     let gather = Gather::plan(text, outline, setting).ok()?;
     gather.copies.iter().for_each(|copy| drop(copy.fetch(9, |_| None)));
     Some(())

@@ -45,7 +45,7 @@ fn send(app: &mut Client, sql: &str, value: u64, binary: bool) -> Reply {
     }
     let values = vec![value; sql.matches('?').count()];
     let params = if values.is_empty() { Vec::new() } else { integers(&values, true) };
-    app.prepare(sql).map_or_else(|error| error, |id| app.execute(id, 0, &params).remove(0))
+    app.prepare(sql).map_or_else(|error| *error, |id| app.execute(id, 0, &params).remove(0))
 }
 
 impl Told {

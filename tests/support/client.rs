@@ -170,7 +170,7 @@ impl Client {
         client
     }
 
-    pub fn connect(port: u16, login: Login<'_>) -> Result<Self, Reply> {
+    pub fn connect(port: u16, login: Login<'_>) -> Result<Self, Box<Reply>> {
         Self::greeted(port).log_in(login)
     }
 
@@ -195,14 +195,14 @@ impl Client {
             .concat()
     }
 
-    fn log_in(mut self, login: Login<'_>) -> Result<Self, Reply> {
+    fn log_in(mut self, login: Login<'_>) -> Result<Self, Box<Reply>> {
         self.flags = login.flags;
         let head =
             [&(ALWAYS | login.flags).to_le_bytes()[..], &[0, 0, 0, 64, login.collation], &[0; 23]]
                 .concat();
         self.write(&[&head, &self.credentials(login), login.plugin.as_bytes(), &[0]].concat());
         let reply = self.finish_login(login);
-        if reply.error.is_some() { Err(reply) } else { Ok(self) }
+        if reply.error.is_some() { Err(reply.into()) } else { Ok(self) }
     }
 
     pub fn change_user(&mut self, login: Login<'_>) -> Reply {
@@ -342,11 +342,11 @@ impl Client {
         reply.message
     }
 
-    pub fn prepare(&mut self, sql: &str) -> Result<[u8; 4], Reply> {
+    pub fn prepare(&mut self, sql: &str) -> Result<[u8; 4], Box<Reply>> {
         self.send(0x16, sql.as_bytes());
         let head = self.read().unwrap();
         if head[0] == 0xff {
-            return Err(Reply::default().end(&head, false));
+            return Err(Reply::default().end(&head, false).into());
         }
         for count in [word(&head, 7), word(&head, 5)].map(usize::from) {
             (0..count + usize::from(count > 0 && self.flags & DEPRECATE_EOF == 0))

@@ -35,7 +35,7 @@ fn ask(client: &mut Client, sql: &str, binary: bool) -> Vec<Reply> {
         return client.replies();
     }
     client.prepare(sql).map_or_else(
-        |error| vec![error],
+        |error| vec![*error],
         |id| {
             let replies = client.execute(id, 0, &[]);
             client.send(0x19, &id);
@@ -148,7 +148,9 @@ impl Twins {
     #[track_caller]
     pub fn prepared(&mut self, sql: &str, params: &[u8]) -> Vec<Reply> {
         self.both(sql, |client| {
-            client.prepare(sql).map_or_else(|error| vec![error], |id| client.execute(id, 0, params))
+            client
+                .prepare(sql)
+                .map_or_else(|error| vec![*error], |id| client.execute(id, 0, params))
         })
     }
 

@@ -220,7 +220,10 @@ impl Pool {
         };
         metrics::counter!("shardgate_pool_waits_total").increment(1);
         let turn = async {
-            while claim.holds_others {
+            if !claim.holds_others {
+                return (&mut granted).await;
+            }
+            loop {
                 if let Ok(granted) = timeout(LONG_WAIT, &mut granted).await {
                     return granted;
                 }
@@ -230,7 +233,6 @@ impl Pool {
                     return Ok(permit(slot));
                 }
             }
-            (&mut granted).await
         };
         let BackendSettings { pool_size, pool_timeout, .. } = *self.backend;
         if let Ok(Ok(permit)) = timeout(pool_timeout, turn).await {
