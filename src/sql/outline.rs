@@ -147,9 +147,10 @@ pub struct Outline {
 }
 
 impl Outline {
-    /// Whether it is an `UPDATE IGNORE` or a `DELETE IGNORE`.
+    /// Whether it is a write with `IGNORE`.
     pub fn ignores(&self, text: &Text<'_>) -> bool {
-        text.is(text.past_any(self.verb + 1, &["LOW_PRIORITY", "QUICK"]), "IGNORE")
+        let modifiers = ["LOW_PRIORITY", "HIGH_PRIORITY", "DELAYED", "QUICK"];
+        text.is(text.past_any(self.verb + 1, &modifiers), "IGNORE")
     }
 
     pub fn of(text: &Text<'_>) -> Parsed<Self> {

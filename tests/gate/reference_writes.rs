@@ -72,6 +72,16 @@ fn ignore_skips_a_row_on_all_shards_if_it_has_children_on_any() {
     twins.agree("insert into r values (1, 1), (2, 2), (3, 3), (4, 4), (5, 5)");
     // Code 1 has a child on the left shard, 2 on the right, and 3 on both.
     twins.agree("insert into c values (1, 1), (4, 2), (2, 3), (6, 3)");
+    for rows in [
+        "values (1, 0)",
+        "values (1, 0), (2, 0)",
+        "select id, 0 from c",
+        "select * from (table r) s",
+    ] {
+        let sql = format!("insert ignore into r {rows} on duplicate key update code = r.id + 20");
+        twins.gate.fails(1235, &sql);
+    }
+    twins.agree("insert ignore into r values (5, 0) on duplicate key update code = 6");
     for sql in [
         "update ignore r set code = code + 10",
         "begin",

@@ -13,7 +13,8 @@ use crate::gate::txn::spans_shards;
 use crate::health::shard::Shard;
 use crate::routing::insert::InsertPlan;
 use crate::routing::plan::{Route, Tier};
-use crate::wire::error::Code;
+use crate::wire::error::{Code, unsupported};
+use crate::wire::rows::Row;
 
 fn is_broadcast(request: &Request<'_>) -> bool {
     matches!(request.plan.route, Route::Broadcast(_))
@@ -98,6 +99,7 @@ pub(super) async fn write(
         failed_part = outcomes.iter().position(|(_, outcome)| outcome.is_err());
         let ends =
             outcomes.into_iter().map(|(_, outcome)| outcome).collect::<Result<Vec<_>, _>>()?;
+        check_ignored(request, &ends, &exec.vars.diagnostics.new_conditions[conditions..])?;
         check_copies(request, &ends).map(|()| ends)
     });
     let ends = written.await.map_err(|failure| match (failure.progress, failed_part) {
@@ -113,6 +115,26 @@ pub(super) async fn write(
         exec.vars.diagnostics.new_conditions.truncate(conditions + warnings);
     }
     Ok(ends)
+}
+
+/// An upsert with `IGNORE` skips a row only on the shards that have children of it.
+fn check_ignored(
+    request: &Request<'_>,
+    ends: &[ResultEnd],
+    warnings: &[Row],
+) -> Result<(), Failure> {
+    if !(request.plan.ignores_by_copy && request.text.is(0, "INSERT")) {
+        return Ok(());
+    }
+    let is_referenced =
+        |warning: &Row| matches!(warning.get(1), Some(Some(code)) if code == b"1451");
+    let raised: usize = ends.iter().map(|end| usize::from(end.ok.warnings)).sum();
+    // Past `max_error_count`, the warning that tells may be missing.
+    if warnings.iter().any(is_referenced) || warnings.len() < raised {
+        let what = "IGNORE on a reference table's row that a foreign key holds; use UPDATE IGNORE";
+        return Err(unsupported(what).into());
+    }
+    Ok(())
 }
 
 /// Rows that a gather has found on one shard must be changed alike on all.

@@ -378,8 +378,10 @@ impl<'a> Planner<'a> {
             let inserts = matches!(outline.change, Change::Insert(_));
             let has_children = |&index: &usize| self.model.has_spread_children(sources[index].name);
             self.plan.searches_reference = sources.len() > 1 || !inserts;
+            let only_adds =
+                matches!(&outline.change, Change::Insert(insert) if insert.on_duplicate.is_empty());
             self.plan.ignores_by_copy =
-                !inserts && outline.ignores(self.text) && written.iter().any(has_children);
+                !only_adds && outline.ignores(self.text) && written.iter().any(has_children);
             return self.broadcast(outline, &sources, &written);
         }
         if let (Change::Insert(insert), [first, others @ ..]) =
