@@ -40,6 +40,10 @@ const COPIED_FROM_GLOBAL: &[&str] = &[
     "unique_checks",
 ];
 
+/// Tracking reports NULL as an empty text, which these variables would not take.
+const EMPTY_MEANS_NULL: &[&str] =
+    &["character_set_results", "innodb_ft_user_stopword_table", "innodb_tmpdir"];
+
 /// SQL for the value that a variable has on a new connection, where that is known.
 fn initial_value(name: &str) -> Option<String> {
     match name {
@@ -123,7 +127,7 @@ impl Settings {
 /// Tracking reports every value as text, but a numeric variable takes no string.
 fn literal(name: &str, value: &str) -> String {
     let digits = value.strip_prefix('-').unwrap_or(value);
-    if value.is_empty() && name == "character_set_results" {
+    if value.is_empty() && EMPTY_MEANS_NULL.contains(&name) {
         "NULL".into()
     } else if digits.bytes().all(|byte| byte == b'.' || byte.is_ascii_digit())
         && digits.parse::<f64>().is_ok()

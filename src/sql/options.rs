@@ -1,6 +1,7 @@
 //! The session variables that the gate keeps: its own, and those of MySQL's that a pooled
 //! connection cannot have for a client.
 
+use std::collections::HashSet;
 use std::ops::Range;
 
 use super::lexer::Kind;
@@ -152,7 +153,14 @@ impl GateOption {
             (Self::TrackVariables, Assigned::Text(names)) if names.len() > MAX_TRACKED_BYTES => {
                 return Err(wrong_value());
             }
-            (Self::TrackVariables, Assigned::Text(names)) => names.clone(),
+            (Self::TrackVariables, Assigned::Text(names)) => match repeated_name(names) {
+                Some(name) => {
+                    return Err(
+                        Code::DUPLICATE_LIST_ENTRY.with(format!("Duplicate entry '{name}'."))
+                    );
+                }
+                None => names.clone(),
+            },
             (Self::WaitTimeout | Self::TrackVariables, _) => return Err(wrong_type()),
             (Self::TrackGtids | Self::TrackTransactionInfo, _) if switch != Some("OFF") => {
                 return Err(unsupported(format_args!(
@@ -163,6 +171,13 @@ impl GateOption {
         };
         Ok((value, None))
     }
+}
+
+fn repeated_name(list: &str) -> Option<&str> {
+    let mut seen = HashSet::new();
+    list.split(',')
+        .map(str::trim)
+        .find(|name| !name.is_empty() && !seen.insert(name.to_lowercase()))
 }
 
 /// The option that one part of a SET assigns, and the tokens of the value.

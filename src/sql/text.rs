@@ -136,7 +136,12 @@ impl<'a> Text<'a> {
             _ => return None,
         };
         let escapes = self.dialect.backslash_escapes && !name.starts_with(b"`");
-        Some(self.decode(name, escapes)?.to_lowercase())
+        let mut name = self.decode(name, escapes)?.to_lowercase();
+        if self.kind(at) == Some(Kind::SystemVariable) {
+            // As in @@session.`autocommit`.
+            name.retain(|letter| letter != '`');
+        }
+        Some(name)
     }
 
     fn decode(&self, name: &[u8], escapes: bool) -> Option<String> {

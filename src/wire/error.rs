@@ -38,6 +38,7 @@ impl Code {
     pub const LOCK_TABLE_FULL: Self = Self(1206, *b"HY000");
     pub const WRONG_ARGUMENTS: Self = Self(1210, *b"HY000");
     pub const DEADLOCK: Self = Self(1213, *b"40001");
+    pub const DUPLICATE_LIST_ENTRY: Self = Self(3026, *b"HY000");
     pub const WRONG_VALUE_FOR_VARIABLE: Self = Self(1231, *b"42000");
     pub const WRONG_TYPE_FOR_VARIABLE: Self = Self(1232, *b"42000");
     pub const LIMIT_REACHED: Self = Self(1226, *b"42000");

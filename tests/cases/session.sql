@@ -82,3 +82,27 @@ select unix_timestamp() > 1000000000, id from item where id in (1, 4)
 show tables
 describe account
 select table_name, column_name from information_schema.columns where table_schema = database() and table_name = 'note'
+-- case: a chained commit releases table locks
+lock tables item write
+commit and chain
+update item set qty = 50
+select count(*) from sale
+unlock tables
+rollback
+select id, qty from item
+-- case: a refused write leaves the next transaction read-only
+set transaction read only
+update item set qty = 50 -- fails
+update item set qty = 50 -- fails
+rollback and chain
+update item set qty = 50 -- fails
+rollback
+select id, qty from item
+-- case: a setting that is NULL is saved and restored
+set @old = @@innodb_ft_user_stopword_table
+set innodb_ft_user_stopword_table = @old
+select id, @@innodb_ft_user_stopword_table from item
+-- case: a quoted name after a scope
+set @@session.`wait_timeout` := 500, @@session.`session_track_system_variables` = 'time_zone'
+select id, @@wait_timeout, @@session.`session_track_system_variables` from item
+set session_track_system_variables = 'time_zone,time_zone' -- fails

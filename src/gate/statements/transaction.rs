@@ -42,7 +42,13 @@ pub(super) async fn set_next(session: &mut Session, request: &Request<'_>) -> Re
     session.executor().check_syntax(request).await?;
     let text = request.text;
     let sql = text.source(0..text.len()).to_vec();
-    session.driver().set_next(Characteristic { sql, lowers_isolation: may_lower_isolation(text) })
+    let mode = (0..text.len()).find(|&at| text.is_any(at, &["ONLY", "WRITE"]));
+    let read_only = mode.map(|at| text.is(at, "ONLY"));
+    session.driver().set_next(Characteristic {
+        sql,
+        lowers_isolation: may_lower_isolation(text),
+        read_only,
+    })
 }
 
 /// A snapshot must be taken now, so every shard of the selected keyspace joins at once.

@@ -245,6 +245,10 @@ impl TxnDriver<'_> {
         } else {
             self.roll_back().await;
         }
+        if chain {
+            // As for BEGIN.
+            self.unlock_tables().await?;
+        }
         self.txn.resume(successor);
         Ok(())
     }

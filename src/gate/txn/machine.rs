@@ -15,6 +15,8 @@ pub struct Characteristic {
     pub sql: Vec<u8>,
     /// Whether it may choose an isolation level that locks no gaps.
     pub lowers_isolation: bool,
+    /// Its access mode, if it has one.
+    pub read_only: Option<bool>,
 }
 
 /// What has opened a transaction.
@@ -122,12 +124,19 @@ pub struct TxnMachine<P> {
     autocommit: bool,
     /// For the next transaction.
     characteristics: Vec<Characteristic>,
+    /// Those of this statement's own transaction, once that has been rolled back.
+    undone_characteristics: Vec<Characteristic>,
     state: State<P>,
 }
 
 impl<P> Default for TxnMachine<P> {
     fn default() -> Self {
-        Self { autocommit: true, characteristics: Vec::new(), state: State::Idle }
+        Self {
+            autocommit: true,
+            characteristics: Vec::new(),
+            undone_characteristics: Vec::new(),
+            state: State::Idle,
+        }
     }
 }
 
@@ -193,8 +202,10 @@ impl<P: Copy + PartialEq> TxnMachine<P> {
     }
 
     pub fn is_read_only(&self) -> bool {
-        let start = self.open().map(|open| open.start);
-        matches!(start, Some(Start::Explicit { read_only: Some(true), .. }))
+        let Some(open) = self.open().filter(|_| self.is_open()) else { return false };
+        let own = if let Start::Explicit { read_only, .. } = open.start { read_only } else { None };
+        own.or_else(|| open.characteristics.iter().rev().find_map(|set| set.read_only))
+            == Some(true)
     }
 
     pub fn check_alive(&self) -> Result<(), Refusal> {
@@ -338,6 +349,10 @@ impl<P: Copy + PartialEq> TxnMachine<P> {
     /// The client's statement is over. `never_began` if MySQL has refused it before its transaction
     /// began, so that the characteristics are still those of the next.
     pub fn end_statement(&mut self, never_began: bool) {
+        let undone = std::mem::take(&mut self.undone_characteristics);
+        if never_began && !undone.is_empty() {
+            self.characteristics = undone;
+        }
         let is_open = self.is_open();
         let State::Open(open) = &mut self.state else { return };
         // These have run nothing, or the reply would have settled them.
@@ -368,7 +383,7 @@ impl<P: Copy + PartialEq> TxnMachine<P> {
     pub fn successor(&self) -> Successor {
         let (start, characteristics) = match self.open() {
             Some(open) => (open.start, open.characteristics.clone()),
-            None => Default::default(),
+            None => (Start::Implicit, self.characteristics.clone()),
         };
         let plain = Start::Explicit { read_only: None, snapshot: false };
         Successor { start: if start == Start::Implicit { plain } else { start }, characteristics }
@@ -469,7 +484,12 @@ impl<P: Copy + PartialEq> TxnMachine<P> {
         };
         match (token.owns_transaction, keep) {
             (true, true) => self.commit().map(ScopeEnd::End),
-            (true, false) => Ok(ScopeEnd::End(self.roll_back())),
+            (true, false) => {
+                if let Some(open) = self.open() {
+                    self.undone_characteristics = open.characteristics.clone();
+                }
+                Ok(ScopeEnd::End(self.roll_back()))
+            }
             (false, true) => self.check_alive().map(|()| ScopeEnd::Nothing),
             (false, false) => Ok(scope.map_or(ScopeEnd::Nothing, |scope| {
                 let step =

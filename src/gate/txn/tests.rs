@@ -92,7 +92,9 @@ fn what_a_reply_outside_the_transaction_means_for_the_others() {
 fn a_late_participant_gets_all_that_came_before_it() {
     let mut machine = Machine::default();
     let level = b"set transaction isolation level read committed".to_vec();
-    machine.set_next(Characteristic { sql: level.clone(), lowers_isolation: true }).unwrap();
+    machine
+        .set_next(Characteristic { sql: level.clone(), lowers_isolation: true, read_only: None })
+        .unwrap();
     machine.begin(Some(true), false).unwrap();
     for (verb, name) in
         [(SavepointVerb::Set, "a"), (SavepointVerb::Set, "b"), (SavepointVerb::RollBackTo, "a")]
