@@ -34,6 +34,7 @@ const WORDS: &[&str] = &[
     "'time_zone'",
     "'JSON'",
     "'ANONYMOUS'",
+    "NULL",
 ];
 
 fn variables(client: &mut Client) -> BTreeMap<String, String> {
