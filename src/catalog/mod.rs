@@ -1,5 +1,6 @@
 //! The catalog: joins the topology, the tablets and the schemas into the immutable view that queries read.
 
+mod columns;
 pub mod ids;
 mod locks;
 pub mod schema;

@@ -6,10 +6,11 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use mysql_async::Row;
 
+use super::columns;
 use crate::backend::admin::{Admin, cell, error_code};
 use crate::routing::key::Weights;
 use crate::routing::program::Program;
-use crate::routing::schema::{Column, ColumnType, KeyPart, Schema, ViewText};
+use crate::routing::schema::{ColumnType, KeyPart, Schema, ViewText};
 use crate::routing::vindex::Vindex;
 use crate::routing::vschema::{Layout, VSchema};
 use crate::sql::lexer::Dialect;
@@ -65,6 +66,9 @@ pub async fn read(
     let defaults = read_defaults(admin).await?;
     let mut schema = Schema { folds_case: folds_case != 0, ..Schema::default() };
     read_tables(admin, &name, &mut schema).await?;
+    for (name, table) in &mut schema.tables {
+        columns::read_labels(admin, database, name, table).await?;
+    }
     let programs = format!(
         "SELECT 'routine', CAST(routine_name AS BINARY), routine_definition, sql_mode FROM information_schema.routines WHERE routine_schema = {name} \
          UNION ALL SELECT 'view', CAST(table_name AS BINARY), view_definition, '' FROM information_schema.views WHERE table_schema = {name} \
@@ -123,11 +127,18 @@ async fn read_defaults(admin: &mut Admin) -> Result<ServerDefaults> {
 /// `information_schema` would give them without introducers, column lists and characters of four bytes.
 async fn read_view_texts(admin: &mut Admin, database: &str, schema: &mut Schema) -> Result<()> {
     for name in schema.views.keys() {
+        let described = format!(
+            "SELECT {} FROM information_schema.columns WHERE table_schema = {} AND table_name = {} ORDER BY ordinal_position",
+            columns::SELECTED,
+            quote::text(database),
+            quote::text(name)
+        );
+        let described = admin.rows::<Row>(described).await?.iter().map(columns::parse).collect();
         let sql = format!("SHOW CREATE VIEW {}", quote::table(database, name));
         match admin.row::<(String, Vec<u8>, String, String)>(sql).await {
-            Ok((_, create, _, collation)) => schema
-                .view_texts
-                .extend(ViewText::read(create, collation).map(|text| (name.clone(), text))),
+            Ok((_, create, _, collation)) => schema.view_texts.extend(
+                ViewText::read(create, collation, described).map(|text| (name.clone(), text)),
+            ),
             // It is gone, or the gate's account may not read it.
             Err(error) if error_code(&error).is_some() => {}
             Err(error) => return Err(error),
@@ -162,16 +173,15 @@ async fn read_paddings(
 
 async fn read_tables(admin: &mut Admin, database: &str, schema: &mut Schema) -> Result<()> {
     let columns = format!(
-        "SELECT c.table_name t, t.table_collation tc, column_name name, data_type kind, column_type full, character_set_name charset, \
-         collation_name collation, character_maximum_length length, numeric_scale scale, datetime_precision digits, extra extra, \
-         column_default fallback, is_nullable nullable FROM information_schema.columns c JOIN information_schema.tables t ON t.table_name = c.table_name \
-         WHERE c.table_schema = {database} AND t.table_schema = {database} AND t.table_type = 'BASE TABLE' ORDER BY 1, ordinal_position"
+        "SELECT c.table_name t, t.table_collation tc, {} FROM information_schema.columns c JOIN information_schema.tables t ON t.table_name = c.table_name \
+         WHERE c.table_schema = {database} AND t.table_schema = {database} AND t.table_type = 'BASE TABLE' ORDER BY 1, ordinal_position",
+        columns::SELECTED
     );
     for row in admin.rows::<Row>(columns).await? {
         let table =
             schema.tables.entry(cell(&row, "t").context("a table has no name")?).or_default();
         table.collation = cell(&row, "tc").unwrap_or_default();
-        table.columns.push(column(&row));
+        table.columns.push(columns::parse(&row));
     }
     let unique = format!(
         "SELECT table_name, index_name, column_name, sub_part IS NOT NULL FROM information_schema.statistics \
@@ -204,41 +214,6 @@ async fn read_tables(admin: &mut Admin, database: &str, schema: &mut Schema) -> 
         }
     }
     Ok(())
-}
-
-fn column(row: &Row) -> Column {
-    let text = |name| cell::<String>(row, name).unwrap_or_default();
-    let number = |name| cell::<u64>(row, name).unwrap_or_default();
-    let (kind, extra) = (text("kind"), text("extra").to_lowercase());
-    let kind = match kind.as_str() {
-        "char" | "varchar" | "tinytext" | "text" | "mediumtext" | "longtext" => ColumnType::Text {
-            charset: text("charset"),
-            collation: text("collation"),
-            chars: number("length") / if kind.ends_with("text") { 4 } else { 1 },
-        },
-        "binary" | "varbinary" | "tinyblob" | "blob" | "mediumblob" | "longblob" => {
-            ColumnType::Binary { bytes: number("length"), padded: kind == "binary" }
-        }
-        "decimal" => ColumnType::Decimal { scale: number("scale").min(30) as usize },
-        "date" => ColumnType::Date,
-        "datetime" => ColumnType::DateTime { digits: number("digits") as usize },
-        "timestamp" => ColumnType::Timestamp,
-        "time" | "year" | "enum" => ColumnType::Printed,
-        other => ColumnType::integer(other, text("full").contains("unsigned")).unwrap_or_default(),
-    };
-    Column {
-        name: text("name"),
-        kind,
-        declared: text("full"),
-        collation: cell(row, "collation"),
-        nullable: text("nullable") == "YES",
-        auto_increment: extra.contains("auto_increment"),
-        invisible: extra.contains("invisible"),
-        computed: extra.contains(" generated") || extra.contains("on update"),
-        generated: extra.contains(" generated"),
-        random_default: extra.contains("default_generated")
-            && Program::read(Some(&text("fallback")), Dialect::default()).effects.random,
-    }
 }
 
 /// Takes the weights of the ASCII characters from MySQL, and keeps them only if every pair of

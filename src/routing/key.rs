@@ -7,6 +7,7 @@ use super::range::KeyspaceId;
 use super::schema::{Column, ColumnType};
 use super::vindex::{Key, Vindex};
 use crate::sql::charset::holds_ascii;
+use crate::sql::expr::same_name;
 use crate::sql::quote;
 use crate::sql::value::{self, Encoding, Value};
 
@@ -79,6 +80,26 @@ pub struct ShardKey {
 }
 
 impl ShardKey {
+    /// Its columns, in order.
+    pub fn columns(&self) -> impl Iterator<Item = &Column> {
+        std::iter::once(&self.column)
+    }
+
+    /// Whether the table's column of this name is part of it.
+    pub fn has_column(&self, name: &str) -> bool {
+        self.columns().any(|column| same_name(&column.name, name))
+    }
+
+    /// Whether that column alone places a row.
+    pub fn is_column(&self, name: &str) -> bool {
+        self.columns().all(|column| same_name(&column.name, name))
+    }
+
+    /// Its columns' names, for messages.
+    pub fn name(&self) -> String {
+        self.columns().map(|column| column.name.as_str()).collect::<Vec<_>>().join(", ")
+    }
+
     /// The vindex that a new table gets.
     pub fn default_vindex(kind: &ColumnType) -> Vindex {
         match kind {

@@ -14,6 +14,8 @@ pub mod program;
 pub mod range;
 pub mod schema;
 pub mod scope;
+pub mod table;
+pub mod view;
 pub mod vindex;
 pub mod vschema;
 

@@ -41,6 +41,18 @@ pub struct Plan {
     pub directives: Directives,
 }
 
+impl Plan {
+    /// Whether it writes every copy of a reference table alike.
+    pub fn is_broadcast(&self) -> bool {
+        matches!(self.route, Route::Broadcast(_))
+    }
+
+    /// Whether it goes to every shard as it is, as DDL does.
+    pub fn is_for_all_shards(&self) -> bool {
+        matches!(self.route, Route::All)
+    }
+}
+
 #[derive(Debug, Clone)]
 pub enum Route {
     /// Every shard gives the same answer, or there is only one.

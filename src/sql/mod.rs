@@ -8,6 +8,7 @@ pub mod directives;
 pub mod effects;
 pub mod expr;
 pub mod item;
+pub mod labels;
 pub mod lexer;
 pub mod metadata;
 pub mod options;

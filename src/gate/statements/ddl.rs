@@ -11,7 +11,7 @@ use crate::gate::exec::{Executor, OnFailure, Order, Part, total, with_one_clock}
 use crate::gate::session::Session;
 use crate::gate::session::request::{Membership, Request};
 use crate::health::shard::Shard;
-use crate::routing::plan::{Route, Tier};
+use crate::routing::plan::Tier;
 use crate::schema::record::AppliedDdl;
 use crate::schema::{checks, record};
 use crate::sql::ddl::Ddl;
@@ -57,10 +57,10 @@ pub(super) async fn ddl(session: &mut Session, request: &Request<'_>) -> ExecRes
         exec.check_syntax(request).await?;
         return Err(refusal);
     }
-    let shards = match (named, &request.plan.route) {
-        (Some(shards), _) => shards,
-        (None, Route::All) => request.serving().shards.iter().collect(),
-        _ => vec![exec.any_shard(request)],
+    let shards = match named {
+        Some(shards) => shards,
+        None if request.plan.is_for_all_shards() => request.serving().shards.iter().collect(),
+        None => vec![exec.any_shard(request)],
     };
     let mut request = request.with_membership(Membership::Outside);
     if shards.len() > 1 && matches!(ddl, Ddl::AlterTable(..)) {

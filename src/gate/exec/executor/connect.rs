@@ -11,7 +11,6 @@ use crate::gate::conns::{Borrower, ConnId, FailedTablets};
 use crate::gate::exec::retry::{Attempt, Work, should_retry};
 use crate::gate::session::request::{Membership, Request};
 use crate::health::shard::Shard;
-use crate::routing::plan::Route;
 use crate::sql::control::Verb;
 use crate::topology::names::TabletType;
 use crate::wire::error::unsupported;
@@ -130,8 +129,8 @@ impl Executor<'_> {
     }
 
     async fn join(&mut self, request: &Request<'_>, id: ConnId) -> Result<(), Failure> {
-        let may_span = self.caller.gate.settings().cross_shard_transactions
-            || matches!(request.plan.route, Route::Broadcast(_));
+        let may_span =
+            self.caller.gate.settings().cross_shard_transactions || request.plan.is_broadcast();
         let reads_committed = request.reads_committed(self.vars);
         let session = self.vars.token;
         self.driver().join(id, session, may_span, reads_committed).await

@@ -1,0 +1,159 @@
+//! What MySQL says of one table: its columns and keys.
+
+use std::collections::BTreeMap;
+
+use super::program::Program;
+use crate::sql::expr::same_name;
+
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Table {
+    pub collation: String,
+    pub columns: Vec<Column>,
+    pub unique_keys: BTreeMap<String, Vec<KeyPart>>,
+    pub foreign_keys: BTreeMap<String, ForeignKey>,
+    /// All its triggers as one.
+    pub triggers: Program,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct KeyPart {
+    pub column: String,
+    pub prefix_only: bool,
+}
+
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct ForeignKey {
+    pub parent: String,
+    /// Pairs of a column here and a column of the parent.
+    pub columns: Vec<(String, String)>,
+    /// Whether a change of the parent can write these columns.
+    pub rewrites_columns: bool,
+}
+
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Column {
+    pub name: String,
+    pub kind: ColumnType,
+    /// Its type as MySQL prints it, as `decimal(10,2)`, and the collation if it has one.
+    pub declared: String,
+    pub collation: Option<String>,
+    pub nullable: bool,
+    pub auto_increment: bool,
+    pub invisible: bool,
+    /// MySQL sets it, whatever a statement says: a generated column, or one with ON UPDATE.
+    pub computed: bool,
+    pub generated: bool,
+    /// Its default differs from server to server.
+    pub random_default: bool,
+    /// Its default, or its value on an update, is the time of the statement.
+    pub reads_clock: bool,
+    /// SQL for its default, as it would follow `DEFAULT`.
+    pub default: ColumnDefault,
+    /// Whether it is in the key that InnoDB orders rows by: the primary key, or the unique key that
+    /// stands in for it.
+    pub is_primary: bool,
+    /// Whether `declared` has `?` for labels of an ENUM or SET that could not be read.
+    pub lacks_labels: bool,
+    /// In a view: the column of the underlying table that it shows. Empty for an expression.
+    pub shows: Option<String>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub enum ColumnDefault {
+    /// It is NULL, or there is none.
+    #[default]
+    None,
+    Sql(String),
+    /// MySQL does not print it exactly.
+    Unknown,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub enum ColumnType {
+    Integer {
+        min: i128,
+        max: i128,
+    },
+    Text {
+        charset: String,
+        collation: String,
+        chars: u64,
+    },
+    Binary {
+        bytes: u64,
+        padded: bool,
+    },
+    Decimal {
+        scale: usize,
+    },
+    Date,
+    DateTime {
+        digits: usize,
+    },
+    Timestamp,
+    /// TIME, YEAR and ENUM: placed by the text that MySQL prints for them.
+    Printed,
+    /// Equal values can differ in their bytes, so it cannot be a shard key.
+    #[default]
+    Unfit,
+}
+
+impl ColumnType {
+    /// The range of an integer type, by any of its names.
+    pub fn integer(name: &str, unsigned: bool) -> Option<Self> {
+        let bits = match name.to_ascii_lowercase().as_str() {
+            "tinyint" => 8,
+            "smallint" => 16,
+            "mediumint" => 24,
+            "int" | "integer" => 32,
+            "bigint" => 64,
+            _ => return None,
+        };
+        let min = if unsigned { 0 } else { -(1 << (bits - 1)) };
+        Some(Self::Integer { min, max: min + (1 << bits) - 1 })
+    }
+
+    /// Whether a type of this name makes an [`Self::Unfit`] column.
+    pub fn is_unfit(name: &str) -> bool {
+        ["float", "double", "real", "bit", "set", "json"]
+            .contains(&name.to_ascii_lowercase().as_str())
+    }
+}
+
+impl Column {
+    /// Its name in the table that stores it.
+    pub fn stored_name(&self) -> &str {
+        self.shows.as_deref().unwrap_or(&self.name)
+    }
+
+    /// The first word of its type.
+    pub fn type_name(&self) -> &str {
+        self.declared.split(['(', ' ']).next().unwrap_or_default()
+    }
+}
+
+impl Table {
+    pub fn column(&self, name: &str) -> Option<&Column> {
+        let named = self.columns.iter().find(|column| same_name(&column.name, name));
+        named.or_else(|| self.row_id().filter(|_| name.eq_ignore_ascii_case("_rowid")))
+    }
+
+    /// The column that MySQL also calls `_rowid`: a primary key of one integer.
+    fn row_id(&self) -> Option<&Column> {
+        let mut primary = self.columns.iter().filter(|column| column.is_primary);
+        let only = primary.next().filter(|_| primary.next().is_none())?;
+        matches!(only.kind, ColumnType::Integer { .. }).then_some(only)
+    }
+
+    /// The columns of a unique key, if it covers them whole and none can be NULL.
+    pub fn identifying(&self, key: &str) -> Option<Vec<&Column>> {
+        let whole = |part: &KeyPart| {
+            self.column(&part.column).filter(|column| !part.prefix_only && !column.nullable)
+        };
+        self.unique_keys.get(key)?.iter().map(whole).collect()
+    }
+
+    pub fn first_primary_column(&self) -> Option<&Column> {
+        self.column(&self.unique_keys.get("PRIMARY")?.first()?.column)
+    }
+}
