@@ -1,5 +1,16 @@
 //! Tells what kind of statement this is, and reads those that the gate carries out itself.
 
+pub mod kill;
+pub mod next_value;
+pub mod prepare;
+pub mod show;
+pub mod transaction;
+
+use std::borrow::Cow;
+
+use self::kill::Kill;
+use self::next_value::NextValue;
+use self::show::Show;
 use super::lexer::Kind;
 use super::text::Text;
 use crate::wire::error::{Code, ServerError, unsupported};
@@ -23,7 +34,8 @@ pub enum Verb {
     Control(Control),
 }
 
-/// A statement that is about the session or the cluster. The numbers are token positions.
+/// A statement that is about the session or the cluster. It is cached by the statement's shape,
+/// so it holds names and token positions, but no literal's value.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Control {
     Nothing,
@@ -43,40 +55,27 @@ pub enum Control {
     NextTransaction,
     UnlockTables,
     Use,
-    Kill {
-        connection: bool,
-        id: usize,
-    },
+    Kill(Kill),
     Prepare(String),
-    Execute(String, Vec<usize>),
+    /// The statement's name, and the variables after `USING`.
+    Execute(String, Vec<String>),
     Deallocate(String),
     Show(Show),
+    /// Where the statement to explain starts.
     Vexplain(usize),
     AlterVSchema,
-    /// `SELECT NEXT … FROM`: where the count stands, if it has one, and where the table does.
-    NextValue {
-        count: Option<usize>,
-        table: usize,
-    },
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Show {
-    Warnings { errors_only: bool },
-    Count { errors_only: bool },
-    Databases,
-    Keyspaces,
-    Shards,
-    Tablets,
-    VSchemaTables,
-    VSchemaVindexes,
-    Processlist,
+    NextValue(NextValue),
 }
 
 pub fn syntax_error(text: &Text<'_>, at: usize) -> ServerError {
     let near: Vec<u8> = text.source(at..text.len()).iter().take(80).copied().collect();
     Code::SYNTAX
         .with([b"You have an error in your SQL syntax near '".as_slice(), &near, b"'"].concat())
+}
+
+/// For a statement that is followed by another where only one may stand.
+pub fn syntax_error_at_end(text: &Text<'_>) -> ServerError {
+    syntax_error(text, text.len())
 }
 
 fn denied(what: &str) -> ServerError {
@@ -102,22 +101,18 @@ pub fn classify(text: &Text<'_>) -> Result<Verb, ServerError> {
         {
             Ok(Verb::Write)
         }
-        "SELECT" if text.are(1, &["NEXT", "VALUE"]) && text.is_any(3, &["FROM", "FOR"]) => {
-            control(Control::NextValue { count: None, table: 4 })
-        }
-        "SELECT"
-            if text.is(1, "NEXT") && text.is(3, "VALUES") && text.is_any(4, &["FROM", "FOR"]) =>
-        {
-            control(Control::NextValue { count: Some(2), table: 5 })
+        "SELECT" => {
+            Ok(NextValue::of(text)
+                .map_or(Verb::Query, |next| Verb::Control(Control::NextValue(next))))
         }
         "ALTER" if text.is(1, "VSCHEMA") => control(Control::AlterVSchema),
-        "SELECT" | "WITH" | "TABLE" | "VALUES" => Ok(Verb::Query),
+        "WITH" | "TABLE" | "VALUES" => Ok(Verb::Query),
         "" if text.is(0, "(") => Ok(Verb::Query),
         "INSERT" | "REPLACE" | "UPDATE" | "DELETE" => Ok(Verb::Write),
         "BEGIN" => {
             ending_at(text.past(1, &["WORK"]), Control::Begin { read_only: None, snapshot: false })
         }
-        "START" if text.is(1, "TRANSACTION") => start_transaction(text),
+        "START" if text.is(1, "TRANSACTION") => transaction::start(text).map(Verb::Control),
         "ROLLBACK" if text.is(text.past(1, &["WORK"]), "TO") => {
             let at = text.len() - 1;
             let expected = text.past(text.past(1, &["WORK"]) + 1, &["SAVEPOINT"]).min(at);
@@ -139,31 +134,20 @@ pub fn classify(text: &Text<'_>) -> Result<Verb, ServerError> {
         "SAVEPOINT" => ending_at(2, Control::Savepoint(name(1)?)),
         "RELEASE" if text.is(1, "SAVEPOINT") => ending_at(3, Control::ReleaseSavepoint(name(2)?)),
         "USE" => control(Control::Use),
-        "KILL" => {
-            let id = text.past_any(1, &["QUERY", "CONNECTION"]);
-            control(Control::Kill { connection: !text.is(1, "QUERY"), id })
-        }
+        "KILL" => control(Control::Kill(Kill::of(text))),
         "PREPARE" if text.is(2, "FROM") => control(Control::Prepare(name(1)?)),
         "PREPARE" => Err(syntax_error(text, 2)),
         "EXECUTE" => {
-            let variables = if text.is(2, "USING") { text.list(3..text.len()) } else { Vec::new() };
-            let end = variables.last().map_or(2, |last| last.end);
-            match variables
-                .iter()
-                .find(|one| one.len() != 1 || text.kind(one.start) != Some(Kind::UserVariable))
-            {
-                Some(wrong) => Err(syntax_error(text, wrong.start)),
-                None => ending_at(
-                    end,
-                    Control::Execute(name(1)?, variables.iter().map(|one| one.start).collect()),
-                ),
-            }
+            let (variables, end) = prepare::using(text)?;
+            ending_at(end, Control::Execute(name(1)?, variables))
         }
         "DEALLOCATE" | "DROP" if text.is(1, "PREPARE") => {
             ending_at(3, Control::Deallocate(name(2)?))
         }
         "SET" => set(text),
-        "SHOW" => Ok(show(text).map_or(Verb::Describe, |show| Verb::Control(Control::Show(show)))),
+        "SHOW" => {
+            Ok(Show::of(text).map_or(Verb::Describe, |show| Verb::Control(Control::Show(show))))
+        }
         "VEXPLAIN" if text.is_any(1, &["KEYS", "QUERIES", "ALL", "TRACE"]) => {
             Err(unsupported("this form of VEXPLAIN; use VEXPLAIN PLAN"))
         }
@@ -193,21 +177,6 @@ pub fn classify(text: &Text<'_>) -> Result<Verb, ServerError> {
         | "LOCK" | "IMPORT" | "CACHE") => Err(denied(word)),
         _ => Ok(Verb::Describe),
     }
-}
-
-fn start_transaction(text: &Text<'_>) -> Result<Verb, ServerError> {
-    let (mut read_only, mut snapshot) = (None, false);
-    for option in text.list(2..text.len()) {
-        let is = |words: &[&str]| option.len() == words.len() && text.are(option.start, words);
-        if is(&["WITH", "CONSISTENT", "SNAPSHOT"]) {
-            snapshot = true;
-        } else if read_only.is_none() && (is(&["READ", "ONLY"]) || is(&["READ", "WRITE"])) {
-            read_only = Some(is(&["READ", "ONLY"]));
-        } else {
-            return Err(syntax_error(text, option.start));
-        }
-    }
-    Ok(Verb::Control(Control::Begin { read_only, snapshot }))
 }
 
 fn set(text: &Text<'_>) -> Result<Verb, ServerError> {
@@ -241,40 +210,22 @@ fn set(text: &Text<'_>) -> Result<Verb, ServerError> {
     Ok(if text.is(1, "TRANSACTION") { Verb::Control(Control::NextTransaction) } else { Verb::Set })
 }
 
-/// Whether a `SET TRANSACTION` may choose an isolation level that locks no gaps.
-pub fn may_lower_isolation(text: &Text<'_>) -> bool {
-    let sets_isolation = |at| {
-        text.is(at, "ISOLATION") || text.variable(at).as_deref() == Some("transaction_isolation")
-    };
-    let locks_gaps = |at| {
-        let level = text.string(at).map_or_else(
-            || text.keyword(at),
-            |level| String::from_utf8_lossy(&level).to_uppercase(),
-        );
-        matches!(level.as_str(), "REPEATABLE" | "REPEATABLE-READ" | "SERIALIZABLE")
-    };
-    (0..text.len()).any(sets_isolation) && !(0..text.len()).any(locks_gaps)
+/// What a `USE` selects. `USE commerce@replica` needs no quotes here, so it is whatever follows.
+pub fn used_target<'a>(text: &Text<'a>) -> Result<Cow<'a, [u8]>, ServerError> {
+    match text.name(1) {
+        Some(name) if text.len() == 2 => Ok(name.into_bytes().into()),
+        _ if text.len() > 1 => Ok(text.source(1..text.len()).into()),
+        _ => Err(syntax_error(text, 1)),
+    }
+}
+
+/// Whether the statement has an `IS NULL`, whose meaning `sql_auto_is_null` changes.
+pub fn has_is_null(text: &Text<'_>) -> bool {
+    (0..text.len()).any(|at| text.are(at, &["IS", "NULL"]))
 }
 
 /// Whether the token names one of the variables that turn session tracking on and off.
 pub fn mentions_tracking(text: &Text<'_>, at: usize) -> bool {
     (text.is_name(at) || text.kind(at) == Some(Kind::SystemVariable))
         && text.bytes(at).windows(14).any(|window| window.eq_ignore_ascii_case(b"session_track_"))
-}
-
-fn show(text: &Text<'_>) -> Option<Show> {
-    let counted = text.past(1, &["COUNT", "(", "*", ")"]);
-    let errors_only = text.is(counted, "ERRORS");
-    Some(match text.keyword(text.past(counted, &["FULL"])).as_str() {
-        "WARNINGS" | "ERRORS" if counted > 1 => Show::Count { errors_only },
-        "WARNINGS" | "ERRORS" => Show::Warnings { errors_only },
-        "DATABASES" | "SCHEMAS" => Show::Databases,
-        "KEYSPACES" | "VITESS_KEYSPACES" => Show::Keyspaces,
-        "VITESS_SHARDS" => Show::Shards,
-        "VITESS_TABLETS" => Show::Tablets,
-        "VSCHEMA" if text.is(2, "TABLES") => Show::VSchemaTables,
-        "VSCHEMA" if text.is(2, "VINDEXES") => Show::VSchemaVindexes,
-        "PROCESSLIST" => Show::Processlist,
-        _ => return None,
-    })
 }

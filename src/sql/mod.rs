@@ -14,6 +14,8 @@ pub mod metadata;
 pub mod options;
 pub mod outline;
 pub mod quote;
+pub mod redact;
+pub mod row_filter;
 pub mod splice;
 pub mod split;
 pub mod text;

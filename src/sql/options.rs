@@ -2,10 +2,11 @@
 //! connection cannot have for a client.
 
 use std::collections::HashSet;
-use std::ops::Range;
 
+use super::control::syntax_error;
+use super::expr::{self, Constant};
 use super::lexer::Kind;
-use super::text::Text;
+use super::text::{Span, Text};
 use super::value::Value;
 use crate::wire::error::{Code, ServerError, unsupported};
 
@@ -44,18 +45,6 @@ impl From<Value<'_>> for Assigned {
             Value::Integer(number) => Self::Integer(number),
             Value::Text(text, _) => Self::Text(String::from_utf8_lossy(&text).into()),
             _ => Self::Other,
-        }
-    }
-}
-
-impl Assigned {
-    /// A bare word, such as `ON`. `None` is `DEFAULT`.
-    pub fn word(text: &Text<'_>, at: usize) -> Option<Self> {
-        match text.keyword(at).as_str() {
-            "DEFAULT" => None,
-            "TRUE" => Some(Self::Integer(1)),
-            "FALSE" => Some(Self::Integer(0)),
-            _ => Some(text.name(at).map_or(Self::Other, Self::Text)),
         }
     }
 }
@@ -180,15 +169,59 @@ fn repeated_name(list: &str) -> Option<&str> {
         .find(|name| !name.is_empty() && !seen.insert(name.to_lowercase()))
 }
 
-/// The option that one part of a SET assigns, and the tokens of the value.
-pub fn assignment(text: &Text<'_>, part: &Range<usize>) -> Option<(GateOption, Range<usize>)> {
+/// One of the parts that commas separate in a SET.
+#[derive(Debug)]
+pub enum SetPart {
+    /// It assigns an option. The span is that of the value.
+    Option(GateOption, Span),
+    /// It is for MySQL.
+    Other(Span),
+}
+
+/// The form of the value that a SET assigns.
+#[derive(Debug)]
+pub enum Operand {
+    Default,
+    /// A bare word, such as `ON`.
+    Word(Assigned),
+    Constant(Constant),
+    /// Only MySQL can evaluate it.
+    Expression,
+}
+
+impl Operand {
+    pub fn of(text: &Text<'_>, span: Span) -> Result<Self, ServerError> {
+        if span.is_empty() {
+            return Err(syntax_error(text, span.start));
+        }
+        if let Some(constant) = expr::constant(text, span.clone()) {
+            return Ok(Self::Constant(constant));
+        }
+        if span.len() > 1 || !text.is_name(span.start) {
+            return Ok(Self::Expression);
+        }
+        Ok(match text.keyword(span.start).as_str() {
+            "DEFAULT" => Self::Default,
+            "TRUE" => Self::Word(Assigned::Integer(1)),
+            "FALSE" => Self::Word(Assigned::Integer(0)),
+            _ => Self::Word(text.name(span.start).map_or(Assigned::Other, Assigned::Text)),
+        })
+    }
+}
+
+fn assignment(text: &Text<'_>, part: &Span) -> Option<SetPart> {
     let at = text.past_any(part.start, &["SESSION", "LOCAL"]);
     let name = match text.kind(at)? {
         Kind::SystemVariable => text.variable(at)?,
         _ => text.name(at)?.to_lowercase(),
     };
     let option = GateOption::named(&name)?;
-    text.is_any(at + 1, &["=", ":="]).then_some((option, at + 2..part.end))
+    text.is_any(at + 1, &["=", ":="]).then_some(SetPart::Option(option, at + 2..part.end))
+}
+
+pub fn set_parts(text: &Text<'_>) -> Vec<SetPart> {
+    let parts = text.list(1..text.len()).into_iter();
+    parts.map(|part| assignment(text, &part).unwrap_or(SetPart::Other(part))).collect()
 }
 
 pub fn sets_option(text: &Text<'_>) -> bool {

@@ -5,13 +5,11 @@ use regex_lite::Regex;
 use super::error::{Error, Kind, Result};
 use crate::routing::range::ShardName;
 use crate::routing::vindex::Vindex;
-use crate::sql::lexer::{Dialect, Kind as Token};
+use crate::sql::lexer::Dialect;
+use crate::sql::row_filter::{BAD_WHERE, Condition, RowFilter};
 use crate::sql::split::Lexed;
-use crate::sql::text::{Span, Text};
-use crate::sql::{expr, quote};
 
 const MAX_RULES: usize = 10_000;
-const MAX_TERMS: usize = 100;
 
 /// A name, or with a leading `/` a regular expression.
 #[derive(Debug, Clone)]
@@ -84,85 +82,32 @@ impl Rule {
             return Ok(rule);
         }
         let lexed = Lexed::whole(filter, Dialect::default()).map_err(|_| bad("it is too long"))?;
-        let text = lexed.text();
-        if text.is_empty() {
-            return Ok(rule);
-        }
-        let from = text
-            .outermost(0..text.len())
-            .find(|&at| text.is(at, "FROM"))
-            .filter(|_| text.is(0, "SELECT"));
-        let from = from.ok_or_else(|| {
-            bad("it must be empty, a key range or `select … from TABLE [where …]`")
-        })?;
-        let (table, after) =
-            text.object(from + 1).ok_or_else(|| bad("a table must follow FROM"))?;
-        if !matches!(&rule.tables, Pattern::Name(name) if *name == table.name) {
-            return Err(bad("a SELECT must read the one table that its rule names"));
-        }
-        if !(from == 2 && text.is(1, "*")) {
-            let columns = text
-                .list(1..from)
-                .into_iter()
-                .map(|span| expr::column(&text, span).map(|column| column.name));
-            let columns: Option<Vec<String>> = columns.collect();
-            rule.columns = Some(
-                columns
-                    .filter(|columns| (1..=4096).contains(&columns.len()))
-                    .ok_or_else(|| bad("it can select only `*` or columns"))?,
-            );
-        }
-        if after < text.len() {
-            let mut start = after + 1;
-            for end in text
-                .outermost(start..text.len())
-                .filter(|&at| text.is(at, "AND"))
-                .chain([text.len()])
-            {
-                let term = term(&text, start..end)
-                    .filter(|_| text.is(after, "WHERE") && rule.terms.len() < MAX_TERMS);
-                rule.terms.push(term.ok_or_else(|| bad("WHERE takes up to 100 terms, joined by AND: a column against a literal, or in_keyrange(…)"))?);
-                start = end + 1;
-            }
-        }
+        let table = match &rule.tables {
+            Pattern::Name(name) => Some(name.as_str()),
+            Pattern::Regex(_) => None,
+        };
+        let RowFilter { columns, conditions } =
+            RowFilter::parse(&lexed.text(), table).map_err(bad)?;
+        let terms: Option<Vec<Term>> = conditions.into_iter().map(Term::of).collect();
+        rule.columns = columns;
+        rule.terms = terms.ok_or_else(|| bad(BAD_WHERE))?;
         Ok(rule)
     }
 }
 
-fn term(text: &Text<'_>, span: Span) -> Option<Term> {
-    let span = text.unbracketed(span);
-    let string = |span: &Span| {
-        String::from_utf8(text.string(span.start).filter(|_| span.len() == 1)?.into()).ok()
-    };
-    if text.is(span.start, "in_keyrange") {
-        return match text
-            .list(text.inside(span.start + 1).filter(|inside| inside.end + 1 == span.end)?)
-            .as_slice()
-        {
-            [range] => Some(Term::InRange(None, string(range)?.parse().ok()?)),
-            [column, vindex, range] => {
-                let key =
-                    (expr::column(text, column.clone())?.name, Vindex::named(&string(vindex)?)?);
-                Some(Term::InRange(Some(key), string(range)?.parse().ok()?))
+impl Term {
+    /// `None` if the condition names a vindex or a key range that does not exist.
+    fn of(condition: Condition) -> Option<Self> {
+        Some(match condition {
+            Condition::InOwnRange { range } => Self::InRange(None, range.parse().ok()?),
+            Condition::InRange { column, vindex, range } => {
+                Self::InRange(Some((column, Vindex::named(&vindex)?)), range.parse().ok()?)
             }
-            _ => None,
-        };
+            Condition::Compare { column, operator, value } => {
+                Self::Compare { column, operator, value }
+            }
+        })
     }
-    let operators = ["=", "!=", "<>", "<", "<=", ">", ">="];
-    let (at, operator) = span
-        .clone()
-        .find_map(|at| Some((at, operators.into_iter().find(|operator| text.is(at, operator))?)))?;
-    let literal = text.past(at + 1, &["-"]);
-    let value = match text.kind(literal).filter(|_| literal + 1 == span.end)? {
-        Token::Integer | Token::Fraction => format!(
-            "{}{}",
-            if literal > at + 1 { "-" } else { "" },
-            str::from_utf8(text.bytes(literal)).ok()?
-        ),
-        Token::String if literal == at + 1 => quote::bytes("utf8mb4", &text.string(literal)?),
-        _ => return None,
-    };
-    Some(Term::Compare { column: expr::column(text, span.start..at)?.name, operator, value })
 }
 
 #[cfg(test)]

@@ -23,7 +23,7 @@ use super::{Gate, login, statements};
 use crate::backend::failure::Failure;
 use crate::cold::cold;
 use crate::net::{Link, ReadError};
-use crate::sql::control::syntax_error;
+use crate::sql::control::syntax_error_at_end;
 use crate::sql::lexer::{MAX_TOKENS, Token, TooManyTokens};
 use crate::sql::split::{is_blank, next_statement};
 use crate::wire::capability::{FOUND_ROWS, IGNORE_SPACE, INTERACTIVE, MULTI_STATEMENTS};
@@ -286,7 +286,7 @@ impl Frontend {
             let may_go_on = self.session.client.has(MULTI_STATEMENTS);
             let outcome =
                 if !may_go_on && next.is_some_and(|next| !is_blank(request, next, dialect)) {
-                    let error = syntax_error(&text, text.len());
+                    let error = syntax_error_at_end(&text);
                     Err(error.noting("the client did not ask for multi-statements").into())
                 } else {
                     self.statement(&text, Bindings::None).await

@@ -11,6 +11,7 @@ use crate::gate::session::prepared::unknown_statement;
 use crate::gate::session::request::Bindings;
 use crate::gate::session::target::Target;
 use crate::gate::statements;
+use crate::sql::control::prepare::allows_cursor;
 use crate::sql::text::Text;
 use crate::wire::codec::Reader;
 use crate::wire::error::Code;
@@ -56,8 +57,7 @@ impl Frontend {
         });
         let text = lexed.text();
         let bindings = Bindings::Binary { params: &params, cursor: wants_cursor.then_some(id) };
-        // MySQL opens no cursor on a procedure's results.
-        let outcome = match wants_cursor && !text.is_any(0, &["CALL", "LOAD"]) {
+        let outcome = match wants_cursor && allows_cursor(&text) {
             true => cold(self.execute_with_cursor(id, &text, bindings)).await,
             false => self.statement(&text, bindings).await,
         };

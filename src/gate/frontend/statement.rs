@@ -14,7 +14,7 @@ use crate::gate::session::Session;
 use crate::gate::session::request::Bindings;
 use crate::gate::{exec, shapes, statements};
 use crate::routing::plan::Tier;
-use crate::sql::control::Verb;
+use crate::sql::control::{Verb, has_is_null};
 use crate::sql::text::Text;
 use crate::wire::error::unsupported;
 
@@ -115,7 +115,7 @@ async fn plan_and_run(
         return cold(statements::control(session, control, text, bindings, (&view, &plan))).await;
     }
     session.txn.check_alive()?;
-    if session.vars.auto_is_null() && (0..text.len()).any(|at| text.are(at, &["IS", "NULL"])) {
+    if session.vars.auto_is_null() && has_is_null(text) {
         let what = "IS NULL while sql_auto_is_null is on; turn it off and use LAST_INSERT_ID()";
         return Err(unsupported(what).into());
     }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use crate::backend::failure::Failure;
 use crate::gate::client::Cursor;
-use crate::sql::control::syntax_error;
+use crate::sql::control::syntax_error_at_end;
 use crate::sql::lexer::Dialect;
 use crate::sql::split::Lexed;
 use crate::wire::error::{Code, ServerError};
@@ -64,7 +64,7 @@ impl PreparedStatements {
     ) -> Result<Lexed, Failure> {
         let lexed = Lexed::new(sql, dialect)?;
         if lexed.has_more {
-            let error = syntax_error(&lexed.text(), lexed.text().len());
+            let error = syntax_error_at_end(&lexed.text());
             return Err(error.noting("prepare one statement at a time").into());
         }
         if self.by_id.len() + self.by_name.len() >= MAX_STATEMENTS

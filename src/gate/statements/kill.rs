@@ -4,37 +4,35 @@ use crate::backend::failure::Failure;
 use crate::gate::client::{ExecResult, ResultEnd};
 use crate::gate::session::Session;
 use crate::gate::session::request::Bindings;
-use crate::sql::control::syntax_error;
-use crate::sql::expr::{self, Constant};
+use crate::sql::control::kill::{Kill, Victim};
 use crate::sql::text::Text;
 use crate::sql::value::{self, Value, Variable};
 use crate::wire::error::{Code, ServerError};
 
-/// The id that stands from token `at` on.
+/// The id of the connection that the statement names.
 pub(super) fn target(
     session: &Session,
+    statement: Kill,
     text: &Text<'_>,
-    at: usize,
     bindings: Bindings<'_>,
 ) -> Result<i128, ServerError> {
     let variable = |name: &str| session.vars.user_variable(name).map(Variable::value);
-    let value = match (expr::constant(text, at..text.len()), bindings) {
-        _ if text.are(at, &["CONNECTION_ID", "(", ")"]) && text.len() == at + 3 => {
-            Some(Value::Integer(session.caller.handle.id.into()))
-        }
-        (Some(Constant::Variable(at)), _) => text.variable(at).and_then(|name| variable(&name)),
-        (Some(Constant::Placeholder(_)), Bindings::Binary { params: [param], .. }) => {
+    let value = match (statement.victim(text), bindings) {
+        (Some(Victim::Caller), _) => Some(Value::Integer(session.caller.handle.id.into())),
+        (Some(Victim::Variable(name)), _) => variable(&name),
+        (Some(Victim::Placeholder), Bindings::Binary { params: [param], .. }) => {
             Some(Value::bound(param))
         }
-        (Some(Constant::Placeholder(_)), Bindings::Variables([name])) => variable(name),
-        (constant, _) => constant.map(|constant| Value::written(text, constant)),
+        (Some(Victim::Placeholder), Bindings::Variables([name])) => variable(name),
+        (Some(Victim::Written(value)), _) => Some(value),
+        (Some(Victim::Placeholder) | None, _) => None,
     };
     let id = match value {
         Some(Value::Integer(id)) => Some(id),
         Some(Value::Text(digits, _)) => value::integer(&digits),
         _ => None,
     };
-    id.ok_or_else(|| syntax_error(text, at))
+    id.ok_or_else(|| statement.bad_id(text))
 }
 
 /// An account may kill only its own connections.

@@ -25,7 +25,7 @@ use super::session::target::Target;
 use super::txn::SavepointVerb;
 use crate::catalog::View;
 use crate::routing::plan::Plan;
-use crate::sql::control::{Control, Verb, syntax_error};
+use crate::sql::control::{Control, Verb, used_target};
 use crate::sql::options::sets_option;
 use crate::sql::text::Text;
 use crate::wire::error::Code;
@@ -87,28 +87,21 @@ pub async fn control(
             transaction::set_next(session, &request).await?;
         }
         Control::UnlockTables => session.driver().unlock_tables().await?,
-        // `USE commerce@replica` needs no quotes here, so the name is whatever follows.
-        Control::Use => {
-            return match text.name(1) {
-                Some(name) if text.len() == 2 => select(session, name.as_bytes()),
-                _ if text.len() > 1 => select(session, text.source(1..text.len())),
-                _ => Err(syntax_error(text, 1).into()),
-            };
-        }
-        Control::Kill { connection, id } => {
-            return kill(session, kill::target(session, text, *id, bindings)?, *connection).await;
+        Control::Use => return select(session, &used_target(text)?),
+        Control::Kill(statement) => {
+            let id = kill::target(session, *statement, text, bindings)?;
+            return kill(session, id, statement.connection).await;
         }
         Control::Prepare(name) => return prepare::prepare_named(session, name, text).await,
         Control::Execute(name, variables) => {
-            return prepare::execute_named(session, name, text, variables).await;
+            return prepare::execute_named(session, name, variables).await;
         }
         Control::Deallocate(name) => prepare::deallocate(session, name)?,
         Control::AlterVSchema => return vschema::alter_vschema(session, text, view).await,
         Control::Show(show) => rows = Some(show::show(session, *show, text, view)?),
-        Control::NextValue { count, table } => {
+        Control::NextValue(next) => {
             let request = request(session)?;
-            let first =
-                next_value::next_value(&mut session.executor(), &request, *count, *table).await?;
+            let first = next_value::next_value(&mut session.executor(), &request, *next).await?;
             rows = Some(next_value::rows(Some(first)));
         }
         Control::Vexplain(start) => {

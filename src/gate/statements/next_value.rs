@@ -7,9 +7,9 @@ use crate::catalog::ids::{Stored, Stride};
 use crate::gate::exec::Executor;
 use crate::gate::session::request::Request;
 use crate::routing::insert::IdColumn;
-use crate::sql::control::syntax_error;
+use crate::sql::control::next_value::{Count, NextValue};
+use crate::sql::quote;
 use crate::sql::value::Value;
-use crate::sql::{expr, quote};
 use crate::topology::names::TabletType;
 use crate::wire::error::{Code, unsupported};
 use crate::wire::field;
@@ -25,29 +25,24 @@ pub fn rows(value: Option<u64>) -> Rows {
     }
 }
 
-/// `count` and `table` are token positions. Returns the first of the ids.
+/// Returns the first of the ids.
 pub(super) async fn next_value(
     exec: &mut Executor<'_>,
     request: &Request<'_>,
-    count: Option<usize>,
-    table: usize,
+    next: NextValue,
 ) -> Result<u64, Failure> {
-    let Request { text, view, .. } = *request;
-    let (object, _) = text
-        .object(table)
-        .filter(|(_, end)| *end == text.len())
-        .ok_or_else(|| syntax_error(text, table))?;
-    let count = match count
-        .map(|at| expr::constant(text, at..at + 1).map(|count| request.value(count, exec.vars)))
-    {
-        None => 1,
-        Some(Some(Value::Integer(count))) if (1..=MAX_NEXT_VALUES as i128).contains(&count) => {
-            count as usize
-        }
-        Some(_) => {
-            return Err(Code::WRONG_ARGUMENTS
-                .with("NEXT VALUES takes a count from 1 to 100,000")
-                .into());
+    let view = request.view;
+    let object = next.table(request.text)?;
+    let count = match next.count {
+        Count::One => Value::Integer(1),
+        Count::Given(constant) => request.value(constant, exec.vars),
+        Count::NotConstant => Value::Unknown,
+    };
+    let count = match count {
+        Value::Integer(count) if (1..=MAX_NEXT_VALUES as i128).contains(&count) => count as usize,
+        _ => {
+            let words = "NEXT VALUES takes a count from 1 to 100,000";
+            return Err(Code::WRONG_ARGUMENTS.with(words).into());
         }
     };
     let keyspace = writable((exec.caller, &exec.vars.target), &object, view)?;

@@ -14,8 +14,8 @@ use crate::gate::session::prepared::unknown_statement;
 use crate::gate::session::request::Bindings;
 use crate::routing::gather::Fallbacks;
 use crate::routing::plan::Plan;
-use crate::sql::control::{Control, Verb, syntax_error};
-use crate::sql::lexer::Kind;
+use crate::sql::control::prepare::{Source, count_placeholders, source};
+use crate::sql::control::{Control, Verb};
 use crate::sql::metadata::without_targets;
 use crate::sql::split::Lexed;
 use crate::sql::text::Text;
@@ -74,7 +74,7 @@ fn describe<'a>(
             }
             Control::Show(show) => show::show(session, *show, &text, &view)?.columns,
             Control::Vexplain(_) => explain::rows(Vec::new()).columns,
-            Control::NextValue { .. } => next_value::rows(None).columns,
+            Control::NextValue(_) => next_value::rows(None).columns,
             _ => Vec::new(),
         };
         Ok(described(&plan, columns.iter().map(Column::definition).collect()))
@@ -87,19 +87,14 @@ pub(super) async fn prepare_named(
     text: &Text<'_>,
 ) -> ExecResult {
     session.prepared.remove_named(name);
-    let sql = match (text.kind(3), text.variable(3)) {
-        (Some(Kind::UserVariable), Some(variable)) if text.len() == 4 => {
-            match session.vars.user_variable(&variable).map(Variable::value) {
-                Some(Value::Text(sql, _)) => Some(sql.into_owned()),
-                _ => Some(b"NULL".to_vec()),
-            }
-        }
-        _ => {
-            let pieces: Option<Vec<_>> = (3..text.len()).map(|at| text.string(at)).collect();
-            pieces.map(|pieces| pieces.concat())
-        }
+    let sql = match source(text)? {
+        Source::Sql(sql) => sql,
+        Source::Variable(name) => match session.vars.user_variable(&name).map(Variable::value) {
+            Some(Value::Text(sql, _)) => sql.into_owned(),
+            _ => b"NULL".to_vec(),
+        },
     };
-    let (lexed, _) = prepare(session, &sql.ok_or_else(|| syntax_error(text, 3))?).await?;
+    let (lexed, _) = prepare(session, &sql).await?;
     session.prepared.add_named(name, lexed);
     session.vars.changes.state_changed = true;
     let mut end = ResultEnd::default();
@@ -107,21 +102,19 @@ pub(super) async fn prepare_named(
     Ok(end)
 }
 
-/// `variables` are the positions in `text` of those after `USING`.
+/// `variables` are those after `USING`.
 pub(super) async fn execute_named(
     session: &mut Session,
     name: &str,
-    text: &Text<'_>,
-    variables: &[usize],
+    variables: &[String],
 ) -> ExecResult {
     let lexed =
         session.prepared.get_named(name).ok_or_else(|| unknown_statement(name, "EXECUTE"))?;
-    let names: Vec<String> = variables.iter().filter_map(|&at| text.variable(at)).collect();
     let text = lexed.text();
-    if names.len() != text.tokens.iter().filter(|token| token.kind == Kind::Placeholder).count() {
+    if variables.len() != count_placeholders(&text) {
         return Err(Code::WRONG_ARGUMENTS.with("Incorrect arguments to EXECUTE").into());
     }
-    run_instead(session, &text, Bindings::Variables(&names)).await
+    run_instead(session, &text, Bindings::Variables(variables)).await
 }
 
 pub(super) fn deallocate(session: &mut Session, name: &str) -> Result<(), Failure> {

@@ -1,17 +1,15 @@
 //! `SET` of the variables that the gate keeps, alone or among MySQL's. `autocommit` is one of them,
 //! so that the commit for turning it on is the gate's, on every shard, and never a side effect on one.
 
-use std::ops::Range;
-
 use crate::backend::failure::Failure;
 use crate::gate::client::{ExecResult, ResultEnd};
 use crate::gate::exec::derived::{Role, run_derived};
 use crate::gate::session::Session;
 use crate::gate::session::request::Request;
 use crate::routing::plan::Route;
-use crate::sql::expr;
-use crate::sql::options::{Assigned, GateOption, assignment};
+use crate::sql::options::{Assigned, GateOption, Operand, SetPart, set_parts};
 use crate::sql::splice::Outbound;
+use crate::sql::text::Span;
 use crate::sql::value::Value;
 use crate::wire::error::{Code, unsupported};
 
@@ -20,16 +18,18 @@ const EVALUATED: &str = "_shardgate_value";
 
 /// As in MySQL, every value is worked out first, and no part takes effect unless all can.
 pub(super) async fn set_options(session: &mut Session, request: &Request<'_>) -> ExecResult {
-    let text = request.text;
     let mut values = Vec::new();
     let mut warnings = Vec::new();
     let mut rest = request.splice();
     let mut has_rest = false;
-    for part in text.list(1..text.len()) {
-        let Some((option, span)) = assignment(text, &part) else {
-            rest.push(if has_rest { ", " } else { "SET " }).copy(part);
-            has_rest = true;
-            continue;
+    for part in set_parts(request.text) {
+        let (option, span) = match part {
+            SetPart::Option(option, span) => (option, span),
+            SetPart::Other(span) => {
+                rest.push(if has_rest { ", " } else { "SET " }).copy(span);
+                has_rest = true;
+                continue;
+            }
         };
         if !option.is_mysqls() && !matches!(request.plan.route, Route::Any) {
             let what = "a subquery in a SET of the gate's own variables; send two statements";
@@ -72,19 +72,16 @@ async fn run(session: &mut Session, request: &Request<'_>, statement: Outbound<'
 async fn evaluate(
     session: &mut Session,
     request: &Request<'_>,
-    span: Range<usize>,
+    span: Span,
 ) -> Result<Option<Assigned>, Failure> {
-    let text = request.text;
-    if span.is_empty() {
-        return Err(crate::sql::control::syntax_error(text, span.start).into());
-    }
-    let constant = expr::constant(text, span.clone());
-    if let Some(value) = constant.map(|constant| request.value(constant, &session.vars))
-        && value != Value::Unknown
-    {
-        return Ok(Some(Assigned::from(value)));
-    } else if span.len() == 1 && constant.is_none() && text.is_name(span.start) {
-        return Ok(Assigned::word(text, span.start));
+    match Operand::of(request.text, span.clone())? {
+        Operand::Default => return Ok(None),
+        Operand::Word(word) => return Ok(Some(word)),
+        Operand::Constant(constant) => match request.value(constant, &session.vars) {
+            Value::Unknown => {}
+            value => return Ok(Some(Assigned::from(value))),
+        },
+        Operand::Expression => {}
     }
     let mut statement = request.splice();
     statement.push(format!("SET @{EVALUATED} = ")).copy(span);

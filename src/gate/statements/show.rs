@@ -8,12 +8,12 @@ use crate::gate::session::diagnostics::is_error;
 use crate::routing::model::SYSTEM_SCHEMAS;
 use crate::routing::planner::no_database;
 use crate::routing::vschema::VindexSpec;
-use crate::sql::control::{Show, syntax_error};
+use crate::sql::control::show::{Limit, Show, limit, vindexes_table};
 use crate::sql::quote::like;
 use crate::sql::text::Text;
-use crate::wire::error::{Code, ServerError, unsupported};
+use crate::wire::error::{Code, ServerError};
 use crate::wire::field;
-use crate::wire::rows::{Column, Rows, number};
+use crate::wire::rows::{Column, Rows};
 
 pub(super) fn show(
     session: &mut Session,
@@ -67,22 +67,10 @@ pub(super) fn show(
         }
         Show::VSchemaVindexes => return show_vindexes(session, text, view),
     };
-    match (2..text.len()).find(|&at| text.is_any(at, &["LIKE", "WHERE"])) {
-        Some(at) => {
-            let pattern =
-                text.string(at + 1).filter(|_| text.is(at, "LIKE") && text.len() == at + 2);
-            let pattern =
-                pattern.ok_or_else(|| unsupported("this filter here; use LIKE 'pattern'"))?;
-            rows.rows.retain(|row| {
-                row.get(filtered_by)
-                    .and_then(Option::as_deref)
-                    .is_some_and(|cell| like(&pattern, cell))
-            });
-        }
-        None if text.len() > 2 + usize::from(show == Show::VSchemaTables) => {
-            return Err(syntax_error(text, text.len() - 1));
-        }
-        None => {}
+    if let Some(pattern) = show.pattern(text)? {
+        rows.rows.retain(|row| {
+            row.get(filtered_by).and_then(Option::as_deref).is_some_and(|cell| like(&pattern, cell))
+        });
     }
     Ok(rows)
 }
@@ -102,16 +90,7 @@ fn show_warnings(
     errors_only: bool,
     text: &Text<'_>,
 ) -> Result<Rows, ServerError> {
-    let count = |at| {
-        number(text.bytes(at)).map(|count| count as usize).ok_or_else(|| syntax_error(text, at))
-    };
-    let (skip, take) = match (text.len(), text.is(2, "LIMIT")) {
-        (2, _) => (0, usize::MAX),
-        (4, true) => (0, count(3)?),
-        (6, true) if text.is(4, ",") => (count(3)?, count(5)?),
-        (6, true) if text.is(4, "OFFSET") => (count(5)?, count(3)?),
-        _ => return Err(syntax_error(text, 2)),
-    };
+    let Limit { skip, take } = limit(text)?;
     session.vars.diagnostics.keep();
     let conditions = session
         .vars
@@ -208,7 +187,7 @@ fn show_vindexes(session: &Session, text: &Text<'_>, view: &View) -> Result<Rows
             spec.params.iter().map(|(key, value)| format!("{key}={value}")).collect();
         vec![first, name.clone(), spec.kind.clone(), params.join("; "), spec.owner.clone()]
     };
-    if text.len() == 3 {
+    let Some(table) = vindexes_table(text)? else {
         let rows = session.caller.keyspaces(view).flat_map(|keyspace| {
             keyspace
                 .record
@@ -218,11 +197,7 @@ fn show_vindexes(session: &Session, text: &Text<'_>, view: &View) -> Result<Rows
                 .map(|(name, spec)| row(keyspace.name.to_string(), name, spec))
         });
         return Ok(Rows::of_text(&["Keyspace", "Name", "Type", "Params", "Owner"], rows));
-    }
-    let (table, _) = text
-        .object(4)
-        .filter(|(_, end)| text.is(3, "ON") && *end == text.len())
-        .ok_or_else(|| syntax_error(text, 3))?;
+    };
     let database =
         table.database_or(session.vars.target.database.as_deref()).ok_or_else(no_database)?;
     session.caller.account.require(database)?;

@@ -4,9 +4,8 @@ use crate::backend::failure::Failure;
 use crate::catalog::View;
 use crate::gate::session::Session;
 use crate::gate::session::request::{Bindings, Request};
-use crate::gate::txn::Characteristic;
 use crate::routing::plan::Plan;
-use crate::sql::control::may_lower_isolation;
+use crate::sql::control::transaction::Characteristic;
 use crate::sql::text::Text;
 
 /// `COMMIT` or `ROLLBACK`. What the client leaves unsaid is up to `completion_type`.
@@ -40,15 +39,7 @@ pub(super) async fn commit_before(
 /// `SET TRANSACTION`.
 pub(super) async fn set_next(session: &mut Session, request: &Request<'_>) -> Result<(), Failure> {
     session.executor().check_syntax(request).await?;
-    let text = request.text;
-    let sql = text.source(0..text.len()).to_vec();
-    let mode = (0..text.len()).find(|&at| text.is_any(at, &["ONLY", "WRITE"]));
-    let read_only = mode.map(|at| text.is(at, "ONLY"));
-    session.driver().set_next(Characteristic {
-        sql,
-        lowers_isolation: may_lower_isolation(text),
-        read_only,
-    })
+    session.driver().set_next(Characteristic::of(request.text))
 }
 
 /// A snapshot must be taken now, so every shard of the selected keyspace joins at once.

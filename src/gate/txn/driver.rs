@@ -4,13 +4,13 @@
 use super::Transaction;
 use super::ending::{Action, Answer, Ending, Outcome};
 use super::machine::{
-    Broadcast, Characteristic, Joining, Refusal, Reply, Savepoint, SavepointVerb, ScopeEnd,
-    ScopeToken, Step,
+    Broadcast, Joining, Refusal, Reply, Savepoint, SavepointVerb, ScopeEnd, ScopeToken, Step,
 };
 use crate::backend::failure::{Failure, FailureKind, Operation, Progress};
 use crate::cold::cold;
 use crate::gate::client::Client;
 use crate::gate::conns::{ConnId, ShardConns};
+use crate::sql::control::transaction::Characteristic;
 use crate::sql::quote;
 use crate::wire::error::Code;
 

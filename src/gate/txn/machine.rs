@@ -4,20 +4,11 @@
 //! It does no I/O. Each method takes an event, and returns the steps that must be run for it.
 
 use super::ending::{Ending, Participant};
+use crate::sql::control::transaction::Characteristic;
 
 const MAX_SAVEPOINTS: usize = 10_000;
 const MAX_SAVEPOINT_BYTES: usize = 256;
 const MAX_CHARACTERISTICS: usize = 16;
-
-/// A `SET TRANSACTION` statement, which holds for one transaction.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Characteristic {
-    pub sql: Vec<u8>,
-    /// Whether it may choose an isolation level that locks no gaps.
-    pub lowers_isolation: bool,
-    /// Its access mode, if it has one.
-    pub read_only: Option<bool>,
-}
 
 /// What has opened a transaction.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]

@@ -8,7 +8,7 @@ mod machine;
 mod tests;
 
 pub use self::driver::{TxnDriver, spans_shards};
-pub use self::machine::{Characteristic, Reply, SavepointVerb};
+pub use self::machine::{Reply, SavepointVerb};
 use super::conns::ConnId;
 
 /// The transaction of a session, whose participants are its connections.

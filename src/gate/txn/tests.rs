@@ -6,6 +6,7 @@ use proptest::prelude::*;
 
 use super::ending::{Action, Answer, Ending, Outcome};
 use super::machine::*;
+use crate::sql::control::transaction::Characteristic;
 
 type Machine = TxnMachine<usize>;
 

@@ -31,7 +31,7 @@ impl Executor<'_> {
         }
         // With autocommit off, a procedure that goes on after a rollback begins anew, unseen.
         let may_begin_anew =
-            effects.hides_rollback && !self.txn.autocommit() && request.text.is(0, "CALL");
+            effects.hides_rollback && !self.txn.autocommit() && request.plan.verb == Verb::Call;
         if (effects.controls_transaction || may_begin_anew)
             && request.membership == Membership::Joins
             && self.txn.has_other_than(self.conns.find_for(request, shard))

@@ -1,0 +1,56 @@
+//! Reads the options of `START TRANSACTION` and `SET TRANSACTION`.
+
+use super::{Control, syntax_error};
+use crate::sql::text::Text;
+use crate::wire::error::ServerError;
+
+/// A `SET TRANSACTION` statement, which holds for one transaction.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Characteristic {
+    pub sql: Vec<u8>,
+    /// Whether it may choose an isolation level that locks no gaps.
+    pub lowers_isolation: bool,
+    /// Its access mode, if it has one.
+    pub read_only: Option<bool>,
+}
+
+impl Characteristic {
+    pub fn of(text: &Text<'_>) -> Self {
+        let mode = (0..text.len()).find(|&at| text.is_any(at, &["ONLY", "WRITE"]));
+        Self {
+            sql: text.source(0..text.len()).to_vec(),
+            lowers_isolation: may_lower_isolation(text),
+            read_only: mode.map(|at| text.is(at, "ONLY")),
+        }
+    }
+}
+
+fn may_lower_isolation(text: &Text<'_>) -> bool {
+    let sets_isolation = |at| {
+        text.is(at, "ISOLATION") || text.variable(at).as_deref() == Some("transaction_isolation")
+    };
+    let locks_gaps = |at| {
+        let level = text.string(at).map_or_else(
+            || text.keyword(at),
+            |level| String::from_utf8_lossy(&level).to_uppercase(),
+        );
+        matches!(level.as_str(), "REPEATABLE" | "REPEATABLE-READ" | "SERIALIZABLE")
+    };
+    (0..text.len()).any(sets_isolation) && !(0..text.len()).any(locks_gaps)
+}
+
+pub(super) fn start(text: &Text<'_>) -> Result<Control, ServerError> {
+    let mut read_only = None;
+    let mut snapshot = false;
+    for option in text.list(2..text.len()) {
+        let is = |words: &[&str]| option.len() == words.len() && text.are(option.start, words);
+        if is(&["WITH", "CONSISTENT", "SNAPSHOT"]) {
+            snapshot = true;
+        } else if read_only.is_none() && (is(&["READ", "ONLY"]) || is(&["READ", "WRITE"])) {
+            read_only = Some(is(&["READ", "ONLY"]));
+        } else {
+            return Err(syntax_error(text, option.start));
+        }
+    }
+    Ok(Control::Begin { read_only, snapshot })
+}
