@@ -115,11 +115,16 @@ pub struct Placer {
 
 impl Placer {
     pub fn new(table: &Table, key: Arc<ShardKey>) -> Result<Self> {
+        let parts: Vec<_> = key.columns().collect();
+        let [part] = parts.as_slice() else {
+            let words = format!("{table} has a shard key of several columns: {}", key.name());
+            return Err(Kind::Precondition.with(words));
+        };
         let found = table
-            .column(&key.column.name)
+            .column(&part.name)
             .and_then(|index| Some((index, table.columns.get(index)?.clone())));
         let (index, column) = found.ok_or_else(|| {
-            Kind::Precondition.with(format!("{table} has no column `{}`", key.column.name))
+            Kind::Precondition.with(format!("{table} has no column `{}`", part.name))
         })?;
         Ok(Self { index, column, key })
     }
@@ -127,8 +132,9 @@ impl Placer {
     /// `Weigh` carries SQL for the stored form of the key.
     fn place(&self, cell: Option<&[u8]>) -> Result<Placement> {
         let charset = self.column.charset.name();
-        Ok(match (cell, &self.key.column.kind) {
-            (Some(text), ColumnType::Text { .. }) if self.key.weights.is_some() => {
+        let kind = self.key.columns().next().map(|only| &only.kind);
+        Ok(match (cell, kind) {
+            (Some(text), Some(ColumnType::Text { .. })) if self.key.weights.is_some() => {
                 let value = Value::Text(text.into(), Encoding::Charset(charset));
                 match self.key.place(
                     &value,
@@ -141,7 +147,7 @@ impl Placer {
                     placed => placed,
                 }
             }
-            (Some(_), ColumnType::Timestamp) => {
+            (Some(_), Some(ColumnType::Timestamp)) => {
                 Placement::Weigh(self.key.stored_sql(&typed_sql(&self.column, cell)?))
             }
             _ => self.key.place_stored(cell),

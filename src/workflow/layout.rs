@@ -64,8 +64,10 @@ impl Layout {
                 let is_safe =
                     schema.and_then(|schema| schema.tables.get(name)).is_some_and(|table| {
                         table.unique_keys.values().all(|parts| {
-                            parts.iter().any(|part| {
-                                !part.prefix_only && same_name(&part.column, &key.column.name)
+                            key.columns().all(|column| {
+                                parts.iter().any(|part| {
+                                    !part.prefix_only && same_name(&part.column, &column.name)
+                                })
                             })
                         })
                     });
