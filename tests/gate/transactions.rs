@@ -175,7 +175,49 @@ fn a_deadlock_that_a_procedure_catches_rolls_back_all() {
         assert_eq!((reply.error, reply.status & 1), (None, 0), "{reply:?}");
         assert_eq!(light.ok("select count(*) from log"), "0", "{condition}");
     }
+
+    // With autocommit off, a procedure that goes on after the deadlock begins a new transaction.
     light.ok("set autocommit = 0");
+    for (name, handler, ending) in [
+        ("goes_on", "continue handler for 1213 begin end", ""),
+        ("fails_later", "continue handler for 1213 begin end", "signal sqlstate '45000';"),
+        ("exits", "exit handler for 1213 begin end", ""),
+        ("resignals", "exit handler for 1213 resignal", ""),
+    ] {
+        heavy.ok(&format!(
+            "create procedure {name}() begin declare {handler}; \
+             update t set v = -1 where id = 1; update t set v = -1 where id = 2; \
+             insert into t values (7, 0); {ending} end"
+        ));
+        light.ok("insert into log values (1)");
+        heavy.ok("begin");
+        heavy.ok("update t set v = v + 1 where id > 1");
+        light.send(0x03, format!("call blog.{name}()").as_bytes());
+        demo.wait_for_lock_wait(BLOG);
+        heavy.ok("update t set v = v + 1 where id = 1");
+        heavy.ok("commit");
+        let reply = light.reply();
+        assert_eq!((reply.error, reply.sqlstate.as_str()), (Some(1213), "40001"), "{reply:?}");
+        light.ok("commit");
+        assert_eq!(light.ok("select count(*) from log"), "0", "{name}");
+        assert_eq!(heavy.ok("select count(*) from t where v < 0 or id = 7"), "0", "{name}");
+    }
+
+    // With no deadlock, the client gets the procedure's own results, warnings, count and error.
+    heavy.ok("create procedure calm() begin declare continue handler for 1213 begin end; \
+         select 42; insert ignore into t values (1, 0), (8, 0), (9, 0); end");
     light.ok("insert into log values (1)");
-    light.fails(1235, "call blog.p0()");
+    light.send(0x03, b"call blog.calm()");
+    let replies = light.replies();
+    let [rows, end] = replies.as_slice() else { panic!("{replies:?}") };
+    assert_eq!(rows.text(), "42");
+    assert_eq!((end.error, end.affected, end.warnings, end.status & 1), (None, 2, 1, 1));
+    assert_eq!(light.ok("select row_count(), @@warning_count"), "2,1");
+    light.send(0x03, b"call blog.calm()");
+    light.replies();
+    assert_eq!(light.ok("show warnings").matches("1062").count(), 3);
+    light.fails(1644, "call blog.fails_later()");
+    light.ok("commit");
+    assert_eq!(demo.app().ok("select count(*) from log"), "1");
+    assert_eq!(heavy.ok("select id from t where id > 6 order by id"), "7 8 9");
 }

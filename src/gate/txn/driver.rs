@@ -97,6 +97,7 @@ fn sql(step: &Step) -> Vec<u8> {
                 // The name goes as ASCII, which every character set reads alike.
                 Savepoint::Client(name) => name.escape_default().to_string(),
                 Savepoint::Scope(depth) => format!("_shardgate_statement_{depth}"),
+                Savepoint::Call => "_shardgate_call".into(),
             };
             format!("{verb} {}", quote::name(&name)).into()
         }
@@ -137,6 +138,30 @@ impl TxnDriver<'_> {
     pub async fn before_write(&mut self, id: ConnId) -> Result<(), Failure> {
         let steps = self.txn.before_write(id);
         if steps.is_empty() { Ok(()) } else { cold(self.run_steps(id, steps)).await }
+    }
+
+    /// Sets the savepoint that [`Self::check_after_call`] looks for.
+    pub async fn mark_before_call(&mut self, id: ConnId) -> Result<(), Failure> {
+        self.run_steps(id, vec![Step::Savepoint(SavepointVerb::Set, Savepoint::Call)]).await
+    }
+
+    /// Fails, with all participants rolled back, if this one has rolled back during the CALL. It
+    /// clears the connection's warnings, so they must have been read.
+    pub async fn check_after_call(&mut self, id: ConnId) -> Result<(), Failure> {
+        let conn = self.conns.get_mut(id)?;
+        let release = sql(&Step::Savepoint(SavepointVerb::Release, Savepoint::Call));
+        let Err(failure) = conn.lease.execute(release).await else { return Ok(()) };
+        if !failure.error.is(Code::DOES_NOT_EXIST) {
+            // Nothing tells whether its earlier work is still there, so it must not commit.
+            conn.lease.set_broken();
+            return Err(failure);
+        }
+        let words = format!(
+            "Deadlock or lock error on shard {} during the procedure; the transaction is rolled back on all shards; try restarting transaction",
+            conn.name()
+        );
+        self.roll_back().await;
+        Err(Code::DEADLOCK.with(words).into())
     }
 
     /// Ends the transaction on the other participants if a statement has ended it on this one.

@@ -42,6 +42,8 @@ pub enum Savepoint {
     Client(String),
     /// The gate's own, for the statement scope at this depth.
     Scope(usize),
+    /// The gate's own, around a CALL. It is gone if the procedure has hidden a rollback.
+    Call,
 }
 
 /// A step, and the participants that must all run it.
@@ -210,6 +212,12 @@ impl<P: Copy + PartialEq> TxnMachine<P> {
     /// Whether it has a participant other than `id`.
     pub fn has_other_than(&self, id: Option<P>) -> bool {
         self.participants().iter().any(|own| Some(own.id) != id)
+    }
+
+    /// Whether this participant could roll back and begin anew within one statement, so that its
+    /// status would not tell the others to roll back. With autocommit off it can.
+    pub fn may_begin_anew(&self, id: P) -> bool {
+        !self.autocommit && self.contains(id) && self.has_other_than(Some(id))
     }
 
     pub fn has_written(&self) -> bool {

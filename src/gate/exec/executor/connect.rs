@@ -29,10 +29,7 @@ impl Executor<'_> {
             let what = "a named lock in a statement for this shard or tablet; use it in a statement of its own";
             return Err(unsupported(what).into());
         }
-        // With autocommit off, a procedure that goes on after a rollback begins anew, unseen.
-        let may_begin_anew =
-            effects.hides_rollback && !self.txn.autocommit() && request.plan.verb == Verb::Call;
-        if (effects.controls_transaction || may_begin_anew)
+        if effects.controls_transaction
             && request.membership == Membership::Joins
             && self.txn.has_other_than(self.conns.find_for(request, shard))
         {

@@ -31,6 +31,8 @@ pub(super) struct InFlight {
     pub conn: ConnId,
     /// Whether it has gone out; if so, with the id of the statement that was asked for a cursor.
     pub sent: Result<Option<u32>, Failure>,
+    /// Whether it is a CALL with a savepoint before it, which shows a rollback that it hides.
+    is_marked: bool,
 }
 
 /// What a part of a statement must be taken back to, before it is tried again.
@@ -136,6 +138,12 @@ impl Executor<'_> {
         if !request.plan.reads_only {
             self.before_write(request, id).await?;
         }
+        let is_marked = request.plan.verb == Verb::Call
+            && may_hide_rollback(request)
+            && self.txn.may_begin_anew(id);
+        if is_marked {
+            cold(self.driver().mark_before_call(id)).await?;
+        }
         let others = self.conns.iter().filter(|conn| conn.id != id);
         if !self.caller.handle.starts(self.conns.get(id)?, others, request.plan.verb == Verb::Ddl) {
             return Err(Failure::interrupted());
@@ -149,7 +157,7 @@ impl Executor<'_> {
         if sent.is_ok() {
             sent = lease.send().await.and(sent);
         }
-        Ok(InFlight { conn: id, sent })
+        Ok(InFlight { conn: id, sent, is_marked })
     }
 
     async fn before_write(&mut self, request: &Request<'_>, id: ConnId) -> Result<(), Failure> {
@@ -204,13 +212,14 @@ impl Executor<'_> {
     pub(super) async fn finish(
         &mut self,
         request: &Request<'_>,
-        InFlight { conn: id, .. }: InFlight,
+        InFlight { conn: id, is_marked, .. }: InFlight,
         outcome: ExecResult,
     ) -> ExecResult {
         let was_killed = self.caller.handle.stops(id);
         let conn = self.conns.get(id);
         if let (Ok(end), Ok(conn), false) = (&outcome, conn, was_killed)
             && !conn.needs_read_back(self.vars, request, &end.ok)
+            && !is_marked
         {
             let in_transaction = conn.lease.in_transaction();
             let may_have_written = !request.plan.reads_only;
@@ -218,7 +227,7 @@ impl Executor<'_> {
             let reply = Reply { in_transaction, failed: false, aborted, may_have_written };
             return self.driver().handle_reply(id, reply).await.and(outcome);
         }
-        cold(self.read_back(request, id, outcome, was_killed)).await
+        cold(self.read_back(request, id, outcome, was_killed, is_marked)).await
     }
 
     async fn read_back(
@@ -227,6 +236,7 @@ impl Executor<'_> {
         id: ConnId,
         mut outcome: ExecResult,
         was_killed: bool,
+        is_marked: bool,
     ) -> ExecResult {
         if was_killed {
             self.caller.handle.outlast_kill().await;
@@ -239,8 +249,8 @@ impl Executor<'_> {
         }
         let failure = outcome.as_ref().err();
         let failed = failure.is_some();
-        let aborted = may_hide_rollback(request)
-            || failure.is_some_and(|failure| failure.error.aborts_transaction());
+        let reports_rollback = failure.is_some_and(|failure| failure.error.aborts_transaction());
+        let aborted = may_hide_rollback(request) || reports_rollback;
         let ok = outcome.as_mut().ok().map(|end| &mut end.ok);
         let read = conn.read_back(self.vars, request, ok, was_killed).await;
         if conn.lease.is_broken() {
@@ -249,6 +259,10 @@ impl Executor<'_> {
         let autocommit = conn.lease.autocommit();
         let in_transaction = conn.lease.in_transaction();
         let may_have_written = !request.plan.reads_only;
+        // MySQL's own error stands if it tells of the rollback, and nothing has begun since.
+        if is_marked && (in_transaction || !reports_rollback) {
+            self.driver().check_after_call(id).await?;
+        }
         let reply = Reply { in_transaction, failed, aborted, may_have_written };
         self.driver().handle_reply(id, reply).await?;
         // Only a stored program changes it on a shard.
