@@ -18,7 +18,7 @@ use crate::topology::live::RETRY;
 use crate::topology::names::TabletType;
 use crate::topology::records::{Counter, counter_key};
 use crate::topology::store::Version;
-use crate::wire::error::Code;
+use crate::wire::error::{Code, ServerError};
 
 const FIRST_BLOCK: u128 = 1000;
 const MAX_BLOCK: u128 = 1 << 20;
@@ -32,6 +32,33 @@ const SURVEY_INTERVAL: Duration = Duration::from_secs(10);
 pub struct Stride {
     pub step: u64,
     pub offset: u64,
+}
+
+impl Stride {
+    /// The lowest id of the series that is not below `floor`.
+    fn first_from(self, floor: u128) -> u128 {
+        let step = u128::from(self.step.max(1));
+        let offset = u128::from(if self.offset > self.step { 1 } else { self.offset });
+        floor.saturating_sub(offset).next_multiple_of(step) + offset
+    }
+}
+
+/// The error for rows whose ids would start at `first` and pass the end of the column's type.
+///
+/// It has MySQL's number. MySQL's counter stops at the type's highest value and offers that again:
+/// it is then a duplicate if it is in the series, and else is rounded up out of range. Only when
+/// ids run out within a statement, or in a BIGINT UNSIGNED, does MySQL say that there are none.
+fn none_left(column: &IdColumn, first: u128, stride: Stride) -> ServerError {
+    let IdColumn { table, name, max, .. } = column;
+    let end = u128::from(*max);
+    let code = if first <= end || *max == u64::MAX {
+        Code::NO_MORE_IDS
+    } else if stride.first_from(end) == end {
+        Code::DUPLICATE
+    } else {
+        Code::OUT_OF_RANGE
+    };
+    code.with(format!("`{table}`.`{name}` has no ids left; widen the column"))
 }
 
 /// The ids of one table that this gate may hand out.
@@ -73,11 +100,10 @@ pub struct Pending {
 
 impl Block {
     /// The first of `count` ids, if they fit.
-    fn take(&mut self, count: u64, Stride { step, offset }: Stride) -> Option<u128> {
-        let (step, offset) =
-            (u128::from(step.max(1)), u128::from(if offset > step { 1 } else { offset }));
-        let first = self.next.saturating_sub(offset).next_multiple_of(step) + offset;
-        let after = first + u128::from(count.saturating_sub(1)) * step + 1;
+    fn take(&mut self, count: u64, stride: Stride) -> Option<u128> {
+        let first = stride.first_from(self.next);
+        let after =
+            first + u128::from(count.saturating_sub(1)) * u128::from(stride.step.max(1)) + 1;
         (after <= self.end).then(|| self.next = after).map(|()| first)
     }
 
@@ -166,14 +192,12 @@ impl Sequence {
         stride: Stride,
         spare: u128,
     ) -> Result<Option<(u128, u128)>, Failure> {
-        let IdColumn { table, name, max, .. } = &self.column;
         let count = run.len() as u64;
         let span = u128::from(count - 1) * u128::from(stride.step);
-        let none_left = || {
-            Code::NO_MORE_IDS.with(format!("`{table}`.`{name}` has no ids left; widen the column"))
-        };
-        if block.next + span > (*max).into() {
-            return Err(none_left().into());
+        // MySQL never makes the highest BIGINT UNSIGNED, which stands for a failure there.
+        let highest = u128::from(self.column.max.min(u64::MAX - 1));
+        if block.next + span > highest {
+            return Err(none_left(&self.column, stride.first_from(block.next), stride).into());
         }
         let mut reserved = None;
         let first = loop {
@@ -185,8 +209,8 @@ impl Sequence {
             reserved = Some((before, range.end));
             block.absorb(range);
         };
-        if first + span > (*max).into() {
-            return Err(none_left().into());
+        if first + span > highest {
+            return Err(none_left(&self.column, first, stride).into());
         }
         for (index, id) in (0..).zip(run) {
             *id = Some((first + index * u128::from(stride.step)) as i128);

@@ -45,6 +45,7 @@ impl Code {
     pub const PRIVILEGE_NEEDED: Self = Self(1227, *b"42000");
     pub const NOT_SUPPORTED: Self = Self(1235, *b"42000");
     pub const UNKNOWN_STATEMENT: Self = Self(1243, *b"HY000");
+    pub const OUT_OF_RANGE: Self = Self(1264, *b"22003");
     pub const READ_ONLY: Self = Self(1290, *b"HY000");
     pub const TRUNCATED: Self = Self(1292, *b"22007");
     pub const NOT_PREPARABLE: Self = Self(1295, *b"HY000");

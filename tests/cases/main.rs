@@ -20,12 +20,13 @@ use clusters::{Clusters, Pair};
 use libtest_mimic::{Arguments, Trial};
 
 /// Each file's name and text, and the numbers of shards that its cases run on.
-const FILES: [(&str, &str, &[u8]); 5] = [
+const FILES: [(&str, &str, &[u8]); 6] = [
     ("connection", include_str!("connection.sql"), &[1, 2]),
     ("session", include_str!("session.sql"), &[1, 2]),
     ("queries", include_str!("queries.sql"), &[1, 2, 4]),
     ("gathers", include_str!("gathers.sql"), &[2]),
     ("writes", include_str!("writes.sql"), &[2]),
+    ("ids", include_str!("ids.sql"), &[2]),
 ];
 
 fn trial(

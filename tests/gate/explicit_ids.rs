@@ -15,7 +15,7 @@ fn a_huge_id_that_is_not_stored_uses_up_nothing() {
         ("insert into t values (2147483647, null)", Some(1048)),
         ("insert into t values (2147483640, null), (2147483641, 1)", Some(1048)),
         ("insert into t values (2147483000, null), (null, 1)", Some(1048)),
-        ("insert into t values (2147483647, 1), (null, 1)", Some(1467)),
+        ("insert into t values (2147483647, 1), (null, 1)", Some(1062)),
         ("replace into t set id = 2147483646 + 1, v = null", Some(1048)),
         ("insert into u values (1, 2147483647, 1)", Some(1062)),
         ("insert ignore into u values (1, 2147483647, 1)", None),

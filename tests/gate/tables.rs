@@ -88,7 +88,11 @@ fn ids_never_repeat_and_stay_above_what_exists() {
     let mut app = demo.app();
     app.ok("create table tiny (id tinyint auto_increment primary key)");
     app.ok("insert into tiny values (126), (null)");
-    app.fails(1467, "insert into tiny values (null)");
+    assert!(app.fails(1062, "insert into tiny values (null)").contains("has no ids left"));
+    app.fails(1467, "select next value from tiny");
+    // MySQL would hand out its highest id again.
+    app.ok("delete from tiny");
+    app.fails(1062, "insert into tiny values (null)");
 }
 
 #[test]

@@ -66,20 +66,43 @@ pub(super) async fn next_value(
         }
     }
     match counters.as_slice() {
-            [] if keyspace.record.vschema.is_sequence(&object.name) => advance_sequence(exec, request, keyspace, &object.name, count).await,
-            [] => Err(unsupported(format_args!(
-                "NEXT VALUE from `{}`: name a sequence of the VSchema, or a table whose ids the gate makes",
-                object.name
-            )).into()),
-            [(keyspace, column)] => {
-                exec.caller.require_write(&keyspace.name)?;
-                let mut ids = vec![None; count];
-                let pending = exec.caller.gate.ids.assign(keyspace, column, &mut ids, Stride { step: 1, offset: 1 }).await?;
-                exec.caller.gate.ids.settle(keyspace, column, pending, Stored::All).await;
-                Ok(ids.into_iter().flatten().next().unwrap_or_default() as u64)
-            }
-            _ => Err(unsupported(format_args!("NEXT VALUE from `{}`, which several tables share; name the table instead", object.name)).into()),
+        [] if keyspace.record.vschema.is_sequence(&object.name) => {
+            advance_sequence(exec, request, keyspace, &object.name, count).await
         }
+        [] => Err(unsupported(format_args!(
+            "NEXT VALUE from `{}`: name a sequence of the VSchema, or a table whose ids the gate makes",
+            object.name
+        ))
+        .into()),
+        [(keyspace, column)] => take_ids(exec, keyspace, column, count).await,
+        _ => Err(unsupported(format_args!(
+            "NEXT VALUE from `{}`, which several tables share; name the table instead",
+            object.name
+        ))
+        .into()),
+    }
+}
+
+/// Takes ids from the counter that the gate keeps for a table, and returns the first.
+async fn take_ids(
+    exec: &Executor<'_>,
+    keyspace: &Keyspace,
+    column: &IdColumn,
+    count: usize,
+) -> Result<u64, Failure> {
+    exec.caller.require_write(&keyspace.name)?;
+    let counters = &exec.caller.gate.ids;
+    let mut ids = vec![None; count];
+    let assigned = counters.assign(keyspace, column, &mut ids, Stride { step: 1, offset: 1 }).await;
+    let pending = assigned.map_err(|mut failure| {
+        // That is an INSERT's error for used-up ids. Here no row could be a duplicate.
+        if failure.error.is(Code::DUPLICATE) {
+            failure.error.code = Code::NO_MORE_IDS;
+        }
+        failure
+    })?;
+    counters.settle(keyspace, column, pending, Stored::All).await;
+    Ok(ids.into_iter().flatten().next().unwrap_or_default() as u64)
 }
 
 /// On a connection of its own, so that no rollback gives the ids out again.
