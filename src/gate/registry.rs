@@ -268,6 +268,10 @@ impl ClientHandle {
     }
 }
 
+/// By client id: the pool and the thread id of each connection that may hold a named lock. A client
+/// with no such connection has no entry.
+type LockConns = DashMap<u32, Vec<(Arc<Pool>, u32)>>;
+
 #[derive(Debug, Default)]
 pub struct Registry {
     clients: Arc<DashMap<u32, Arc<ClientHandle>>>,
@@ -275,6 +279,7 @@ pub struct Registry {
     /// By account. Each of its sessions holds a clone.
     conn_permits: DashMap<String, Arc<()>>,
     departed: Arc<Mutex<RequestCounts>>,
+    lock_conns: Arc<LockConns>,
 }
 
 /// A client's place in the registry, which it leaves when this is dropped.
@@ -283,10 +288,31 @@ pub struct Registered {
     pub handle: Arc<ClientHandle>,
     departed: Arc<Mutex<RequestCounts>>,
     clients: Arc<DashMap<u32, Arc<ClientHandle>>>,
+    lock_conns: Arc<LockConns>,
+    /// Whether the client has an entry in `lock_conns`.
+    has_lock_conns: bool,
+}
+
+impl Registered {
+    pub fn has_lock_conns(&self) -> bool {
+        self.has_lock_conns
+    }
+
+    /// Replaces what [`Registry::lock_holders`] knows of the client: the pool and the thread id of
+    /// each connection that may hold a named lock.
+    pub fn set_lock_conns(&mut self, conns: Vec<(Arc<Pool>, u32)>) {
+        let had_any = std::mem::replace(&mut self.has_lock_conns, !conns.is_empty());
+        if self.has_lock_conns {
+            self.lock_conns.insert(self.handle.id, conns);
+        } else if had_any {
+            self.lock_conns.remove(&self.handle.id);
+        }
+    }
 }
 
 impl Drop for Registered {
     fn drop(&mut self) {
+        self.set_lock_conns(Vec::new());
         let mut activity = self.handle.activity.lock();
         activity.conn_permit = None;
         // Its counts move before it leaves the list, so that no reading of them misses any.
@@ -318,6 +344,8 @@ impl Registry {
                     handle,
                     clients: self.clients.clone(),
                     departed: self.departed.clone(),
+                    lock_conns: self.lock_conns.clone(),
+                    has_lock_conns: false,
                 };
             }
         }
@@ -351,6 +379,18 @@ impl Registry {
         sum
     }
 
+    /// The backend's thread id and the client's id, for each connection in `pool` that may hold a
+    /// named lock. A lock counts from the end of the statement that takes it.
+    #[cfg_attr(not(test), expect(dead_code, reason = "IS_USED_LOCK is not rewritten yet"))]
+    pub fn lock_holders(&self, pool: &Arc<Pool>) -> Vec<(u32, u32)> {
+        let mut holders = Vec::new();
+        for client in self.lock_conns.iter() {
+            let in_pool = client.value().iter().filter(|(own, _)| Arc::ptr_eq(own, pool));
+            holders.extend(in_pool.map(|(_, thread_id)| (*thread_id, *client.key())));
+        }
+        holders
+    }
+
     pub fn get(&self, id: u32) -> Option<Arc<ClientHandle>> {
         self.clients.get(&id).map(|handle| handle.clone())
     }
@@ -359,5 +399,44 @@ impl Registry {
         let mut all: Vec<_> = self.clients.iter().map(|handle| handle.clone()).collect();
         all.sort_by_key(|handle| handle.id);
         all
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::backend::access::{BackendSettings, Credentials, Secret};
+    use crate::topology::names::{Address, TabletAlias};
+
+    /// A pool that never connects.
+    fn pool(uid: u32) -> Arc<Pool> {
+        let nobody = Credentials { user: String::new(), password: Secret::default() };
+        let backend = BackendSettings {
+            admin: nobody.clone(),
+            replication: nobody,
+            keyspace_secret: Secret::default(),
+            tls: None,
+            connect_timeout: Duration::ZERO,
+            pool_size: 1,
+            pool_timeout: Duration::ZERO,
+        };
+        let alias = TabletAlias { cell: "a".into(), uid };
+        Arc::new(Pool::new("k/0", alias, Address { host: "db".into(), port: 1 }, backend.into()))
+    }
+
+    #[test]
+    fn a_lock_holder_is_listed_for_its_pool_until_it_lets_go_or_leaves() {
+        let registry = Registry::default();
+        let [left, right] = [1, 2].map(pool);
+        let register = || registry.register(([127, 0, 0, 1], 1).into(), Arc::default());
+        let mut first = register();
+        let mut second = register();
+        first.set_lock_conns(vec![(left.clone(), 70)]);
+        second.set_lock_conns(vec![(right.clone(), 70)]);
+        assert_eq!(registry.lock_holders(&left), [(70, first.handle.id)]);
+        assert_eq!(registry.lock_holders(&right), [(70, second.handle.id)]);
+        first.set_lock_conns(Vec::new());
+        drop(second);
+        assert!(registry.lock_conns.is_empty());
     }
 }

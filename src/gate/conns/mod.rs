@@ -54,6 +54,10 @@ impl Pins {
         self.hold_state() || !self.cursors.is_empty()
     }
 
+    pub fn may_hold_named_lock(&self) -> bool {
+        self.opaque || !self.locks.is_empty()
+    }
+
     pub fn are_opaque(&self) -> bool {
         self.opaque
     }

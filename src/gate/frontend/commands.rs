@@ -36,8 +36,8 @@ impl Frontend {
                 statements::kill(session, Reader(body).u32().unwrap_or(0).into(), true).await
             }
             command::RESET_CONNECTION => {
-                session.conns.release_all().await;
-                let target = session.vars.target.clone();
+                self.release_conns().await;
+                let target = self.session.vars.target.clone();
                 self.start_afresh(target).map(|()| ResultEnd::default())
             }
             command::CHANGE_USER => {
@@ -50,8 +50,8 @@ impl Frontend {
     }
 
     async fn change_user(&mut self, body: &[u8]) -> ExecResult {
-        let Session { caller, client, conns, .. } = &mut self.session;
-        conns.release_all().await;
+        self.release_conns().await;
+        let Session { caller, client, .. } = &mut self.session;
         let login = Login::parse_change_user(body, client.capabilities, self.collation)?;
         let deadline = tokio::time::Instant::now() + caller.gate.settings().login_timeout;
         let peer = caller.handle.peer;

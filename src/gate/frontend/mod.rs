@@ -40,7 +40,7 @@ const HEAVY_BYTES: usize = 128 << 10;
 pub struct Frontend {
     session: Session,
     /// Keeps the client in the registry.
-    _registered: Registered,
+    registered: Registered,
     /// That of the greeting, which `COM_CHANGE_USER` uses again.
     nonce: [u8; 20],
     /// The collation of the login, which a reset goes back to.
@@ -91,7 +91,7 @@ impl Frontend {
         };
         let mut frontend = Box::new(Self {
             session,
-            _registered: registered,
+            registered,
             nonce,
             collation: 0,
             failed: false,
@@ -264,14 +264,29 @@ impl Frontend {
     }
 
     async fn close(&mut self) {
-        let Session { caller, client, conns, .. } = &mut self.session;
+        let Session { caller, client, .. } = &mut self.session;
         if caller.handle.activity.lock().idled_out {
             let words = "The client was disconnected by the server because of inactivity. See wait_timeout and interactive_timeout for configuring this behavior.";
             client.link.restart_sequence();
             client.fail(&Code::IDLE_TIMEOUT.with(words));
             drop(client.flush().await);
         }
-        conns.release_all().await;
+        self.release_conns().await;
+    }
+
+    /// Ends all that the session has on any server.
+    async fn release_conns(&mut self) {
+        self.registered.set_lock_conns(Vec::new());
+        self.session.conns.release_all().await;
+    }
+
+    /// Tells the registry which of the session's connections may hold named locks.
+    #[cold]
+    fn report_lock_conns(&mut self) {
+        let conns = self.session.conns.iter();
+        let holding = conns.filter(|conn| conn.pins.may_hold_named_lock());
+        let threads = holding.map(|conn| (conn.lease.pool().clone(), conn.lease.thread_id));
+        self.registered.set_lock_conns(threads.collect());
     }
 
     /// Runs the statements of a `COM_QUERY` one at a time, up to the first that fails.
@@ -304,6 +319,12 @@ impl Frontend {
     /// Gives connections back, remembers what the next statement may ask, and ends the reply.
     fn finish(&mut self, outcome: ExecResult, more: bool) {
         let outcome = outcome.map_err(|failure| failure.to_wire());
+        // This comes before connections go back, so that none is listed while another client has it.
+        if self.registered.has_lock_conns()
+            || self.session.conns.any(|conn| conn.pins.may_hold_named_lock())
+        {
+            self.report_lock_conns();
+        }
         // MySQL refuses such a write before its transaction starts.
         let never_began = matches!(&outcome, Err(error) if error.is(Code::READ_ONLY_TRANSACTION));
         self.session.driver().end_statement(never_began);
