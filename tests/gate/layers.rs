@@ -3,6 +3,8 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
+use regex_lite::Regex;
+
 const LAYERS: [&[&str]; 4] = [
     &["sql", "routing", "wire", "binlog", "gtid", "document", "cold", "proptests"],
     &["buffer", "health", "backend", "topology", "net", "clock", "catalog"],
@@ -46,19 +48,30 @@ fn is_in_name(letter: char) -> bool {
     letter.is_alphanumeric() || letter == '_'
 }
 
-/// The ways in which this Rust code looks at tokens. A `Text` is known by its usual name, `text`.
+/// The names under which this Rust code has a `Text`.
+fn text_names(code: &str) -> BTreeSet<&str> {
+    let typed = Regex::new(r"(\w+): &?(?:'\w+ )?Text<|let (\w+) = &?[\w.]+\.text\(\);").unwrap();
+    let declared = typed.captures_iter(code).filter_map(|found| found.get(1).or(found.get(2)));
+    let mut names: BTreeSet<&str> = declared.map(|name| name.as_str()).collect();
+    // In a file that has no statement, `text` is a string.
+    if ["Text<", "Lexed", "lexed", "Request", "request.text"].iter().any(|sign| code.contains(sign))
+    {
+        names.insert("text");
+    }
+    names
+}
+
+/// The ways in which this Rust code looks at tokens.
 fn token_reads(code: &str) -> BTreeSet<String> {
     let lines = code.lines().map(str::trim).filter(|line| !line.starts_with("//"));
     let code = lines.collect::<Vec<_>>().join(" ").replace(" .", ".").replace("text().", "text.");
     let mut reads = BTreeSet::new();
-    // In a file that has no statement, `text` is a string.
-    if ["Text<", "Lexed", "lexed", "Request", "request.text"].iter().any(|sign| code.contains(sign))
-    {
-        for (at, receiver) in code.match_indices("text.") {
+    for name in text_names(&code) {
+        for (at, receiver) in code.match_indices(&format!("{name}.")) {
             let member = code[at + receiver.len()..].split(|letter| !is_in_name(letter)).next();
             let reader = TOKEN_READERS.split(' ').find(|reader| Some(*reader) == member);
             if let Some(reader) = reader.filter(|_| !code[..at].ends_with(is_in_name)) {
-                reads.insert(format!("text.{reader}"));
+                reads.insert(format!("{name}.{reader}"));
             }
         }
     }
@@ -98,6 +111,8 @@ fn reads_of_tokens_are_told_from_other_code() {
     for code in [
         "request.text.is(0, word)",
         "lexed.text().len()",
+        "fn f(outer: &'a Text<'a>) { outer.tokens }",
+        "let body = lexed.text(); body.keyword(0)",
         "fn f(text: &Text<'_>) { text\n    .outermost(span) }",
         "use crate::sql::lexer::{Dialect, Kind as Token};",
         "expr::constant(statement, span)",
