@@ -1,5 +1,5 @@
 # Each target finds MySQL's mysqld by itself, or installs it; see the README.
-.PHONY: demo test test-all test-install lint bench chaos model fuzz
+.PHONY: demo test test-all test-install lint bench chaos model sweep fuzz
 
 demo:
 	exec cargo run --profile quick --locked -- demo $(ARGS)
@@ -48,6 +48,11 @@ chaos:
 # Random sessions with a fault at each exchange with MySQL; SEED is the first of a hundred.
 model:
 	MODEL_SEED=$(SEED) MODEL_SEEDS=100 cargo test --locked --test model -- --nocapture
+
+# 200,000 random reads and writes, compared with one MySQL; SWEEP chooses the seeds.
+SWEEP ?= 0..1000
+sweep:
+	SWEEP=$(SWEEP) cargo test --profile quick --locked --test sweep -- --nocapture
 
 # Ten minutes for each reader of untrusted bytes. Needs a C++ compiler.
 fuzz:

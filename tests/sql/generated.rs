@@ -6,21 +6,12 @@ use std::collections::BTreeMap;
 use crate::generator::{COLUMNS, Generator, TABLES};
 use crate::support::client::APP;
 use crate::support::demo::Demo;
-use crate::support::twins::{Manner, Twins};
+use crate::support::twins::Twins;
 
 const PER_FIXTURE: u64 = 1000;
-/// One MySQL's own answer can depend on its plan: an expression that passes through a temporary
-/// table may change its type from BIGINT to INT, and a quotient is rounded there.
-const OTHER_PLANS: [&str; 8] = [
-    "optimizer_switch = 'subquery_materialization_cost_based=off'",
-    "sql_buffer_result = on",
-    "optimizer_switch = 'semijoin=off'",
-    "optimizer_switch = 'materialization=off'",
-    "optimizer_switch = 'semijoin=off,materialization=off'",
-    "optimizer_switch = 'firstmatch=off,loosescan=off,duplicateweedout=off'",
-    "optimizer_switch = 'block_nested_loop=off'",
-    "optimizer_switch = 'derived_merge=off'",
-];
+/// The seeds whose answers depend on MySQL's plan. Each passes only if MySQL itself gives the gate's
+/// answer under another plan. The default range has none.
+const PLAN_DEPENDENT: &[u64] = &[];
 
 fn fill(twins: &mut Twins, seed: u64) {
     let mut generator = Generator::new(!seed);
@@ -35,22 +26,6 @@ fn fill(twins: &mut Twins, seed: u64) {
             client.ok(&format!("analyze table {table}"));
         }
     }
-}
-
-/// A setting or a hint under which the plain server itself answers as the gate does.
-fn agreeing_plan(twins: &mut Twins, sql: &str, manner: Manner) -> Option<&'static str> {
-    let by_setting = OTHER_PLANS.into_iter().find(|setting| {
-        twins.plain.ok(&format!("set {setting}"));
-        let agrees = twins.compare(sql, manner).is_ok();
-        twins.plain.ok("set optimizer_switch = default, sql_buffer_result = default");
-        agrees
-    });
-    by_setting.or_else(|| {
-        ["JOIN_ORDER(t1, t2)", "JOIN_ORDER(t2, t1)"].into_iter().find(|hint| {
-            let hinted = sql.replacen("select ", &format!("select /*+ {hint} */ "), 1);
-            twins.compare_with(sql, &hinted, manner).is_ok()
-        })
-    })
 }
 
 #[test]
@@ -75,9 +50,10 @@ fn generated_queries_agree_on_four_shards() {
         }
         let (sql, manner) = Generator::new(seed).query();
         match twins.compare(&sql, manner) {
-            Err(difference) => match agreeing_plan(&mut twins, &sql, manner) {
+            Err(difference) => match twins.agreeing_plan(&sql, manner) {
                 Some(plan) => {
-                    by_other_plan.push(format!("{seed}: agrees only under {plan}: {difference}"))
+                    println!("{seed}: agrees only under {plan}: {difference}");
+                    by_other_plan.push(seed);
                 }
                 None => differences.push(format!("{seed}: {difference}")),
             },
@@ -91,17 +67,14 @@ fn generated_queries_agree_on_four_shards() {
             *routes.entry(plan.split([',', ' ', ':']).nth(1).unwrap().into()).or_default() += 1;
         }
     }
-    by_other_plan.iter().for_each(|line| println!("{line}"));
     println!(
         "{} queries, {with_rows} with rows, {} by another plan; routes of each tenth: {routes:?}",
         end - first,
         by_other_plan.len()
     );
-    assert!(
-        by_other_plan.len() as u64 <= 1 + (end - first) / 200,
-        "too many answers depend on the plan"
-    );
     assert!(differences.is_empty(), "{}\n{} differ", differences.join("\n"), differences.len());
+    by_other_plan.retain(|seed| !PLAN_DEPENDENT.contains(seed));
+    assert!(by_other_plan.is_empty(), "read these, then add to PLAN_DEPENDENT: {by_other_plan:?}");
     let is_varied = with_rows > (end - first) / 2
         && ["scatter", "merge", "gather"].iter().all(|route| routes.contains_key(*route));
     assert!(is_varied || end - first < PER_FIXTURE, "the queries are too much alike");

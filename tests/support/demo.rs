@@ -23,6 +23,11 @@ pub struct Demo {
     _folder: tempfile::TempDir,
 }
 
+/// The binary that runs a demo: `SHARDGATE_BINARY`, else this build's.
+fn binary() -> PathBuf {
+    std::env::var_os("SHARDGATE_BINARY").map_or(BINARY.into(), PathBuf::from)
+}
+
 pub fn free_port() -> u16 {
     reserve_port().unwrap()
 }
@@ -69,7 +74,7 @@ fn run_demo(mut command: Command, dir: &std::path::Path, options: &[&str]) -> Ch
 
 impl Demo {
     pub fn start(options: &[&str]) -> Self {
-        Self::start_by(Command::new(BINARY), options)
+        Self::start_by(Command::new(binary()), options)
     }
 
     pub fn start_by(command: Command, options: &[&str]) -> Self {
@@ -111,7 +116,7 @@ impl Demo {
     }
 
     pub fn command(&self, arguments: &[&str]) -> Output {
-        Command::new(BINARY).arg("--config").arg(self.config()).args(arguments).output().unwrap()
+        Command::new(binary()).arg("--config").arg(self.config()).args(arguments).output().unwrap()
     }
 
     /// Runs a command that must succeed, and returns what it printed.
@@ -183,7 +188,7 @@ impl Demo {
         self.kill_gate();
         std::fs::write(self.config(), change(std::fs::read_to_string(self.config()).unwrap()))
             .unwrap();
-        let mut serve = Command::new(BINARY);
+        let mut serve = Command::new(binary());
         serve
             .arg("--config")
             .arg(self.config())
@@ -212,7 +217,7 @@ impl Demo {
     }
 
     pub fn resume(&mut self) {
-        self.gate = run_demo(Command::new(BINARY), &self.dir, &[]);
+        self.gate = run_demo(Command::new(binary()), &self.dir, &[]);
     }
 }
 
@@ -222,7 +227,7 @@ impl Drop for Demo {
         self.gate.wait().ok();
         for tablet in std::fs::read_dir(&self.dir).into_iter().flatten().flatten() {
             if tablet.path().join("my.cnf").exists() {
-                let mut kill = Command::new(BINARY);
+                let mut kill = Command::new(binary());
                 kill.args(["demo", "kill", "--dir"])
                     .arg(&self.dir)
                     .arg(tablet.file_name())

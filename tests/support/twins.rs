@@ -5,6 +5,18 @@ use super::demo::Demo;
 use super::harness::LEFT;
 
 const FIXTURE: &str = include_str!("../cases/fixture.sql");
+/// One MySQL's own answer can depend on its plan: an expression that passes through a temporary
+/// table may change its type from BIGINT to INT, and a quotient is rounded there.
+const OTHER_PLANS: [&str; 8] = [
+    "optimizer_switch = 'subquery_materialization_cost_based=off'",
+    "sql_buffer_result = on",
+    "optimizer_switch = 'semijoin=off'",
+    "optimizer_switch = 'materialization=off'",
+    "optimizer_switch = 'semijoin=off,materialization=off'",
+    "optimizer_switch = 'firstmatch=off,loosescan=off,duplicateweedout=off'",
+    "optimizer_switch = 'block_nested_loop=off'",
+    "optimizer_switch = 'derived_merge=off'",
+];
 
 /// One connection to the gate and one to a plain MySQL, which must answer alike.
 pub struct Twins {
@@ -29,7 +41,7 @@ pub fn is_ordered(sql: &str) -> bool {
 }
 
 /// Every result of a statement.
-fn ask(client: &mut Client, sql: &str, binary: bool) -> Vec<Reply> {
+pub fn ask(client: &mut Client, sql: &str, binary: bool) -> Vec<Reply> {
     if !binary {
         client.send(0x03, sql.as_bytes());
         return client.replies();
@@ -88,7 +100,7 @@ fn comparable(mut reply: Reply, manner: Manner) -> Reply {
 }
 
 /// How two results differ, if they do.
-fn difference(replies: [&Reply; 2], manner: Manner) -> Option<String> {
+pub fn difference(replies: [&Reply; 2], manner: Manner) -> Option<String> {
     let [mut gate, plain] = replies.map(|reply| comparable(reply.clone(), manner));
     if manner.any_warnings {
         gate.warnings = plain.warnings;
@@ -183,6 +195,22 @@ impl Twins {
             Some(difference) => Err(format!("{sql}\n  {manner:?}\n{difference}")),
             None => Ok(plain),
         }
+    }
+
+    /// A setting or a hint under which the plain server itself answers as the gate does.
+    pub fn agreeing_plan(&mut self, sql: &str, manner: Manner) -> Option<&'static str> {
+        let by_setting = OTHER_PLANS.into_iter().find(|setting| {
+            self.plain.ok(&format!("set {setting}"));
+            let agrees = self.compare(sql, manner).is_ok();
+            self.plain.ok("set optimizer_switch = default, sql_buffer_result = default");
+            agrees
+        });
+        by_setting.or_else(|| {
+            ["JOIN_ORDER(t1, t2)", "JOIN_ORDER(t2, t1)"].into_iter().find(|hint| {
+                let hinted = sql.replacen("select ", &format!("select /*+ {hint} */ "), 1);
+                self.compare_with(sql, &hinted, manner).is_ok()
+            })
+        })
     }
 
     /// Drops every view and table, and makes those of `fixture.sql`.

@@ -1,0 +1,121 @@
+//! Random tables, settings, reads and writes agree with one MySQL, and so do the tables afterwards.
+//! A seed is one episode of 200 statements on tables of its own.
+//!
+//! | Variable | Meaning |
+//! |---|---|
+//! | `SWEEP=FIRST..END` | The seeds |
+//! | `SWEEP_SHOW=1` | Prints the episodes as SQL, and runs nothing |
+//! | `SWEEP_SHARDS=n` | Four by default. One shard passes all through, so a difference there is the generator's fault |
+//! | `SWEEP_WORKERS=n` | How many episodes run at once |
+//! | `SHARDGATE_BINARY=path` | Tests another build |
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod dice;
+mod expressions;
+mod generator;
+mod inserts;
+mod reads;
+mod report;
+mod runner;
+mod scenes;
+mod schema;
+mod script;
+mod session;
+mod types;
+mod writes;
+
+use std::ops::Range;
+use std::str::FromStr;
+use std::time::Instant;
+
+use parking_lot::Mutex;
+
+use crate::report::{Class, Tally};
+use crate::runner::Runner;
+use crate::support::client::APP;
+use crate::support::demo::Demo;
+use crate::support::twins::Twins;
+
+const DEFAULT_SEEDS: &str = "0..16";
+const DEFAULT_SHARDS: u8 = 4;
+/// The seeds and numbers of statements whose answers depend on MySQL's plan. On four shards each
+/// must still differ. A change to the generator renumbers them.
+const PLAN_DEPENDENT: &[(u64, usize)] = &[];
+
+fn variable<T: FromStr>(name: &str) -> Option<T> {
+    let value = std::env::var(name).ok()?;
+    Some(value.parse().unwrap_or_else(|_| panic!("cannot read {name}={value}")))
+}
+
+fn seeds() -> Range<u64> {
+    let seeds: String = variable("SWEEP").unwrap_or(DEFAULT_SEEDS.into());
+    let range = seeds
+        .split_once("..")
+        .and_then(|(first, end)| Some(first.parse().ok()?..end.parse().ok()?));
+    range.expect("SWEEP=FIRST..END")
+}
+
+fn play_all(sharded: &Demo, plain: &Demo) -> Tally {
+    let waiting = Mutex::new(seeds());
+    let next_seed = || waiting.lock().next();
+    let total = Mutex::new(Tally::default());
+    let work = || {
+        while let Some(seed) = next_seed() {
+            let tally = Runner::play(Twins::new(sharded, plain, APP), &generator::episode(seed));
+            for difference in &tally.differences {
+                if !PLAN_DEPENDENT.contains(&(seed, difference.number)) {
+                    println!("{difference}\n");
+                }
+            }
+            total.lock().add(tally);
+        }
+    };
+    std::thread::scope(|scope| {
+        for _ in 0..variable("SWEEP_WORKERS").unwrap_or(3) {
+            scope.spawn(work);
+        }
+    });
+    total.into_inner()
+}
+
+#[test]
+fn generated_episodes_agree_with_one_mysql() {
+    if variable::<u8>("SWEEP_SHOW") == Some(1) {
+        for seed in seeds() {
+            println!("{}", generator::episode(seed));
+        }
+        return;
+    }
+    let shards = variable("SWEEP_SHARDS").unwrap_or(DEFAULT_SHARDS);
+    let sharded = Demo::shards(shards);
+    let plain = Demo::shards(1);
+    let began = Instant::now();
+    let tally = play_all(&sharded, &plain);
+    let seconds = began.elapsed().as_secs_f64();
+    println!("{tally}\n{:.0} statements a second", tally.statements as f64 / seconds);
+
+    let mut agreeing =
+        Vec::from_iter(PLAN_DEPENDENT.iter().filter(|(seed, _)| seeds().contains(seed)));
+    let mut by_other_plan = Vec::new();
+    let mut unlisted = 0;
+    for difference in &tally.differences {
+        let place = (difference.seed, difference.number);
+        agreeing.retain(|listed| **listed != place);
+        if !PLAN_DEPENDENT.contains(&place) {
+            unlisted += 1;
+            by_other_plan.extend((difference.class == Class::Plan).then_some(place));
+        }
+    }
+    if !by_other_plan.is_empty() {
+        by_other_plan.sort();
+        println!("read these, then add to PLAN_DEPENDENT: {by_other_plan:?}");
+    }
+    tally.assert_not_tame();
+    assert!(unlisted == 0, "{unlisted} statements differ");
+    assert!(
+        agreeing.is_empty() || shards != DEFAULT_SHARDS,
+        "remove from PLAN_DEPENDENT: {agreeing:?}"
+    );
+}
