@@ -207,7 +207,11 @@ impl Twins {
         });
         by_setting.or_else(|| {
             ["JOIN_ORDER(t1, t2)", "JOIN_ORDER(t2, t1)"].into_iter().find(|hint| {
-                let hinted = sql.replacen("select ", &format!("select /*+ {hint} */ "), 1);
+                // MySQL reads only the first comment of hints.
+                let hinted = match sql.strip_prefix("select /*+") {
+                    Some(rest) => format!("select /*+ {hint}{rest}"),
+                    None => sql.replacen("select ", &format!("select /*+ {hint} */ "), 1),
+                };
                 self.compare_with(sql, &hinted, manner).is_ok()
             })
         })

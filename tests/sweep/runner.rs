@@ -56,7 +56,7 @@ fn mismatch(gate: &Reply, plain: &Reply, step: &Step, manner: Manner) -> Option<
 impl<'a> Runner<'a> {
     pub fn play(twins: Twins, episode: &'a Episode) -> Tally {
         let mut runner = Self { twins, episode, tally: Tally::default() };
-        match runner.prepare(&episode.opening()) {
+        match runner.open() {
             Ok(()) => runner.play_steps(),
             Err(mismatch) => runner.record(0, mismatch),
         }
@@ -64,19 +64,39 @@ impl<'a> Runner<'a> {
         runner.tally
     }
 
+    fn open(&mut self) -> Result<(), Mismatch> {
+        self.prepare(&self.episode.opening())?;
+        for fixture in self.episode.fixtures.iter().filter(|fixture| fixture.load.is_some()) {
+            self.look(&fixture.query(), Class::Setup)?;
+        }
+        Ok(())
+    }
+
     fn play_steps(&mut self) {
         for (number, step) in self.episode.steps.iter().enumerate() {
             let Err(mismatch) = self.play_step(step) else { continue };
             self.record(number, mismatch);
-            if step.effect == Effect::Read {
-                continue;
-            }
-            self.send_all(&[RESET_VALUES.into()]);
-            let is_level = step.written.is_some() && self.compare_table(step).is_ok();
-            if !is_level && self.prepare(&self.episode.reload(step)).is_err() {
+            if let Err(mismatch) = self.resynchronise(step) {
+                self.record(number, mismatch);
                 return;
             }
         }
+    }
+
+    /// Reloads what `step` may have left unequal: the table that it wrote, and a temporary table,
+    /// which goes with a connection that the gate drops.
+    fn resynchronise(&mut self, step: &Step) -> Result<(), Mismatch> {
+        if step.effect != Effect::Read {
+            self.send_all(&[RESET_VALUES.into()]);
+        }
+        for fixture in &self.episode.fixtures {
+            let is_suspect = fixture.is_temporary() || step.written.as_ref() == Some(&fixture.name);
+            if is_suspect && self.look(&fixture.query(), Class::Setup).is_err() {
+                self.prepare(&fixture.reload(&step.settings))?;
+                self.look(&fixture.query(), Class::Setup)?;
+            }
+        }
+        Ok(())
     }
 
     fn record(&mut self, number: usize, mismatch: Mismatch) {
@@ -97,7 +117,7 @@ impl<'a> Runner<'a> {
         }
     }
 
-    /// Runs statements that must succeed, and compares every table.
+    /// Runs statements that must succeed.
     fn prepare(&mut self, statements: &[String]) -> Result<(), Mismatch> {
         let failure = |text| Mismatch { class: Class::Setup, text };
         for sql in statements {
@@ -112,9 +132,6 @@ impl<'a> Runner<'a> {
             if reply.error.is_some() && !is_for_gate(sql) {
                 return Err(failure(format!("  {sql}\n   gate: {}", reply.message)));
             }
-        }
-        for fixture in self.episode.fixtures.iter().filter(|fixture| fixture.load.is_some()) {
-            self.look(&self.episode.contents(&fixture.name), Class::Setup)?;
         }
         Ok(())
     }
@@ -157,7 +174,7 @@ impl<'a> Runner<'a> {
 
     fn compare_table(&mut self, step: &Step) -> Result<(), Mismatch> {
         match &step.written {
-            Some(table) => self.look(&self.episode.contents(table), Class::Table),
+            Some(table) => self.look(&self.episode.fixture(table).query(), Class::Table),
             None => Ok(()),
         }
     }

@@ -59,6 +59,30 @@ pub struct Episode {
     pub steps: Vec<Step>,
 }
 
+impl Fixture {
+    pub fn is_temporary(&self) -> bool {
+        self.create[0].starts_with("create temporary")
+    }
+
+    /// The query that shows all of the table. Its LIMIT overrides `sql_select_limit`.
+    pub fn query(&self) -> String {
+        format!("select {} from {} limit 100000", self.contents, self.name)
+    }
+
+    /// Puts the first rows back, and then `settings`.
+    pub fn reload(&self, settings: &Settings) -> Vec<String> {
+        let mut all = vec!["rollback".to_owned(), format!("{LAX}, foreign_key_checks = 0")];
+        if self.is_temporary() {
+            all.extend(self.drop.iter().chain(&self.create).cloned());
+        } else {
+            all.push(format!("delete from {}", self.name));
+        }
+        all.extend(self.load.clone());
+        all.push(format!("{}, foreign_key_checks = 1", set_all(settings)));
+        all
+    }
+}
+
 impl Step {
     pub fn read(sql: String) -> Self {
         Self { sql, ..Self::default() }
@@ -94,27 +118,13 @@ impl Episode {
         all
     }
 
-    /// Puts the first rows back, and then the settings of `step`.
-    pub fn reload(&self, step: &Step) -> Vec<String> {
-        let mut all = vec!["rollback".to_owned(), LAX.into(), "set foreign_key_checks = 0".into()];
-        for fixture in &self.fixtures {
-            if let Some(load) = &fixture.load {
-                all.extend([format!("delete from {}", fixture.name), load.clone()]);
-            }
-        }
-        all.extend(["set foreign_key_checks = 1".into(), set_all(&step.settings)]);
-        all
+    pub fn fixture(&self, name: &str) -> &Fixture {
+        self.fixtures.iter().find(|fixture| fixture.name == name).unwrap()
     }
 
     pub fn closing(&self) -> Vec<String> {
         let drops = self.fixtures.iter().rev().flat_map(|fixture| fixture.drop.clone());
         ["rollback".into()].into_iter().chain(drops).collect()
-    }
-
-    /// The query that shows all of a table. Its LIMIT overrides `sql_select_limit`.
-    pub fn contents(&self, table: &str) -> String {
-        let fixture = self.fixtures.iter().find(|fixture| fixture.name == table).unwrap();
-        format!("select {} from {table} limit 100000", fixture.contents)
     }
 }
 
