@@ -296,8 +296,11 @@ impl<'a> Generator<'a> {
             8..11 => {
                 let has_one_least =
                     |column: &Column| column.ty.fit_for >= Use::Sort && !column.ty.has_spellings;
-                let (name, _) = self.column_where(scope, has_one_least).unwrap();
-                Item::unsortable(format!("{}({name})", dice.one_of("min|max")))
+                let (name, column) = self.column_where(scope, has_one_least).unwrap();
+                let sql = format!("{}({name})", dice.one_of("min|max"));
+                // Whether the least label is an ENUM or a text depends on the plan.
+                let is_label = matches!(column.ty.family, Family::Enum | Family::Set);
+                Item::unsortable(if is_label { format!("concat({sql})") } else { sql })
             }
             11 => Item::unsortable(format!(
                 "md5(group_concat({}{number} order by {number}))",

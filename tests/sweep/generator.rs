@@ -112,7 +112,7 @@ pub fn episode(seed: u64) -> Episode {
     let clock = if scene == Some(Scene::Volatile) { Clock::Running } else { Clock::Frozen };
     let mut schema = Schema::new(&dice, seed, clock);
     schema.fixtures.extend(scene.map(|scene| scene.fixture(&dice, seed)));
-    let mut settings = first_settings(clock);
+    let mut settings = first_settings(clock, schema.oddities);
     let mut steps = Vec::new();
     while steps.len() < STEPS {
         let generator = Generator {

@@ -6,6 +6,7 @@
 //! | `SWEEP=FIRST..END` | The seeds |
 //! | `SWEEP_SHOW=1` | Prints the episodes as SQL, and runs nothing |
 //! | `SWEEP_SHARDS=n` | Four by default. One shard passes all through, so a difference there is the generator's fault |
+//! | `SWEEP_PLAN=setting` | Sets this on the plain server, such as `sql_buffer_result = on`. With one shard, it shows which answers depend on the plan |
 //! | `SWEEP_WORKERS=n` | How many episodes run at once |
 //! | `SHARDGATE_BINARY=path` | Tests another build |
 
@@ -63,7 +64,11 @@ fn play_all(sharded: &Demo, plain: &Demo) -> Tally {
     let total = Mutex::new(Tally::default());
     let work = || {
         while let Some(seed) = next_seed() {
-            let tally = Runner::play(Twins::new(sharded, plain, APP), &generator::episode(seed));
+            let mut twins = Twins::new(sharded, plain, APP);
+            if let Some(setting) = variable::<String>("SWEEP_PLAN") {
+                twins.plain.ok(&format!("set {setting}"));
+            }
+            let tally = Runner::play(twins, &generator::episode(seed));
             for difference in &tally.differences {
                 if !PLAN_DEPENDENT.contains(&(seed, difference.number)) {
                     println!("{difference}\n");

@@ -15,6 +15,7 @@ pub enum Scene {
     Volatile,
     Ids,
     Tree,
+    BadDates,
     FullText,
 }
 
@@ -29,6 +30,7 @@ impl Scene {
             4..7 => Some(Self::Ids),
             7 | 8 => Some(Self::Tree),
             9 => Some(Self::FullText),
+            10..13 => Some(Self::BadDates),
             _ => None,
         }
     }
@@ -61,6 +63,13 @@ impl Scene {
                     |k| format!("({k}, 1, null), ({k}, 2, 1), ({k}, 3, {})", dice.within(1..3));
                 (columns, format!("values {}", rows(&chain)), "k, s, parent")
             }
+            Self::BadDates => {
+                let dates = "0|0|'1984-00-00'|'2024-05-00'|'2023-02-31'|'2024-01-01'";
+                let row = |k| format!("({k}, {}, 0)", dice.one_of(dates));
+                let ty = dice.one_of("date|datetime|datetime(3)|timestamp null");
+                let columns = format!("k int primary key, day {ty}, n int");
+                (columns, format!("values {}", rows(&row)), "k, day, n")
+            }
             Self::FullText => {
                 let row = |k| format!("({k}, '{} {}')", dice.one_of(WORDS), dice.one_of(WORDS));
                 let columns = "k int primary key, body text, fulltext (body)".into();
@@ -88,6 +97,7 @@ impl Generator<'_> {
             },
             Scene::Ids => self.generated_ids(&name),
             Scene::Tree => self.ordered_delete(&name),
+            Scene::BadDates => self.bad_dates(&name),
             Scene::FullText => self.search(&name),
         }
     }
@@ -203,6 +213,24 @@ impl Generator<'_> {
             format!("delete from {name}{filter} order by {order}{}", dice.maybe(40, " limit 7"));
         let refill = self.schema.fixtures.last().unwrap().load.clone();
         Step { before: Vec::from_iter(refill), ..Step::write(name, sql) }
+    }
+
+    /// Works under any mode on dates that the mode may forbid. No plan for these copies a date.
+    fn bad_dates(&self, name: &str) -> Step {
+        self.tag("bad dates");
+        let dice = self.dice;
+        let key = dice.within(1..9);
+        let join = format!("{name} a {} {name} b on b.day = a.day", dice.one_of("join|left join"));
+        match dice.below(5) {
+            0 => Step::read(format!("select count(b.k) from {join}")),
+            1 => Step::read(format!("select sum(b.k) from {join} where a.k = {key}")),
+            2 => Step::read(format!("select k, day from {name} order by day desc, k limit {key}")),
+            3 => Step::write(
+                name,
+                format!("update {name} set n = n + 1 order by day, k limit {key}"),
+            ),
+            _ => Step::write(name, format!("update {join} set b.n = {key} where a.k = {key}")),
+        }
     }
 
     /// Boolean mode only: a word's rank depends on the rows of one server.

@@ -2,7 +2,7 @@
 
 use crate::dice::Dice;
 use crate::script::Fixture;
-use crate::types::{Family, Type, Use};
+use crate::types::{Family, Oddities, Type, Use};
 
 /// Names for columns and for aliases, so that an alias often hides a column. Some are keywords.
 pub const NAMES: &[&str] = &["day", "month", "val", "end", "text", "größe"];
@@ -56,6 +56,7 @@ pub enum Clock {
 }
 
 pub struct Schema {
+    pub oddities: Oddities,
     pub tables: Vec<Table>,
     pub fixtures: Vec<Fixture>,
 }
@@ -236,10 +237,10 @@ impl Schema {
     /// The tables draw on few types, so that they have columns to join on. Their names end in the
     /// seed, so that episodes can share a cluster.
     pub fn new(dice: &Dice, seed: u64, clock: Clock) -> Self {
-        let spellings = dice.chance(40);
-        let keys = [Type::key(dice, spellings), Type::key(dice, spellings)];
+        let oddities = Oddities { spellings: dice.chance(40), bad_dates: dice.chance(35) };
+        let keys = [Type::key(dice, oddities), Type::key(dice, oddities)];
         let mut types = keys.to_vec();
-        types.extend((0..4).map(|_| Type::any(dice, spellings)));
+        types.extend((0..4).map(|_| Type::any(dice, oddities)));
         let mut kinds = vec![("a", Kind::Sharded), ("b", Kind::Sharded)];
         match dice.below(10) {
             0..3 => kinds.push(("r", Kind::Reference)),
@@ -266,6 +267,6 @@ impl Schema {
             tables.push(table);
             fixtures.push(fixture);
         }
-        Self { tables, fixtures }
+        Self { oddities, tables, fixtures }
     }
 }

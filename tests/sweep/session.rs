@@ -3,6 +3,7 @@
 use crate::generator::Generator;
 use crate::schema::Clock;
 use crate::script::{Settings, Step};
+use crate::types::Oddities;
 
 const DEFAULT_MODE: &str = "ONLY_FULL_GROUP_BY,STRICT_TRANS_TABLES,NO_ZERO_IN_DATE,NO_ZERO_DATE,\
     ERROR_FOR_DIVISION_BY_ZERO,NO_ENGINE_SUBSTITUTION";
@@ -13,10 +14,21 @@ const FLAGS: &str = "ALLOW_INVALID_DATES|ANSI_QUOTES|ERROR_FOR_DIVISION_BY_ZERO|
     TIME_TRUNCATE_FRACTIONAL|ANSI|TRADITIONAL";
 const ZONES: &str = "'+00:00'|'+09:00'|'-08:00'|'+05:45'|'+14:00'|'-13:59'";
 
-pub fn first_settings(clock: Clock) -> Settings {
+/// A literal for sql_mode with as many of `flags` as the episode's values allow.
+fn mode_literal(flags: &str, oddities: Oddities) -> String {
+    if !oddities.bad_dates {
+        return format!("'{flags}'");
+    }
+    let allows =
+        |flag: &&str| !flag.is_empty() && !flag.starts_with("NO_ZERO") && *flag != "TRADITIONAL";
+    let flags = Vec::from_iter(flags.split(',').filter(allows).chain(["ALLOW_INVALID_DATES"]));
+    format!("'{}'", flags.join(","))
+}
+
+pub fn first_settings(clock: Clock, oddities: Oddities) -> Settings {
     let timestamp = if clock == Clock::Frozen { "1710000000.25" } else { "default" };
     Settings::from([
-        ("sql_mode", format!("'{DEFAULT_MODE}'")),
+        ("sql_mode", mode_literal(DEFAULT_MODE, oddities)),
         ("time_zone", "'+00:00'".into()),
         ("autocommit", "1".into()),
         ("timestamp", timestamp.into()),
@@ -27,12 +39,13 @@ impl Generator<'_> {
     fn sql_mode(&self) -> String {
         let dice = self.dice;
         let flags = dice.some(3, || dice.one_of(FLAGS)).join(",");
-        match dice.below(10) {
-            0 | 1 => format!("'{DEFAULT_MODE}'"),
-            2 => "''".into(),
-            3..6 => format!("'{DEFAULT_MODE},{flags}'"),
-            _ => format!("'{flags}'"),
-        }
+        let flags = match dice.below(10) {
+            0 | 1 => DEFAULT_MODE.into(),
+            2 => String::new(),
+            3..6 => format!("{DEFAULT_MODE},{flags}"),
+            _ => flags,
+        };
+        mode_literal(&flags, self.schema.oddities)
     }
 
     /// A variable and its next value.

@@ -44,6 +44,16 @@ pub struct Type {
     pub has_spellings: bool,
 }
 
+/// The troublesome values that an episode's tables may hold. Each rules out some statements.
+#[derive(Debug, Clone, Copy)]
+pub struct Oddities {
+    /// Texts that are equal and look different.
+    pub spellings: bool,
+    /// Zero, partial and impossible dates. Under a mode that forbids them, MySQL zeroes or refuses
+    /// them only if its plan copies them to a temporary table, so the episode has no such mode.
+    pub bad_dates: bool,
+}
+
 /// Each collation, with letters from the far end of its character set.
 const COLLATIONS: &[(&str, &str)] = &[
     ("utf8mb4_0900_ai_ci", "'é'|'😀'|'中'"),
@@ -83,6 +93,7 @@ const INTEGERS: &[(&str, &str, &str)] = &[
 ];
 const DAYS: &str = "'2024-02-29'|'2023-12-31'|'2024-01-01'|'1999-09-09'|'2024-03-10'|'1969-12-31'|\
     '1000-01-01'|'9999-12-31'|'2001-01-01'";
+const BAD_DATES: &str = "|'0000-00-00'|'1984-00-00'|'2024-05-00'|'2023-02-31'";
 const MOMENTS: &str = "'2024-02-29 00:00:00'|'2024-02-29 23:59:59'|'2023-12-31 20:00:00'|\
     '2024-01-01 03:00:00'|'2024-01-01 12:00:00'|'2001-01-01 01:01:01'|'1970-01-02 00:00:01'|\
     '2038-01-18 03:14:07'";
@@ -107,22 +118,24 @@ impl Type {
     }
 
     /// A type that can be a shard key.
-    pub fn key(dice: &Dice, spellings: bool) -> Self {
+    pub fn key(dice: &Dice, oddities: Oddities) -> Self {
         match dice.below(12) {
             0..5 => integer(dice),
-            5..8 => short_text(dice, spellings),
-            8 | 9 => temporal(dice),
+            5..8 => short_text(dice, oddities.spellings),
+            8 | 9 => temporal(dice, oddities),
             10 => bytes(dice),
             _ => decimal(dice),
         }
     }
 
-    pub fn any(dice: &Dice, spellings: bool) -> Self {
+    pub fn any(dice: &Dice, oddities: Oddities) -> Self {
         match dice.below(20) {
             0 | 1 => integer(dice),
-            2..5 => short_text(dice, spellings),
-            5 => text(dice, dice.one_of("tinytext|text|longtext"), Use::Compare, spellings),
-            6..11 => temporal(dice),
+            2..5 => short_text(dice, oddities.spellings),
+            5 => {
+                text(dice, dice.one_of("tinytext|text|longtext"), Use::Compare, oddities.spellings)
+            }
+            6..11 => temporal(dice, oddities),
             11 => bytes(dice),
             12 => decimal(dice),
             13..16 => labels(dice),
@@ -136,6 +149,10 @@ impl Type {
         let sql = format!("varchar({length}) charset {charset}");
         let odd = format!("repeat('é', {length})|repeat('x', {length} + 1)");
         Self::new(&sql, Family::Text, Use::Store, "'a'|'b'|''", &odd)
+    }
+
+    pub fn has_date(&self) -> bool {
+        matches!(self.family, Family::Date | Family::Datetime | Family::Timestamp)
     }
 
     pub fn is_exact_number(&self) -> bool {
@@ -200,25 +217,27 @@ fn bytes(dice: &Dice) -> Type {
     Type::new(sql, Family::Bytes, Use::Index, values, "'b'|x'0102030405'|7")
 }
 
-fn temporal(dice: &Dice) -> Type {
+fn temporal(dice: &Dice, oddities: Oddities) -> Type {
     let digits = dice.one_of("||(3)|(6)");
     let make = |name: &str, family, values: &str, odd: &str| {
         Type::new(&format!("{name}{digits}"), family, Use::Index, values, odd)
     };
+    let bad = |values| if oddities.bad_dates { values } else { "" };
     match dice.below(10) {
         0..3 => {
-            let odd = "'0000-00-00'|'1984-00-00'|'2024-05-00'|'2023-02-31'|'2024-01-01 10:00:00'";
-            Type::new("date", Family::Date, Use::Index, DAYS, odd)
+            let odd = format!("'2024-01-01 10:00:00'|20240229{}", bad(BAD_DATES));
+            Type::new("date", Family::Date, Use::Index, DAYS, &odd)
         }
         3..6 => {
             let values = format!("{MOMENTS}|'9999-12-31 23:59:59'|'1000-01-01 00:00:00'");
-            let odd = "0|'1984-00-00 01:02:03'|'2023-02-31 00:00:00'|'2023-12-31 23:59:59.9999995'|\
-                '2024-01-01 12:00:00.123456'|'2024-01-01 12:00:00+05:30'";
-            make("datetime", Family::Datetime, &values, odd)
+            let odd = "'2023-12-31 23:59:59.9999995'|'2024-01-01 12:00:00.123456'|\
+                '2024-01-01 12:00:00+05:30'";
+            make("datetime", Family::Datetime, &values, &format!("{odd}{}", bad(BAD_DATES)))
         }
         6..9 => {
-            let odd = "0|'1970-01-01 00:00:01'|'2038-01-19 03:14:07'|'2024-01-01 12:00:00.654321'";
-            make("timestamp", Family::Timestamp, MOMENTS, odd)
+            let ends = bad("|0|'1970-01-01 00:00:01'|'2038-01-19 03:14:07'");
+            let odd = format!("'2024-01-01 12:00:00.654321'|'2024-01-01 12:00:00-03:00'{ends}");
+            make("timestamp", Family::Timestamp, MOMENTS, &odd)
         }
         _ => {
             let values = "'-838:59:59'|'838:59:59'|'-00:00:01'|'00:00:00'|'09:30:00'|'24:00:00'";

@@ -75,19 +75,21 @@ impl<'a> Generator<'a> {
                 _ => format!("({} + {}) % 7", self.number(scope), dice.one_of("1|2|3|@v")),
             };
         }
-        let family = column.ty.family;
-        let is_dated = matches!(family, Family::Date | Family::Datetime | Family::Timestamp);
+        // A converted value could be a second spelling of a text, or a bad date.
+        let may_convert = match column.ty.family {
+            _ if column.ty.fit_for == Use::Store => false,
+            Family::Text => self.schema.oddities.spellings,
+            _ => !column.ty.has_date() || self.schema.oddities.bad_dates,
+        };
         let copy = match dice.below(10) {
             0..3 => {
                 self.column_where(scope, |other| is_stored(other) && other.ty.sql == column.ty.sql)
             }
-            // A converted text could be a second spelling of another.
-            3 if family != Family::Text || column.ty.has_spellings => {
+            3 if may_convert => {
                 self.tag("copy between types");
                 self.column_where(scope, |other| is_stored(other) && other.ty.fit_for > Use::Store)
-                    .filter(|_| column.ty.fit_for > Use::Store)
             }
-            4 if is_dated && self.clock == Clock::Frozen => return "now(6)".into(),
+            4 if column.ty.has_date() && self.clock == Clock::Frozen => return "now(6)".into(),
             4 if column.ty.is_exact_number() => return format!("{} / 3", self.number(scope)),
             _ => None,
         };
