@@ -142,7 +142,7 @@ async fn export(State(admin): State<Arc<Admin>>) -> Json<Backup> {
 async fn show_vschema(
     State(admin): State<Arc<Admin>>,
     Path(keyspace): Path<String>,
-) -> Answer<VSchema> {
+) -> Answer<Arc<VSchema>> {
     let found = admin
         .directory
         .topology

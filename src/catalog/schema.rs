@@ -1,6 +1,9 @@
-//! Reads a keyspace's schema, and the server's defaults, from one tablet.
+//! Reads a keyspace's schema or a part of it, and the server's defaults, from one tablet.
+//!
+//! `information_schema` uses its index for one name, but reads every table for a list of names. So
+//! each object of a part gets queries of its own.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
@@ -8,11 +11,8 @@ use mysql_async::Row;
 
 use super::columns;
 use crate::backend::admin::{Admin, cell, error_code};
-use crate::routing::key::Weights;
-use crate::routing::program::Program;
-use crate::routing::schema::{ColumnType, KeyPart, Schema, ViewText};
-use crate::routing::vindex::Vindex;
-use crate::routing::vschema::{Layout, VSchema};
+use crate::routing::schema::{Column, ObjectNames, Schema, Table};
+use crate::routing::vschema::VSchema;
 use crate::sql::lexer::Dialect;
 use crate::sql::quote;
 
@@ -49,68 +49,7 @@ impl ServerDefaults {
     }
 }
 
-/// `known` lends the collation weights that were read before.
-pub async fn read(
-    admin: &mut Admin,
-    database: &str,
-    vschema: &VSchema,
-    known: Option<&Schema>,
-) -> Result<(Schema, ServerDefaults)> {
-    let name = quote::text(database);
-    let (folds_case, exists): (u8, bool) = admin
-        .row(format!(
-            "SELECT @@lower_case_table_names, EXISTS(SELECT 1 FROM information_schema.schemata WHERE schema_name = {name})"
-        ))
-        .await?;
-    anyhow::ensure!(exists, "database `{database}` does not exist yet");
-    let defaults = read_defaults(admin).await?;
-    let mut schema = Schema { folds_case: folds_case != 0, ..Schema::default() };
-    read_tables(admin, &name, &mut schema).await?;
-    for (name, table) in &mut schema.tables {
-        columns::read_labels(admin, database, name, table).await?;
-    }
-    let programs = format!(
-        "SELECT 'routine', CAST(routine_name AS BINARY), routine_definition, sql_mode FROM information_schema.routines WHERE routine_schema = {name} \
-         UNION ALL SELECT 'view', CAST(table_name AS BINARY), view_definition, '' FROM information_schema.views WHERE table_schema = {name} \
-         UNION ALL SELECT 'trigger', CAST(event_object_table AS BINARY), action_statement, sql_mode FROM information_schema.triggers WHERE trigger_schema = {name}"
-    );
-    for (kind, name, body, mode) in
-        admin.rows::<(String, String, Option<Vec<u8>>, String)>(programs).await?
-    {
-        let body = body
-            .filter(|body| !body.is_empty())
-            .map(|body| String::from_utf8_lossy(&body).into_owned());
-        let program = Program::read(body.as_deref(), defaults.dialect().with_sql_mode(&mode));
-        match kind.as_str() {
-            "routine" => schema.routines.entry(name.to_lowercase()).or_default().merge(&program),
-            "view" => drop(schema.views.insert(name, program)),
-            _ => schema
-                .tables
-                .get_mut(&name)
-                .into_iter()
-                .for_each(|table| table.triggers.merge(&program)),
-        }
-    }
-    read_view_texts(admin, database, &mut schema).await?;
-    read_paddings(admin, known, &mut schema).await?;
-    for (name, table) in &schema.tables {
-        if let Some(Layout::Keyed { column, vindex: Vindex::CollationXxhash }) =
-            vschema.layout(name)
-            && let Some(ColumnType::Text { charset, collation, .. }) =
-                table.column(&column).map(|column| &column.kind)
-            && !schema.weights.contains_key(collation)
-        {
-            let weights = match known.and_then(|known| known.weights.get(collation)) {
-                Some(weights) => weights.clone(),
-                None => Arc::new(read_weights(admin, charset, collation).await?),
-            };
-            schema.weights.insert(collation.clone(), weights);
-        }
-    }
-    Ok((schema, defaults))
-}
-
-async fn read_defaults(admin: &mut Admin) -> Result<ServerDefaults> {
+pub(super) async fn read_defaults(admin: &mut Admin) -> Result<ServerDefaults> {
     let sql = "SELECT @@version, @@global.sql_mode, @@global.transaction_isolation, @@global.wait_timeout, \
         @@global.interactive_timeout, IFNULL(@@global.session_track_system_variables, '')";
     let (version, sql_mode, isolation, wait_timeout_seconds, interactive_timeout_seconds, tracked): (String, String, String, u64, u64, String) = admin.row(sql).await?;
@@ -124,128 +63,146 @@ async fn read_defaults(admin: &mut Admin) -> Result<ServerDefaults> {
     })
 }
 
-/// `information_schema` would give them without introducers, column lists and characters of four bytes.
-async fn read_view_texts(admin: &mut Admin, database: &str, schema: &mut Schema) -> Result<()> {
-    for name in schema.views.keys() {
-        let described = format!(
-            "SELECT {} FROM information_schema.columns WHERE table_schema = {} AND table_name = {} ORDER BY ordinal_position",
-            columns::SELECTED,
-            quote::text(database),
-            quote::text(name)
-        );
-        let described = admin.rows::<Row>(described).await?.iter().map(columns::parse).collect();
-        let sql = format!("SHOW CREATE VIEW {}", quote::table(database, name));
-        match admin.row::<(String, Vec<u8>, String, String)>(sql).await {
-            Ok((_, create, _, collation)) => schema.view_texts.extend(
-                ViewText::read(create, collation, described).map(|text| (name.clone(), text)),
-            ),
-            // It is gone, or the gate's account may not read it.
-            Err(error) if error_code(&error).is_some() => {}
-            Err(error) => return Err(error),
-        }
-    }
-    Ok(())
+/// Which objects a query is about.
+#[derive(Debug, Clone, Copy)]
+pub(super) enum Scope<'a> {
+    All,
+    Named(&'a str),
 }
 
-async fn read_paddings(
-    admin: &mut Admin,
-    known: Option<&Schema>,
-    schema: &mut Schema,
-) -> Result<()> {
-    let columns = schema.tables.values().flat_map(|table| &table.columns);
-    for collation in columns.filter_map(|column| column.collation.as_ref()) {
-        if schema.paddings.contains_key(collation) {
-            continue;
+impl Scope<'_> {
+    /// The condition on the column that holds the objects' names.
+    pub(super) fn on(self, column: &str) -> String {
+        match self {
+            Self::All => "TRUE".into(),
+            Self::Named(name) => format!("{column} = {}", quote::text(name)),
         }
-        let padding = match known.and_then(|known| known.paddings.get(collation)) {
-            Some(padding) => padding.clone(),
-            None => {
-                let charset = quote::name(collation.split('_').next().unwrap_or_default());
-                let space =
-                    format!("CONVERT(' ' USING {charset}) COLLATE {}", quote::name(collation));
-                admin.row(format!("SELECT IF({space} = '', WEIGHT_STRING({space}), X'')")).await?
-            }
+    }
+}
+
+/// Whether MySQL allows this name. Asking it about any other can be an error.
+fn may_exist(name: &&String) -> bool {
+    (1..=64).contains(&name.chars().count())
+        && name.chars().all(|letter| ('\u{1}'..='\u{ffff}').contains(&letter))
+}
+
+/// One reading of a schema.
+pub(super) struct Reading<'a> {
+    pub admin: &'a mut Admin,
+    pub database: &'a str,
+    pub vschema: &'a VSchema,
+    /// Lends its collations, and what a table's lock keeps from being read again.
+    pub known: &'a Schema,
+    pub dialect: Dialect,
+    pub found: Schema,
+    /// False if a lock may have kept something from being read.
+    pub is_complete: bool,
+    /// The tables that are locked against readers, in lower case. `None` until that matters.
+    pub locked: Option<BTreeSet<String>>,
+}
+
+impl<'a> Reading<'a> {
+    pub fn new(
+        admin: &'a mut Admin,
+        database: &'a str,
+        vschema: &'a VSchema,
+        known: &'a Schema,
+        defaults: &ServerDefaults,
+    ) -> Self {
+        let found = Schema {
+            folds_case: known.folds_case,
+            weights: known.weights.clone(),
+            paddings: known.paddings.clone(),
+            ..Schema::default()
         };
-        schema.paddings.insert(collation.clone(), padding);
+        let dialect = defaults.dialect();
+        Self { admin, database, vschema, known, dialect, found, is_complete: true, locked: None }
     }
-    Ok(())
-}
 
-async fn read_tables(admin: &mut Admin, database: &str, schema: &mut Schema) -> Result<()> {
-    let columns = format!(
-        "SELECT c.table_name t, t.table_collation tc, {} FROM information_schema.columns c JOIN information_schema.tables t ON t.table_name = c.table_name \
-         WHERE c.table_schema = {database} AND t.table_schema = {database} AND t.table_type = 'BASE TABLE' ORDER BY 1, ordinal_position",
-        columns::SELECTED
-    );
-    for row in admin.rows::<Row>(columns).await? {
-        let table =
-            schema.tables.entry(cell(&row, "t").context("a table has no name")?).or_default();
-        table.collation = cell(&row, "tc").unwrap_or_default();
-        table.columns.push(columns::parse(&row));
+    /// Learns how the server compares names. Fails if it lacks the database.
+    pub async fn read_database(&mut self) -> Result<()> {
+        let sql = format!(
+            "SELECT @@lower_case_table_names, EXISTS(SELECT 1 FROM information_schema.schemata WHERE schema_name = {})",
+            quote::text(self.database)
+        );
+        let (folds_case, exists): (u8, bool) = self.admin.row(sql).await?;
+        anyhow::ensure!(exists, "database `{}` does not exist yet", self.database);
+        self.found.folds_case = folds_case != 0;
+        Ok(())
     }
-    let unique = format!(
-        "SELECT table_name, index_name, column_name, sub_part IS NOT NULL FROM information_schema.statistics \
-         WHERE table_schema = {database} AND non_unique = 0 ORDER BY 1, 2, seq_in_index"
-    );
-    for (table, index, column, prefix_only) in
-        admin.rows::<(String, String, Option<String>, bool)>(unique).await?
-    {
-        if let Some(table) = schema.tables.get_mut(&table) {
-            table
-                .unique_keys
-                .entry(index)
-                .or_default()
-                .push(KeyPart { column: column.unwrap_or_default(), prefix_only });
-        }
-    }
-    let foreign = format!(
-        "SELECT k.table_name, k.constraint_name, k.referenced_table_name, column_name, referenced_column_name, \
-         update_rule IN ('CASCADE', 'SET NULL') OR delete_rule = 'SET NULL' \
-         FROM information_schema.key_column_usage k JOIN information_schema.referential_constraints r USING (constraint_name, table_name) \
-         WHERE k.table_schema = {database} AND r.constraint_schema = {database} AND k.referenced_table_name IS NOT NULL ORDER BY 1, 2, ordinal_position"
-    );
-    for (table, name, parent, ours, theirs, rewrites) in
-        admin.rows::<(String, String, String, String, String, bool)>(foreign).await?
-    {
-        if let Some(table) = schema.tables.get_mut(&table) {
-            let key = table.foreign_keys.entry(name).or_default();
-            (key.parent, key.rewrites_columns) = (parent, rewrites);
-            key.columns.push((ours, theirs));
-        }
-    }
-    Ok(())
-}
 
-/// Takes the weights of the ASCII characters from MySQL, and keeps them only if every pair of
-/// characters weighs what its two halves do. In Czech, for one, `ch` is a single letter.
-async fn read_weights(admin: &mut Admin, charset: &str, collation: &str) -> Result<Weights> {
-    let weigh = |text: &str| {
-        format!(
-            "WEIGHT_STRING(CONVERT({text} USING {}) COLLATE {})",
-            quote::name(charset),
-            quote::name(collation)
-        )
-    };
-    let ascii = "WITH RECURSIVE c (n) AS (SELECT 0 UNION ALL SELECT n + 1 FROM c WHERE n < 127)";
-    let singles: Vec<Vec<u8>> = admin
-        .rows(format!("{ascii} SELECT {} FROM c ORDER BY n", weigh("CHAR(n USING ascii)")))
-        .await?;
-    let pairs =
-        format!("{ascii} SELECT a.n, b.n, {} FROM c a, c b", weigh("CHAR(a.n, b.n USING ascii)"));
-    let pairs: Vec<(usize, usize, Vec<u8>)> = admin.rows(pairs).await?;
-    let mut weights = Weights {
-        levels: collation.contains("_0900_") && !collation.ends_with("_bin"),
-        ..Weights::default()
-    };
-    let singles: BTreeMap<usize, &[u8]> =
-        singles.iter().map(|single| weights.first_level(single)).enumerate().collect();
-    let single = |code: usize| singles.get(&code).copied().unwrap_or_default();
-    if pairs
-        .iter()
-        .all(|(a, b, both)| weights.first_level(both) == [single(*a), single(*b)].concat())
-    {
-        weights.ascii = singles.values().map(|weight| weight.to_vec()).collect();
+    pub async fn read_all(&mut self) -> Result<()> {
+        self.read_database().await?;
+        self.read_tables_and_views(Scope::All).await?;
+        self.read_routines(Scope::All).await?;
+        self.read_collations().await
     }
-    weights.space = single(usize::from(b' ')).to_vec();
-    Ok(weights)
+
+    /// Reads these objects, unless it has found them already.
+    pub async fn read_named(&mut self, names: &ObjectNames) -> Result<()> {
+        for name in names.tables.iter().filter(may_exist) {
+            let found = &self.found;
+            if found.table(name).is_none() && found.find(&found.views, name).is_none() {
+                self.read_tables_and_views(Scope::Named(name)).await?;
+            }
+        }
+        for name in names.routines.iter().filter(may_exist) {
+            self.read_routines(Scope::Named(name)).await?;
+        }
+        self.read_collations().await
+    }
+
+    async fn read_tables_and_views(&mut self, scope: Scope<'_>) -> Result<()> {
+        let condition =
+            format!("table_schema = {} AND {}", quote::text(self.database), scope.on("table_name"));
+        let sql = format!(
+            "SELECT table_name, table_type = 'BASE TABLE', table_collation FROM information_schema.tables WHERE {condition}"
+        );
+        let listed: Vec<(String, bool, Option<String>)> = self.admin.rows(sql).await?;
+        if listed.is_empty() {
+            return Ok(());
+        }
+        let sql = format!(
+            "SELECT table_name t, {} FROM information_schema.columns WHERE {condition} ORDER BY 1, ordinal_position",
+            columns::SELECTED
+        );
+        let mut described = BTreeMap::<String, Vec<Column>>::new();
+        for row in self.admin.rows::<Row>(sql).await? {
+            let name = cell(&row, "t").context("a table has no name")?;
+            described.entry(name).or_default().push(columns::parse(&row));
+        }
+        let has_views = listed.iter().any(|(_, is_table, _)| !is_table);
+        let mut tables = BTreeMap::new();
+        for (name, _, collation) in listed.into_iter().filter(|(_, is_table, _)| *is_table) {
+            // A table without columns was dropped between the two queries.
+            if let Some(columns) = described.remove(&name) {
+                let collation = collation.unwrap_or_default();
+                tables.insert(name, Table { collation, columns, ..Table::default() });
+            }
+        }
+        if !tables.is_empty() {
+            self.read_tables(scope, tables).await?;
+        }
+        if has_views {
+            self.read_views(scope, described).await?;
+        }
+        Ok(())
+    }
+
+    /// The tables that a statement would have to wait for. None, without `performance_schema`.
+    pub async fn locked_tables(&mut self) -> Result<&BTreeSet<String>> {
+        if self.locked.is_none() {
+            let sql = format!(
+                "SELECT object_name FROM performance_schema.metadata_locks WHERE object_type = 'TABLE' \
+                 AND object_schema = {} AND lock_type IN ('SHARED_NO_READ_WRITE', 'EXCLUSIVE')",
+                quote::text(self.database)
+            );
+            let names: Vec<String> = match self.admin.rows(sql).await {
+                Err(error) if error_code(&error).is_some() => Vec::new(),
+                names => names?,
+            };
+            self.locked = Some(names.iter().map(|name| name.to_lowercase()).collect());
+        }
+        Ok(self.locked.get_or_insert_default())
+    }
 }

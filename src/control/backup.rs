@@ -2,6 +2,7 @@
 //! a reshard, so MySQL is asked first.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use anyhow::{Context, Error, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
@@ -24,7 +25,7 @@ const FORMAT: u32 = 1;
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Backup {
     format: u32,
-    keyspaces: BTreeMap<String, KeyspaceRecord>,
+    keyspaces: BTreeMap<String, Arc<KeyspaceRecord>>,
     shards: BTreeMap<ShardId, ShardRecord>,
     /// By keyspace, then by number.
     counters: BTreeMap<String, BTreeMap<u64, Counter>>,
@@ -212,7 +213,7 @@ impl Backup {
                     .as_ref()
                     .map_or(0, |stored| stored.last_counter)
                     .max(record.last_counter);
-                Ok(stored.replace(KeyspaceRecord { last_counter, ..record.clone() }))
+                Ok(stored.replace(KeyspaceRecord { last_counter, ..KeyspaceRecord::clone(record) }))
             };
             topology.edit(&keyspace_key(name), put).await?;
         }

@@ -72,7 +72,7 @@ pub async fn create_keyspace(
         collation,
         tablets_of: create.tablets_of.clone(),
         shards: shards.into_iter().map(|shard| (shard, TabletType::SERVING.into())).collect(),
-        vschema,
+        vschema: vschema.into(),
         ..KeyspaceRecord::default()
     };
     topology

@@ -16,16 +16,19 @@ const MAX_SHAPE_BYTES: usize = 16 << 10;
 #[derive(Debug, Clone)]
 struct BySize;
 
-impl Weighter<Box<[u8]>, Arc<Plan>> for BySize {
+/// A plan, with the generation of its keyspace's model.
+type Cached = (Arc<Plan>, Option<u64>);
+
+impl Weighter<Box<[u8]>, Cached> for BySize {
     /// An upper estimate: what a plan holds grows with the text that it was made from.
-    fn weight(&self, shape: &Box<[u8]>, _: &Arc<Plan>) -> u64 {
+    fn weight(&self, shape: &Box<[u8]>, _: &Cached) -> u64 {
         1536 + 12 * shape.len() as u64
     }
 }
 
-/// The plans for one catalog. A new catalog gets a new cache.
+/// The plans for one set of keyspaces. A plan lasts until its keyspace's model changes.
 #[derive(Debug)]
-pub struct PlanCache(Cache<Box<[u8]>, Arc<Plan>, BySize>);
+pub struct PlanCache(Cache<Box<[u8]>, Cached, BySize>);
 
 impl Default for PlanCache {
     fn default() -> Self {
@@ -56,12 +59,16 @@ impl PlanCache {
         shape.extend_from_slice(context.database.unwrap_or_default().as_bytes());
         shape.push(0);
         text.shape(shape);
-        if let Some(plan) = self.0.get(shape.as_slice()) {
+        let generation =
+            |plan: &Plan| Some(context.catalog.get(plan.keyspace.as_ref()?)?.generation);
+        if let Some((plan, made_by)) = self.0.get(shape.as_slice())
+            && made_by == generation(&plan)
+        {
             return Ok(plan);
         }
         let plan = Arc::new(plan(text, context)?);
         if shape.len() <= MAX_SHAPE_BYTES {
-            self.0.insert(shape.as_slice().into(), plan.clone());
+            self.0.insert(shape.as_slice().into(), (plan.clone(), generation(&plan)));
         }
         Ok(plan)
     }

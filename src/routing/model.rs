@@ -23,9 +23,12 @@ pub struct Model {
     pub name: Arc<str>,
     /// Whether its rows are spread over several shards. If not, every statement passes through.
     pub spread: bool,
-    pub vschema: VSchema,
+    pub vschema: Arc<VSchema>,
     /// `None` until it has been read from a tablet.
     pub schema: Option<Arc<Schema>>,
+    /// Changes exactly when one of the fields above does, and is never used twice in a process.
+    /// It is 0 in a model that no view holds.
+    pub generation: u64,
 }
 
 /// Every keyspace, by name.
@@ -83,11 +86,19 @@ impl Model {
         let mut ddl = ddl.clone();
         for object in ddl.tables_mut() {
             let schema = self.schema.as_deref();
-            if let Some((name, _)) = schema.and_then(|own| own.find(&own.tables, &object.name)) {
-                object.name.clone_from(name);
+            if let Some((name, _)) = schema.and_then(|own| own.named_table(&object.name)) {
+                object.name = name.into();
             }
         }
         ddl
+    }
+
+    /// Whether a table's shard key needs the weights of a collation that is not loaded.
+    pub fn lacks_weights(&self, table: &str) -> bool {
+        let Some(schema) = &self.schema else { return false };
+        let found = schema.named_table(table);
+        let needed = found.and_then(|(name, table)| weighed_collation(&self.vschema, name, table));
+        needed.is_some_and(|(_, collation)| !schema.weights.contains_key(collation))
     }
 
     /// The column for which the gate makes ids.
@@ -101,16 +112,15 @@ impl Model {
     /// Whether rows that are not on every shard can refer to this table's, directly or through
     /// reference tables.
     pub fn has_spread_children(&self, parent: &str) -> bool {
-        let tables = || self.schema.iter().flat_map(|schema| &schema.tables);
+        let Some(schema) = &self.schema else { return false };
         let mut parents = vec![parent];
         let mut next = 0;
         while let Some(&parent) = parents.get(next) {
             next += 1;
-            for (name, table) in tables() {
-                let is_child = table.foreign_keys.values().any(|foreign| foreign.parent == parent);
-                if is_child && self.vschema.layout(name) != Some(Layout::Reference) {
+            for (name, _) in schema.children(parent) {
+                if self.vschema.layout(name) != Some(Layout::Reference) {
                     return true;
-                } else if is_child && !parents.contains(&name.as_str()) {
+                } else if !parents.contains(&name) {
                     parents.push(name);
                 }
             }
@@ -126,17 +136,15 @@ impl Model {
         if program.defines {
             return Some("runs DDL".into());
         }
-        let tables = self.schema.iter().flat_map(|schema| schema.tables.keys());
-        tables
-            .filter(|name| {
-                !program.tables.is_empty() && program.tables.contains(&name.to_lowercase())
-            })
-            .find_map(|name| match self.vschema.layout(name) {
-                Some(Layout::Reference) => {
-                    program.writes.then(|| format!("may write reference table `{name}`"))
-                }
-                _ => Some(format!("uses sharded table `{name}`")),
-            })
+        let schema = self.schema.as_ref()?;
+        let mut tables =
+            program.tables.iter().flat_map(|name| schema.in_any_case(&schema.tables, name));
+        tables.find_map(|(name, _)| match self.vschema.layout(name) {
+            Some(Layout::Reference) => {
+                program.writes.then(|| format!("may write reference table `{name}`"))
+            }
+            _ => Some(format!("uses sharded table `{name}`")),
+        })
     }
 
     /// What MySQL cannot enforce, or the gate cannot route, on a table spread over shards.
@@ -148,7 +156,7 @@ impl Model {
         let Some((table, own)) = distribution(name) else { return Vec::new() };
         let mut warnings = Vec::new();
         if let Distribution::Keyed(key) = &own {
-            let column = &key.column.name;
+            let column = key.name();
             if !key.keeps_equals_together() && !key.vindex.takes_numbers() {
                 warnings.push(format!(
                     "vindex `{}` places `{name}`.`{column}` by its bytes, so equal keys can lie on different shards and \
@@ -161,7 +169,7 @@ impl Model {
                 let covers = |wanted: &str| {
                     parts.iter().any(|part| !part.prefix_only && same_name(&part.column, wanted))
                 };
-                if !covers(column) {
+                if !key.columns().all(|column| covers(&column.name)) {
                     let caveat = if covers(id) { " for explicit ids" } else { "" };
                     warnings.push(format!(
                         "unique key `{index}` of `{name}` is enforced only within each shard{caveat}, because it lacks the shard key `{column}`"
@@ -174,8 +182,7 @@ impl Model {
                 (_, Some(Distribution::Reference)) => true,
                 (Distribution::Keyed(child), Some(Distribution::Keyed(parent))) => {
                     let joins_keys = |(ours, theirs): &(String, String)| {
-                        same_name(ours, &child.column.name)
-                            && same_name(theirs, &parent.column.name)
+                        child.is_column(ours) && parent.is_column(theirs)
                     };
                     child.colocated_with(&parent) && foreign.columns.iter().any(joins_keys)
                 }
@@ -194,7 +201,7 @@ impl Model {
 
     /// Whether a cascade from table `parent` can rewrite another table's shard key.
     pub fn cascades_into_key(&self, parent: &str) -> bool {
-        self.schema.iter().flat_map(|schema| &schema.tables).any(|(name, table)| {
+        self.schema.iter().flat_map(|schema| schema.children(parent)).any(|(name, table)| {
             table
                 .foreign_keys
                 .values()
@@ -212,6 +219,21 @@ impl Model {
                     })
                 })
         })
+    }
+}
+
+/// The character set and collation by whose weights a table's rows are placed.
+pub fn weighed_collation<'a>(
+    vschema: &VSchema,
+    name: &str,
+    table: &'a Table,
+) -> Option<(&'a str, &'a str)> {
+    let Layout::Keyed { column, vindex: Vindex::CollationXxhash } = vschema.layout(name)? else {
+        return None;
+    };
+    match &table.column(&column)?.kind {
+        ColumnType::Text { charset, collation, .. } => Some((charset, collation)),
+        _ => None,
     }
 }
 

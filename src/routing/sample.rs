@@ -31,7 +31,7 @@ pub fn catalog() -> Catalog {
             ("sale", table(&["sale_id", "item_id", "n"])),
             ("color", table(&["code", "shade"])),
         ]
-        .map(|(name, table)| (name.to_owned(), table))
+        .map(|(name, table)| (name.to_owned(), Arc::new(table)))
         .into(),
         views: [("stock".to_owned(), program("select qty from item"))].into(),
         routines: [
@@ -49,7 +49,8 @@ pub fn catalog() -> Catalog {
         let model = Model {
             name: name.into(),
             spread: vschema.sharded,
-            vschema,
+            vschema: Arc::new(vschema),
+            generation: 0,
             schema: Some(Arc::new(schema.clone())),
         };
         (model.name.clone(), model)

@@ -1,6 +1,7 @@
 //! A keyspace's VSchema, in Vitess's JSON: which column and which function place each table's rows.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -19,7 +20,8 @@ fn is_default<T: Default + PartialEq>(value: &T) -> bool {
 pub struct VSchema {
     pub sharded: bool,
     pub vindexes: BTreeMap<String, VindexSpec>,
-    pub tables: BTreeMap<String, TableSpec>,
+    /// Shared, so that a copy with one more table costs little.
+    pub tables: BTreeMap<String, Arc<TableSpec>>,
     #[serde(alias = "requireExplicitRouting", skip_serializing_if = "is_default")]
     require_explicit_routing: bool,
     #[serde(alias = "foreignKeyMode", skip_serializing_if = "is_default")]
@@ -124,7 +126,10 @@ impl VSchema {
         })?;
         json.end().map_err(|error| error.to_string())?;
         vschema.vindexes.values_mut().for_each(|spec| spec.kind.make_ascii_lowercase());
-        vschema.tables.values_mut().for_each(|spec| spec.kind.make_ascii_lowercase());
+        vschema
+            .tables
+            .values_mut()
+            .for_each(|spec| Arc::make_mut(spec).kind.make_ascii_lowercase());
         vschema.check()?;
         Ok(vschema)
     }
@@ -235,7 +240,8 @@ impl VSchema {
         let name = self.name_for(spec.kind.clone(), spec);
         let column_vindexes =
             vec![ColumnVindex { column: column.into(), name, ..ColumnVindex::default() }];
-        self.tables.insert(table.into(), TableSpec { column_vindexes, ..TableSpec::default() });
+        let spec = TableSpec { column_vindexes, ..TableSpec::default() };
+        self.tables.insert(table.into(), Arc::new(spec));
     }
 
     pub fn is_sequence(&self, table: &str) -> bool {
@@ -260,7 +266,7 @@ impl VSchema {
             }
             VSchemaChange::AddTable(kind) => {
                 let spec = TableSpec { kind: kind.into(), ..TableSpec::default() };
-                new.tables.insert(name.into(), spec);
+                new.tables.insert(name.into(), Arc::new(spec));
             }
             VSchemaChange::DropTable => drop(new.tables.remove(name).ok_or_else(no_entry)?),
             VSchemaChange::ShardBy { vindex, column, using } => {
@@ -268,13 +274,13 @@ impl VSchema {
                 if using.is_some() || !self.vindexes.contains_key(&vindex) {
                     define(&vindex, using.unwrap_or_else(implied))?;
                 }
-                let spec = new.tables.entry(name.into()).or_default();
+                let spec = Arc::make_mut(new.tables.entry(name.into()).or_default());
                 spec.column_vindexes =
                     vec![ColumnVindex { column, name: vindex, columns: Vec::new() }];
                 (spec.kind, spec.pinned) = Default::default();
             }
             VSchemaChange::AutoIncrement { column, sequence } => {
-                let spec = new.tables.get_mut(name).ok_or_else(no_entry)?;
+                let spec = Arc::make_mut(new.tables.get_mut(name).ok_or_else(no_entry)?);
                 spec.auto_increment = Some(AutoIncrement { column, sequence });
             }
         }
@@ -284,7 +290,7 @@ impl VSchema {
     /// Takes over another VSchema's entry for a table, with its vindex.
     pub fn copy_table(&mut self, table: &str, from: &Self) {
         let Some(mut spec) = from.tables.get(table).cloned() else { return };
-        for entry in &mut spec.column_vindexes {
+        for entry in &mut Arc::make_mut(&mut spec).column_vindexes {
             entry.name = self.name_for(
                 entry.name.clone(),
                 from.vindexes.get(&entry.name).cloned().unwrap_or_default(),
@@ -304,7 +310,7 @@ impl VSchema {
 
     /// `renames` are pairs of old and new names that take effect at once, as in one ALTER TABLE.
     pub fn rename_columns(&mut self, table: &str, renames: &[(&str, &str)]) {
-        let Some(spec) = self.tables.get_mut(table) else { return };
+        let Some(spec) = self.tables.get_mut(table).map(Arc::make_mut) else { return };
         let keys = spec
             .column_vindexes
             .iter_mut()

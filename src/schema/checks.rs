@@ -2,14 +2,15 @@
 
 use crate::backend::failure::Failure;
 use crate::catalog::{Directory, Keyspace};
+use crate::routing::key::ShardKey;
 use crate::routing::model::{Distribution, Model, UNFIT_KEY};
 use crate::routing::program::Program;
 use crate::routing::schema::{Column, ColumnType, Schema};
 use crate::routing::vschema::Layout;
-use crate::sql::ddl::{Alteration, CreateTable, Ddl};
+use crate::sql::ddl::{Alteration, ColumnDefinition, CreateTable, Ddl, trigger};
 use crate::sql::expr::same_name;
-use crate::sql::text::{Span, Text};
-use crate::sql::{quote, value};
+use crate::sql::quote;
+use crate::sql::text::Text;
 use crate::wire::error::{Code, ServerError, unsupported};
 
 /// DDL that is harmless only while this table has no row that meets a condition.
@@ -56,15 +57,16 @@ fn hazards(
             Err(unsupported("events on a sharded keyspace, where each shard would run its own"))
         }
         Ddl::CreateTrigger(table, body) => {
-            check_trigger(text, &table.name, body.clone(), model, schema).map(|()| Vec::new())
+            check_trigger(&table.name, &trigger::body(text, body), model, schema)
+                .map(|()| Vec::new())
         }
         Ddl::AlterTable(table, changes) => {
-            let Some((name, table)) = schema.find(&schema.tables, &table.name) else {
+            let Some((name, table)) = schema.named_table(&table.name) else {
                 return Ok(Vec::new());
             };
             let distribution = model.distribution(name, table).ok();
             let key = distribution.as_ref().and_then(|found| {
-                if let Distribution::Keyed(key) = found { Some(&key.column) } else { None }
+                if let Distribution::Keyed(key) = found { Some(&**key) } else { None }
             });
             let keeps_default =
                 !changes.iter().any(|change| matches!(change, Alteration::DefaultCollation));
@@ -73,17 +75,16 @@ fn hazards(
                 let error = unsupported(format_args!(
                     "{harm} while `{name}` has rows; create a new table and copy the rows"
                 ));
-                Hazard { table: name.clone(), rows, error }
+                Hazard { table: name.into(), rows, error }
             };
-            let any_row = changes.iter().filter_map(|change| {
-                Some(hazard(harm(text, change, collation, key)?, "TRUE".into()))
-            });
+            let any_row = changes
+                .iter()
+                .filter_map(|change| Some(hazard(harm(change, collation, key)?, "TRUE".into())));
             let renumbered = changes.iter().filter_map(|change| match change {
                 Alteration::Column { old, definition: Some(definition), .. } => {
-                    let numbers =
-                        definition.clone().any(|at| text.is_any(at, &["AUTO_INCREMENT", "SERIAL"]));
-                    let column =
-                        table.column(old).filter(|column| numbers && !column.auto_increment)?;
+                    let column = table
+                        .column(old)
+                        .filter(|column| definition.auto_increment && !column.auto_increment)?;
                     let unnumbered = format!("IFNULL({}, 0) = 0", quote::name(&column.name));
                     Some(hazard(
                         "letting each shard number the rows that hold 0 or NULL",
@@ -122,14 +123,12 @@ fn check_create(create: &CreateTable, model: &Model, schema: &Schema) -> Result<
 }
 
 fn check_trigger(
-    text: &Text<'_>,
     name: &str,
-    body: Span,
+    body: &Text<'_>,
     model: &Model,
     schema: &Schema,
 ) -> Result<(), ServerError> {
-    let body = Text { tokens: text.tokens.get(body).unwrap_or_default(), ..*text };
-    if let Some(reason) = model.needs_all_shards(&schema.reach(Program::of(&body))) {
+    if let Some(reason) = model.needs_all_shards(&schema.reach(Program::of(body))) {
         return Err(unsupported(format_args!(
             "a trigger that {reason}: it would see and write only its own shard"
         )));
@@ -140,17 +139,8 @@ fn check_trigger(
     };
     let id =
         schema.table(name).and_then(|table| model.id_column(name, table)).map(|id| id.name.clone());
-    let assigned = |at: usize| {
-        let is_new = body.name(at).is_some_and(|row| row.eq_ignore_ascii_case("new"))
-            && body.is(at + 1, ".");
-        let statement = (0..at).rev().take_while(|&before| !body.is(before, ";"));
-        let is_target = is_new
-            && statement.into_iter().any(|before| body.is_any(before, &["INTO", "CALL"]))
-            || (body.follows(at, &["SET", ","]) && body.is_any(at + 3, &["=", ":="]));
-        body.name(at + 2).filter(|_| is_new && is_target)
-    };
-    match (0..body.len())
-        .filter_map(assigned)
+    match trigger::assigned_columns(body)
+        .into_iter()
         .find(|column| key.iter().chain(&id).any(|guarded| same_name(guarded, column)))
     {
         Some(column) => Err(unsupported(format_args!(
@@ -161,60 +151,43 @@ fn check_trigger(
 }
 
 fn harm(
-    text: &Text<'_>,
     change: &Alteration,
     collation: Option<&str>,
-    key: Option<&Column>,
+    key: Option<&ShardKey>,
 ) -> Option<&'static str> {
-    let key_named = |name: &str| key.filter(|key| same_name(&key.name, name));
+    let key_named = |name: &str| key?.columns().find(|column| same_name(&column.name, name));
     match change {
         Alteration::AddAutoIncrement => {
             Some("adding an AUTO_INCREMENT column, which each shard would number alone,")
         }
         Alteration::ExchangePartition => Some("exchanging a partition"),
         Alteration::ConvertCharset => key
-            .filter(|key| matches!(key.kind, ColumnType::Text { .. }))
+            .filter(|key| {
+                key.columns().any(|column| matches!(column.kind, ColumnType::Text { .. }))
+            })
             .map(|_| "converting the shard key's collation"),
         Alteration::DropColumn(name) => key_named(name).map(|_| "dropping the shard key"),
         Alteration::Column { old, definition: Some(definition), .. } => key_named(old)
-            .filter(|key| !keeps_values(text, definition.clone(), key, collation))
+            .filter(|key| !keeps_values(definition, key, collation))
             .map(|_| "this change of the shard key's type"),
         _ => None,
     }
 }
 
 /// Whether every value of the key is placed as before under its new definition.
-fn keeps_values(
-    text: &Text<'_>,
-    definition: Span,
-    key: &Column,
-    default_collation: Option<&str>,
-) -> bool {
-    let after = |word| {
-        definition
-            .clone()
-            .find(|&at| text.is(at, word))
-            .map(|at| text.name(at + 1).unwrap_or_default().to_lowercase())
-    };
-    let (kind, length) = (
-        text.keyword(definition.start),
-        value::integer(text.bytes(definition.start + 2)).unwrap_or(0),
-    );
-    match (&key.kind, ColumnType::integer(&kind, after("UNSIGNED").is_some())) {
-        _ if after("AS").is_some() => false,
+fn keeps_values(new: &ColumnDefinition, key: &Column, default_collation: Option<&str>) -> bool {
+    let kind = new.type_name.as_str();
+    let length = new.length;
+    match (&key.kind, ColumnType::integer(kind, new.is_unsigned)) {
+        _ if new.is_generated => false,
         (
             ColumnType::Integer { min, max },
             Some(ColumnType::Integer { min: new_min, max: new_max }),
         ) => new_min <= *min && *max <= new_max,
         (ColumnType::Text { collation, chars, .. }, _) => {
-            let unnamed = ["SET", "CHARSET", "BINARY", "ASCII", "UNICODE"]
-                .into_iter()
-                .all(|word| after(word).is_none());
-            let new_collation = after("COLLATE")
-                .or_else(|| default_collation.filter(|_| unnamed).map(String::from));
-            kind == "VARCHAR"
-                && length >= i128::from(*chars)
-                && new_collation.as_ref() == Some(collation)
+            let new_collation =
+                new.collation.as_deref().or(default_collation.filter(|_| !new.names_charset));
+            kind == "VARCHAR" && length >= i128::from(*chars) && new_collation == Some(collation)
         }
         (ColumnType::Binary { bytes, .. }, _) => {
             (kind == "VARBINARY" && length >= i128::from(*bytes))

@@ -2,5 +2,7 @@
 //! is recorded after it.
 
 pub mod checks;
+pub mod objects;
 pub mod record;
+pub mod turn;
 pub mod vschema;

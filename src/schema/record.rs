@@ -1,29 +1,24 @@
 //! Keeps the VSchema and the id counters true after DDL.
 
+use std::sync::Arc;
+
+use super::objects::{named_by, renamed_columns};
 use crate::catalog::ids::Ids;
 use crate::catalog::{Directory, Keyspace};
+use crate::health::shard::Shard;
 use crate::routing::key::ShardKey;
 use crate::routing::model::Model;
-use crate::sql::ddl::{Alteration, Ddl};
-use crate::sql::text::Text;
+use crate::sql::ddl::{CreateTable, Ddl};
 use crate::topology::records::KeyspaceRecord;
 
-/// DDL that has run on a keyspace's shards.
+/// DDL that has run on a keyspace's shards, and that the view shows.
 pub struct AppliedDdl<'a> {
     pub keyspace: &'a Keyspace,
-    pub text: &'a Text<'a>,
     pub ddl: &'a Ddl,
     /// The keyspace as it was before.
     pub before: &'a Model,
-}
-
-/// The tables whose VSchema entries this DDL makes, removes or moves.
-pub fn entries_changed_by(ddl: &Ddl) -> Vec<&str> {
-    match ddl {
-        Ddl::CreateTable(create) => vec![&create.table.name],
-        Ddl::DropTables { tables, .. } => tables.iter().map(|table| table.name.as_str()).collect(),
-        _ => ddl.renames().into_iter().flat_map(<[&str; 2]>::from).collect(),
-    }
+    /// If some shards lack it: one that has it.
+    pub only_on: Option<&'a Shard>,
 }
 
 /// Returns warnings for what the DDL has newly made unenforceable.
@@ -32,10 +27,15 @@ pub async fn record(
     ids: &Ids,
     applied: AppliedDdl<'_>,
 ) -> anyhow::Result<Vec<String>> {
-    let AppliedDdl { text, ddl, before, .. } = applied;
+    let AppliedDdl { ddl, before, .. } = applied;
     let keyspace = &applied.keyspace.name;
-    directory.refresh(keyspace).await?;
-    let after = directory.model(keyspace)?;
+    let mut after = directory.model(keyspace)?;
+    // The view shows one shard's schema, which may be one that lacks the new table.
+    if let (Some(shard), Ddl::CreateTable(_)) = (applied.only_on, ddl) {
+        let names = named_by(ddl, before);
+        let schema = directory.describe(keyspace, shard, &after.vschema, &names).await?;
+        after.schema = Some(Arc::new(schema));
+    }
     let ddl = &after.respell(ddl);
     let retired = directory
         .topology
@@ -44,13 +44,15 @@ pub async fn record(
     for counter in retired {
         ids.retire(keyspace, counter).await?;
     }
-    directory.refresh(keyspace).await?;
+    directory.follow_topology();
+    for object in ddl.objects() {
+        directory.load_weights_of(keyspace, &object.name).await?;
+    }
+    let snapshot = directory.topology.snapshot();
     let after = directory.model(keyspace)?;
     let mut warnings = Vec::new();
     for table in ddl.objects().into_iter().map(|object| &object.name) {
-        // A dump sends `DISABLE KEYS` under its table locks, and that changes no id.
-        let only_keys = text.follows(text.len(), &["KEYS"]);
-        if !only_keys && let Some(counter) = applied.keyspace.record.counters.get(table) {
+        if let Some(counter) = snapshot.keyspace(keyspace)?.counters.get(table) {
             ids.resurvey(keyspace, *counter).await;
         }
         let known = before.warnings(table);
@@ -60,7 +62,7 @@ pub async fn record(
                 .into_iter()
                 .filter(|warning| after.spread && !known.contains(warning)),
         );
-        let found = after.schema.as_ref().and_then(|schema| schema.find(&schema.tables, table));
+        let found = after.schema.as_ref().and_then(|schema| schema.named_table(table));
         warnings.extend(found.and_then(|(name, table)| after.distribution(name, table).err()));
     }
     Ok(warnings)
@@ -74,50 +76,28 @@ fn follow_ddl(record: &mut KeyspaceRecord, ddl: &Ddl, before: &Model, after: &Mo
     match ddl {
         // A table that was there before may have rows anywhere, so it gets no entry unasked.
         Ddl::CreateTable(create) if !existed(&create.table.name) => {
-            let found = after
-                .schema
-                .as_ref()
-                .and_then(|schema| schema.find(&schema.tables, &create.table.name));
-            if let Some((name, table)) =
-                found.filter(|(name, _)| !record.vschema.tables.contains_key(*name))
-            {
-                match (
-                    create.like.as_ref().and_then(|like| record.vschema.tables.get(&like.name)),
-                    table.first_primary_column(),
-                ) {
-                    (Some(spec), _) => {
-                        drop(record.vschema.tables.insert(name.clone(), spec.clone()))
-                    }
-                    (None, Some(key)) => record.vschema.add_table(
-                        name,
-                        &key.name,
-                        ShardKey::default_vindex(&key.kind),
-                    ),
-                    (None, None) => return retired,
-                }
-                record.automatic_tables.insert(name.clone());
-            }
+            add_entry(record, create, after)
         }
         Ddl::DropTables { tables, .. } => {
             for table in tables {
                 retired.extend(record.counters.remove(&table.name));
                 if record.automatic_tables.remove(&table.name) {
-                    record.vschema.tables.remove(&table.name);
+                    Arc::make_mut(&mut record.vschema).tables.remove(&table.name);
                 }
             }
         }
         Ddl::AlterTable(table, changes) => {
-            let renames = changes.iter().filter_map(|change| match change {
-                Alteration::Column { old, new, .. } => Some((old.as_str(), new.as_str())),
-                _ => None,
-            });
-            record.vschema.rename_columns(&table.name, &renames.collect::<Vec<_>>());
+            let renames = renamed_columns(changes);
+            if !renames.is_empty() {
+                Arc::make_mut(&mut record.vschema).rename_columns(&table.name, &renames);
+            }
         }
         _ => {}
     }
     for (from, to) in ddl.renames().into_iter().filter(|(from, to)| from != to) {
-        if let Some(spec) = record.vschema.tables.remove(from) {
-            record.vschema.tables.insert(to.into(), spec);
+        let entries = &mut Arc::make_mut(&mut record.vschema).tables;
+        if let Some(spec) = entries.remove(from) {
+            entries.insert(to.into(), spec);
         }
         if record.automatic_tables.remove(from) {
             record.automatic_tables.insert(to.into());
@@ -130,4 +110,23 @@ fn follow_ddl(record: &mut KeyspaceRecord, ddl: &Ddl, before: &Model, after: &Mo
         );
     }
     retired
+}
+
+/// Shards a new table like the one that it copies, or else by its primary key.
+fn add_entry(record: &mut KeyspaceRecord, create: &CreateTable, after: &Model) {
+    let found = after.schema.as_ref().and_then(|schema| schema.named_table(&create.table.name));
+    let Some((name, table)) = found.filter(|(name, _)| !record.vschema.tables.contains_key(*name))
+    else {
+        return;
+    };
+    let vschema = Arc::make_mut(&mut record.vschema);
+    let like = create.like.as_ref().and_then(|like| vschema.tables.get(&like.name));
+    match (like.cloned(), table.first_primary_column()) {
+        (Some(spec), _) => drop(vschema.tables.insert(name.into(), spec)),
+        (None, Some(key)) => {
+            vschema.add_table(name, &key.name, ShardKey::default_vindex(&key.kind))
+        }
+        (None, None) => return,
+    }
+    record.automatic_tables.insert(name.into());
 }

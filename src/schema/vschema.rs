@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use anyhow::{Context, Error, Result, ensure};
 
-use crate::catalog::schema;
 use crate::catalog::{Directory, Keyspace};
 use crate::routing::key::Placement;
 use crate::routing::model::{Distribution, Model};
+use crate::routing::schema::ObjectNames;
 use crate::routing::vschema::{Layout, VSchema};
 use crate::sql::quote;
 use crate::sql::vschema::VSchemaChange;
@@ -88,6 +88,7 @@ async fn replace(
             lines.push(format!("kept the entry that CREATE TABLE made for `{table}`"));
         }
     }
+    let vschema = Arc::new(vschema);
     let is_open = keyspace.shards.values().any(|shard| {
         view.snapshot.shards.get(&shard.id).is_some_and(|record| record.primary.is_some())
     });
@@ -106,6 +107,8 @@ async fn replace(
     };
     directory.topology.edit_keyspace(name, replace).await?;
     directory.rebuild();
+    // The next statement that needs them reads them if this fails.
+    directory.load_weights(name).await.ok();
     Ok(Report { lines, warnings })
 }
 
@@ -113,18 +116,20 @@ async fn replace(
 async fn check_rows(
     directory: &Directory,
     keyspace: &Keyspace,
-    vschema: &VSchema,
+    vschema: &Arc<VSchema>,
 ) -> Result<Vec<String>> {
     let shards = &keyspace.serving(TabletType::Primary).shards;
-    let (schema, _) =
-        schema::read(&mut directory.primary(&shards[0]).await?, &keyspace.name, vschema, None)
-            .await?;
-    let schema = Arc::new(schema);
+    let old = &keyspace.record.vschema;
+    let entries = old.tables.keys().chain(vschema.tables.keys());
+    let tables = entries.filter(|name| old.layout(name) != vschema.layout(name)).cloned().collect();
+    let changed = ObjectNames { tables, ..ObjectNames::default() };
+    let schema = Arc::new(directory.describe(&keyspace.name, &shards[0], vschema, &changed).await?);
     let model = Model {
         name: keyspace.name.clone(),
         spread: true,
         vschema: vschema.clone(),
         schema: Some(schema.clone()),
+        generation: 0,
     };
     let mut warnings = Vec::new();
     for (name, table) in &schema.tables {
@@ -173,10 +178,9 @@ async fn check_placement(
                     || !admin.row::<bool>(format!("SELECT EXISTS(SELECT 1 FROM {from})")).await?
             }
             Distribution::Keyed(key) => {
-                let sql = format!(
-                    "SELECT {} FROM {from} LIMIT {SAMPLE_ROWS}",
-                    key.stored_sql(&quote::name(&key.column.name))
-                );
+                let stored = key.columns().map(|column| key.stored_sql(&quote::name(&column.name)));
+                let stored = Vec::from_iter(stored).join(", ");
+                let sql = format!("SELECT {stored} FROM {from} LIMIT {SAMPLE_ROWS}");
                 let keys: Vec<Option<Vec<u8>>> = admin.rows(sql).await?;
                 keys.iter().all(|stored| matches!(key.place_stored(stored.as_deref()), Placement::At(id) if shard.id.shard.contains(&id)))
             }

@@ -1,5 +1,9 @@
 //! Reads DDL as far as the gate must: which objects it touches, and what it does to their keys.
 
+mod column;
+pub mod trigger;
+
+pub use self::column::ColumnDefinition;
 use super::text::{ObjectName, Span, Text};
 
 #[derive(Debug, Clone)]
@@ -10,6 +14,7 @@ pub enum Ddl {
         temporary: bool,
         tables: Vec<ObjectName>,
     },
+    DropViews(Vec<ObjectName>),
     RenameTables(Vec<(ObjectName, ObjectName)>),
     /// The table, and the trigger's body.
     CreateTrigger(ObjectName, Span),
@@ -38,13 +43,44 @@ pub enum Alteration {
     Column {
         old: String,
         new: String,
-        definition: Option<Span>,
+        definition: Option<ColumnDefinition>,
     },
     DropColumn(String),
     AddAutoIncrement,
     ConvertCharset,
     DefaultCollation,
     ExchangePartition,
+}
+
+/// The first word of a DDL statement.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Action {
+    Create,
+    Alter,
+    Drop,
+    Rename,
+    Truncate,
+}
+
+impl Action {
+    pub fn of(text: &Text<'_>) -> Self {
+        match text.keyword(0).as_str() {
+            "CREATE" => Self::Create,
+            "ALTER" => Self::Alter,
+            "DROP" => Self::Drop,
+            "RENAME" => Self::Rename,
+            _ => Self::Truncate,
+        }
+    }
+}
+
+/// Whether it is a dump's `ALTER TABLE t DISABLE KEYS` or `ENABLE KEYS`, which changes no definition.
+pub fn only_switches_keys(text: &Text<'_>) -> bool {
+    let at = text.past_name(2);
+    text.are(0, &["ALTER", "TABLE"])
+        && text.is_any(at, &["DISABLE", "ENABLE"])
+        && text.is(at + 1, "KEYS")
+        && text.len() == at + 2
 }
 
 /// The position of the word that says what kind of object a CREATE, ALTER or DROP is about.
@@ -96,6 +132,10 @@ impl Ddl {
                 let tables = text.list(at..text.len()).into_iter().map(|part| object(part.start));
                 Some(Self::DropTables { temporary, tables: tables.collect::<Option<_>>()? })
             }
+            ("DROP", "VIEW") => {
+                let views = text.list(at..text.len()).into_iter().map(|part| object(part.start));
+                views.collect::<Option<_>>().map(Self::DropViews)
+            }
             ("RENAME", "TABLE" | "TABLES") => {
                 let pair = |part: Span| {
                     let (from, to) = text.object(part.start)?;
@@ -125,7 +165,7 @@ impl Ddl {
             | Self::CreateTrigger(table, _) => {
                 vec![table]
             }
-            Self::DropTables { tables, .. } => tables.iter().collect(),
+            Self::DropTables { tables, .. } | Self::DropViews(tables) => tables.iter().collect(),
             Self::RenameTables(pairs) => pairs.iter().flat_map(|(from, to)| [from, to]).collect(),
             Self::CreateEvent(object) | Self::Other(object) => object.iter().collect(),
             Self::Database(_) => Vec::new(),
@@ -146,7 +186,9 @@ impl Ddl {
                 renamed.chain([table]).collect()
             }
             Self::CreateTrigger(table, _) | Self::Other(Some(table)) => vec![table],
-            Self::DropTables { tables, .. } => tables.iter_mut().collect(),
+            Self::DropTables { tables, .. } | Self::DropViews(tables) => {
+                tables.iter_mut().collect()
+            }
             Self::RenameTables(pairs) => {
                 pairs.iter_mut().flat_map(|(from, to)| [from, to]).collect()
             }
@@ -220,7 +262,8 @@ fn create_table(text: &Text<'_>, at: usize, temporary: bool) -> Option<CreateTab
 
 fn alteration(text: &Text<'_>, part: Span) -> Option<Alteration> {
     let at = text.past(part.start + 1, &["COLUMN"]);
-    let column = |old, new, definition| {
+    let column = |old, new, definition: Option<Span>| {
+        let definition = definition.map(|span| ColumnDefinition::of(text, span));
         Some(Alteration::Column { old: text.name(old)?, new: text.name(new)?, definition })
     };
     match text.keyword(part.start).as_str() {

@@ -83,6 +83,11 @@ impl Topology {
         !self.peek_all::<Holder>(&format!("{LOCKS}{prefix}")).is_empty()
     }
 
+    /// Whether any gate has this lock, as far as this one has heard.
+    pub fn is_locked(&self, name: &str) -> bool {
+        self.version(&format!("{LOCKS}{name}")).is_some()
+    }
+
     pub async fn lock(&self, name: &str) -> Result<Lock> {
         let key = format!("{LOCKS}{name}");
         let mut changes = self.changes();

@@ -22,7 +22,7 @@ use tokio::sync::watch;
 
 use self::names::TabletAlias;
 use self::records::{CLUSTER, KeyspaceRecord, Record, ShardRecord};
-use self::store::{Store, Swap, Version, Write};
+use self::store::{Entry, Store, Swap, Version, Write};
 use crate::document;
 use crate::routing::range::ShardName;
 
@@ -54,13 +54,14 @@ impl std::str::FromStr for ShardId {
 
 #[derive(Debug, Default, PartialEq)]
 pub struct Snapshot {
-    pub keyspaces: BTreeMap<String, KeyspaceRecord>,
+    pub keyspaces: BTreeMap<String, Arc<KeyspaceRecord>>,
     pub shards: BTreeMap<ShardId, ShardRecord>,
 }
 
 impl Snapshot {
     pub fn keyspace(&self, name: &str) -> Result<&KeyspaceRecord> {
-        self.keyspaces.get(name).with_context(|| format!("there is no keyspace `{name}`"))
+        let record = self.keyspaces.get(name).map(Arc::as_ref);
+        record.with_context(|| format!("there is no keyspace `{name}`"))
     }
 
     /// The shard whose tablets serve this one: itself, unless its keyspace shares another's.
@@ -86,13 +87,19 @@ fn decode<R: Record>(key: &str, bytes: &[u8]) -> Result<R> {
         .map_err(|why| anyhow::anyhow!("topology record `{key}`: {why}"))
 }
 
+fn encode<R: Record>(record: &R) -> Result<Vec<u8>> {
+    Ok(serde_json::to_vec_pretty(&Envelope { format: R::FORMAT, record })?)
+}
+
 struct Shared {
     store: Box<dyn Store>,
     /// This run of this gate.
     gate: String,
     snapshot: watch::Sender<Arc<Snapshot>>,
     /// The versions behind the snapshot. Locked while reloading, so snapshots never go back.
-    loaded: Mutex<Vec<(String, Version)>>,
+    loaded: Mutex<BTreeMap<String, Version>>,
+    /// The keyspace record that this gate has encoded last, so that it need not decode it again.
+    encoded: Mutex<Option<(Vec<u8>, Arc<KeyspaceRecord>)>>,
     locks: DashMap<String, Arc<tokio::sync::Mutex<()>>>,
     runtime: Handle,
 }
@@ -111,6 +118,7 @@ impl Topology {
             gate: format!("{host}-{:08x}", rand::random::<u32>()),
             snapshot: watch::Sender::default(),
             loaded: Mutex::default(),
+            encoded: Mutex::default(),
             locks: DashMap::new(),
             runtime: Handle::current(),
         });
@@ -163,24 +171,34 @@ impl Topology {
         self.reload()
     }
 
+    /// Decodes only the records that have changed, since a keyspace's holds its whole VSchema.
     fn reload(&self) -> Result<()> {
-        let (mut loaded, mirror) = (self.shared.loaded.lock(), self.shared.store.mirror());
-        if mirror.scan(CLUSTER, |key, entry| (key.to_owned(), entry.version)) == *loaded {
+        let mut loaded = self.shared.loaded.lock();
+        let entries = self.shared.store.mirror().scan(CLUSTER, |key, entry| {
+            let is_new = loaded.get(key) != Some(&entry.version);
+            let is_needed = is_new || !key.ends_with("/keyspace");
+            (key.to_owned(), entry.version, is_needed.then(|| entry.value.clone()))
+        });
+        if entries.iter().map(|(key, version, _)| (key, version)).eq(loaded.iter()) {
             return Ok(());
         }
-        let entries = mirror.scan(CLUSTER, |key, entry| (key.to_owned(), entry.clone()));
+        let previous = self.snapshot();
         let mut snapshot = Snapshot::default();
-        for (key, entry) in &entries {
-            match key.split('/').collect::<Vec<_>>().as_slice() {
-                [_, name, "keyspace"] => {
-                    drop(snapshot.keyspaces.insert((*name).into(), decode(key, &entry.value)?))
+        for (key, _, value) in &entries {
+            match (key.split('/').collect::<Vec<_>>().as_slice(), value) {
+                ([_, name, "keyspace"], value) => {
+                    let record = match value {
+                        Some(value) => Some(self.decode_keyspace(key, value)?),
+                        None => previous.keyspaces.get(*name).cloned(),
+                    };
+                    snapshot.keyspaces.extend(record.map(|record| ((*name).into(), record)));
                 }
-                [_, name, "shards", shard] => {
+                ([_, name, "shards", shard], Some(value)) => {
                     let id = ShardId {
                         keyspace: (*name).into(),
                         shard: shard.parse().map_err(anyhow::Error::msg)?,
                     };
-                    snapshot.shards.insert(id, decode(key, &entry.value)?);
+                    snapshot.shards.insert(id, decode(key, value)?);
                 }
                 _ => {}
             }
@@ -190,9 +208,21 @@ impl Topology {
         snapshot.shards.retain(|id, _| {
             keyspaces.get(&id.keyspace).is_some_and(|record| record.shards.contains_key(&id.shard))
         });
-        *loaded = entries.into_iter().map(|(key, entry)| (key, entry.version)).collect();
+        *loaded = entries.into_iter().map(|(key, version, _)| (key, version)).collect();
         self.shared.snapshot.send_replace(Arc::new(snapshot));
         Ok(())
+    }
+
+    fn decode_keyspace(&self, key: &str, value: &[u8]) -> Result<Arc<KeyspaceRecord>> {
+        let known = self.shared.encoded.lock().take_if(|(bytes, _)| bytes == value);
+        known.map_or_else(|| decode(key, value), |(_, record)| Ok(record))
+    }
+
+    /// The snapshot's record of a keyspace, if that is this version of its key.
+    fn loaded_keyspace(&self, name: &str, version: Version) -> Option<Arc<KeyspaceRecord>> {
+        let loaded = self.shared.loaded.lock();
+        let is_current = loaded.get(&records::keyspace_key(name)) == Some(&version);
+        self.snapshot().keyspaces.get(name).filter(|_| is_current).cloned()
     }
 
     pub fn version(&self, key: &str) -> Option<Version> {
@@ -216,21 +246,27 @@ impl Topology {
     pub async fn edit<R: Record, T>(
         &self,
         key: &str,
+        edit: impl FnMut(&mut Option<R>) -> Result<T>,
+    ) -> Result<T> {
+        self.edit_through(key, |entry| decode(key, &entry.value), encode, edit).await
+    }
+
+    async fn edit_through<R: Record, T>(
+        &self,
+        key: &str,
+        decode: impl Fn(&Entry) -> Result<R>,
+        encode: impl Fn(&R) -> Result<Vec<u8>>,
         mut edit: impl FnMut(&mut Option<R>) -> Result<T>,
     ) -> Result<T> {
         for _ in 0..1000 {
             let entry = self.shared.store.get(key).await?;
-            let before = entry.as_ref().map(|entry| decode::<R>(key, &entry.value)).transpose()?;
+            let before = entry.as_ref().map(&decode).transpose()?;
             let mut record = before.clone();
             let outcome = edit(&mut record)?;
             let swap = if record == before {
                 Swap::Done
             } else {
-                let value = record
-                    .map(|record| {
-                        serde_json::to_vec_pretty(&Envelope { format: R::FORMAT, record })
-                    })
-                    .transpose()?;
+                let value = record.as_ref().map(&encode).transpose()?;
                 let (expected, guard) = (
                     entry.map(|entry| entry.version),
                     self.term.map(|term| (live::CONTROLLER, term)),
@@ -255,10 +291,20 @@ impl Topology {
     ) -> Result<T> {
         let missing = || format!("there is no keyspace `{name}`");
         names::check_keyspace_name(name).map_err(anyhow::Error::msg)?;
-        self.edit(&records::keyspace_key(name), |record| {
-            edit(record.as_mut().with_context(missing)?)
-        })
-        .await
+        let key = records::keyspace_key(name);
+        let read = |entry: &Entry| match self.loaded_keyspace(name, entry.version) {
+            Some(record) => Ok(record),
+            None => decode(&key, &entry.value),
+        };
+        let write = |record: &Arc<KeyspaceRecord>| {
+            let bytes = encode(record)?;
+            *self.shared.encoded.lock() = Some((bytes.clone(), record.clone()));
+            Ok(bytes)
+        };
+        let edit = |record: &mut Option<Arc<KeyspaceRecord>>| {
+            edit(Arc::make_mut(record.as_mut().with_context(missing)?))
+        };
+        self.edit_through(&key, read, write, edit).await
     }
 
     pub async fn edit_shard<T>(

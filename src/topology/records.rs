@@ -1,6 +1,7 @@
 //! What is stored about the cluster. Things that must change together share a record.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -14,6 +15,10 @@ use crate::routing::vschema::VSchema;
 pub trait Record: Serialize + DeserializeOwned + Clone + PartialEq {
     /// Raised when old programs would misread the record. Every older format stays readable.
     const FORMAT: u32 = 1;
+}
+
+impl<R: Record> Record for Arc<R> {
+    const FORMAT: u32 = R::FORMAT;
 }
 
 impl Record for KeyspaceRecord {}
@@ -49,7 +54,7 @@ pub struct KeyspaceRecord {
     pub tablets_of: Option<String>,
     /// Each shard, with the types of traffic that it serves.
     pub shards: BTreeMap<ShardName, BTreeSet<TabletType>>,
-    pub vschema: VSchema,
+    pub vschema: Arc<VSchema>,
     /// The VSchema entries that `CREATE TABLE` made. They go when their table goes.
     pub automatic_tables: BTreeSet<String>,
     /// The number of each table's id counter. A table that is made anew gets a new one.

@@ -78,10 +78,12 @@ fn ddl_that_one_shard_has_reaches_the_rest_after_a_hang_up_or_a_cut_connection()
     blocker.ok("lock tables t read");
     app.send(0x03, b"alter table t add a int");
     demo.wait_for_metadata_lock(LEFT, 1);
+    wait_for("the other shard", || has_column(RIGHT, "a").then_some(()));
+    demo.wait_for_running(RIGHT, "add a", 0);
     demo.cut_connections(RIGHT);
     blocker.ok("unlock tables");
     assert_eq!(app.reply().error, None);
-    assert!(has_column(RIGHT, "a"));
+    assert!(has_column(LEFT, "a"));
 
     let mut second_blocker = demo.root(RIGHT);
     blocker.ok("lock tables t read");
@@ -102,6 +104,6 @@ fn ddl_that_one_shard_has_reaches_the_rest_after_a_hang_up_or_a_cut_connection()
     wait_for("the witness to be killed", || (!is_asleep()).then_some(()));
     second_blocker.ok("unlock tables");
     wait_for("the shards to agree", || {
-        (has_column(LEFT, "b") == has_column(RIGHT, "b")).then_some(())
+        (has_column(LEFT, "b") && has_column(RIGHT, "b")).then_some(())
     });
 }

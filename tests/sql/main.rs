@@ -1,6 +1,7 @@
 //! SQL across shards, against one plain MySQL that holds the same rows.
 #![allow(clippy::unwrap_used)]
 
+mod ddl;
 mod differences;
 mod generated;
 mod generator;
@@ -10,6 +11,7 @@ mod load_data;
 mod locks;
 mod parameters;
 mod schema;
+mod schema_reads;
 #[path = "../support/mod.rs"]
 mod support;
 mod workload;

@@ -34,8 +34,8 @@ pub(super) async fn alter_vschema(
     session.driver().commit().await?;
     let directory = &session.caller.gate.directory;
     let warnings = vschema::alter(directory, keyspace, &object.name, &change).await?;
-    // A text key needs the weights of its collation. The next statement reads them if this fails.
-    directory.refresh(keyspace).await.ok();
+    // The next statement reads the table if this fails.
+    directory.refresh_objects(keyspace, &[&object.name]).await.ok();
     let mut end = ResultEnd::default();
     for warning in warnings {
         session.vars.diagnostics.warn(&Code::GENERAL.with(warning), &mut end);

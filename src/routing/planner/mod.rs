@@ -298,7 +298,7 @@ impl<'a> Planner<'a> {
 
     fn pass_through(&mut self, schema: &Schema, outline: Option<Outline>) -> Result<(), PlanError> {
         let first = self.named.first().filter(|object| self.temporary(object).is_none());
-        let table = first.and_then(|object| schema.find(&schema.tables, &object.name));
+        let table = first.and_then(|object| schema.named_table(&object.name));
         self.plan.insert_id =
             match (&self.plan.verb, outline.as_ref().map(|outline| &outline.change)) {
                 (_, Some(Change::Insert(insert))) => {

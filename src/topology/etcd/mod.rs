@@ -202,7 +202,14 @@ impl Store for EtcdStore {
     }
 
     async fn sync(&self) -> Result<()> {
-        self.shared.list(&*self.shared.client().await?).await.map(drop).context("etcd")
+        let client = self.shared.client().await?;
+        // Any answer carries the store's revision, and a listing has every VSchema in it.
+        let nothing = Keys { key: self.shared.key(""), range_end: Vec::new() };
+        let header = client.range(&nothing).await.context("etcd")?.header;
+        if header.is_some_and(|header| header.revision as u64 == self.mirror().revision()) {
+            return Ok(());
+        }
+        self.shared.list(&client).await.map(drop).context("etcd")
     }
 
     async fn swap(&self, Write { key, expected, value, guard }: Write) -> Result<Swap> {

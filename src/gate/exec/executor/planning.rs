@@ -38,7 +38,7 @@ impl Executor<'_> {
             match planned {
                 Ok(plan) => return Ok((view, plan)),
                 Err(PlanError::Stale(keyspace, _)) if !is_fresh => {
-                    cold(self.read_schema_again(&keyspace)).await?;
+                    cold(self.read_schema_again(&keyspace, text)).await?;
                     is_fresh = true;
                 }
                 Err(PlanError::Stale(_, error) | PlanError::Refused(error)) => {
@@ -49,11 +49,13 @@ impl Executor<'_> {
     }
 
     /// Another gate may have made a table a moment ago.
-    async fn read_schema_again(&self, keyspace: &str) -> Result<(), Failure> {
+    async fn read_schema_again(&self, keyspace: &str, text: &Text<'_>) -> Result<(), Failure> {
         let directory = &self.caller.gate.directory;
         self.caller.account.require(keyspace)?;
         directory.try_to_catch_up().await;
-        Ok(directory.refresh(keyspace).await?)
+        let names: Vec<String> = (0..text.len()).filter_map(|at| text.name(at)).take(64).collect();
+        let names: Vec<&str> = names.iter().map(String::as_str).collect();
+        Ok(directory.refresh_objects(keyspace, &names).await?)
     }
 
     pub fn request<'r>(

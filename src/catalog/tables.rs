@@ -1,0 +1,135 @@
+//! Reads what tables have beside their columns: keys, triggers and labels.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use anyhow::Result;
+
+use super::columns;
+use super::schema::{Reading, Scope};
+use crate::routing::schema::{Column, KeyPart, Table};
+use crate::sql::{labels, quote};
+
+type Tables = BTreeMap<String, Table>;
+
+impl Reading<'_> {
+    /// Completes these tables, which are all that `scope` covers, and adds them to what is found.
+    pub async fn read_tables(&mut self, scope: Scope<'_>, mut tables: Tables) -> Result<()> {
+        self.read_unique_keys(scope, &mut tables).await?;
+        self.read_foreign_keys(scope, &mut tables).await?;
+        self.read_triggers(scope, &mut tables).await?;
+        for (name, mut table) in tables {
+            self.read_labels(scope, &name, &mut table).await?;
+            self.found.add_table(&name, Arc::new(table));
+        }
+        Ok(())
+    }
+
+    async fn read_unique_keys(&mut self, scope: Scope<'_>, tables: &mut Tables) -> Result<()> {
+        let sql = format!(
+            "SELECT table_name, index_name, column_name, sub_part IS NOT NULL FROM information_schema.statistics \
+             WHERE table_schema = {} AND {} AND non_unique = 0 ORDER BY 1, 2, seq_in_index",
+            quote::text(self.database),
+            scope.on("table_name")
+        );
+        let parts: Vec<(String, String, Option<String>, bool)> = self.admin.rows(sql).await?;
+        for (table, index, column, prefix_only) in parts {
+            if let Some(table) = tables.get_mut(&table) {
+                let part = KeyPart { column: column.unwrap_or_default(), prefix_only };
+                table.unique_keys.entry(index).or_default().push(part);
+            }
+        }
+        Ok(())
+    }
+
+    async fn read_foreign_keys(&mut self, scope: Scope<'_>, tables: &mut Tables) -> Result<()> {
+        let database = quote::text(self.database);
+        let named = scope.on("table_name");
+        let sql = format!(
+            "SELECT table_name, constraint_name, referenced_table_schema, referenced_table_name, column_name, referenced_column_name \
+             FROM information_schema.key_column_usage \
+             WHERE table_schema = {database} AND {named} AND referenced_table_name IS NOT NULL ORDER BY 1, 2, ordinal_position"
+        );
+        let parts: Vec<(String, String, String, String, String, String)> =
+            self.admin.rows(sql).await?;
+        // The rules of foreign keys are indexed by their parents, and not by their own tables.
+        let mut parents = BTreeSet::new();
+        for (table, name, parent_database, parent, ours, theirs) in parts {
+            let Some(table) = tables.get_mut(&table) else { continue };
+            parents.insert(match scope {
+                Scope::All => "TRUE".to_owned(),
+                Scope::Named(_) => format!(
+                    "unique_constraint_catalog = 'def' AND unique_constraint_schema = {} AND referenced_table_name = {}",
+                    quote::text(&parent_database),
+                    quote::text(&parent)
+                ),
+            });
+            let key = table.foreign_keys.entry(name).or_default();
+            key.parent = parent;
+            key.columns.push((ours, theirs));
+        }
+        for parent in parents {
+            let sql = format!(
+                "SELECT table_name, constraint_name FROM information_schema.referential_constraints \
+                 WHERE constraint_schema = {database} AND {named} AND {parent} \
+                 AND (update_rule IN ('CASCADE', 'SET NULL') OR delete_rule = 'SET NULL')"
+            );
+            for (table, name) in self.admin.rows::<(String, String)>(sql).await? {
+                let key =
+                    tables.get_mut(&table).and_then(|table| table.foreign_keys.get_mut(&name));
+                if let Some(key) = key {
+                    key.rewrites_columns = true;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    async fn read_triggers(&mut self, scope: Scope<'_>, tables: &mut Tables) -> Result<()> {
+        let sql = format!(
+            "SELECT event_object_table, trigger_name, action_statement, sql_mode FROM information_schema.triggers \
+             WHERE trigger_schema = {} AND {}",
+            quote::text(self.database),
+            scope.on("event_object_table")
+        );
+        let triggers: Vec<(String, String, Option<Vec<u8>>, String)> = self.admin.rows(sql).await?;
+        for (name, trigger, body, sql_mode) in triggers {
+            if let Some(table) = tables.get_mut(&name) {
+                table.triggers.merge(&self.program(body.as_deref(), &sql_mode));
+                self.found.trigger_names.entry(name).or_default().insert(trigger.to_lowercase());
+            }
+        }
+        Ok(())
+    }
+
+    /// Reading labels opens the table, so that of a locked table is put off.
+    async fn read_labels(&mut self, scope: Scope<'_>, name: &str, table: &mut Table) -> Result<()> {
+        let lacks_labels = |table: &Table| table.columns.iter().any(|column| column.lacks_labels);
+        if !lacks_labels(table) {
+            return Ok(());
+        }
+        if !self.locked_tables().await?.contains(&name.to_lowercase()) {
+            columns::read_labels(self.admin, self.database, name, table).await?;
+        }
+        if !lacks_labels(table) {
+            return Ok(());
+        }
+        self.is_complete = false;
+        // A table that is read by name has probably changed, so its old labels may be wrong.
+        if let (Scope::All, Some(known)) = (scope, self.known.tables.get(name)) {
+            for column in table.columns.iter_mut().filter(|column| column.lacks_labels) {
+                keep_labels(column, known);
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Gives a column the labels that were read before, if nothing shows that it has changed.
+fn keep_labels(column: &mut Column, known: &Table) {
+    let Some(old) = known.column(&column.name) else { return };
+    let kept = Column { declared: old.declared.clone(), lacks_labels: false, ..column.clone() };
+    if kept == *old && labels::count(&old.declared) == labels::count(&column.declared) {
+        *column = kept;
+    }
+}

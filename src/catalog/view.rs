@@ -1,0 +1,237 @@
+//! The immutable view that queries read: each keyspace's shards, its model and its plans.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use super::schema::ServerDefaults;
+use crate::backend::access::{Identity, Permission};
+use crate::health::Monitor;
+use crate::health::shard::Shard;
+use crate::routing::cache::PlanCache;
+use crate::routing::model::{Catalog, Model};
+use crate::routing::range::{KeyspaceId, ShardMap, ShardName};
+use crate::routing::schema::Schema;
+use crate::topology::Snapshot;
+use crate::topology::names::TabletType;
+use crate::topology::records::KeyspaceRecord;
+
+/// What has been read from the servers of each keyspace.
+pub(super) type Schemas = HashMap<String, (Arc<Schema>, ServerDefaults)>;
+
+/// The shards that serve one type of traffic.
+#[derive(Debug)]
+pub struct Serving {
+    pub map: ShardMap,
+    pub shards: Vec<Arc<Shard>>,
+}
+
+impl Serving {
+    pub fn shard_of(&self, id: &KeyspaceId) -> &Arc<Shard> {
+        &self.shards[self.map.find(id)]
+    }
+}
+
+#[derive(Debug)]
+pub struct Keyspace {
+    pub name: Arc<str>,
+    pub record: Arc<KeyspaceRecord>,
+    pub shards: BTreeMap<ShardName, Arc<Shard>>,
+    /// `None` until one of its servers has been read.
+    pub defaults: Option<ServerDefaults>,
+    serving: Vec<Serving>,
+    /// By permission, then by the client's FOUND_ROWS flag.
+    identities: [[Arc<Identity>; 2]; 2],
+}
+
+impl Keyspace {
+    fn new(
+        monitor: &Monitor,
+        snapshot: &Snapshot,
+        name: &str,
+        record: &Arc<KeyspaceRecord>,
+    ) -> Result<Self, String> {
+        let live = |shard: &ShardName| {
+            monitor
+                .shard(&snapshot.owner(name, shard))
+                .ok_or_else(|| format!("shard {shard} has no record"))
+        };
+        let serving = TabletType::SERVING.iter().map(|kind| {
+            let map = record.serving(*kind, monitor.cell())?;
+            Ok(Serving {
+                shards: map.names().iter().map(live).collect::<Result<_, String>>()?,
+                map,
+            })
+        });
+        let identities = [Permission::ReadOnly, Permission::ReadWrite].map(|permission| {
+            let credentials = monitor.backend.keyspace_account(name, permission);
+            [false, true].map(|found_rows| {
+                Arc::new(Identity {
+                    credentials: credentials.clone(),
+                    database: name.into(),
+                    found_rows,
+                })
+            })
+        });
+        Ok(Self {
+            name: name.into(),
+            record: record.clone(),
+            defaults: None,
+            shards: record
+                .shards
+                .keys()
+                .map(|shard| Ok((shard.clone(), live(shard)?)))
+                .collect::<Result<_, String>>()?,
+            serving: serving.collect::<Result<_, String>>()?,
+            identities,
+        })
+    }
+
+    pub fn serving(&self, kind: TabletType) -> &Serving {
+        &self.serving[(kind as usize).min(self.serving.len() - 1)]
+    }
+
+    pub fn identity(&self, permission: Permission, found_rows: bool) -> &Arc<Identity> {
+        &self.identities[permission as usize][usize::from(found_rows)]
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct View {
+    pub snapshot: Arc<Snapshot>,
+    pub keyspaces: BTreeMap<Arc<str>, Keyspace>,
+    pub catalog: Catalog,
+    pub plans: Arc<PlanCache>,
+    /// For primary traffic, while a keyspace has one shard for that and several for reads. MySQL
+    /// then goes on making its ids, and the gate takes over only under a cutover's hold.
+    unspread: Option<(Catalog, Arc<PlanCache>)>,
+    /// Those of the first keyspace, for a client that has selected none.
+    pub defaults: ServerDefaults,
+}
+
+impl View {
+    pub fn planning(&self, kind: TabletType) -> (&Catalog, &PlanCache) {
+        match &self.unspread {
+            Some((catalog, plans)) if kind == TabletType::Primary => (catalog, plans),
+            _ => (&self.catalog, &self.plans),
+        }
+    }
+
+    /// The view of the newest topology and these schemas. A keyspace that is as it was keeps its
+    /// generation, and so its plans.
+    pub(super) fn next(&self, monitor: &Monitor, schemas: &Schemas) -> Self {
+        let snapshot = monitor.sync();
+        let mut keyspaces = BTreeMap::new();
+        let mut catalog = Catalog::new();
+        for (name, record) in &snapshot.keyspaces {
+            let mut keyspace = match Keyspace::new(monitor, &snapshot, name, record) {
+                Ok(keyspace) => keyspace,
+                Err(reason) => {
+                    tracing::error!(keyspace = name, reason, "the keyspace's record is unusable");
+                    continue;
+                }
+            };
+            let known = schemas.get(name);
+            keyspace.defaults = known.map(|(_, defaults)| defaults.clone());
+            let model = Model {
+                name: keyspace.name.clone(),
+                spread: keyspace.serving.iter().any(|serving| serving.shards.len() > 1),
+                vschema: record.vschema.clone(),
+                schema: known.map(|(schema, _)| schema.clone()),
+                generation: 0,
+            };
+            catalog.insert(model.name.clone(), model);
+            keyspaces.insert(keyspace.name.clone(), keyspace);
+        }
+        let plans = succeed(&mut catalog, &self.catalog, &self.plans);
+        let unspread = self.next_unspread(&keyspaces, &catalog);
+        let defaults = keyspaces.values().find_map(|keyspace| keyspace.defaults.clone());
+        Self {
+            snapshot,
+            keyspaces,
+            catalog,
+            plans,
+            unspread,
+            defaults: defaults.unwrap_or_default(),
+        }
+    }
+
+    fn next_unspread(
+        &self,
+        keyspaces: &BTreeMap<Arc<str>, Keyspace>,
+        catalog: &Catalog,
+    ) -> Option<(Catalog, Arc<PlanCache>)> {
+        let mut unspread = catalog.clone();
+        let mut differs = false;
+        for (model, keyspace) in unspread.values_mut().zip(keyspaces.values()) {
+            if model.spread && keyspace.serving(TabletType::Primary).shards.len() == 1 {
+                model.spread = false;
+                model.generation = 0;
+                differs = true;
+            }
+        }
+        if !differs {
+            return None;
+        }
+        let (before, plans) = self.unspread.clone().unwrap_or_default();
+        let plans = succeed(&mut unspread, &before, &plans);
+        Some((unspread, plans))
+    }
+}
+
+/// Gives a generation to each model that has none, and returns the cache for this catalog's plans.
+fn succeed(catalog: &mut Catalog, before: &Catalog, plans: &Arc<PlanCache>) -> Arc<PlanCache> {
+    static NEXT_GENERATION: AtomicU64 = AtomicU64::new(1);
+    for model in catalog.values_mut().filter(|model| model.generation == 0) {
+        model.generation = match before.get(&model.name) {
+            Some(old) if is_unchanged(old, model) => old.generation,
+            _ => NEXT_GENERATION.fetch_add(1, Ordering::Relaxed),
+        };
+    }
+    // Which keyspace a statement runs in depends on which keyspaces there are.
+    if catalog.keys().eq(before.keys()) { plans.clone() } else { Arc::default() }
+}
+
+/// A schema is replaced only when it changes, but a VSchema is decoded anew with its record.
+fn is_unchanged(old: &Model, new: &Model) -> bool {
+    old.spread == new.spread
+        && old.schema.as_ref().map(Arc::as_ptr) == new.schema.as_ref().map(Arc::as_ptr)
+        && (Arc::ptr_eq(&old.vschema, &new.vschema) || old.vschema == new.vschema)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::routing::planner::Context;
+    use crate::routing::sample;
+    use crate::routing::vschema::VSchema;
+    use crate::sql::lexer::Dialect;
+    use crate::sql::split::Lexed;
+
+    #[test]
+    fn a_change_of_one_keyspace_keeps_the_plans_of_another() {
+        let lexed = Lexed::new("select * from item", Dialect::default()).unwrap();
+        let plans_of = |catalog: &Catalog, cache: &PlanCache| {
+            ["shop", "plain"].map(|name| {
+                let context =
+                    Context { catalog, database: Some(name), targeted: false, temporary: &[] };
+                cache.plan(&lexed.text(), context, &mut Vec::new()).unwrap()
+            })
+        };
+        let unnumbered = sample::catalog();
+        let mut first = unnumbered.clone();
+        let cache = succeed(&mut first, &Catalog::new(), &Arc::default());
+        let before = plans_of(&first, &cache);
+
+        let mut second = unnumbered.clone();
+        second.get_mut("shop").unwrap().schema = sample::catalog()["shop"].schema.clone();
+        second.get_mut("plain").unwrap().vschema = Arc::new(VSchema::default());
+        let kept = succeed(&mut second, &first, &cache);
+        let after = plans_of(&second, &kept);
+        assert!(!Arc::ptr_eq(&before[0], &after[0]));
+        assert!(Arc::ptr_eq(&before[1], &after[1]));
+
+        second.remove("plain");
+        assert!(!Arc::ptr_eq(&succeed(&mut second, &first, &cache), &cache));
+    }
+}

@@ -1,0 +1,25 @@
+//! Reads the body of `CREATE TRIGGER`.
+
+use crate::sql::text::{Span, Text};
+
+/// The body at `span`, as a text of its own.
+pub fn body<'a>(text: &Text<'a>, span: &Span) -> Text<'a> {
+    Text { tokens: text.tokens.get(span.clone()).unwrap_or_default(), ..*text }
+}
+
+/// The columns of `NEW` that a body may set. It errs toward more.
+pub fn assigned_columns(body: &Text<'_>) -> Vec<String> {
+    let mut columns = Vec::new();
+    // After `INTO` or `CALL`, the rest of a statement may set any column that it names.
+    let mut has_outputs = false;
+    for at in 0..body.len() {
+        has_outputs = !body.is(at, ";") && (has_outputs || body.is_any(at, &["INTO", "CALL"]));
+        let is_new = body.is(at + 1, ".")
+            && body.name(at).is_some_and(|row| row.eq_ignore_ascii_case("new"));
+        let is_set = body.follows(at, &["SET", ","]) && body.is_any(at + 3, &["=", ":="]);
+        if is_new && (has_outputs || is_set) {
+            columns.extend(body.name(at + 2));
+        }
+    }
+    columns
+}
