@@ -38,6 +38,7 @@ lint:
 bench:
 	cargo bench --locked --bench proxies
 	cargo bench --locked --bench sql
+	cargo bench --locked --bench schema
 	cargo bench --locked --bench path
 
 # Ten minutes of faults; SEED chooses which.
