@@ -38,6 +38,8 @@ fn ddl_keeps_the_vschema_true_and_says_what_it_cannot_promise() {
         demo.root(tablet).ok("create table behind (id int primary key)");
     }
     assert!(app.fails(1235, "select * from behind").contains("no VSchema entry"));
+    let gathered = "select a.* from t a, t b where a.id = 2 and b.id = 4";
+    wait_for("the new order", || (app.ok(gathered) == "0,2,NULL").then_some(()));
     app.ok("insert into t values (1, 7, 0)");
     assert_eq!(app.ok("select v from t where id = 7"), "1");
     demo.root(LEFT).ok("insert into behind values (4)");
