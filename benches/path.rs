@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 use criterion::{BenchmarkId, Criterion, Throughput, criterion_group, criterion_main};
 use shardgate::internals::{
     BackendSettings, Charsets, Context, Credentials, Dialect, Duty, HealthSettings, Mode,
-    Observation, PlanCache, Pool, Replication, Route, Secret, Shard, ShardMap, ShardName,
-    TabletType, Text, Token, Value, catalog, next_statement,
+    Observation, Op, PlanCache, Pool, Replication, Secret, Shard, ShardMap, ShardName, TabletType,
+    Text, Token, Value, catalog, next_statement,
 };
 
 const SHARD_COUNTS: [u16; 5] = [1, 2, 16, 256, 1024];
@@ -24,8 +24,8 @@ fn lex<'a>(sql: &'a str, tokens: &'a mut Vec<Token>) -> Text<'a> {
 }
 
 /// Finds the one shard of a point select.
-fn route(route: &Route, text: &Text<'_>, map: &ShardMap) {
-    let Route::Keyed(keyed) = route else { panic!("a point select must be routed by its key") };
+fn route(route: &Op, text: &Text<'_>, map: &ShardMap) {
+    let Op::Keyed(keyed) = route else { panic!("a point select must be routed by its key") };
     let charsets = Charsets { client: "utf8mb4", connection: "utf8mb4" };
     let shards = keyed.shards(map, |key, constant, purpose| {
         key.place(&Value::written(text, constant), purpose, charsets)
@@ -64,7 +64,7 @@ fn routing(criterion: &mut Criterion) {
     for (count, map) in &maps {
         let mut texts = texts.iter().cycle();
         group.bench_function(BenchmarkId::from_parameter(count), |bencher| {
-            bencher.iter(|| route(&plan.route, texts.next().unwrap(), map));
+            bencher.iter(|| route(&plan.root, texts.next().unwrap(), map));
         });
     }
     group.finish();
@@ -75,7 +75,7 @@ fn routing(criterion: &mut Criterion) {
         group.bench_function(BenchmarkId::from_parameter(count), |bencher| {
             bencher.iter(|| {
                 let text = lex(selects.next().unwrap(), &mut tokens);
-                route(&cache.plan(&text, context, &mut shape).unwrap().route, &text, map);
+                route(&cache.plan(&text, context, &mut shape).unwrap().root, &text, map);
             });
         });
     }

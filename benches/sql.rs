@@ -1,7 +1,7 @@
 //! SQL across four shards beside one plain MySQL. Linux only.
 //!
-//! `cargo bench --bench sql [-- tpch | order | deadlock]` prints Markdown. `BENCH_SCALE` is TPC-H's
-//! scale (0.01), and `BENCH_ROWS` the size of the table that is sorted (5,000,000).
+//! `cargo bench --bench sql [-- joins | tpch | order | deadlock]` prints Markdown. `BENCH_SCALE` is
+//! TPC-H's scale (0.1), and `BENCH_ROWS` the size of the table that is sorted (5,000,000).
 #![allow(clippy::unwrap_used)]
 
 #[path = "../tests/support/mod.rs"]
@@ -9,9 +9,9 @@ mod support;
 
 use std::time::Instant;
 
-use crate::support::client::{APP, Client};
+use crate::support::client::{APP, Client, Login};
 use crate::support::demo::{Demo, wait_for};
-use crate::support::harness::RIGHT;
+use crate::support::harness::{LEFT, RIGHT};
 use crate::support::process::{memory_mib, setting};
 use crate::support::tpch;
 use crate::support::twins::Twins;
@@ -21,10 +21,11 @@ const SHARDS: u8 = 4;
 fn main() {
     let sections: Vec<_> =
         std::env::args().skip(1).filter(|argument| argument != "--bench").collect();
-    let all = [("tpch", queries as fn()), ("order", order), ("deadlock", deadlock)];
+    let all =
+        [("joins", joins as fn()), ("tpch", queries), ("order", order), ("deadlock", deadlock)];
     assert!(
         sections.iter().all(|section| all.iter().any(|(name, _)| name == section)),
-        "use tpch, order or deadlock"
+        "use joins, tpch, order or deadlock"
     );
     if cfg!(debug_assertions) {
         println!("This is a debug build: its figures mean nothing.\n");
@@ -34,40 +35,123 @@ fn main() {
         .for_each(|(_, run)| run());
 }
 
-/// The rows, and the median of three times in milliseconds.
-fn timed(client: &mut Client, sql: &str) -> (String, f64) {
-    let mut runs = [(); 3]
-        .map(|()| (Instant::now(), client.ok(sql), Instant::now()))
-        .map(|(start, rows, end)| (end - start, rows));
-    runs.sort();
-    (runs[1].1.clone(), runs[1].0.as_secs_f64() * 1e3)
+/// The median time in milliseconds of one MySQL and of the gate. In each round first one and then the
+/// other runs `each` of the statements that `sql` numbers. Their rows must agree.
+fn timed(twins: &mut Twins, rounds: usize, each: usize, sql: impl Fn(usize) -> String) -> [f64; 2] {
+    let mut times = [Vec::new(), Vec::new()];
+    for round in 0..rounds {
+        let mut answers = [Vec::new(), Vec::new()];
+        for (side, client) in [&mut twins.plain, &mut twins.gate].into_iter().enumerate() {
+            for sql in (round * each..).take(each).map(&sql) {
+                let start = Instant::now();
+                let reply = client.query(&sql);
+                times[side].push(start.elapsed());
+                assert_eq!(reply.error, None, "{sql}: {}", reply.message);
+                answers[side].push(reply.rows);
+            }
+        }
+        assert!(answers[0] == answers[1], "the rows differ: {}", sql(round * each));
+    }
+    times.map(|mut times| {
+        times.sort_unstable();
+        times[times.len() / 2].as_secs_f64() * 1e3
+    })
+}
+
+/// Both clients use TCP, as an application's would.
+fn twins(sharded: &Demo, plain: &Demo) -> Twins {
+    let mut root = plain.root(LEFT);
+    root.ok("create user direct");
+    root.ok("grant all on commerce.* to direct");
+    let port = root.ok("select @@port").parse().unwrap();
+    let direct = Client::connect(port, Login { user: "direct", password: "", ..APP }).unwrap();
+    Twins { gate: sharded.app(), plain: direct }
+}
+
+fn route(gate: &mut Client, sql: &str) -> String {
+    gate.ok(&format!("vexplain {sql}")).split([',', ' ', ':']).nth(1).unwrap().into()
+}
+
+/// An ORM's everyday joins, between tables that are each sharded by their own id.
+fn joins() {
+    const POSTS: usize = 20_000;
+    const JOINS: [(&str, &str); 4] = [
+        (
+            "A row and its parent",
+            "select p.*, u.* from post p join user u on u.id = p.user_id where p.id = #",
+        ),
+        (
+            "A row and two parents",
+            "select p.*, u.name, t.name from post p join user u on u.id = p.user_id \
+             left join topic t on t.id = p.topic_id where p.id = #",
+        ),
+        (
+            "A row and its five children",
+            "select p.title, c.* from post p join comment c on c.post_id = p.id where p.id = # order by c.id",
+        ),
+        (
+            "The latest ten rows and their parents",
+            "select p.*, u.name from post p join user u on u.id = p.user_id \
+             where p.id between # and # + 9 order by p.id desc",
+        ),
+    ];
+    let (sharded, plain) = (Demo::shards(SHARDS), Demo::shards(1));
+    let mut twins = twins(&sharded, &plain);
+    let mut load = |table: &str, columns: &str, count: usize, row: &dyn Fn(usize) -> String| {
+        twins.agree(&format!("create table {table} (id bigint primary key, {columns})"));
+        for ids in Vec::from_iter(1..=count).chunks(1000) {
+            let rows = Vec::from_iter(ids.iter().map(|&id| format!("({id}, {})", row(id))));
+            twins.agree(&format!("insert into {table} values {}", rows.join(",")));
+        }
+    };
+    load("user", "name varchar(60), email varchar(120), joined datetime", 2000, &|id| {
+        format!("'User {id}', 'user{id}@example.com', '2024-01-01'")
+    });
+    load("topic", "name varchar(60)", 50, &|id| format!("'Topic {id}'"));
+    let columns = "user_id bigint, topic_id bigint, title varchar(200), body text, key (user_id)";
+    load("post", columns, POSTS, &|id| {
+        format!("{}, {}, 'Post {id}', repeat('word ', 40)", id * 7 % 2000 + 1, id % 50 + 1)
+    });
+    load("comment", "post_id bigint, body varchar(500), key (post_id)", 5 * POSTS, &|id| {
+        format!("{}, 'Comment {id}'", id % POSTS + 1)
+    });
+    println!(
+        "| Join | Route | One MySQL, µs | {SHARDS} shards, µs | Ratio |\n|---|---|--:|--:|--:|"
+    );
+    for (name, sql) in JOINS {
+        let sql = |number: usize| sql.replace('#', &(number * 37 % POSTS + 1).to_string());
+        let [one, four] = timed(&mut twins, 21, 100, sql).map(|time| time * 1e3);
+        let route = route(&mut twins.gate, &sql(0));
+        println!("| {name} | {route} | {one:.0} | {four:.0} | {:.1} |", four / one);
+    }
+    println!();
 }
 
 fn queries() {
-    let scale = setting("BENCH_SCALE", 0.01);
+    let scale = setting("BENCH_SCALE", 0.1);
     let (sharded, plain, tables) = (Demo::shards(SHARDS), Demo::shards(1), tpch::tables(scale));
-    let Twins { mut gate, plain: mut direct } = Twins::new(&sharded, &plain, APP);
-    tpch::VSCHEMA.iter().for_each(|sql| drop(gate.ok(sql)));
-    [&mut gate, &mut direct].into_iter().for_each(|client| tpch::load(client, &tables));
+    let mut twins = twins(&sharded, &plain);
+    tpch::VSCHEMA.iter().for_each(|sql| drop(twins.gate.ok(sql)));
+    [&mut twins.gate, &mut twins.plain].into_iter().for_each(|client| tpch::load(client, &tables));
     println!(
-        "TPC-H at scale {scale}\n\n| Query | Route | One MySQL, ms | {SHARDS} shards, ms |\n|--:|---|--:|--:|"
+        "TPC-H at scale {scale}\n\n| Query | Route | One MySQL, ms | {SHARDS} shards, ms | Ratio |\n|--:|---|--:|--:|--:|"
     );
+    let mut ratios = Vec::new();
     for (number, sql) in (1..=22)
         .flat_map(|number| tpch::statements(number).into_iter().map(move |sql| (number, sql)))
     {
         if !sql.starts_with("select") {
-            [&mut gate, &mut direct].into_iter().for_each(|client| drop(client.ok(&sql)));
+            twins.agree(&sql);
             continue;
         }
-        let ((expected, one), (rows, four)) = (timed(&mut direct, &sql), timed(&mut gate, &sql));
-        assert!(rows == expected, "query {number} differs");
-        let plan = gate.ok(&format!("vexplain {sql}"));
-        println!(
-            "| {number} | {} | {one:.0} | {four:.0} |",
-            plan.split([',', ' ', ':']).nth(1).unwrap()
-        );
+        let [one, four] = timed(&mut twins, 5, 1, |_| sql.clone());
+        let route = route(&mut twins.gate, &sql);
+        println!("| {number} | {route} | {one:.0} | {four:.0} | {:.1} |", four / one);
+        ratios.push(four / one);
     }
-    println!();
+    let mean = (ratios.iter().map(|ratio| ratio.ln()).sum::<f64>() / ratios.len() as f64).exp();
+    let worst = ratios.iter().copied().fold(0.0, f64::max);
+    println!("\nThe geometric mean of the ratios is {mean:.2}, and the highest {worst:.1}.\n");
 }
 
 fn order() {

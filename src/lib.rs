@@ -56,7 +56,7 @@ pub mod internals {
     pub use crate::health::shard::{Duty, Shard};
     pub use crate::routing::cache::PlanCache;
     pub use crate::routing::key::Charsets;
-    pub use crate::routing::plan::Route;
+    pub use crate::routing::op::Op;
     pub use crate::routing::planner::Context;
     pub use crate::routing::range::{ShardMap, ShardName};
     pub use crate::routing::sample::catalog;

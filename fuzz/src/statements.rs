@@ -2,18 +2,15 @@
 
 use std::sync::LazyLock;
 
-use crate::routing::gather::{Fallbacks, Gather, Setting, expand};
+use crate::routing::gather::Fallbacks;
 use crate::routing::key::Charsets;
-use crate::routing::merge::Merge;
 use crate::routing::model::Catalog;
-use crate::routing::plan::Route;
-use crate::routing::planner::{Context, plan};
+use crate::routing::op::{Op, Strategy};
+use crate::routing::planner::{Choices, Context, branch, plan};
 use crate::routing::range::{ShardMap, ShardName};
 use crate::routing::sample;
-use crate::routing::scope::Scope;
 use crate::sql::charset::Charset::{Big5, Gbk, Latin1, Other, ShiftJis, Utf8};
 use crate::sql::lexer::Dialect;
-use crate::sql::outline::Outline;
 use crate::sql::splice::Splice;
 use crate::sql::split::next_statement;
 use crate::sql::text::Text;
@@ -45,24 +42,26 @@ fn route(text: &Text<'_>) -> Option<()> {
     let context =
         Context { catalog: &CATALOG, database: Some("shop"), targeted: false, temporary: &[] };
     let plan = &plan(text, context).ok()?;
-    match &plan.route {
-        Route::Keyed(keyed) => {
+    match &plan.root {
+        Op::Keyed(keyed) => {
             let charsets = Charsets { client: "utf8mb4", connection: "utf8mb4" };
             keyed.shards(&ShardMap::new(ShardName::even_split(2)).ok()?, |key, value, purpose| {
                 key.place(&Value::written(text, value), purpose, charsets)
             });
         }
-        Route::Gather => {}
+        Op::Branch(_) | Op::IfZero(..) | Op::Insert(_) => {}
         _ => return None,
     }
-    let outline = &Outline::of(text).ok()?;
-    let splice = Splice::new(text, &plan.scan.placeholders, &[]);
-    Merge::plan(&Scope::new(text, outline, context).ok()?, splice, false, 1);
-    expand(text, outline, (context, "binary")).ok()?;
-    let fallbacks = Fallbacks::default();
-    let setting =
-        Setting { context, plan, edits: &[], temporary: &[], locks_sources: true, fallbacks };
-    let gather = Gather::plan(text, outline, setting).ok()?;
-    gather.copies.iter().for_each(|copy| drop(copy.fetch(9, |_| None)));
+    for strategy in [Strategy::Merge, Strategy::Gather] {
+        let fallbacks = Fallbacks::default();
+        let choices = Choices { strategy, fallbacks, locks_sources: true, ignores_case: false };
+        let splice = || Splice::new(text, &plan.scan.placeholders, &[]);
+        if let Op::Gather(gather) = branch(text, context, plan, choices, &[]).ok()? {
+            gather.statement.render(splice(), &[]);
+            for fetch in &gather.fetches {
+                fetch.query(splice(), 9, &|_| None);
+            }
+        }
+    }
     Some(())
 }

@@ -1,6 +1,7 @@
 //! One connection to MySQL: what it has been told, and the exchange of a request for a reply.
 //! A connection whose reply was not read to its end is never used again.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 
 use super::access::Identity;
@@ -60,6 +61,12 @@ pub struct Connection {
     /// What a procedure has reported with its results so far. MySQL says it only once, so it waits
     /// here for the reply's end, which may be an error.
     pub earlier_changes: Option<Box<Tracked>>,
+    /// The temporary tables that gathers keep here, empty, by name and definition. The last was used last.
+    pub scratch_tables: Vec<(String, Arc<str>)>,
+    /// For each queued statement that has not been answered, how many warnings it may earn.
+    queued: VecDeque<usize>,
+    /// How many of those have been sent.
+    queued_and_sent: usize,
     state: State,
     settings: Settings,
     /// MySQL's status bits as of the last OK.
@@ -82,6 +89,9 @@ impl Connection {
             identity,
             dirty_owner: None,
             earlier_changes: None,
+            scratch_tables: Vec::new(),
+            queued: VecDeque::new(),
+            queued_and_sent: 0,
             state: State::Idle,
             settings: Settings::default(),
             status: 0,
@@ -158,7 +168,45 @@ impl Connection {
         }
         self.state = State::AwaitingReply;
         // A write that fails has not delivered its last byte, so MySQL runs nothing.
-        self.link.flush().await.map_err(|error| self.unsent(error))
+        self.link.flush().await.map_err(|error| self.unsent(error))?;
+        match self.queued.len() {
+            0 => Ok(()),
+            count => crate::cold::cold(self.read_queued(count)).await,
+        }
+    }
+
+    /// Has a statement of the gate's own, which gives no rows, travel with the next request. That
+    /// request runs even if this one fails, so it must do no harm then: its reply is never read, and
+    /// the connection is closed.
+    pub fn queue(&mut self, sql: &[u8], allowed_warnings: usize) {
+        self.link.out.command(command::QUERY, sql);
+        self.queued.push_back(allowed_warnings);
+    }
+
+    /// Sends the queued statements, and waits only for those that were sent before.
+    pub async fn send_queued(&mut self) -> Result<(), Failure> {
+        self.read_queued(self.queued_and_sent).await?;
+        self.link.flush().await.map_err(|error| self.unsent(error))?;
+        self.queued_and_sent = self.queued.len();
+        Ok(())
+    }
+
+    async fn read_queued(&mut self, count: usize) -> Result<(), Failure> {
+        self.queued_and_sent = 0;
+        for _ in 0..count {
+            let packet = self.packet().await.map_err(|failure| match failure.kind {
+                FailureKind::Sql => failure.with_kind(FailureKind::RowsDoNotFit),
+                _ => failure,
+            });
+            let packet = packet.inspect_err(|_| self.set_broken())?;
+            let ok = OkPacket::parse(&packet).map_err(|bad| self.unanswered(bad))?;
+            if Some(usize::from(ok.warnings)) > self.queued.pop_front() {
+                self.set_broken();
+                let words = "a shard has a value that its column's type cannot hold";
+                return Err(Failure::new(FailureKind::RowsDoNotFit, Code::GENERAL.with(words)));
+            }
+        }
+        Ok(())
     }
 
     /// Reads more of the reply.
@@ -309,6 +357,7 @@ impl Connection {
         };
         reset.await.inspect_err(|_| self.set_broken())?;
         self.statements.take_all();
+        self.scratch_tables.clear();
         self.settings = Settings::default();
         self.dirty_owner = None;
         Ok(())
@@ -340,7 +389,7 @@ impl Connection {
     }
 
     /// Closes every statement that is kept, and returns how many there were.
-    pub(super) fn close_kept_statements(&mut self) -> usize {
+    pub fn close_kept_statements(&mut self) -> usize {
         let kept = self.statements.len();
         for id in self.statements.take_all() {
             self.close_statement(id);

@@ -56,7 +56,8 @@ pub fn parse(row: &Row) -> Column {
         reads_clock: effects.reads_clock || extra.contains("on update"),
         default: printed.map_or(ColumnDefault::None, |sql| default(&type_name, sql, is_expression)),
         is_primary: text("role") == "PRI",
-        lacks_labels: matches!(type_name.as_str(), "enum" | "set") && declared.contains('?'),
+        is_indexed: !text("role").is_empty(),
+        lacks_labels: labels::are_lost(&declared),
         shows: None,
         declared,
     }
@@ -76,8 +77,8 @@ fn default(type_name: &str, printed: String, is_expression: bool) -> ColumnDefau
     }
 }
 
-/// Reads the labels that `information_schema` has printed with `?`, by storing each of their
-/// numbers in a temporary copy of the column. Where MySQL refuses that, they stay unknown.
+/// Reads the labels that `information_schema` has printed with `?`. Where MySQL refuses that, they
+/// stay unknown.
 pub async fn read_labels(
     admin: &mut Admin,
     database: &str,
@@ -86,25 +87,18 @@ pub async fn read_labels(
 ) -> Result<()> {
     let copy = quote::table(database, "_shardgate_labels");
     for column in table.columns.iter_mut().filter(|column| column.lacks_labels) {
-        let is_set = column.type_name() == "set";
-        let row = |index: usize| {
-            let number = if is_set { 1 << index.min(63) } else { index as u64 + 1 };
-            format!("({index}, {number})")
-        };
-        let rows: Vec<String> = (0..labels::count(&column.declared)).map(row).collect();
         let (source, table) = (quote::name(&column.name), quote::table(database, name));
+        let reading =
+            labels::Reading::new(&column.declared, source.as_bytes(), table.as_bytes(), &copy);
         let read = async {
-            admin.run(format!("DROP TEMPORARY TABLE IF EXISTS {copy}")).await?;
-            let query = format!("SELECT 0 n, {source} label FROM {table} LIMIT 0");
-            admin.run(format!("CREATE TEMPORARY TABLE {copy} (n INT PRIMARY KEY) {query}")).await?;
-            admin.run(format!("INSERT INTO {copy} VALUES {}", rows.join(","))).await?;
-            let list = format!("SELECT HEX(label) FROM {copy} ORDER BY n");
-            admin.rows::<String>(list).await
+            for sql in &reading.preparation {
+                admin.run(String::from_utf8_lossy(sql).into_owned()).await?;
+            }
+            admin.rows::<String>(reading.query.clone()).await
         };
         match read.await {
-            Ok(labels) => {
-                let labels: Vec<String> = labels.iter().map(|hex| format!("X'{hex}'")).collect();
-                column.declared = format!("{}({})", column.type_name(), labels.join(","));
+            Ok(hex) => {
+                column.declared = labels::exact_type(column.type_name(), hex);
                 column.lacks_labels = false;
             }
             Err(error) if error_code(&error).is_some() => {}

@@ -381,7 +381,6 @@ impl Registry {
 
     /// The backend's thread id and the client's id, for each connection in `pool` that may hold a
     /// named lock. A lock counts from the end of the statement that takes it.
-    #[cfg_attr(not(test), expect(dead_code, reason = "IS_USED_LOCK is not rewritten yet"))]
     pub fn lock_holders(&self, pool: &Arc<Pool>) -> Vec<(u32, u32)> {
         let mut holders = Vec::new();
         for client in self.lock_conns.iter() {

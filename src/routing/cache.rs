@@ -1,12 +1,15 @@
 //! Plans by shape of statement, within a fixed amount of memory.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use quick_cache::Weighter;
 use quick_cache::sync::Cache;
 
+use super::gather::Fallbacks;
+use super::op::Op;
 use super::plan::Plan;
-use super::planner::{Context, PlanError, plan};
+use super::planner::{Choices, Context, PlanError, plan};
 use crate::sql::text::Text;
 
 const CAPACITY_BYTES: u64 = 32 << 20;
@@ -16,8 +19,16 @@ const MAX_SHAPE_BYTES: usize = 16 << 10;
 #[derive(Debug, Clone)]
 struct BySize;
 
-/// A plan, with the generation of its keyspace's model.
+/// A plan, with its [`generation`].
 type Cached = (Arc<Plan>, Option<u64>);
+
+/// That of the newest model that the plan can depend on.
+fn generation(plan: &Plan, context: Context<'_>) -> Option<u64> {
+    match plan.spans_keyspaces() || plan.names_views {
+        true => context.catalog.values().map(|model| model.generation).max(),
+        false => Some(context.catalog.get(plan.keyspace.as_ref()?)?.generation),
+    }
+}
 
 impl Weighter<Box<[u8]>, Cached> for BySize {
     /// An upper estimate: what a plan holds grows with the text that it was made from.
@@ -26,13 +37,32 @@ impl Weighter<Box<[u8]>, Cached> for BySize {
     }
 }
 
-/// The plans for one set of keyspaces. A plan lasts until its keyspace's model changes.
+impl Weighter<Box<[u8]>, Arc<Op>> for BySize {
+    fn weight(&self, key: &Box<[u8]>, branch: &Arc<Op>) -> u64 {
+        let own = match &**branch {
+            Op::Merge(merge) => merge.size_bytes(),
+            Op::Gather(gather) => gather.size_bytes(),
+            Op::Rewrite(rewrite) => rewrite.statement.size_bytes(),
+            _ => 0,
+        };
+        (512 + key.len() + own) as u64
+    }
+}
+
+/// The plans for one set of keyspaces. A plan lasts until a model that it was made by changes.
 #[derive(Debug)]
-pub struct PlanCache(Cache<Box<[u8]>, Cached, BySize>);
+pub struct PlanCache {
+    plans: Cache<Box<[u8]>, Cached, BySize>,
+    /// The children of the plans' [`Op::Branch`]es. Those of a plan that is gone are never found again.
+    branches: Cache<Box<[u8]>, Arc<Op>, BySize>,
+}
 
 impl Default for PlanCache {
     fn default() -> Self {
-        Self(Cache::with_weighter(4096, CAPACITY_BYTES, BySize))
+        Self {
+            plans: Cache::with_weighter(4096, CAPACITY_BYTES, BySize),
+            branches: Cache::with_weighter(1024, CAPACITY_BYTES, BySize),
+        }
     }
 }
 
@@ -59,18 +89,51 @@ impl PlanCache {
         shape.extend_from_slice(context.database.unwrap_or_default().as_bytes());
         shape.push(0);
         text.shape(shape);
-        let generation =
-            |plan: &Plan| Some(context.catalog.get(plan.keyspace.as_ref()?)?.generation);
-        if let Some((plan, made_by)) = self.0.get(shape.as_slice())
-            && made_by == generation(&plan)
+        if let Some((plan, made_by)) = self.plans.get(shape.as_slice())
+            && made_by == generation(&plan, context)
         {
             return Ok(plan);
         }
-        let plan = Arc::new(plan(text, context)?);
-        if shape.len() <= MAX_SHAPE_BYTES {
-            self.0.insert(shape.as_slice().into(), (plan.clone(), generation(&plan)));
+        let mut plan = plan(text, context)?;
+        if shape.len() > MAX_SHAPE_BYTES {
+            return Ok(Arc::new(plan));
         }
+        static LAST_NUMBER: AtomicU64 = AtomicU64::new(0);
+        plan.cached_as = Some(LAST_NUMBER.fetch_add(1, Ordering::Relaxed));
+        let plan = Arc::new(plan);
+        self.plans.insert(shape.as_slice().into(), (plan.clone(), generation(&plan, context)));
         Ok(plan)
+    }
+
+    /// The child of a branch of `plan`, which `make` plans unless it is cached.
+    pub fn branch(
+        &self,
+        text: &Text<'_>,
+        plan: &Plan,
+        choices: Choices,
+        make: impl FnOnce() -> Result<Op, PlanError>,
+    ) -> Result<Arc<Op>, PlanError> {
+        let literals = plan.shaping_literals.iter().map(|&at| text.bytes(at));
+        let is_small =
+            |_: &u64| literals.clone().map(<[u8]>::len).sum::<usize>() <= MAX_SHAPE_BYTES;
+        let Some(number) = plan.cached_as.filter(is_small) else { return make().map(Arc::new) };
+        let Choices { strategy, fallbacks, locks_sources, ignores_case } = choices;
+        let Fallbacks { no_rewrites, no_filters, no_unique_keys } = fallbacks;
+        let mut key = Vec::from(number.to_le_bytes());
+        key.push(strategy as u8);
+        key.extend(
+            [no_rewrites, no_filters, no_unique_keys, locks_sources, ignores_case].map(u8::from),
+        );
+        for literal in literals {
+            key.extend((literal.len() as u32).to_le_bytes());
+            key.extend(literal);
+        }
+        if let Some(branch) = self.branches.get(key.as_slice()) {
+            return Ok(branch);
+        }
+        let branch = Arc::new(make()?);
+        self.branches.insert(key.into(), branch.clone());
+        Ok(branch)
     }
 }
 
@@ -99,6 +162,6 @@ mod tests {
             ["1", "22", "'1'"].map(|key| plan(format!("select * from item where id = {key}")));
         assert!(Arc::ptr_eq(&one, &two) && !Arc::ptr_eq(&one, &text));
         (0..40_000).for_each(|number| drop(plan(format!("do a{number}"))));
-        assert!((1_000..22_000).contains(&cache.0.len()), "{}", cache.0.len());
+        assert!((1_000..22_000).contains(&cache.plans.len()), "{}", cache.plans.len());
     }
 }

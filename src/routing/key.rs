@@ -73,13 +73,18 @@ pub enum Placement {
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct ShardKey {
-    pub column: Column,
+    pub(super) column: Column,
     pub vindex: Vindex,
     pub exact_spelling: bool,
     pub weights: Option<Arc<Weights>>,
 }
 
 impl ShardKey {
+    /// A key that is no table's own, and places values by their bytes.
+    pub fn by_bytes(column: Column, vindex: Vindex) -> Self {
+        Self { column, vindex, exact_spelling: true, weights: None }
+    }
+
     /// Its columns, in order.
     pub fn columns(&self) -> impl Iterator<Item = &Column> {
         std::iter::once(&self.column)

@@ -3,17 +3,20 @@
 
 pub mod cache;
 mod colocate;
+pub mod explain;
 pub mod gather;
 pub mod insert;
 pub mod key;
 pub mod merge;
 pub mod model;
+pub mod op;
 pub mod plan;
 pub mod planner;
 pub mod program;
 pub mod range;
 pub mod schema;
-pub mod scope;
+mod scope;
+mod stored;
 pub mod table;
 pub mod view;
 pub mod vindex;

@@ -3,63 +3,16 @@
 
 use std::ops::Range;
 
-use super::key::ShardKey;
-use super::model::{Distribution, Model};
+use super::model::{Distribution, is_system_schema};
 use super::planner::{Context, PlanError};
-use super::schema::{Column, Schema, Table};
+use super::range::KeyspaceId;
+use super::schema::Column;
+use super::stored::Stored;
 use crate::sql::MAX_DEPTH;
 use crate::sql::expr::{self, ColumnName, same_name};
 use crate::sql::item::Item;
-use crate::sql::outline::{Condition, Outline};
-use crate::sql::text::{ObjectName, Span, Text};
-use crate::wire::error::Code;
-
-/// A table of a keyspace.
-#[derive(Debug, Clone)]
-pub struct Stored<'a> {
-    pub model: &'a Model,
-    pub name: &'a str,
-    pub table: &'a Table,
-    /// `None` in a keyspace that has one shard.
-    pub distribution: Option<Distribution>,
-}
-
-impl<'a> Stored<'a> {
-    /// `None` for what is no table of a keyspace: a view, a temporary table or a system table.
-    pub fn find(object: &ObjectName, context: Context<'a>) -> Result<Option<Self>, PlanError> {
-        let database = object.database_or(context.database).unwrap_or_default();
-        let Some(model) = context.catalog.get(database).filter(|_| !context.is_temporary(object))
-        else {
-            return Ok(None);
-        };
-        let stale = |error| PlanError::Stale(model.name.clone(), error);
-        let missing = || {
-            stale(
-                Code::NO_SUCH_TABLE
-                    .with(format!("Table '{database}.{}' doesn't exist", object.name)),
-            )
-        };
-        let schema: &Schema = model.schema.as_deref().ok_or_else(missing)?;
-        if schema.find(&schema.views, &object.name).is_some() {
-            return Ok(None);
-        }
-        let (name, table) = schema.find(&schema.tables, &object.name).ok_or_else(missing)?;
-        let distribution = model.spread.then(|| model.distribution(name, table)).transpose();
-        let distribution = distribution.map_err(|why| stale(Code::NOT_SUPPORTED.with(why)))?;
-        Ok(Some(Self { model, name, table, distribution }))
-    }
-
-    pub fn key(&self) -> Option<&ShardKey> {
-        match &self.distribution {
-            Some(Distribution::Keyed(key)) => Some(key),
-            _ => None,
-        }
-    }
-
-    pub fn is_key(&self, column: &Column) -> bool {
-        self.key().is_some_and(|key| key.column.name == column.name)
-    }
-}
+use crate::sql::outline::{Change, Condition, Outline};
+use crate::sql::text::{Span, Text};
 
 /// The numbers index [`Outline::tables`].
 #[derive(Debug, Clone, Copy)]
@@ -100,6 +53,8 @@ pub struct Scope<'a> {
     pub outline: &'a Outline,
     /// For each of [`Outline::tables`].
     pub stored: Vec<Option<Stored<'a>>>,
+    /// Where each one's rows lie. `None` if it has none of its own, or its keyspace has one shard.
+    homes: Vec<Option<Distribution>>,
     /// For each block, its select list and whether it works row by row.
     lists: Vec<(Vec<Item>, bool)>,
     /// How many more tables may be searched. Queries that select `*` twice double the work.
@@ -112,15 +67,97 @@ impl<'a> Scope<'a> {
         outline: &'a Outline,
         context: Context<'a>,
     ) -> Result<Self, PlanError> {
-        let stored = outline.tables.iter().map(|table| {
-            table.name.as_ref().map_or(Ok(None), |object| Stored::find(object, context))
-        });
+        let mut stored = Vec::new();
+        let mut homes = Vec::new();
+        for used in &outline.tables {
+            let may_be_written = used.block == 0 && !matches!(outline.change, Change::None);
+            let object = used.name.as_ref();
+            let found =
+                object.map_or(Ok(None), |name| Stored::find(name, context, may_be_written))?;
+            let database = object.and_then(|object| object.database.as_deref());
+            homes.push(match (&found, object.and_then(|object| context.find_temporary(object))) {
+                (Some(found), _) => found.distribution.clone(),
+                (_, Some(temporary)) => Some(Distribution::Pinned(temporary.at.clone())),
+                _ if database.is_some_and(is_system_schema) => {
+                    Some(Distribution::Pinned(KeyspaceId::default()))
+                }
+                _ => None,
+            });
+            stored.push(found);
+        }
         let lists = outline
             .blocks
             .iter()
             .map(|block| (Item::list(text, block.list.clone()), block.is_row_by_row(text)));
-        let (stored, effort) = (stored.collect::<Result<_, _>>()?, 1_000_000.into());
-        Ok(Self { text, outline, stored, lists: lists.collect(), effort })
+        Ok(Self { text, outline, stored, homes, lists: lists.collect(), effort: 1_000_000.into() })
+    }
+
+    pub fn home(&self, table: usize) -> Option<&Distribution> {
+        self.homes[table].as_ref()
+    }
+
+    /// Whether some shard lacks some of its rows.
+    pub fn is_spread(&self, table: usize) -> bool {
+        matches!(self.home(table), Some(Distribution::Keyed(_) | Distribution::Pinned(_)))
+    }
+
+    /// Whether the column alone places the rows of its table.
+    pub fn is_key(&self, found: &Resolved<'_>) -> bool {
+        self.stored[found.table].as_ref().is_some_and(|stored| stored.is_key(found.column))
+    }
+
+    /// The entries of the outline's tables whose rows the statement changes.
+    pub fn written(&self) -> Vec<usize> {
+        let tables = &self.outline.tables;
+        let outermost = self.all().filter(|&table| tables[table].block == 0);
+        match &self.outline.change {
+            Change::None => Vec::new(),
+            Change::Insert(_) => vec![0],
+            Change::Delete(aliases) if aliases.is_empty() => outermost.collect(),
+            Change::Delete(aliases) => outermost
+                .filter(|&table| aliases.iter().any(|name| tables[table].is_called(name)))
+                .collect(),
+            Change::Update(assignments) => {
+                let has =
+                    |table, name| !matches!(self.among(0, table..table + 1, name), Found::Nowhere);
+                outermost
+                    .filter(|&table| tables[table].name.is_some())
+                    .filter(|&table| assignments.iter().any(|set| has(table, &set.column)))
+                    .collect()
+            }
+        }
+    }
+
+    /// The column of the block's own tables that the subquery at `start` selects, and the block.
+    pub fn selected(&self, start: usize) -> Option<(usize, Resolved<'_>)> {
+        let block = self.outline.block_at(start)?;
+        let ([item], false) = (self.items(block), self.outline.blocks[block].intricate) else {
+            return None;
+        };
+        Some((block, self.column(block, item.value.clone())?))
+    }
+
+    /// Whether each of the block's rows comes from rows that all have one value in this column.
+    pub fn is_split_by(&self, block: usize, found: &Resolved<'_>) -> bool {
+        let is_it = |term: Span| {
+            let term = self.column(block, term);
+            term.is_some_and(|term| {
+                term.via == found.via && std::ptr::eq(term.column, found.column)
+            })
+        };
+        let groups = self.outline.blocks[block].lone_groups(self.text);
+        self.is_row_by_row(block) || groups.into_iter().flatten().any(is_it)
+    }
+
+    /// The names in these tokens that may be columns: a dotted one counts once.
+    pub fn names(&self, span: Span) -> impl Iterator<Item = (Span, ColumnName)> {
+        let text = self.text;
+        let starts = span.filter(move |&at| text.is_name(at) && !text.follows(at, &["."]));
+        starts.filter_map(move |at| {
+            let span = at..text.past_name(at);
+            let is_called = text.is(span.end, "(") && span.len() == 1;
+            Some((span.clone(), expr::column(text, span).filter(|_| !is_called)?))
+        })
     }
 
     pub fn items(&self, block: usize) -> &[Item] {
@@ -138,20 +175,17 @@ impl<'a> Scope<'a> {
             && self.outline.tables[found.via].block == condition.block
     }
 
-    /// Whether the span has an aggregate that may be the outermost block's. One in a subquery is,
-    /// if all its columns are from outside.
+    /// Whether the span has an aggregate that may be the outermost block's.
     pub fn aggregates(&self, span: Span) -> bool {
-        let text = self.text;
-        span.filter(|&at| expr::is_aggregate(text, at)).any(|at| {
-            let block =
-                self.outline.blocks.iter().rposition(|block| block.span.contains(&at)).unwrap_or(0);
-            let mut names = (at + 1..text.step(at + 1))
-                .filter(|&at| text.is_name(at) && !text.follows(at, &["."]))
-                .peekable();
-            block == 0
-                || (names.peek().is_some()
-                    && !names.any(|at| self.column(block, at..text.past_name(at)).is_some()))
-        })
+        span.filter(|&at| expr::is_aggregate(self.text, at))
+            .any(|at| self.outline.block_of(at) == 0 || self.may_aggregate_outside(at))
+    }
+
+    /// An aggregate in a subquery belongs to a query around it if all its columns are from there.
+    pub fn may_aggregate_outside(&self, at: usize) -> bool {
+        let block = self.outline.block_of(at);
+        let mut names = self.names(at + 1..self.text.step(at + 1)).peekable();
+        names.peek().is_some() && !names.any(|(span, _)| self.column(block, span).is_some())
     }
 
     pub fn all(&self) -> Range<usize> {
@@ -159,26 +193,43 @@ impl<'a> Scope<'a> {
     }
 
     /// Looks among some tables of one block.
-    pub fn among(&self, block: usize, tables: Range<usize>, name: &ColumnName) -> Found<'a> {
+    pub fn among(&self, block: usize, tables: Range<usize>, name: &ColumnName) -> Found<'_> {
         self.among_within(block, tables, name, MAX_DEPTH)
     }
 
     /// The column of a block's own tables that an expression is.
-    pub fn column(&self, block: usize, span: Span) -> Option<Resolved<'a>> {
+    pub fn column(&self, block: usize, span: Span) -> Option<Resolved<'_>> {
         self.among(block, self.all(), &expr::column(self.text, span)?)
             .column()
             .filter(|found| found.is_direct)
     }
 
+    /// What each of these tables has of that name. Several have it under `USING`.
+    pub fn each_among(
+        &self,
+        block: usize,
+        tables: Range<usize>,
+        name: &ColumnName,
+    ) -> Vec<Found<'_>> {
+        let candidates = self.outline.candidates(block, tables, name);
+        let found = candidates.map(|table| self.in_table(table, &name.name, MAX_DEPTH));
+        found.filter(|found| !matches!(found, Found::Nowhere)).collect()
+    }
+
     /// Looks as a condition does: in its own tables, and then outward.
-    pub fn seen_from(&self, condition: &Condition, name: &ColumnName) -> Option<Resolved<'a>> {
+    pub fn each_seen_from(&self, condition: &Condition, name: &ColumnName) -> Vec<Found<'_>> {
         let (mut block, mut tables) = (condition.block, condition.sees.clone());
         loop {
-            match self.among(block, tables, name) {
-                Found::Nowhere => (block, tables) = (self.outline.blocks[block].outer?, self.all()),
-                found => return found.column(),
+            let found = self.each_among(block, tables, name);
+            match self.outline.blocks[block].outer {
+                Some(outer) if found.is_empty() => (block, tables) = (outer, self.all()),
+                _ => return found,
             }
         }
+    }
+
+    pub fn seen_from(&self, condition: &Condition, name: &ColumnName) -> Option<Resolved<'_>> {
+        Found::only(self.each_seen_from(condition, name).into_iter()).column()
     }
 
     fn among_within(
@@ -187,12 +238,12 @@ impl<'a> Scope<'a> {
         tables: Range<usize>,
         name: &ColumnName,
         depth: usize,
-    ) -> Found<'a> {
+    ) -> Found<'_> {
         let candidates = self.outline.candidates(block, tables, name);
         Found::only(candidates.map(|table| self.in_table(table, &name.name, depth)))
     }
 
-    fn in_table(&self, via: usize, name: &str, depth: usize) -> Found<'a> {
+    fn in_table(&self, via: usize, name: &str, depth: usize) -> Found<'_> {
         if let Some(stored) = &self.stored[via] {
             let column = stored.table.column(name);
             return column.map_or(Found::Nowhere, |column| {
@@ -213,7 +264,11 @@ impl<'a> Scope<'a> {
             _ if item.is_star(text) => {
                 let table = (item.value.len() > 2).then(|| text.name(item.value.end - 3)).flatten();
                 match inner(&ColumnName { table, name: name.into() }) {
-                    Found::Column(found) if found.column.invisible => Found::Unsure,
+                    Found::Column(found)
+                        if found.column.invisible || !same_name(&found.column.name, name) =>
+                    {
+                        Found::Unsure
+                    }
                     found => found,
                 }
             }

@@ -52,6 +52,8 @@ pub struct Column {
     /// Whether it is in the key that InnoDB orders rows by: the primary key, or the unique key that
     /// stands in for it.
     pub is_primary: bool,
+    /// Whether it is in the primary key, or first in another index.
+    pub is_indexed: bool,
     /// Whether `declared` has `?` for labels of an ENUM or SET that could not be read.
     pub lacks_labels: bool,
     /// In a view: the column of the underlying table that it shows. Empty for an expression.
@@ -151,6 +153,23 @@ impl Table {
             self.column(&part.column).filter(|column| !part.prefix_only && !column.nullable)
         };
         self.unique_keys.get(key)?.iter().map(whole).collect()
+    }
+
+    /// The columns of a key that tells its rows apart: the primary key if it does, else another.
+    pub fn identity(&self) -> Option<Vec<&Column>> {
+        let keys = std::iter::once("PRIMARY").chain(self.unique_keys.keys().map(String::as_str));
+        keys.into_iter().find_map(|key| self.identifying(key))
+    }
+
+    /// Whether no two rows agree in all of these columns.
+    pub fn is_unique_in(&self, columns: &[&Column]) -> bool {
+        let is_among =
+            |part: &KeyPart| columns.iter().any(|own| same_name(&own.name, &part.column));
+        self.unique_keys.values().any(|parts| parts.iter().all(is_among))
+    }
+
+    pub fn visible_columns(&self) -> impl Iterator<Item = &Column> {
+        self.columns.iter().filter(|column| !column.invisible)
     }
 
     pub fn first_primary_column(&self) -> Option<&Column> {

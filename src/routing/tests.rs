@@ -3,16 +3,13 @@
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
-use super::gather::{Copy, Fallbacks, Gather, Setting, expand};
+use super::gather::{Fallbacks, Fetch};
 use super::key::Charsets;
-use super::merge::Merge;
-use super::plan::{Route, Tier};
-use super::planner::{Context, PlanError, plan};
+use super::op::{Op, Strategy};
+use super::planner::{Choices, Context, branch, plan};
 use super::range::{ShardMap, ShardName};
 use super::sample;
-use super::scope::Scope;
 use crate::sql::lexer::Dialect;
-use crate::sql::outline::Outline;
 use crate::sql::splice::Splice;
 use crate::sql::split::Lexed;
 use crate::sql::value::Value;
@@ -23,15 +20,16 @@ fn route(sql: &str) -> String {
     let context =
         Context { catalog: &catalog, database: Some("shop"), targeted: false, temporary: &[] };
     let charsets = Charsets { client: "utf8mb4", connection: "utf8mb4" };
-    match plan(&text, context).map(|plan| plan.route) {
-        Err(PlanError::Refused(error) | PlanError::Stale(_, error)) => error.code.0.to_string(),
-        Ok(Route::Keyed(keyed)) => {
+    match plan(&text, context).map(|plan| plan.root) {
+        Err(error) => error.into_error().code.0.to_string(),
+        Ok(Op::Branch(strategy)) => format!("{strategy:?}"),
+        Ok(Op::Keyed(keyed)) => {
             let reached = keyed.shards(&map, |key, constant, purpose| {
                 key.place(&Value::written(&text, constant), purpose, charsets)
             });
-            match keyed.across {
+            match *keyed.across {
                 _ if reached.may_move => "Gather".into(),
-                tier if tier != Tier::Scatter && reached.shards.len() > 1 => format!("{tier:?}"),
+                Op::Branch(strategy) if reached.shards.len() > 1 => format!("{strategy:?}"),
                 _ => format!("{:?}", reached.shards),
             }
         }
@@ -83,6 +81,22 @@ const CASES: &[(&str, &str)] = &[
     ("select * from item where (select 1 from color where 1 and id = 4)", "[0, 1]"),
     ("select * from item where id in (select item_id from sale)", "[0, 1]"),
     ("select count(*) from (select * from item) d", "Merge"),
+    ("select * from (select * from item) d where id = 4", "[1]"),
+    ("with c as (select * from item) select * from c a, c b where a.id = 4", "Gather"),
+    (
+        "select * from item where id in (select item_id from sale group by item_id having sum(n) > 1)",
+        "[0, 1]",
+    ),
+    ("select * from item where id in (select item_id from sale group by n)", "Gather"),
+    (
+        "select * from item left join sale join color on code = n on item_id = id where id = 4",
+        "[1]",
+    ),
+    ("select * from { oj item left outer join sale on item_id = id } where id = 4", "[1]"),
+    ("select uuid(), rand(qty), @@server_id, version() from item", "[0, 1]"),
+    ("select rand(1) from item", "Gather"),
+    ("select * from item join (select rand() r) d", "Gather"),
+    ("select new_in_mysql_12(qty) from item", "Gather"),
     ("select * from stock", "Gather"),
     ("select total()", "1235"),
     ("select twice(shade) from color", "Any"),
@@ -126,19 +140,16 @@ fn fetches(sql: &str) -> Option<Vec<String>> {
     let context =
         Context { catalog: &catalog, database: Some("shop"), targeted: false, temporary: &[] };
     let (text, plan) = (&lexed.text(), &plan(&lexed.text(), context).ok()?);
-    let outline = &Outline::of(text).ok()?;
-    Merge::plan(&Scope::new(text, outline, context).ok()?, Splice::new(text, &[], &[]), false, 1);
-    expand(text, outline, (context, "binary")).ok()?;
-    let setting = Setting {
-        context,
-        plan,
-        edits: &[],
-        temporary: &[],
-        locks_sources: true,
-        fallbacks: Fallbacks::default(),
+    let plan_as = |strategy| {
+        let fallbacks = Fallbacks::default();
+        let choices = Choices { strategy, fallbacks, locks_sources: true, ignores_case: false };
+        branch(text, context, plan, choices, &[]).ok()
     };
-    let source = |copy: &Copy| {
-        let sql = String::from_utf8_lossy(&copy.fetch(9, |_| None).unwrap().sql).into_owned();
+    plan_as(Strategy::Merge);
+    let Op::Gather(gather) = plan_as(Strategy::Gather)? else { return None };
+    let source = |fetch: &Fetch| {
+        let query = fetch.query(Splice::new(text, &[], &[]), 9, &|_| None);
+        let sql = String::from_utf8_lossy(&query.sql).into_owned();
         sql.split_once(" FROM ")
             .unwrap()
             .1
@@ -148,7 +159,7 @@ fn fetches(sql: &str) -> Option<Vec<String>> {
             .collect::<Vec<_>>()
             .join(" ")
     };
-    Some(Gather::plan(text, outline, setting).ok()?.copies.iter().map(source).collect())
+    Some(gather.fetches.iter().map(source).collect())
 }
 
 const GATHERS: &[(&str, &str)] = &[
@@ -177,6 +188,21 @@ const GATHERS: &[(&str, &str)] = &[
         "delete from item where qty > 1 order by id desc limit 2",
         "item WHERE (qty > 1) ORDER BY id DESC limit 2 FOR UPDATE",
     ),
+    (
+        "select 1 from color , item where shade = qty and exists ( select 1 from sale where item_id = id )",
+        "color; item AS item WHERE (exists ( select 1 from sale where item_id = id )) AND qty IN (@join_keys)",
+    ),
+    (
+        "select 1 from item join sale on item_id = id join item b on b.id = n where n > 1 and item.qty > 2",
+        "item WHERE ( qty > 2) AND id IN (SELECT item_id FROM sale WHERE (n > 1)); \
+         sale WHERE (n > 1) AND item_id IN (@join_keys); item WHERE id IN (@join_keys)",
+    ),
+    ("select qty , sum( id ) / count( * ) from item group by qty", "item GROUP BY qty"),
+    (
+        "select count( distinct n ) from sale where item_id > 1",
+        "sale WHERE (item_id > 1) GROUP BY n",
+    ),
+    ("select 1 from item where rand( 1 ) < 1 and qty = 2", "item"),
     ("insert into item select n , 1 from sale on duplicate key update qty = 2", "sale FOR SHARE"),
 ];
 

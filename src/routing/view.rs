@@ -1,7 +1,12 @@
 //! Views: their text, and the table that a simple one shows.
 
-use super::table::Column;
+use super::schema::Schema;
+use super::table::{Column, KeyPart, Table};
+use crate::sql::MAX_DEPTH;
+use crate::sql::expr::{self, same_name};
+use crate::sql::item::Item;
 use crate::sql::lexer::{Dialect, Kind};
+use crate::sql::outline::Outline;
 use crate::sql::split::Lexed;
 
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -31,5 +36,74 @@ impl ViewText {
         let query = String::from_utf8(text.source(start..end).into()).ok()?;
         let collation = has_strings.then_some(collation);
         Some(Self { query, columns, collation, described, has_check_option })
+    }
+}
+
+/// A view that only picks rows and columns of one table. Each shard's view then shows that shard's
+/// rows, so it is written as a table is, and MySQL enforces its CHECK OPTION.
+#[derive(Debug, Clone)]
+pub struct Shown<'a> {
+    /// The table that stores the rows.
+    pub name: &'a str,
+    pub base: &'a Table,
+    /// The view's columns, and those of the table's unique keys that it shows whole.
+    pub table: Table,
+    pub has_check_option: bool,
+}
+
+impl<'a> Shown<'a> {
+    pub fn by_view(schema: &'a Schema, keyspace: &str, view: &str) -> Option<Self> {
+        Self::within(schema, keyspace, view, MAX_DEPTH)
+    }
+
+    fn within(schema: &'a Schema, keyspace: &str, name: &str, depth: usize) -> Option<Self> {
+        if let Some((name, base)) = schema.named_table(name) {
+            return Some(Self { name, base, table: base.clone(), has_check_option: false });
+        }
+        let (_, view) = schema.find(&schema.view_texts, name).filter(|_| depth > 0)?;
+        let lexed = Lexed::new(view.query.as_str(), Dialect::default()).ok()?;
+        let text = &lexed.text();
+        let outline = Outline::of(text).ok()?;
+        let ([used], Some(block)) = (outline.tables.as_slice(), outline.blocks.first()) else {
+            return None;
+        };
+        let object = used.name.as_ref().filter(|_| used.block == 0)?;
+        let items = Item::list(text, block.list.clone());
+        if object.database_or(Some(keyspace)) != Some(keyspace)
+            || !block.is_row_by_row(text)
+            || block.distinct
+            || block.order.is_some()
+            || items.len() != view.described.len()
+        {
+            return None;
+        }
+        let inner = Self::within(schema, keyspace, &object.name, depth - 1)?;
+        let column = |(item, described): (&Item, &Column)| {
+            let shown = expr::column(text, item.value.clone());
+            match shown.and_then(|shown| inner.table.column(&shown.name)) {
+                Some(shown) => Column {
+                    name: described.name.clone(),
+                    shows: Some(shown.stored_name().into()),
+                    invisible: false,
+                    is_primary: false,
+                    ..shown.clone()
+                },
+                None => Column { shows: Some(String::new()), generated: true, ..described.clone() },
+            }
+        };
+        let columns: Vec<Column> = items.iter().zip(&view.described).map(column).collect();
+        let part = |part: &KeyPart| {
+            let shown = columns.iter().find(|own| same_name(own.stored_name(), &part.column))?;
+            Some(KeyPart { column: shown.name.clone(), ..part.clone() })
+        };
+        let keys = inner.base.unique_keys.iter().filter_map(|(name, parts)| {
+            Some((name.clone(), parts.iter().map(part).collect::<Option<_>>()?))
+        });
+        let unique_keys = keys.collect();
+        Some(Self {
+            table: Table { columns, unique_keys, ..inner.table },
+            has_check_option: view.has_check_option || inner.has_check_option,
+            ..inner
+        })
     }
 }

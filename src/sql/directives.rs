@@ -8,6 +8,8 @@ pub struct Directives {
     pub timeout_ms: Option<u64>,
     pub errors_as_warnings: bool,
     pub allow_scatter: bool,
+    /// Whether a full-text rank may be that of a row among its shard's.
+    pub allow_shard_ranks: bool,
     /// The only shards that DDL is to reach.
     pub shards: Option<Vec<String>>,
 }
@@ -42,6 +44,7 @@ impl Directives {
             }
             "SCATTER_ERRORS_AS_WARNINGS" => self.errors_as_warnings = is_on,
             "ALLOW_SCATTER" => self.allow_scatter = is_on,
+            "ALLOW_SHARD_RANKS" => self.allow_shard_ranks = is_on,
             "SHARDS" => self.shards = Some(value.split(',').map(String::from).collect()),
             _ => {}
         }

@@ -3,9 +3,15 @@
 
 use std::collections::BTreeSet;
 
+use super::expr::{self, Constant};
+use super::functions::{self, Nature};
+use super::hints::SetVars;
 use super::lexer::Kind;
 use super::options::GateOption;
 use super::text::{ObjectName, Span, Text};
+
+/// Finding where a call ends takes time, so calls of `IS_USED_LOCK` past so many are left as they are.
+const MAX_FACTS: usize = 4096;
 
 /// Something that only the gate knows about its client.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -19,6 +25,10 @@ pub enum SessionFact {
     Database,
     WarningCount,
     ErrorCount,
+    /// The name of `IS_USED_LOCK`, and the bracket that ends its call. It gives a backend's id for
+    /// the lock's holder.
+    LockHolderStart,
+    LockHolderEnd,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
@@ -36,6 +46,8 @@ pub struct Effects {
     pub reads_clock: bool,
     /// Has a function whose value differs from server to server.
     pub random: bool,
+    /// Has a function or a variable whose value depends on the server, or on the calls before it.
+    pub depends_on_server: bool,
     /// Runs a stored program that may begin, end or rewind a transaction.
     pub controls_transaction: bool,
     /// Whether it has a handler that may catch the error of a deadlock, and so hide a rollback.
@@ -49,8 +61,11 @@ pub struct Effects {
 pub struct Scan {
     pub effects: Effects,
     pub facts: Vec<(Span, SessionFact)>,
-    /// The first argument of each `GET_LOCK`.
-    pub lock_names: Vec<Span>,
+    /// System variables, and calls such as `VERSION()`: one server has one value for each.
+    pub server_values: Vec<Span>,
+    pub set_vars: SetVars,
+    /// The first argument of each `GET_LOCK`, if it is a constant.
+    pub lock_names: Vec<Option<Constant>>,
     /// Everything that is called like a function or a procedure.
     pub calls: Vec<ObjectName>,
     /// The position of each `?`.
@@ -67,6 +82,7 @@ impl Effects {
         self.changes_locks |= other.changes_locks;
         self.reads_clock |= other.reads_clock;
         self.random |= other.random;
+        self.depends_on_server |= other.depends_on_server;
         self.controls_transaction |= other.controls_transaction;
         self.hides_rollback |= other.hides_rollback;
         self.opaque |= other.opaque;
@@ -80,7 +96,7 @@ fn is_set_target(text: &Text<'_>, at: usize) -> bool {
 
 impl Scan {
     pub fn of(text: &Text<'_>) -> Self {
-        let mut scan = Self::default();
+        let mut scan = Self { set_vars: SetVars::of(text), ..Self::default() };
         let mut called = BTreeSet::new();
         let mut after_into = text.is_any(0, &["CALL", "LOAD"]);
         for at in 0..text.len() {
@@ -125,9 +141,14 @@ impl Scan {
             "last_insert_id" | "identity" => self.effects.reads_insert_id = true,
             _ if is_set_target(text, at) => {}
             name => {
-                let option =
-                    GateOption::named(name).filter(|option| option.is_unknown_to_backends());
-                self.facts.extend(option.map(|option| (at..at + 1, SessionFact::Option(option))));
+                match GateOption::named(name).filter(|option| option.is_unknown_to_backends()) {
+                    Some(option) => self.facts.push((at..at + 1, SessionFact::Option(option))),
+                    None => {
+                        self.server_values.push(at..at + 1);
+                        self.effects.reads_clock |= name == "timestamp";
+                        self.effects.depends_on_server |= !functions::is_shared_variable(name);
+                    }
+                }
             }
         }
     }
@@ -158,20 +179,36 @@ impl Scan {
                 (effects.locks, effects.changes_locks) = (true, true);
                 if name == "GET_LOCK" {
                     let end = (at + 2..text.len()).take(4).find(|&at| text.is(at, ","));
-                    self.lock_names.push(at + 2..end.unwrap_or(at + 2));
+                    self.lock_names.push(end.and_then(|end| expr::constant(text, at + 2..end)));
                 }
             }
-            "IS_USED_LOCK" | "IS_FREE_LOCK" if call => effects.locks = true,
+            "IS_FREE_LOCK" if call => effects.locks = true,
+            "IS_USED_LOCK" if call => {
+                effects.locks = true;
+                if let Some(inner) = text.inside(at + 1).filter(|_| self.facts.len() < MAX_FACTS) {
+                    self.facts.push((at..at + 1, SessionFact::LockHolderStart));
+                    self.facts.push((inner.end..inner.end + 1, SessionFact::LockHolderEnd));
+                }
+            }
             "SQL_CALC_FOUND_ROWS" => effects.counts_found_rows = true,
-            "CURRENT_TIMESTAMP" | "CURRENT_DATE" | "CURRENT_TIME" | "LOCALTIME"
-            | "LOCALTIMESTAMP" | "UTC_TIMESTAMP" | "UTC_DATE" | "UTC_TIME" => {
-                effects.reads_clock = true
-            }
-            "NOW" | "CURDATE" | "CURTIME" | "UNIX_TIMESTAMP" if call => effects.reads_clock = true,
-            "UUID" | "UUID_SHORT" | "RAND" | "RANDOM_BYTES" | "SYSDATE" if call => {
-                effects.random = true
-            }
-            _ => {}
+            _ if !call => effects.reads_clock |= functions::is_clock_word(text, at),
+            "BENCHMARK" | "SLEEP" => {}
+            name => match Nature::named(name) {
+                Some(Nature::Clock) => effects.reads_clock = true,
+                Some(Nature::Fresh) => {
+                    effects.random = true;
+                    effects.depends_on_server |= functions::is_seeded(text, at);
+                }
+                Some(Nature::Server) if bare_call => {
+                    effects.depends_on_server = true;
+                    self.server_values.push(at..at + 3);
+                }
+                Some(Nature::Unsafe) => {
+                    effects.random = true;
+                    effects.depends_on_server = true;
+                }
+                _ => {}
+            },
         }
     }
 }

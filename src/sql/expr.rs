@@ -132,7 +132,11 @@ pub fn operands(text: &Text<'_>, span: Span) -> Option<(Vec<Span>, Vec<Span>)> {
 fn in_either(left: Vec<Fact>, right: Vec<Fact>) -> Vec<Fact> {
     const MAX_FACTS: usize = 64;
     let widen = |fact| {
-        let Fact::OneOf(column, mut values) = fact else { return None };
+        let (column, mut values) = match fact {
+            Fact::OneOf(column, values) => (column, values),
+            Fact::Equal(..) => return right.contains(&fact).then_some(fact),
+            _ => return None,
+        };
         values.extend(right.iter().find_map(|other| match other {
             Fact::OneOf(same, more) if *same == column => Some(more),
             _ => None,

@@ -9,7 +9,7 @@ use super::{expr, quote};
 /// Words that an operand must follow.
 const OPERATORS: &[&str] = &[
     "AND", "OR", "XOR", "NOT", "IS", "LIKE", "REGEXP", "RLIKE", "DIV", "MOD", "COLLATE", "BINARY",
-    "ESCAPE", "OVER",
+    "ESCAPE", "OVER", "BETWEEN", "IN", "CASE", "WHEN", "THEN", "ELSE", "INTERVAL",
 ];
 /// The longest name that MySQL gives a column by itself.
 const MAX_NAME_BYTES: usize = 255;
@@ -64,7 +64,7 @@ pub fn named_by_text(
 }
 
 /// Gives an entry its own text as an alias, so that it keeps its name when that text is edited.
-pub fn keep_name(text: &Text<'_>, item: &Span) -> Edit {
+pub fn keep_name<Sql: From<Vec<u8>> + PartialEq>(text: &Text<'_>, item: &Span) -> Edit<Sql> {
     let source = text.source(item.clone());
     let mut end = source.len().min(MAX_NAME_BYTES);
     while source.get(end).is_some_and(|byte| byte & 0xc0 == 0x80) && end > 0 {
@@ -81,27 +81,101 @@ fn ends_in_alias(text: &Text<'_>, item: &Span) -> bool {
         return false;
     };
     let before = last - 1;
-    let ends_operand = text.is(before, ")")
-        || (text.kind(before) != Some(Kind::Symbol) && !text.is_any(before, OPERATORS));
     match text.kind(last) {
-        _ if !ends_operand => false,
+        _ if text.is(before, "AS") => true,
+        _ if !ends_operand(text, before) => false,
         Some(Kind::String) => {
-            let introduces =
-                text.kind(before) == Some(Kind::Word) && text.bytes(before).starts_with(b"_");
+            let introduces = text.kind(before) == Some(Kind::Word)
+                && text.bytes(before).strip_prefix(b"_").is_some_and(is_charset);
+            let is_national = text.is(before, "N")
+                && text.tokens.get(before).map(|token| token.end)
+                    == text.tokens.get(last).map(|token| token.start);
             !(introduces
+                || is_national
                 || text.kind(before) == Some(Kind::String)
-                || text.is_any(before, &["DATE", "TIME", "TIMESTAMP", "N"]))
+                || text.is_any(before, &["DATE", "TIME", "TIMESTAMP"]))
         }
-        Some(Kind::Word) if !text.is(before, "AS") => {
-            let has = |word| text.outermost(item.clone()).any(|at| text.is(at, word));
-            !((text.is(last, "END") && has("CASE")) || (is_unit(text, last) && has("INTERVAL")))
-        }
+        Some(Kind::Word) => !closes_expression(text, item.start..last),
         _ => text.is_name(last),
     }
+}
+
+/// Whether an operand can end with this token.
+pub fn ends_operand(text: &Text<'_>, at: usize) -> bool {
+    match text.kind(at) {
+        Some(Kind::Symbol) => text.is_any(at, &[")", "}"]),
+        // Elsewhere it is a column.
+        _ if text.is(at, "ESCAPE") => !(at > 0 && ends_operand_plainly(text, at - 1)),
+        _ => ends_operand_plainly(text, at),
+    }
+}
+
+fn ends_operand_plainly(text: &Text<'_>, at: usize) -> bool {
+    text.is(at, ")")
+        || (text.kind(at) != Some(Kind::Symbol)
+            && !text.is_any(at, OPERATORS)
+            && !text.is(at, "SELECT"))
+}
+
+/// Whether the word after `span` is the END of a CASE or the unit of an INTERVAL in it. Both words
+/// can be names too, so each is matched with what it closes.
+fn closes_expression(text: &Text<'_>, span: Span) -> bool {
+    let (mut cases, mut intervals) = (0usize, 0usize);
+    for at in text.outermost(span.clone()) {
+        let is_function = || text.inside(at + 1).is_some_and(|inner| text.list(inner).len() > 1);
+        if text.is(at, "CASE") {
+            cases += 1;
+        } else if text.is(at, "INTERVAL") {
+            intervals += usize::from(!is_function());
+        } else if at > span.start && ends_operand(text, at - 1) {
+            cases = cases.saturating_sub(text.is(at, "END").into());
+            intervals = intervals.saturating_sub(is_unit(text, at).into());
+        }
+    }
+    (cases > 0 && text.is(span.end, "END")) || (intervals > 0 && is_unit(text, span.end))
+}
+
+fn is_charset(name: &[u8]) -> bool {
+    const NAMES: &str = "armscii8 ascii big5 binary cp1250 cp1251 cp1256 cp1257 cp850 cp852 cp866 cp932 dec8 \
+        eucjpms euckr gb18030 gb2312 gbk geostd8 greek hebrew hp8 keybcs2 koi8r koi8u latin1 latin2 latin5 latin7 \
+        macce macroman sjis swe7 tis620 ucs2 ujis utf16 utf16le utf32 utf8 utf8mb3 utf8mb4";
+    NAMES.split(' ').any(|known| known.as_bytes().eq_ignore_ascii_case(name))
 }
 
 fn is_unit(text: &Text<'_>, at: usize) -> bool {
     const UNITS: [&str; 9] =
         ["MICROSECOND", "SECOND", "MINUTE", "HOUR", "DAY", "WEEK", "MONTH", "QUARTER", "YEAR"];
     text.keyword(at).trim_start_matches("SQL_TSI_").split('_').all(|part| UNITS.contains(&part))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::sql::lexer::Dialect;
+    use crate::sql::split::Lexed;
+
+    #[test]
+    fn an_alias_is_told_from_the_word_that_ends_an_expression() {
+        for (sql, alias) in [
+            ("day + interval term day", None),
+            ("day + interval term day day", Some("day")),
+            ("day + interval day day", None),
+            ("interval 1 day + month year", Some("year")),
+            ("interval(a, 1, 2) day", Some("day")),
+            ("a + interval (1 + 2) hour_minute", None),
+            ("case when end then end end", None),
+            ("case when end then end end end", Some("end")),
+            ("n 'x'", Some("x")),
+            ("n'x'", None),
+            ("_id 'x'", Some("x")),
+            ("_latin1 'x'", None),
+            ("a between b and c", None),
+            ("a like b escape c", None),
+            ("{d '2020-01-01'} d", Some("d")),
+        ] {
+            let lexed = Lexed::new(sql, Dialect::default()).unwrap();
+            let item = Item::of(&lexed.text(), 0..lexed.text().len());
+            assert_eq!(item.name.as_deref(), alias, "{sql}");
+        }
+    }
 }

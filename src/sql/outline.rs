@@ -6,6 +6,7 @@ use std::ops::Range;
 
 use super::MAX_DEPTH;
 use super::expr::{self, ColumnName};
+use super::lexer::Kind;
 use super::text::{ObjectName, Span, Text};
 
 mod from;
@@ -60,6 +61,7 @@ pub struct Block {
     pub span: Span,
     /// The select list, without its options.
     pub list: Span,
+    pub from: Option<Span>,
     pub distinct: bool,
     pub filter: Option<Span>,
     pub group: Option<Span>,
@@ -77,7 +79,14 @@ impl Block {
         self.limit.is_none() && self.keeps_rows(text)
     }
 
-    /// The same, but for its LIMIT.
+    /// The terms of its GROUP BY, if each row that it gives comes from one such group alone.
+    pub fn lone_groups(&self, text: &Text<'_>) -> Option<Vec<Span>> {
+        let group = self.group.as_ref().filter(|_| !self.intricate && self.limit.is_none())?;
+        let mixes_groups = |at| text.is_any(at, &["OVER", "ROLLUP", "CUBE", ":="]);
+        (!self.span.clone().any(mixes_groups)).then(|| text.list(group.start + 2..group.end))
+    }
+
+    /// Whether it works row by row, but for its LIMIT.
     pub fn keeps_rows(&self, text: &Text<'_>) -> bool {
         !self.intricate
             && self.group.is_none()
@@ -170,6 +179,43 @@ impl Outline {
     pub fn block_at(&self, start: usize) -> Option<usize> {
         let index = self.blocks.partition_point(|block| block.span.start < start);
         self.blocks.get(index).filter(|block| block.span.start == start).map(|_| index)
+    }
+
+    /// The innermost block that has this token.
+    pub fn block_of(&self, at: usize) -> usize {
+        let started = self.blocks.partition_point(|block| block.span.start <= at);
+        self.blocks[..started].iter().rposition(|block| block.span.contains(&at)).unwrap_or(0)
+    }
+
+    /// The tables that stand in these tokens.
+    pub fn tables_in(&self, span: Span) -> impl Iterator<Item = usize> {
+        (0..self.tables.len()).filter(move |&table| span.contains(&self.tables[table].span.start))
+    }
+
+    /// Whether the token is the name of a table or a query, though a bracket follows it.
+    pub fn defines_name(&self, text: &Text<'_>, at: usize) -> bool {
+        text.follows(at, &[")", "AS"])
+            || self.ctes.iter().any(|cte| cte.span.start == at)
+            || self.tables.iter().any(|used| used.name.is_some() && used.span.contains(&at))
+    }
+
+    /// The literals whose values a merge or a gather may be planned by: those of select lists, which
+    /// name columns, and of the clauses that group, order and limit.
+    pub fn shaping_literals(&self, text: &Text<'_>) -> Vec<usize> {
+        let mut spans: Vec<&Span> = self.blocks.iter().map(|block| &block.list).collect();
+        for block in &self.blocks {
+            spans.extend(
+                [&block.group, &block.having, &block.order, &block.limit].into_iter().flatten(),
+            );
+        }
+        spans.sort_by_key(|span| span.start);
+        let (mut literals, mut seen) = (Vec::new(), 0);
+        for span in spans {
+            let unseen = span.start.max(seen)..span.end;
+            literals.extend(unseen.filter(|&at| text.kind(at).is_some_and(Kind::is_literal)));
+            seen = seen.max(span.end);
+        }
+        literals
     }
 
     /// The tables of `block`, among `range`, that `column` may belong to by its qualifier.
@@ -381,6 +427,7 @@ impl Parser<'_> {
             let keyword = self.text.keyword(at);
             let (clause, parts) = (at..body.end, &mut self.outline.blocks[block]);
             match keyword.as_str() {
+                "FROM" => parts.from = Some(clause),
                 "WHERE" => parts.filter = Some(clause),
                 "GROUP" => parts.group = Some(clause),
                 "HAVING" => parts.having = Some(clause),

@@ -43,6 +43,17 @@ pub fn bytes(charset: &str, bytes: &[u8]) -> String {
     format!("_{charset} X'{}'", hex::encode(bytes))
 }
 
+/// The same for a value that is stored, or finds its own row. Naming a deprecated character set would
+/// earn a warning, so one that has the same bytes stands for it.
+pub fn stored(charset: &str, value: &[u8]) -> String {
+    let charset = match charset {
+        "utf8" | "utf8mb3" => "utf8mb4",
+        "dec8" | "hp8" | "macce" | "macroman" | "ucs2" => "binary",
+        other => other,
+    };
+    bytes(charset, value)
+}
+
 /// A string for the places that take no hex literal, on a connection with backslash escapes.
 pub fn text(text: &str) -> String {
     format!("'{}'", text.replace('\\', "\\\\").replace('\'', "''"))

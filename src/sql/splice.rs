@@ -28,27 +28,21 @@ impl<'a> From<&'a [u8]> for Outbound<'a> {
 }
 
 impl Outbound<'_> {
-    pub fn push(&mut self, sql: impl AsRef<[u8]>) -> &mut Self {
-        self.sql.to_mut().extend_from_slice(sql.as_ref());
-        self
-    }
-
-    /// Adds a piece that a [`Splice`] made, with its parameters.
-    pub fn append(&mut self, piece: &Outbound<'_>) -> &mut Self {
-        self.slots.get_or_insert_default().extend(piece.slots.iter().flatten());
-        self.push(&piece.sql)
+    /// Whether it has any of the client's parameters, or may have.
+    pub fn has_parameters(&self) -> bool {
+        self.slots.as_ref().is_none_or(|slots| !slots.is_empty())
     }
 }
 
 /// New text in the place of some tokens. With an empty span it goes after the token before.
 #[derive(Debug, Clone)]
-pub struct Edit {
+pub struct Edit<Sql = Vec<u8>> {
     pub span: Span,
-    pub sql: Vec<u8>,
+    pub sql: Sql,
 }
 
-impl Edit {
-    pub fn new(span: Span, sql: impl Into<Vec<u8>>) -> Self {
+impl<Sql: PartialEq> Edit<Sql> {
+    pub fn new(span: Span, sql: impl Into<Sql>) -> Self {
         Self { span, sql: sql.into() }
     }
 
@@ -88,9 +82,24 @@ impl<'a> Splice<'a> {
     }
 
     pub fn copy(&mut self, span: Span) -> &mut Self {
+        self.copy_with(span, |_| true)
+    }
+
+    /// Copies the rest of the statement.
+    pub fn copy_from(&mut self, start: usize) -> &mut Self {
+        self.copy(start..self.text.len())
+    }
+
+    /// Copies with the edits that replace tokens, and without those that only add an alias.
+    pub fn copy_values(&mut self, span: Span) -> &mut Self {
+        self.copy_with(span, |edit| !edit.span.is_empty())
+    }
+
+    fn copy_with(&mut self, span: Span, applies: impl Fn(&&Edit) -> bool) -> &mut Self {
         let mut from = span.start;
         let first = self.edits.partition_point(|edit| edit.span.end <= span.start);
-        for edit in self.edits.iter().skip(first).take_while(|edit| edit.span.end <= span.end) {
+        let within = self.edits.iter().skip(first).take_while(|edit| edit.span.end <= span.end);
+        for edit in within.filter(applies) {
             self.verbatim(from..edit.span.start);
             if from < edit.span.start {
                 self.push(self.text.hints_before(edit.span.start));
@@ -111,14 +120,6 @@ impl<'a> Splice<'a> {
         self.push(if last.versioned { " */" } else { "" });
         let number = |position| self.placeholders.partition_point(|&at| at < position);
         self.slots.extend((number(span.start)..number(span.end)).map(Slot::Client));
-    }
-
-    /// Copies `span` with other edits than the statement's own.
-    pub fn copy_edited(&mut self, span: Span, edits: &[Edit]) -> &mut Self {
-        let mut other = Splice::new(self.text, self.placeholders, edits);
-        other.copy(span);
-        self.slots.extend(other.slots);
-        self.push(other.sql)
     }
 
     pub fn finish(self) -> Outbound<'static> {

@@ -164,8 +164,8 @@ impl<'a> Text<'a> {
         let mut depth = 0usize;
         for (index, token) in self.tokens.iter().enumerate().skip(at) {
             match (token.kind, self.request.get(token.start as usize)) {
-                (Kind::Symbol, Some(b'(')) => depth += 1,
-                (Kind::Symbol, Some(b')')) => depth = depth.saturating_sub(1),
+                (Kind::Symbol, Some(b'(' | b'{')) => depth += 1,
+                (Kind::Symbol, Some(b')' | b'}')) => depth = depth.saturating_sub(1),
                 _ => {}
             }
             if depth == 0 {
@@ -219,6 +219,17 @@ impl<'a> Text<'a> {
             return Some((ObjectName { database: Some(first), name: self.name(at + 2)? }, at + 3));
         }
         Some((ObjectName { database: None, name: first }, at + 1))
+    }
+
+    /// The statement from this token on.
+    pub fn from(&self, at: usize) -> Option<Self> {
+        let tokens = self.tokens.get(at..)?;
+        Some(Self { tokens, start: tokens.first()?.start as usize, ..*self })
+    }
+
+    /// Every name in it, whatever that names.
+    pub fn names(&self) -> impl Iterator<Item = String> {
+        (0..self.len()).filter_map(|at| self.name(at))
     }
 
     /// Appends what all statements that differ from this one only in literals have in common.

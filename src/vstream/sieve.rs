@@ -93,8 +93,7 @@ impl Sieve {
                     _ => continue,
                 },
                 (Some((name, vindex)), Ok(Distribution::Keyed(own)))
-                    if own.vindex == *vindex
-                        && table.column(&own.column.name) == Some(find(name)?) =>
+                    if own.vindex == *vindex && own.is_column(name) && find(name).is_ok() =>
                 {
                     own
                 }
@@ -110,12 +109,7 @@ impl Sieve {
                         kind: kind.unwrap_or(ColumnType::Printed),
                         ..Column::default()
                     };
-                    Arc::new(ShardKey {
-                        column,
-                        vindex: *vindex,
-                        exact_spelling: true,
-                        weights: None,
-                    })
+                    Arc::new(ShardKey::by_bytes(column, *vindex))
                 }
             };
             mesh.tests.push(Test::InRange(Placer::new(table, key)?.into(), range.clone()));

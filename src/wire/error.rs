@@ -18,6 +18,7 @@ impl Code {
     pub const ACCESS_DENIED: Self = Self(1045, *b"28000");
     pub const NO_DATABASE: Self = Self(1046, *b"3D000");
     pub const UNKNOWN_COMMAND: Self = Self(1047, *b"08S01");
+    pub const NULL_REFUSED: Self = Self(1048, *b"23000");
     pub const UNKNOWN_DATABASE: Self = Self(1049, *b"42000");
     pub const SERVER_SHUTDOWN: Self = Self(1053, *b"08S01");
     pub const UNKNOWN_COLUMN: Self = Self(1054, *b"42S22");
@@ -33,6 +34,7 @@ impl Code {
     pub const PACKET_TOO_LARGE: Self = Self(1153, *b"08S01");
     pub const READ_TIMEOUT: Self = Self(1159, *b"08S01");
     pub const NEEDS_PRIMARY_KEY: Self = Self(1173, *b"42000");
+    pub const UNSAFE_UPDATE: Self = Self(1175, *b"HY000");
     pub const DURING_COMMIT: Self = Self(1180, *b"HY000");
     pub const LOCK_WAIT_TIMEOUT: Self = Self(1205, *b"HY000");
     pub const LOCK_TABLE_FULL: Self = Self(1206, *b"HY000");
@@ -54,6 +56,7 @@ impl Code {
     pub const NO_OPEN_CURSOR: Self = Self(1421, *b"HY000");
     pub const TOO_MANY_STATEMENTS: Self = Self(1461, *b"42000");
     pub const NO_MORE_IDS: Self = Self(1467, *b"HY000");
+    pub const NOT_INSERTABLE: Self = Self(1471, *b"HY000");
     pub const IN_TRANSACTION: Self = Self(1568, *b"25001");
     pub const READ_ONLY_TRANSACTION: Self = Self(1792, *b"25006");
     pub const MALFORMED_PACKET: Self = Self(1835, *b"HY000");
@@ -118,6 +121,11 @@ impl ServerError {
             self.code.0,
             1052 | 1054..=1056 | 1064 | 1111 | 1117 | 1140 | 1241 | 1247 | 3029 | 3065
         )
+    }
+
+    /// Whether it is one of `ONLY_FULL_GROUP_BY`'s.
+    pub fn is_about_grouping(&self) -> bool {
+        matches!(self.code.0, 1055 | 1140 | 3065)
     }
 
     /// Adds the gate's own words after the server's.

@@ -44,6 +44,11 @@ impl Column {
         self.flags & UNSIGNED != 0
     }
 
+    pub fn is_bytes(&self) -> bool {
+        self.collation == BINARY_COLLATION
+            && (field::TINY_BLOB..=field::STRING).contains(&self.kind)
+    }
+
     pub fn parse(payload: &[u8]) -> Result<Self, Malformed> {
         let mut reader = Reader(payload);
         for _catalog_schema_table_and_original_table in 0..4 {

@@ -4,7 +4,7 @@ const HEADING: &str = "-- case:";
 const MARK: &str = " -- fails";
 
 /// MySQL prepares no statement that starts so, or answers it otherwise once it is prepared.
-const TEXT_ONLY: [&str; 15] = [
+const TEXT_ONLY: [&str; 17] = [
     "begin",
     "start transaction",
     "savepoint",
@@ -20,10 +20,20 @@ const TEXT_ONLY: [&str; 15] = [
     "create procedure",
     "drop procedure",
     "create trigger",
+    "create function",
+    "drop function",
 ];
+
+/// What the keyspace holds when a case starts.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Start {
+    Fixture,
+    Empty,
+}
 
 #[derive(Clone, Copy)]
 pub struct Case {
+    pub start: Start,
     pub name: &'static str,
     /// One statement on each line.
     pub body: &'static str,
@@ -35,12 +45,12 @@ pub struct Statement {
 }
 
 impl Case {
-    pub fn all_in(file: &'static str) -> impl Iterator<Item = Self> {
+    pub fn all_in(file: &'static str, start: Start) -> impl Iterator<Item = Self> {
         assert!(file.starts_with(HEADING), "a case file must start with `{HEADING}`");
-        file.split(HEADING).skip(1).map(|block| {
+        file.split(HEADING).skip(1).map(move |block| {
             let (name, body) = block.split_once('\n').unwrap();
             assert!(!body.is_empty(), "the case `{name}` has no statement");
-            Self { name, body }
+            Self { start, name, body }
         })
     }
 

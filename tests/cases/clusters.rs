@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
+use crate::case::{Case, Start};
 use crate::support::client::{APP, Client, Login};
 use crate::support::demo::Demo;
 use crate::support::twins::Twins;
@@ -29,21 +30,29 @@ impl Pair {
         Self { other, has_fixture: false, sharded, plain: Demo::shards(1) }
     }
 
-    /// New connections to both sides, which then hold the fixture and nothing else.
-    pub fn connect(&mut self, login: Login<'_>, only_reads: bool) -> Twins {
-        if !self.has_fixture {
-            Twins::new(&self.sharded, &self.plain, APP).renew_fixture();
+    /// New connections to both sides, which then hold what the case starts with and nothing else.
+    pub fn connect(&mut self, login: Login<'_>, case: Case) -> Twins {
+        let twins = || Twins::new(&self.sharded, &self.plain, APP);
+        match case.start {
+            Start::Empty => twins().drop_all(),
+            Start::Fixture if !self.has_fixture => twins().renew_fixture(),
+            Start::Fixture => {}
         }
-        self.has_fixture = only_reads;
+        self.has_fixture = case.start == Start::Fixture && case.only_reads();
         Twins::new(&self.sharded, &self.plain, login)
     }
 
     /// Has the other client use every shard and a gather, and checks that it sees its own session.
-    pub fn interleave_other_client(&mut self) {
+    pub fn interleave_other_client(&mut self, start: Start) {
         let session = "select @n, @s, last_insert_id(), @@time_zone";
-        self.other.ok(&format!("{session} from empty_one"));
+        if start == Start::Fixture {
+            self.other.ok(&format!("{session} from empty_one"));
+            assert_eq!(
+                self.other.ok("select @n, @s, count(distinct body) * 0 from note"),
+                "99,NULL,0"
+            );
+        }
         assert_eq!(self.other.ok(session), "99,NULL,0,-03:00");
-        assert_eq!(self.other.ok("select @n, @s, count(distinct body) * 0 from note"), "99,NULL,0");
     }
 }
 

@@ -1,6 +1,6 @@
 //! Tests of the runner itself: that both sides agree is not enough for a statement to pass.
 
-use crate::case::Case;
+use crate::case::{Case, Start};
 use crate::clusters::Pair;
 use crate::runner;
 
@@ -16,7 +16,7 @@ pub const TESTS: [(&str, Test); 2] = [
 ];
 
 fn is_reported(pair: &mut Pair, body: &'static str, words: &str) -> Result<(), String> {
-    match runner::run(Case { name: "a mistake", body }, pair) {
+    match runner::run(Case { start: Start::Fixture, name: "a mistake", body }, pair) {
         Err(report) if report.contains(words) => Ok(()),
         outcome => Err(format!("`{body}` gave {outcome:?}")),
     }

@@ -9,11 +9,11 @@ use crate::support::twins::{Manner, Twins, is_ordered};
 pub fn run(case: Case, pair: &mut Pair) -> Result<(), String> {
     // The client of the binary protocol is also the one without DEPRECATE_EOF.
     for (binary, login) in [(false, APP), (true, Login { flags: 0, ..APP })] {
-        let mut twins = pair.connect(login, case.only_reads());
+        let mut twins = pair.connect(login, case);
         let mut faults = Vec::new();
         for statement in case.statements() {
             faults.extend(check(&mut twins, &statement, binary).err());
-            pair.interleave_other_client();
+            pair.interleave_other_client(case.start);
         }
         if !faults.is_empty() {
             let protocol = if binary { "binary" } else { "text" };
@@ -25,6 +25,10 @@ pub fn run(case: Case, pair: &mut Pair) -> Result<(), String> {
 
 fn check(twins: &mut Twins, statement: &Statement, binary: bool) -> Result<(), String> {
     let sql = statement.sql;
+    if sql.starts_with("alter vschema") {
+        twins.gate.ok(sql);
+        return Ok(());
+    }
     let binary = binary && statement.can_be_prepared();
     let manner = Manner { binary, ordered: is_ordered(sql), ..Manner::default() };
     let results = twins.compare_results(sql, sql, manner)?;

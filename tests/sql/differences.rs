@@ -1,57 +1,129 @@
-//! Holds the differences from one MySQL that docs/sql.md lists. Its examples of refusals are run as
+//! Holds the refusals and the differences from one MySQL that docs/sql.md lists. Its examples are run as
 //! they stand there.
 
 use std::io::Read;
 use std::net::TcpStream;
 
-use crate::support::client::{Client, DEPRECATE_EOF, Reply};
-use crate::support::demo::Demo;
+use crate::support::client::{APP, Client, DEPRECATE_EOF, Reply};
+use crate::support::demo::{Demo, wait_for};
 use crate::support::harness::{LEFT, RIGHT};
 
 const MANUAL: &str = include_str!("../../docs/sql.md");
+const VSCHEMA: [&str; 2] =
+    ["alter vschema add reference table r", "alter vschema on keyless add vindex hash (id)"];
 const SCHEMA: &[&str] = &[
+    "set names utf8mb4",
     "create table t (id int primary key, v int default 5, s varchar(2000), g int as (v + 1), fulltext (s))",
     "insert into t (id, v) values (1, 1), (2, 2), (3, 3), (4, 4), (5, 5), (6, 6)",
     "create table n (id int auto_increment primary key, k int unique)",
-    "alter vschema add reference table r",
     "create table r (id int primary key, v int)",
-    "alter vschema on keyless add vindex hash (id)",
     "create table keyless (id int)",
-    "create view w as select * from t",
+    "create table odd (id int primary key, b varchar(9) default '😀', e enum('a', '😀'))",
+    "create table j (id int primary key, doc json)",
+    "insert into j values (1, json_array(date '2024-01-01', 1.25))",
+    "create table m (id int primary key) engine = myisam",
+    "insert into m values (4)",
+    "create view w as select v from t",
+    "create view pairs as select v, k from t join n on k = t.id with check option",
+    "create view slash as select distinct v, '\\\\' b from t",
+    "create view accent as select distinct v, 'é' b from t",
     "create function total() returns int reads sql data return (select count(*) from t)",
+    "create function colors() returns int reads sql data return (select count(*) from r)",
     "create procedure p(x int) do x",
+    "create procedure finish() commit",
 ];
 
-#[test]
-fn every_listed_difference_holds() {
-    let demo = Demo::shards(2);
-    let mut app = demo.app();
-    SCHEMA.iter().for_each(|sql| drop(app.ok(sql)));
-    let section = MANUAL.split("\n## ").find(|section| section.starts_with("Refused")).unwrap();
-    let rows = section.lines().filter(|line| line.starts_with("| ")).skip(1);
-    let examples: Vec<&str> = rows
-        .flat_map(|row| row.split(" | ").nth(1).unwrap().split('`').skip(1).step_by(2))
-        .collect();
-    assert!(examples.len() > 25);
-    for sql in examples {
-        let reply = app.query(sql);
-        assert!(matches!(reply.error, Some(1235 | 1227 | 1044)), "{sql}: {reply:?}");
+/// The cells of each row of the table under a heading.
+fn table(heading: &str) -> Vec<Vec<&'static str>> {
+    let section = MANUAL.split("\n## ").find(|section| section.starts_with(heading)).unwrap();
+    let rows = section.lines().filter_map(|line| line.strip_prefix("| ")?.strip_suffix(" |"));
+    let rows: Vec<Vec<&str>> = rows.skip(1).map(|row| row.split(" | ").collect()).collect();
+    assert!(rows.len() > 5, "{heading}");
+    rows
+}
+
+fn code_spans(cell: &str) -> impl Iterator<Item = &str> {
+    cell.split('`').skip(1).step_by(2)
+}
+
+/// Runs statements up to the first that fails. Returns the last reply, and whether that was the end.
+fn play(client: &mut Client, script: &str) -> (Reply, bool) {
+    let mut statements = script.split("; ").peekable();
+    loop {
+        let reply = client.query(statements.next().unwrap());
+        if reply.error.is_some() || statements.peek().is_none() {
+            return (reply, statements.peek().is_none());
+        }
     }
-    assert_eq!(
-        app.ok("select count(*), sum(id), sum(v) from t"),
-        "6,21,21",
-        "a refusal changes nothing"
-    );
-    refusals_that_depend_on_the_session(&demo);
-    shards_share_no_snapshot(&demo, &mut app);
-    more_is_locked(&demo, &mut app);
-    values_and_messages(&demo, &mut app);
-    packets(&demo, &mut app);
-    a_gather_keeps_the_columns_that_it_knows(&demo, &mut app);
+}
+
+#[test]
+fn every_listed_refusal_and_difference_holds() {
+    let (sharded, plain) = (Demo::shards(2), Demo::shards(1));
+    let direct = || Client::root(&plain.socket(LEFT), APP);
+    let (mut app, mut own) = (sharded.app(), direct());
+    VSCHEMA.iter().chain(SCHEMA).for_each(|sql| drop(app.ok(sql)));
+    SCHEMA.iter().for_each(|sql| drop(own.ok(sql)));
+
+    let common = table("Refusals that you may meet");
+    for row in common.iter().chain(&table("Other refusals")) {
+        assert!(row[1].starts_with('`'), "{row:?} lacks an example");
+        for script in code_spans(row[1]) {
+            let (reply, is_last) = play(&mut sharded.app(), script);
+            let is_refused = matches!(reply.error, Some(1235 | 1227 | 1044));
+            assert!(is_refused && is_last, "{script}: {reply:?}");
+        }
+    }
+    assert_eq!(app.ok("select count(*), sum(id), sum(v) from t"), "6,21,21", "nothing has changed");
+
+    for row in table("Differences from one MySQL") {
+        let [topic, _, example, one, gate] = row[..] else { panic!("{row:?}") };
+        match topic {
+            "Snapshots" => shards_share_no_snapshot(&sharded, &mut app),
+            "Caught deadlocks" => a_caught_deadlock_ends_the_transaction(&sharded, &mut app),
+            "Named locks" => only_the_gates_clients_have_ids(&sharded, &mut app),
+            "Row numbers" => {
+                let sql = "insert into t (id, v) values (9, 0), (11, 1e12)";
+                assert!(own.fails(1264, sql).ends_with(one.trim_matches('"')));
+                assert!(app.fails(1264, sql).ends_with(gate.trim_matches('"')));
+            }
+            "Column flags" => a_gathered_column_lacks_flags(&mut app),
+            "Protocol" => the_greeting_offers_no_attributes(&sharded),
+            _ => {
+                assert_ne!(one, gate, "{topic}");
+                assert_eq!(outcome(example, direct), one, "{topic}, on one MySQL");
+                assert_eq!(outcome(example, || sharded.app()), gate, "{topic}");
+            }
+        }
+    }
+
+    for script in common.iter().flat_map(|row| code_spans(row[2])) {
+        assert_eq!(play(&mut sharded.app(), script).0.error, None, "{script}");
+    }
+    assert_eq!(app.ok("select id from x order by id"), "2 3 4 5 6 40");
+    assert_eq!(app.query("analyze table t").rows.len(), 2);
+    assert_eq!(app.query("select cast('x' as signed) from t where id in (2, 4)").warnings, 1);
+    app.ok("do get_lock('a', 0)");
+    assert_eq!(app.ok("select colors() from t union select 1"), "0 1", "a lock is no write");
+    a_gather_keeps_the_columns_that_it_knows(&sharded, &mut app);
+}
+
+/// What the last part of an example gives, as the manual shows it.
+fn outcome(example: &str, connect: impl Fn() -> Client) -> String {
+    let mut clients = Vec::new();
+    let mut last = Reply::default();
+    for script in code_spans(example) {
+        let mut client = connect();
+        last = play(&mut client, script).0;
+        clients.push(client);
+    }
+    clients.iter_mut().for_each(|client| drop(client.ok("rollback")));
+    last.error.map_or_else(|| format!("`{}`", last.text()), |code| format!("`error {code}`"))
 }
 
 /// The gate reads schemas from the first shard, so it never learns of this column.
 fn a_gather_keeps_the_columns_that_it_knows(demo: &Demo, app: &mut Client) {
+    app.ok("replace into n values (1, 7), (4, 7)");
     demo.root(RIGHT).ok("alter table n add extra int default 8");
     assert_eq!(app.ok("select * from n where id = 4"), "4,7,8");
     assert_eq!(app.ok("select a.* from n a, n b where a.id = 4 and b.id = 1"), "4,7");
@@ -76,32 +148,6 @@ fn a_condition_on_a_limited_query_is_kept() {
     }
 }
 
-fn refusals_that_depend_on_the_session(demo: &Demo) {
-    let mut app = demo.app();
-    app.ok("create function colors() returns int reads sql data return (select count(*) from r)");
-    app.ok("create procedure finish() commit");
-    app.ok("create view slash as select id, '\\\\' b from t");
-    app.ok("create view accent as select id, 'é' b from t");
-    app.ok("do get_lock('a', 0)");
-    assert_eq!(app.ok("select colors() from t union select 1"), "0 1", "a lock is no write");
-    app.ok("begin");
-    app.ok("update t set s = ''");
-    app.fails(1235, "select colors() from t union select 1");
-    app.fails(1235, "call finish()");
-    app.ok("rollback");
-    app.ok("set names utf8mb4 collate utf8mb4_general_ci");
-    assert_eq!(app.ok("select distinct collation(b) from slash"), "utf8mb4_general_ci");
-    app.ok("set names utf8mb4 collate utf8mb4_bin");
-    app.fails(1235, "select * from slash");
-    app.ok("set names latin1");
-    app.fails(1235, "select * from accent");
-    app.ok("set names utf8mb4, sql_mode = 'NO_BACKSLASH_ESCAPES', sql_auto_is_null = 1");
-    app.fails(1235, "select * from slash");
-    app.fails(1235, "select * from t where v is null");
-    app.ok("set names gbk");
-    assert_eq!(app.query(b"insert into t (id, \xd6\xd0) values (1, 1)").error, Some(1235));
-}
-
 fn shards_share_no_snapshot(demo: &Demo, app: &mut Client) {
     app.ok("begin");
     app.ok("select v from t where id = 1");
@@ -110,50 +156,42 @@ fn shards_share_no_snapshot(demo: &Demo, app: &mut Client) {
     app.ok("commit");
 }
 
-fn more_is_locked(demo: &Demo, app: &mut Client) {
-    for sql in [
-        "select id from t order by id limit 1 for update",
-        "update t set v = 9 order by id limit 1",
-    ] {
-        app.ok("begin");
-        app.ok(sql);
-        demo.app().fails(3572, "select id from t where id = 4 for update nowait");
-        app.ok("rollback");
+fn a_caught_deadlock_ends_the_transaction(demo: &Demo, app: &mut Client) {
+    app.ok("create procedure careful() begin declare continue handler for 1213 do 0; \
+            select count(*) into @n from r for update; end");
+    app.ok("insert into r values (1, 1)");
+    // The heavier transaction wins, and each shard has one, since any may get the CALL.
+    let mut rivals = [LEFT, RIGHT].map(|tablet| demo.root(tablet));
+    for rival in &mut rivals {
+        rival.ok("begin");
+        rival.ok("update r set v = 2");
+        rival.ok("insert into keyless values (1), (2), (3), (4), (5), (6), (7), (8), (9)");
     }
+    app.ok("set autocommit = 0");
+    app.ok("update t set v = 77 where id in (1, 4)");
+    app.send(0x03, b"call careful()");
+    let waits = |tablet: &&str| {
+        demo.root(tablet).ok("select count(*) from performance_schema.data_lock_waits") == "1"
+    };
+    let side = wait_for("the CALL to wait", || [LEFT, RIGHT].iter().position(waits));
+    rivals[side].ok("select id from t for update");
+    assert_eq!(app.reply().error, Some(1213));
+    rivals.iter_mut().for_each(|rival| drop(rival.ok("rollback")));
+    app.ok("set autocommit = 1");
+    assert_eq!(app.ok("select count(*) from t where v = 77"), "0");
+    app.ok("delete from r");
 }
 
-fn values_and_messages(demo: &Demo, app: &mut Client) {
-    app.ok("insert into n values (1, 7), (4, 7)");
-    assert!(app.fails(1264, "insert into t (id, v) values (9, 0), (11, 1e12)").contains("row 1"));
-    let sorted = app.query("select id from t order by cast(concat(id, 'x') as signed)");
-    assert!(sorted.warnings > 6, "one MySQL warns once for each row");
-    assert_eq!(app.query("select cast('x' as signed) from t where id in (1, 4)").warnings, 1);
-    assert_eq!(app.query("analyze table t").rows.len(), 2);
-    assert_eq!(
-        app.ok("select table_rows < 6 from information_schema.tables where table_name = 't'"),
-        "1"
-    );
-
-    app.ok("create table j (id int primary key, doc json)");
-    app.ok("insert into j values (1, json_array(date '2024-01-01', 1.25, 1.50))");
-    let sql = "select doc, json_type(doc->'$[0]'), json_type(doc->'$[1]') from j";
-    assert_eq!(app.ok(sql), r#"["2024-01-01", 1.25, 1.50],DATE,DECIMAL"#);
-    assert_eq!(
-        app.ok(&format!("{sql} union all {sql} where 0")),
-        r#"["2024-01-01", 1.25, 1.50],STRING,DOUBLE"#
-    );
-
-    app.ok("create function who() returns text no sql return user()");
-    assert!(app.ok("select user(), who()").starts_with("app@127.0.0.1,sg_commerce_rw@"));
-    assert!(app.ok("select distinct user from information_schema.processlist").starts_with("sg_"));
-
-    app.ok("create table m (id int primary key) engine = myisam");
-    app.ok("insert into m values (4)");
-    app.fails(1062, "insert into m values (4), (1)");
-    assert_eq!([LEFT, RIGHT].map(|tablet| demo.root(tablet).ok("table m")), ["1", "4"]);
+fn only_the_gates_clients_have_ids(demo: &Demo, app: &mut Client) {
+    let (mut client, mut stranger) = (demo.app(), demo.root(LEFT));
+    let id = client.ok("select connection_id() from dual where get_lock('ours', 0)");
+    stranger.ok("do get_lock('theirs', 0)");
+    let holders =
+        "select is_used_lock('ours'), is_used_lock('theirs'), is_used_lock('free') is null";
+    assert_eq!(app.ok(holders), format!("{id},4294967295,1"));
 }
 
-fn packets(demo: &Demo, app: &mut Client) {
+fn a_gathered_column_lacks_flags(app: &mut Client) {
     const AUTO_INCREMENT: u8 = 1 << 1;
     for (sql, flag) in [("select id from n a", AUTO_INCREMENT), ("select a.id from n a, n b", 0)] {
         app.send(0x03, sql.as_bytes());
@@ -162,6 +200,9 @@ fn packets(demo: &Demo, app: &mut Client) {
         assert_eq!(definition[definition.len() - 4] & AUTO_INCREMENT, flag, "{sql}");
         app.rows(Reply::default());
     }
+}
+
+fn the_greeting_offers_no_attributes(demo: &Demo) {
     let (mut socket, mut header) = (TcpStream::connect(("127.0.0.1", demo.port)).unwrap(), [0; 4]);
     socket.read_exact(&mut header).unwrap();
     let mut greeting = vec![0; header[0].into()];

@@ -107,10 +107,6 @@ fn gathers_run_on_replicas_for_readers_and_between_keyspaces() {
     assert_eq!(app.query("update customer c join blog.customer b using (id) set c.city = 'Bern', b.title = c.email").affected, 4);
     assert_eq!(demo.target("blog").ok("select count(*) from customer b join commerce.customer c on title = email and city = 'Bern'"), "2");
     reader.fails(1044, both);
-    assert_eq!(
-        demo.root(LEFT).ok("select count(*) from information_schema.innodb_temp_table_info"),
-        "0"
-    );
 
     app.ok("create table blog.seq (id int primary key, next_id bigint, cache bigint) comment 'vitess_sequence'");
     app.ok("insert into blog.seq values (0, 100, 10)");

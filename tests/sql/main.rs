@@ -3,6 +3,7 @@
 
 mod ddl;
 mod differences;
+mod functions;
 mod generated;
 mod generator;
 mod letter_case;
@@ -12,6 +13,7 @@ mod locks;
 mod parameters;
 mod schema;
 mod schema_reads;
+mod scratch;
 #[path = "../support/mod.rs"]
 mod support;
 mod workload;

@@ -219,6 +219,12 @@ impl Twins {
 
     /// Drops every view and table, and makes those of `fixture.sql`.
     pub fn renew_fixture(&mut self) {
+        self.drop_all();
+        FIXTURE.lines().for_each(|sql| drop(self.agree(sql)));
+    }
+
+    /// Drops every view and table.
+    pub fn drop_all(&mut self) {
         for (kind, filter) in [("view", "="), ("table", "<>")] {
             let names = self.plain.ok(&format!(
                 "select table_name from information_schema.tables where table_schema = 'commerce' and table_type {filter} 'VIEW'"
@@ -227,7 +233,6 @@ impl Twins {
                 self.agree(&format!("drop {kind} {}", names.replace(' ', ", ")));
             }
         }
-        FIXTURE.lines().for_each(|sql| drop(self.agree(sql)));
     }
 
     /// For a statement that must succeed on both.

@@ -196,7 +196,7 @@ impl<'a> Generator<'a> {
                 let filter = self.one_row(&source).unwrap_or("false".into());
                 format!(
                     "{row} {} (select 1, {own} from {from} where {filter})",
-                    dice.one_of("<=>|<=>|=|<>")
+                    dice.one_of("=|<>")
                 )
             }
             _ => format!(

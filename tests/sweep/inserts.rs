@@ -176,7 +176,8 @@ impl<'a> Generator<'a> {
         let mut sql = format!("{head} select {items} {body}{order} limit {}", dice.within(1..7));
         if on_duplicate == OnDuplicate::Update {
             let new_value = |column: &Column| {
-                if dice.chance(50) {
+                // With VALUES() of a view's column and a join, MySQL 8.4 says OK and does nothing.
+                if dice.chance(50) && table.name == table.base {
                     return format!("values({})", column.name);
                 }
                 self.tag("upsert that names the SELECT's columns");

@@ -9,8 +9,8 @@ use crate::support::twins::{Manner, Twins, ask, difference};
 const REFUSED: u16 = 1235;
 /// The errors that one row of a write can raise.
 const ROW_ERRORS: &[u16] = &[
-    1048, 1062, 1263, 1264, 1265, 1292, 1364, 1365, 1366, 1367, 1369, 1406, 1416, 1423, 3140, 3854,
-    3988,
+    1048, 1062, 1263, 1264, 1265, 1292, 1364, 1365, 1366, 1367, 1369, 1406, 1416, 1423, 3059, 3140,
+    3854, 3988,
 ];
 
 pub struct Runner<'a> {
@@ -29,6 +29,10 @@ struct Mismatch {
 fn comparable(mut reply: Reply, step: &Step) -> Reply {
     if reply.error.is_none() {
         reply.message.truncate(reply.message.find("Warnings").unwrap_or(reply.message.len()));
+    }
+    // Under IGNORE_SPACE, MySQL's name for an expression can end in a space.
+    for (name, _) in &mut reply.columns {
+        name.truncate(name.trim_end().len());
     }
     if step.any_insert_id {
         reply.insert_id = reply.insert_id.min(1);

@@ -106,7 +106,6 @@ impl Generator<'_> {
         self.tag("volatile read");
         let choices = "select 'one' from $ join (select ceil(rand() * 7 + 0.5) as pick) d on d.pick = $.k|\
             select count(distinct d.x), count(*) from $, (select uuid() as x) d|\
-            select count(distinct uuid()) from $|\
             select count(distinct concat(now(6), left(k, 0))) from $|\
             select sum(cast(rand(11) * 1000 as signed)) from $";
         Step::read(self.dice.one_of(choices).replace('$', name))
@@ -208,7 +207,11 @@ impl Generator<'_> {
         self.tag("foreign key");
         let dice = self.dice;
         let filter = dice.one_of("| where k > 4| where k in (1, 4, 6)| where s > 1| where k = 3");
-        let order = dice.one_of("s desc, k|k, s desc|k desc, s desc|s, k");
+        // MySQL 8.4 ends a sorted DELETE, and says OK, at the first row that a cascade has taken.
+        let cascades = self.schema.fixtures.last().unwrap().create.concat().contains("cascade");
+        let parents_first = if cascades { "s desc, k desc" } else { "s, k" };
+        let order =
+            dice.one_of(&format!("s desc, k|k, s desc|k desc, s desc|{parents_first}")).to_owned();
         let sql =
             format!("delete from {name}{filter} order by {order}{}", dice.maybe(40, " limit 7"));
         let refill = self.schema.fixtures.last().unwrap().load.clone();

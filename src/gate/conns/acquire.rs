@@ -146,22 +146,28 @@ impl ShardConns {
     }
 
     /// Takes a gather's connection for its temporary tables, on the tablet of connection `beside`.
-    /// The session first gives back what it need not hold while it waits.
+    /// While it waits the session holds only the connections that `keeps` names, or that have state.
     pub async fn lease_scratch(
         &mut self,
         (caller, client): (&Caller, &mut Client),
-        request: &Request<'_>,
+        (request, settings): (&Request<'_>, &Settings),
         beside: ConnId,
-        in_transaction: impl Fn(ConnId) -> bool,
+        keeps: impl Fn(ConnId) -> bool,
     ) -> Result<ConnId, Failure> {
         let conn = self.get(beside)?;
         let pool = conn.lease.pool().scratch();
         let identity = &conn.lease.identity.clone();
         let shard = conn.shard.clone();
-        self.release_free(in_transaction);
-        let settings = &Settings::default();
+        self.release_free(keeps);
         let wanted = ConnAffinity { identity, settings, autocommit: true, session: 0 };
-        let lease = self.queue(caller, client, &pool, wanted).await?;
+        let mut lease = match pool.try_lease(self.claim(caller), wanted) {
+            Some(lease) => lease,
+            None => self.queue(caller, client, &pool, wanted).await?,
+        };
+        // Later it has tables, and another session's variables could be undone only by `DEFAULT`.
+        if !settings.can_restore(lease.settings()) {
+            lease.reset().await.map_err(|failure| failure.before_statement(&lease.label))?;
+        }
         let conn = self.insert(request, shard, lease);
         conn.is_scratch = true;
         Ok(conn.id)

@@ -90,6 +90,12 @@ impl ShardConn {
         !self.is_scratch
             && self.tablet_type == request.tablet_type
             && self.keyspace == request.keyspace.name
+            && !(request.bypasses_temporary && self.pins.temporary_tables)
+    }
+
+    /// Whether it is in a transaction that is the session's. That of a gather's tables is not.
+    pub fn in_transaction(&self) -> bool {
+        !self.is_scratch && self.lease.in_transaction()
     }
 }
 
@@ -199,6 +205,13 @@ impl ShardConns {
     /// Closes a connection, and returns the state that has gone with it.
     pub fn close(&mut self, id: ConnId) -> Option<Pins> {
         self.take(id).map(|conn| conn.pins)
+    }
+
+    /// Takes a gather's connection out of the session, if it can serve again.
+    pub fn take_scratch(&mut self, id: ConnId) -> Option<Lease> {
+        let is_sound =
+            |conn: &ShardConn| conn.lease.is_idle() && !conn.in_system_schema && !conn.pins.opaque;
+        self.take(id).filter(is_sound).map(|conn| conn.lease)
     }
 
     /// Marks as broken the connections whose server has hung up, or whose reply nobody has read,

@@ -6,11 +6,12 @@ use super::sync::variable_sql;
 use crate::backend::failure::{Failure, FailureKind};
 use crate::gate::session::request::Request;
 use crate::gate::session::vars::{SessionVars, variables_too_large};
-use crate::routing::plan::{InsertId, Route};
+use crate::routing::op::Op;
+use crate::routing::plan::InsertId;
 use crate::sql::control::Verb;
 use crate::sql::options::GateOption;
+use crate::sql::quote;
 use crate::sql::value::{Value, Variable};
-use crate::sql::{expr, quote};
 use crate::wire::codec::Malformed;
 use crate::wire::field;
 use crate::wire::ok::{OkPacket, Tracked};
@@ -93,7 +94,7 @@ impl ShardConn {
         if ok.as_ref().is_none_or(|ok| ok.warnings > 0) {
             // Its end also tells whether an error has left the transaction open.
             let (conditions, end) = lease.query("SHOW WARNINGS").await?;
-            let own_rows = matches!(plan.route, Route::Insert(_));
+            let own_rows = matches!(plan.root, Op::Insert(_));
             let repeats = vars.diagnostics.add_from_shard(conditions.rows, own_rows);
             if let Some(ok) = ok {
                 ok.warnings = ok.warnings.saturating_sub(repeats);
@@ -109,7 +110,7 @@ impl ShardConn {
         if let Some(tracked) = tracked {
             self.adopt_settings(vars, request, &tracked).await?;
         }
-        self.pins.opaque |= effects.opaque || (request.text.is(0, "HANDLER") && !failed);
+        self.pins.opaque |= effects.opaque || (plan.opens_handler && !failed);
         if effects.changes_locks {
             self.follow_locks(vars, request).await?;
         }
@@ -136,6 +137,9 @@ impl ShardConn {
         let mut changes: Vec<(String, Option<String>)> = Vec::new();
         for (name, value) in &tracked.variables {
             match name.as_str() {
+                // MySQL reports the end of a `SET_VAR`, with the value that the gate has fixed for it.
+                _ if plan.scan.set_vars.names.contains(name)
+                    && request.fixed.iter().any(|(fixed, _)| fixed == name) => {}
                 "last_insert_id" | "identity" => vars.insert_id = value.parse().unwrap_or(0),
                 // These are used up by a later statement, so they cannot be replayed.
                 "insert_id" | "rand_seed1" | "rand_seed2" | "gtid_next" => self.pins.opaque = true,
@@ -178,8 +182,7 @@ impl ShardConn {
         vars: &SessionVars,
         request: &Request<'_>,
     ) -> Result<(), Failure> {
-        for span in &request.plan.scan.lock_names {
-            let name = expr::constant(request.text, span.clone());
+        for name in &request.plan.scan.lock_names {
             match name.map(|name| request.value(name, vars)) {
                 Some(Value::Text(name, _))
                     if name.is_ascii()

@@ -63,10 +63,7 @@ impl<'a> Derived<'a> {
         (view, plan): (&'r View, &'r Plan),
     ) -> Result<Request<'r>, Failure> {
         let mut request = exec.request(text, self.bindings(), plan, view)?;
-        request.directives = parent.directives;
-        for (name, value) in &parent.fixed {
-            request.fix(exec.vars, name, value);
-        }
+        request.inherit(exec.vars, parent);
         Ok(request)
     }
 }
@@ -94,6 +91,13 @@ pub fn run_derived<'a>(
         let allow_scatter = parent.directives.allow_scatter || is_write_back;
         let directives = &Directives { allow_scatter, ..parent.directives.clone() };
         let request = derived.request(exec, parent, &text, (&view, &plan))?;
-        super::run(exec, &Request { directives, is_write_back, ..request }).await
+        let has_many_rows = parent.has_many_rows;
+        // A write-back has the context of its parent, whose values stand in it already.
+        let has_context = is_write_back;
+        super::run(
+            exec,
+            &Request { directives, is_write_back, has_many_rows, has_context, ..request },
+        )
+        .await
     })
 }

@@ -1,12 +1,11 @@
 //! Gives AUTO_INCREMENT ids to rows, and keeps later ids above those that a client gives.
 
 use super::Executor;
-use super::evaluate::{Question, store_and_read};
+use super::evaluate::store_and_read;
 use crate::backend::failure::Failure;
 use crate::catalog::ids::{Pending, Stride};
-use crate::gate::client::ExecResult;
 use crate::gate::session::request::Request;
-use crate::routing::insert::{Cell, Fill, Fills, IdColumn, InsertPlan};
+use crate::routing::insert::{Cell, Fill, Fills, IdColumn, InsertPlan, Question};
 use crate::sql::expr::Constant;
 use crate::sql::value::{self, Value};
 use crate::wire::error::unsupported;
@@ -19,15 +18,15 @@ fn whole_number(value: &Value<'_>) -> Option<i128> {
     }
 }
 
-fn stride(exec: &Executor<'_>) -> Stride {
-    let setting = |name| exec.vars.number(name).unwrap_or(1);
+fn stride(exec: &Executor<'_>, request: &Request<'_>) -> Stride {
+    let setting = |name| request.number(exec.vars, name).unwrap_or(1);
     Stride { step: setting("auto_increment_increment"), offset: setting("auto_increment_offset") }
 }
 
 /// Finds the highest ids of the tables in a LOCK TABLES while the gate can still read them.
 pub async fn survey_ids(exec: &Executor<'_>, request: &Request<'_>) -> Result<(), Failure> {
     let Some(model) = request.model() else { return Ok(()) };
-    for name in (0..request.text.len()).filter_map(|at| request.text.name(at)) {
+    for name in request.text.names() {
         let table = model.schema.as_ref().and_then(|schema| schema.tables.get(&name));
         let id =
             table.and_then(|table| model.id_column(&name, table)).filter(|id| !id.auto_increment);
@@ -38,33 +37,36 @@ pub async fn survey_ids(exec: &Executor<'_>, request: &Request<'_>) -> Result<()
     Ok(())
 }
 
-/// An UPDATE that sets AUTO_INCREMENT columns. If it changes a row, later ids stay above its.
-pub(super) async fn update_ids(
-    exec: &mut Executor<'_>,
+/// The values that an UPDATE gives to AUTO_INCREMENT columns.
+pub(super) fn read_new_ids<'a>(
+    exec: &Executor<'_>,
     request: &Request<'_>,
-    new_ids: &[(IdColumn, Constant)],
-) -> ExecResult {
-    let read = |(column, constant): &(IdColumn, Constant)| {
+    new_ids: &'a [(IdColumn, Constant)],
+) -> Result<Vec<(&'a IdColumn, i128)>, Failure> {
+    let read = |(column, constant): &'a (IdColumn, Constant)| {
         let odd = || {
             unsupported(format_args!(
                 "setting AUTO_INCREMENT column `{}` to anything but an integer",
                 column.name
             ))
         };
-        whole_number(&request.value(*constant, exec.vars)).ok_or_else(odd)
+        Ok((column, whole_number(&request.value(*constant, exec.vars)).ok_or_else(odd)?))
     };
-    let ids = new_ids.iter().map(read).collect::<Result<Vec<_>, _>>()?;
-    let end = super::spread(exec, request).await?;
-    if end.ok.affected_rows == 0 {
-        return Ok(end);
-    }
-    for ((column, _), id) in new_ids.iter().zip(ids) {
+    new_ids.iter().map(read).collect()
+}
+
+/// Keeps later ids above those that an UPDATE has stored.
+pub(super) async fn raise_past(
+    exec: &Executor<'_>,
+    request: &Request<'_>,
+    ids: Vec<(&IdColumn, i128)>,
+) {
+    for (column, id) in ids {
         // The write is done. The next survey of the table makes up for a failure here.
         if let Err(failure) = exec.caller.gate.ids.raise_past(request.keyspace, column, id).await {
             tracing::warn!(table = column.table, error = %failure.error, "cannot raise the id counter");
         }
     }
-    Ok(end)
 }
 
 /// The id of every row, given or generated.
@@ -77,7 +79,11 @@ pub(super) async fn give_ids(
 ) -> Result<(Vec<Option<i128>>, Pending), Failure> {
     let mut ids = vec![None; plan.rows.len()];
     let mut unknown = Vec::new();
+    let keeps_zero = request.sql_mode(exec.vars).has("NO_AUTO_VALUE_ON_ZERO");
     for (index, row) in plan.rows.iter().enumerate() {
+        if keeps_zero && matches!(row.id, Cell::Default(_)) {
+            ids[index] = Some(0);
+        }
         if let Cell::Given(_, constant) = row.id {
             let value =
                 constant.map_or(Value::Unknown, |constant| request.value(constant, exec.vars));
@@ -86,16 +92,7 @@ pub(super) async fn give_ids(
         }
     }
     if !unknown.is_empty() {
-        let cells = unknown.iter().map(|&row| &plan.rows[row].id).collect();
-        let select = "CAST(v AS BINARY)".into();
-        let question = Question {
-            table: &plan.table,
-            column: &column.name,
-            cells,
-            ignore: plan.ignore,
-            null_as_zero: true,
-            select,
-        };
+        let question = Question::about_ids(plan, column, &unknown);
         for (&row, answer) in
             unknown.iter().zip(store_and_read(exec, request, question).await?.rows)
         {
@@ -111,14 +108,18 @@ pub(super) async fn give_ids(
             }
         }
     }
-    if !exec.vars.settings().get("sql_mode").unwrap_or_default().contains("NO_AUTO_VALUE_ON_ZERO") {
+    if !keeps_zero {
         for id in &mut ids {
             id.take_if(|id| *id == 0);
         }
     }
     let generated: Vec<usize> = (0..ids.len()).filter(|&row| ids[row].is_none()).collect();
-    let pending =
-        exec.caller.gate.ids.assign(request.keyspace, column, &mut ids, stride(exec)).await?;
+    let pending = exec
+        .caller
+        .gate
+        .ids
+        .assign(request.keyspace, column, &mut ids, stride(exec, request))
+        .await?;
     for row in generated {
         fills[row].id = ids[row].map(|id| Fill::Id(id as u64));
     }

@@ -4,26 +4,26 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::evaluate::{Question, store_and_read, weigh, with_one_clock};
+use super::evaluate::{place_weighed, store_and_read};
 use super::ids::give_ids;
 use super::write::{total, write};
-use super::{Executor, Part};
-use crate::backend::failure::{Failure, Progress};
+use super::{Executor, Part, context};
+use crate::backend::failure::{Failure, FailureKind, Progress};
 use crate::catalog::ids::Stored;
+use crate::cold::cold;
 use crate::gate::client::{ExecResult, ResultEnd};
 use crate::gate::session::request::Request;
 use crate::health::shard::Shard;
-use crate::routing::insert::{Cell, Destination, Fill, Fills, InsertPlan};
+use crate::routing::insert::{Cell, Destination, Fill, Fills, Form, InsertPlan, Question};
 use crate::routing::key::{Placement, Purpose, ShardKey};
-use crate::routing::plan::{Route, across_shards};
 use crate::routing::range::KeyspaceId;
-use crate::routing::schema::ColumnType;
-use crate::sql::quote;
 use crate::sql::quote::encoded;
 use crate::sql::value::Value;
 use crate::wire::error::Code;
+use crate::wire::ok::OkPacket;
+use crate::wire::rows::Row;
 
-/// Row numbers by shard, in shard order.
+/// Row numbers by shard: in shard order, unless the order of the rows matters.
 type Groups<'a> = Vec<(&'a Arc<Shard>, Vec<usize>)>;
 
 pub(super) async fn insert(
@@ -32,6 +32,31 @@ pub(super) async fn insert(
     plan: &InsertPlan,
 ) -> ExecResult {
     exec.caller.require_write(&request.keyspace.name)?;
+    let conditions = exec.vars.diagnostics.new_conditions.len();
+    match insert_with_ids(exec, request, plan).await {
+        Err(failure) if failure.kind == FailureKind::NeedsGather && !request.is_write_back => {
+            exec.vars.diagnostics.new_conditions.truncate(conditions);
+            cold(super::gather::gather_instead(exec, request)).await
+        }
+        outcome => outcome,
+    }
+}
+
+async fn insert_with_ids(
+    exec: &mut Executor<'_>,
+    request: &Request<'_>,
+    plan: &InsertPlan,
+) -> ExecResult {
+    // A key that is evaluated ahead must see what the statement then sees.
+    let is_constant = |cell: &Cell| matches!(cell, Cell::Given(_, Some(_)));
+    let is_evaluated = |row: &crate::routing::insert::Row| {
+        matches!(row.id, Cell::Given(_, None))
+            || (plan.key().is_some() && !plan.key_is_id() && !is_constant(&row.key))
+    };
+    let needs_context =
+        !request.plan.scan.set_vars.names.is_empty() || plan.rows.iter().any(is_evaluated);
+    let fixed = if needs_context { Some(context::fixed(exec, request).await?) } else { None };
+    let request = fixed.as_ref().unwrap_or(request);
     let mut fills = vec![Fills::default(); plan.rows.len()];
     let Some(column) = &plan.id else {
         return Ok(insert_rows(exec, request, plan, &[], fills).await?.0);
@@ -64,44 +89,22 @@ async fn insert_rows(
     mut fills: Vec<Fills>,
 ) -> Result<(ResultEnd, u64), Failure> {
     let groups = group_rows(exec, request, plan, ids, &mut fills).await?;
-    if groups.len() > 1
-        && !request.plan.scan.effects.assigns.is_empty()
-        && !matches!(request.plan.route, Route::Broadcast(_))
-    {
-        return Err(across_shards("assigning a user variable").into());
-    }
     let request =
-        &if groups.len() > 1 { with_one_clock(exec, request).await? } else { request.clone() };
-    let part = |rows: &[usize]| {
-        let mut splice = request.splice();
-        plan.write(
-            &mut splice,
-            rows.iter().map(|&row| (&plan.rows[row], &fills[row])),
-            request.bindings.is_binary() && plan.rows.len() == 1,
-        );
-        splice.finish()
-    };
-    let statements: Vec<_> = groups.iter().map(|(_, rows)| part(rows)).collect();
-    let parts: Vec<Part<'_>> = groups.iter().map(|(shard, _)| *shard).zip(&statements).collect();
-    let ends = write(exec, request, &parts).await?;
+        &if groups.len() > 1 { context::fixed(exec, request).await? } else { request.clone() };
+    let conditions = exec.vars.diagnostics.new_conditions.len();
+    let ends = write_groups(exec, request, plan, &groups, &fills).await?;
+    let counted = if request.plan.is_broadcast() { 1 } else { usize::MAX };
     let sizes = groups.iter().map(|(_, rows)| rows.len());
-    let duplicates = count_duplicates(
-        plan,
-        sizes.zip(&ends).take(if matches!(request.plan.route, Route::Broadcast(_)) {
-            1
-        } else {
-            usize::MAX
-        }),
-    );
+    let raised = exec.vars.diagnostics.new_conditions.get(conditions..).unwrap_or_default();
+    let (records, duplicates) = count_rows(plan, sizes.zip(&ends).take(counted), raised);
+    let last_set_id = ends.iter().map(|end| end.ok.insert_id).rfind(|id| *id != 0);
     let mut end = total(request, ends);
-    if plan.rows.len() > 1 {
-        end.ok.info = format!(
-            "Records: {}  Duplicates: {duplicates}  Warnings: {}",
-            plan.rows.len(),
-            end.ok.warnings
-        )
-        .as_bytes()
-        .into();
+    let last_set_id = last_set_id.filter(|_| request.plan.scan.effects.sets_insert_id);
+    end.ok.insert_id = last_set_id.map_or(end.ok.insert_id, |_| exec.vars.insert_id);
+    if plan.rows.len() > 1 || request.has_many_rows {
+        let warnings = end.ok.warnings;
+        let info = format!("Records: {records}  Duplicates: {duplicates}  Warnings: {warnings}");
+        end.ok.info = info.as_bytes().into();
     }
     let generated = |fills: &Fills| if let Some(Fill::Id(id)) = fills.id { Some(id) } else { None };
     let generated: Vec<u64> = fills.iter().filter_map(generated).collect();
@@ -116,12 +119,58 @@ async fn insert_rows(
             exec.vars.insert_id = id;
             end.ok.insert_id = id;
         }
-        (None, Some(Some(last))) if groups.len() > 1 && duplicates == 0 => {
+        (None, Some(Some(last)))
+            if groups.len() > 1 && duplicates == 0 && last_set_id.is_none() =>
+        {
             end.ok.insert_id = *last as u64
         }
         _ => {}
     }
     Ok((end, duplicates))
+}
+
+async fn write_groups(
+    exec: &mut Executor<'_>,
+    request: &Request<'_>,
+    plan: &InsertPlan,
+    groups: &Groups<'_>,
+    fills: &[Fills],
+) -> Result<Vec<ResultEnd>, Failure> {
+    let mut form = if request.bindings.is_binary() && plan.rows.len() == 1 {
+        Form::BoundId
+    } else {
+        Form::Values
+    };
+    let conditions = exec.vars.diagnostics.new_conditions.len();
+    loop {
+        let part = |(_, rows): &(_, Vec<usize>)| {
+            let mut splice = request.splice();
+            let rows: Vec<_> = rows.iter().map(|&row| (&plan.rows[row], &fills[row])).collect();
+            plan.write(request.text, &mut splice, &rows, form);
+            splice.finish()
+        };
+        let statements: Vec<_> = groups.iter().map(part).collect();
+        let parts: Vec<Part<'_>> =
+            groups.iter().map(|(shard, _)| *shard).zip(&statements).collect();
+        match write(exec, request, &parts).await {
+            // A row that is alone only on its shard has been held to the rule for a lone row.
+            Err(failure)
+                if failure.error.is(Code::NULL_REFUSED)
+                    && form != Form::Query
+                    && (plan.rows.len() > 1 || request.has_many_rows)
+                    && groups.iter().any(|(_, rows)| rows.len() == 1)
+                    && !request.sql_mode(exec.vars).is_strict() =>
+            {
+                if plan.has_row_alias(request.text) && !request.is_write_back {
+                    // As a query's, the alias would still show the NULL.
+                    return Err(failure.with_kind(FailureKind::NeedsGather));
+                }
+                exec.vars.diagnostics.new_conditions.truncate(conditions);
+                form = Form::Query;
+            }
+            outcome => return outcome,
+        }
+    }
 }
 
 async fn group_rows<'a>(
@@ -153,6 +202,14 @@ async fn group_rows<'a>(
                 .into()),
         };
     }
+    let effects = &request.plan.scan.effects;
+    if effects.sets_insert_id || !effects.assigns.is_empty() {
+        // Each row may see what the one before has set, so they run in their own order.
+        let shards: Vec<(usize, &Arc<Shard>)> =
+            places.iter().map(|id| serving.shard_of(id)).enumerate().collect();
+        let runs = shards.chunk_by(|(_, a), (_, b)| Arc::ptr_eq(a, b));
+        return Ok(runs.map(|run| (run[0].1, run.iter().map(|(row, _)| *row).collect())).collect());
+    }
     let mut groups = BTreeMap::<usize, Vec<usize>>::new();
     for (row, id) in places.iter().enumerate() {
         groups.entry(serving.map.find(id)).or_default().push(row);
@@ -178,41 +235,24 @@ async fn place_rows(
         key.place(&value, Purpose::Store, exec.vars.charsets())
     };
     let mut placements: Vec<Placement> = plan.rows.iter().enumerate().map(place).collect();
-    let weights = weigh(exec, request, &placements).await?;
-    for placement in &mut placements {
-        if let Placement::Weigh(sql) = placement {
-            *placement =
-                weights.get(sql).map_or(Placement::Unsure, |weights| key.by_weights(weights));
-        }
-    }
+    place_weighed(exec, request, key, &mut placements).await?;
     let unsure: Vec<usize> =
         (0..placements.len()).filter(|&row| placements[row] == Placement::Unsure).collect();
     if !unsure.is_empty() {
-        let printed =
-            if key.column.kind == ColumnType::Printed { "CONVERT(v USING utf8mb4)" } else { "v" };
-        let select = format!("{}, CAST({printed} AS BINARY)", key.stored_sql("v"));
-        let cells = unsure.iter().map(|&row| &plan.rows[row].key).collect();
-        let question = Question {
-            table: &plan.table,
-            column: &key.column.name,
-            cells,
-            ignore: plan.ignore,
-            null_as_zero: key_is_id,
-            select,
-        };
+        let question = Question::about_keys(plan, key, &unsure);
         for (&row, answer) in unsure.iter().zip(store_and_read(exec, request, question).await?.rows)
         {
             let cell = |column: usize| answer.get(column).and_then(Option::as_deref);
             placements[row] = key.place_stored(cell(0));
             if !key_is_id && !matches!(plan.rows[row].key, Cell::Given(_, Some(_))) {
-                fills[row].key = Some(Fill::Sql(literal(&key.column.kind, cell(1))));
+                fills[row].key = Some(Question::fill(key, cell(1)));
             }
         }
     }
     let keyspace_id = |(row, placement)| match placement {
         Placement::At(id) => Ok(id),
         _ => {
-            let (vindex, column) = (key.vindex.name(), &key.column.name);
+            let (vindex, column) = (key.vindex.name(), key.name());
             Err(Code::GENERAL
                 .with(format!(
                     "vindex `{vindex}` has no shard for the value of `{column}` in row {row}"
@@ -262,24 +302,32 @@ async fn first_present(
     Ok(present.into_iter().min())
 }
 
-/// SQL for a value that was read back from its column.
-fn literal(kind: &ColumnType, stored: Option<&[u8]>) -> String {
-    match (kind, stored) {
-        (_, None) => "NULL".into(),
-        (ColumnType::Text { charset, .. }, Some(bytes)) => quote::bytes(charset, bytes),
-        (ColumnType::Binary { .. }, Some(bytes)) => quote::bytes("binary", bytes),
-        (_, Some(text)) => quote::bytes("utf8mb4", text),
+/// The duplicates of an INSERT of one row. It has no info text, but its affected rows tell the same.
+pub(super) fn lone_duplicates(ok: &OkPacket, ignores: bool) -> u64 {
+    match ignores {
+        true => u64::from(ok.affected_rows == 0),
+        false => ok.affected_rows.saturating_sub(1),
     }
 }
 
-/// A part of one row has no info text, but its count of rows tells the same.
-fn count_duplicates<'a>(
+/// The records and the duplicates of an info text, from each part's number of rows and its reply.
+/// A row that a view's CHECK OPTION has had ignored is neither.
+fn count_rows<'a>(
     plan: &InsertPlan,
     parts: impl Iterator<Item = (usize, &'a ResultEnd)>,
-) -> u64 {
-    let duplicates = |(rows, ResultEnd { ok, .. }): (usize, &ResultEnd)| match rows {
-        1 => u64::from(ok.affected_rows > 1 || (plan.ignore && ok.affected_rows == 0)),
-        _ => ok.info_counts().get(1).copied().unwrap_or(0),
-    };
-    parts.map(duplicates).sum()
+    raised: &[Row],
+) -> (u64, u64) {
+    let fails_check = |row: &&Row| matches!(row.get(1), Some(Some(code)) if code == b"1369");
+    let mut lone_failures = raised.iter().filter(fails_check).count() as u64;
+    let (mut records, mut duplicates) = (0, 0);
+    for (rows, ResultEnd { ok, .. }) in parts {
+        let (own_records, own_duplicates) = match ok.info_counts()[..] {
+            [records, duplicates, ..] => (records, duplicates),
+            _ => (1, lone_duplicates(ok, plan.ignore)),
+        };
+        lone_failures = lone_failures.saturating_sub((rows as u64).saturating_sub(own_records));
+        records += own_records;
+        duplicates += own_duplicates;
+    }
+    (records.saturating_sub(lone_failures), duplicates.saturating_sub(lone_failures))
 }

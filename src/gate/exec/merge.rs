@@ -5,17 +5,14 @@ use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::sync::Arc;
 
-use super::evaluate::with_one_clock;
 use super::executor::ShardStreams;
-use super::{Executor, Order, gather, scatter};
+use super::{Executor, Order, Part, context, gather, scatter};
 use crate::backend::failure::{Failure, Operation};
 use crate::gate::client::{Client, ExecResult, ResultEnd};
 use crate::gate::session::request::Request;
 use crate::health::shard::Shard;
 use crate::routing::merge::{Merge, Merger, Position, Sorter};
-use crate::routing::plan::Tier;
-use crate::routing::scope::Scope;
-use crate::sql::outline::Outline;
+use crate::routing::op::Tier;
 use crate::wire::cells::Cells;
 
 /// More rows than this are sorted on another thread, so that the other clients of this one go on.
@@ -34,32 +31,23 @@ struct Heads {
     order: BinaryHeap<Reverse<(Position, usize)>>,
 }
 
-/// `None` if the gate cannot merge this statement exactly.
-pub fn plan(exec: &Executor<'_>, request: &Request<'_>) -> Result<Option<Merge>, Failure> {
-    let (skip, take) = scatter::window(exec, request)?;
-    let Ok(outline) = Outline::of(request.text) else { return Ok(None) };
-    let Ok(scope) = Scope::new(request.text, &outline, exec.vars.context(request.view)) else {
-        return Ok(None);
-    };
-    let is_random = request.plan.scan.effects.random;
-    Ok(Merge::plan(&scope, request.splice(), is_random, skip.saturating_add(take)))
-}
-
 pub(super) async fn merge(
     exec: &mut Executor<'_>,
     request: &Request<'_>,
+    merge: &Merge,
     shards: &[&Arc<Shard>],
 ) -> ExecResult {
     exec.vars.diagnostics.tier = Some(Tier::Merge);
-    let Some(merge) = plan(exec, request)? else { return gather::gather(exec, request).await };
-    let (skip, take) = scatter::window(exec, request)?;
+    let request = &context::for_shards(exec, request).await?;
+    let (skip, take) = scatter::window(exec, request, merge.limit.as_ref())?;
     let mut window = Window { skip, end: skip.saturating_add(take), seen: 0 };
     let conditions = exec.vars.diagnostics.new_conditions.len();
-    let request = &with_one_clock(exec, request).await?;
+    let statement = merge.statement(request.splice(), window.end);
+    let parts: Vec<Part<'_>> = shards.iter().map(|shard| (*shard, &statement)).collect();
     let order = if merge.locks { Order::InTurn } else { Order::AtOnce };
     let merged = exec
-        .read_streams(request, shards, (&merge.statement, order), async |exec, streams| {
-            merge_rows(exec, request, &merge, streams, &mut window).await
+        .read_streams(request, &parts, order, async |exec, streams| {
+            merge_rows(exec, request, merge, streams, &mut window).await
         })
         .await;
     match merged {
@@ -75,7 +63,7 @@ pub(super) async fn merge(
         Err(failure) => return Err(failure.during(Operation::Combine)),
     }
     exec.vars.diagnostics.new_conditions.truncate(conditions);
-    gather::gather(exec, request).await
+    gather::gather_instead(exec, request).await
 }
 
 /// False, with nothing sent, if the shards' columns turn out not to merge.

@@ -1,81 +1,81 @@
 //! Runs a planned statement on the shards. Each operator has a file, and works through an
 //! [`Executor`]: it cannot commit, retry or reach a connection that it has not been handed.
 
+mod context;
 pub mod derived;
 mod evaluate;
 mod executor;
 pub mod gather;
 pub mod ids;
 mod insert;
-pub mod merge;
+mod merge;
 pub mod relay;
 pub mod retry;
 pub mod route;
 pub mod scatter;
+pub mod tree;
 mod write;
 
-use std::sync::Arc;
-
-pub use self::evaluate::with_one_clock;
+pub use self::context::with_one_clock;
 pub use self::executor::{Executor, OnFailure, Order, Part};
 use self::relay::RowWindow;
+use self::tree::Leaf;
 pub use self::write::total;
 use super::client::ExecResult;
 use super::session::request::Request;
 use crate::cold::cold;
-use crate::health::shard::Shard;
-use crate::routing::plan::{Reached, Route, Tier};
+use crate::routing::op::{Op, Reached};
 use crate::sql::control::Verb;
 use crate::wire::error::unsupported;
 
 pub async fn run(exec: &mut Executor<'_>, request: &Request<'_>) -> ExecResult {
-    let shard = match &request.plan.route {
-        Route::Any => exec.any_shard(request),
-        Route::Keyed(keyed) if keyed.new_ids.is_empty() => {
+    let shard = match &request.plan.root {
+        Op::Any => exec.any_shard(request),
+        Op::Keyed(keyed) if keyed.new_ids.is_empty() => {
             match route::shards_at_once(exec, request, keyed) {
                 Some(Reached { shards, may_move: false, .. }) if shards.len() == 1 => {
                     &request.serving().shards[shards[0]]
                 }
-                _ => return cold(spread(exec, request)).await,
+                _ => return cold(run_tree(exec, request)).await,
             }
         }
-        Route::Keyed(keyed) => return cold(ids::update_ids(exec, request, &keyed.new_ids)).await,
-        _ => return cold(spread(exec, request)).await,
+        _ => return cold(run_tree(exec, request)).await,
     };
     exec.on_shard(request, shard, &request.whole(), &mut RowWindow::relayed()).await
 }
 
-/// Every route but the plain way to one shard.
-async fn spread(exec: &mut Executor<'_>, request: &Request<'_>) -> ExecResult {
-    let serving = request.serving();
-    let shards: Vec<&Arc<Shard>> = match &request.plan.route {
-        Route::Insert(insert) => return insert::insert(exec, request, insert).await,
-        Route::Broadcast(insert) => {
-            return cold(write::broadcast(exec, request, insert.as_deref())).await;
-        }
-        Route::Unreadable => {
+/// Every way but the plain one to one shard.
+async fn run_tree(exec: &mut Executor<'_>, request: &Request<'_>) -> ExecResult {
+    let leaf = tree::walk(exec, request).await?;
+    let new_ids = ids::read_new_ids(exec, request, leaf.new_ids)?;
+    let end = run_leaf(exec, request, &leaf).await?;
+    if end.ok.affected_rows > 0 {
+        ids::raise_past(exec, request, new_ids).await;
+    }
+    Ok(end)
+}
+
+async fn run_leaf(exec: &mut Executor<'_>, request: &Request<'_>, leaf: &Leaf<'_>) -> ExecResult {
+    match (leaf.op(), leaf.shards.as_slice()) {
+        (Op::Insert(plan), _) => insert::insert(exec, request, plan).await,
+        (Op::Broadcast(plan), _) => cold(write::broadcast(exec, request, plan)).await,
+        (Op::Merge(plan), shards) => cold(merge::merge(exec, request, plan, shards)).await,
+        (Op::Gather(_) | Op::Rewrite(_), _) => cold(gather::gather(exec, request, leaf.op())).await,
+        (Op::Unreadable, _) => {
             exec.describe(request).await?;
             let what = "this statement on a sharded keyspace: it cannot tell which tables it uses";
-            return Err(unsupported(what).into());
+            Err(unsupported(what).into())
         }
-        Route::Any => vec![exec.any_shard(request)],
-        Route::At(id) => vec![serving.shard_of(id)],
-        Route::All => serving.shards.iter().collect(),
-        Route::Gather => return cold(gather::gather(exec, request)).await,
-        Route::Keyed(keyed) => match route::reach(exec, request, keyed).await? {
-            (_, Some(Tier::Gather)) => return cold(gather::gather(exec, request)).await,
-            (shards, Some(tier)) if tier == Tier::Merge || exec.tolerates_errors(request) => {
-                return cold(merge::merge(exec, request, &shards)).await;
-            }
-            (shards, _) => shards,
-        },
-    };
-    if let [shard] = shards.as_slice() {
-        return exec.on_shard(request, shard, &request.whole(), &mut RowWindow::relayed()).await;
-    }
-    let request = &evaluate::with_one_clock(exec, request).await?;
-    match request.plan.verb {
-        Verb::Query => scatter::scatter(exec, request, &shards).await,
-        _ => write::on_all(exec, request, &shards).await,
+        (_, [shard]) => {
+            exec.on_shard(request, shard, &request.whole(), &mut RowWindow::relayed()).await
+        }
+        (Op::Scatter(limit), shards) if request.plan.verb == Verb::Query => {
+            let request = &context::for_shards(exec, request).await?;
+            scatter::scatter(exec, request, limit.as_ref(), shards).await
+        }
+        (_, shards) => {
+            let request = &context::for_shards(exec, request).await?;
+            write::on_all(exec, request, shards).await
+        }
     }
 }

@@ -41,6 +41,10 @@ impl RowWindow {
         self.columns.is_none()
     }
 
+    pub fn left_to_skip(&self) -> u64 {
+        self.skip
+    }
+
     pub fn of_copies(copies: Arc<[[String; 3]]>) -> Self {
         Self { copies: Some(copies), ..Self::joined(0, u64::MAX) }
     }

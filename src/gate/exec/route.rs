@@ -1,14 +1,11 @@
 //! From a plan and its values to the shards that the statement reaches.
 
-use std::sync::Arc;
-
 use super::Executor;
 use super::evaluate::weigh;
 use crate::backend::failure::Failure;
 use crate::gate::session::request::Request;
-use crate::health::shard::Shard;
 use crate::routing::key::{Placement, Purpose};
-use crate::routing::plan::{Keyed, Reached, Tier};
+use crate::routing::op::{Keyed, Reached};
 use crate::wire::error::Code;
 
 /// `None` when MySQL must weigh a key first.
@@ -27,7 +24,7 @@ pub(super) fn shards_at_once(
     (!weighed).then_some(shards)
 }
 
-async fn keyed_shards(
+pub async fn reach(
     exec: &mut Executor<'_>,
     request: &Request<'_>,
     keyed: &Keyed,
@@ -54,20 +51,11 @@ async fn keyed_shards(
     }))
 }
 
-/// The shards that the statement's keys lead to, and its tier unless one can run it alone.
-pub async fn reach<'a>(
-    exec: &mut Executor<'_>,
-    request: &Request<'a>,
-    keyed: &Keyed,
-) -> Result<(Vec<&'a Arc<Shard>>, Option<Tier>), Failure> {
-    let Reached { shards, unbounded, may_move } = keyed_shards(exec, request, keyed).await?;
-    let tier =
-        if may_move { Some(Tier::Gather) } else { (shards.len() > 1).then_some(keyed.across) };
-    // Each fetch of a gather is judged for itself.
-    let scatters = unbounded && tier.is_some_and(|tier| tier != Tier::Gather);
-    if scatters && !(exec.vars.options.allow_scatter || request.directives.allow_scatter) {
-        let message = "the statement would ask every shard, and allow_scatter is off; give the shard key, or add /*vt+ ALLOW_SCATTER */ after its first word";
-        return Err(Code::NOT_SUPPORTED.with(message).into());
+/// For a statement that no shard key limits.
+pub(super) fn check_scatter(exec: &Executor<'_>, request: &Request<'_>) -> Result<(), Failure> {
+    if exec.vars.options.allow_scatter || request.directives.allow_scatter {
+        return Ok(());
     }
-    Ok((shards.iter().map(|&index| &request.serving().shards[index]).collect(), tier))
+    let message = "the statement would ask every shard, and allow_scatter is off; give the shard key, or add /*vt+ ALLOW_SCATTER */ after its first word";
+    Err(Code::NOT_SUPPORTED.with(message).into())
 }

@@ -2,27 +2,20 @@
 
 use std::sync::Arc;
 
-use super::evaluate::with_one_clock;
 use super::relay::RowWindow;
-use super::{Executor, OnFailure, Order, Part, gather, insert};
+use super::{Executor, OnFailure, Order, Part, context, insert};
 use crate::backend::failure::{Failure, FailureKind, Progress};
-use crate::cold::cold;
 use crate::gate::client::{ExecResult, ResultEnd};
 use crate::gate::session::request::{Membership, Request};
 use crate::gate::txn::spans_shards;
 use crate::health::shard::Shard;
-use crate::routing::insert::InsertPlan;
-use crate::routing::plan::{Route, Tier};
+use crate::routing::op::{Broadcast, Op, Tier};
 use crate::wire::error::{Code, unsupported};
 use crate::wire::rows::Row;
 
-fn is_broadcast(request: &Request<'_>) -> bool {
-    matches!(request.plan.route, Route::Broadcast(_))
-}
-
 /// The reply to a statement from those of its parts. The copies of a reference table count once.
 pub fn total(request: &Request<'_>, ends: Vec<ResultEnd>) -> ResultEnd {
-    let counted = if is_broadcast(request) { 1 } else { ends.len() };
+    let counted = if request.plan.is_broadcast() { 1 } else { ends.len() };
     let sum = |mut sum: ResultEnd, part: ResultEnd| {
         sum.ok.absorb(&part.ok);
         sum
@@ -31,28 +24,17 @@ pub fn total(request: &Request<'_>, ends: Vec<ResultEnd>) -> ResultEnd {
 }
 
 /// A write to a reference table, which must do the very same on every shard.
-///
-/// The first shard puts all such writes in one order, by its locks. Under READ COMMITTED it locks
-/// no gaps, so a row could appear between a search there and the same search on the next shard.
-/// A write that searches therefore runs at REPEATABLE READ, or where it is too late for that, finds
-/// its rows once, by a gather. So does one that each shard would `IGNORE` other rows of.
+/// One that searches runs at REPEATABLE READ, so that no row appears between two shards' searches.
 pub(super) async fn broadcast(
     exec: &mut Executor<'_>,
     request: &Request<'_>,
-    insert: Option<&InsertPlan>,
+    plan: &Broadcast,
 ) -> ExecResult {
-    let searches = request.plan.searches_reference && !request.is_write_back;
-    let reads_committed = request.reads_committed(exec.vars);
-    let may_miss_rows =
-        exec.txn().has_low_isolation() || (reads_committed && !exec.txn().autocommits());
-    if searches && (may_miss_rows || request.plan.ignores_by_copy) {
-        return cold(gather::gather(exec, request)).await;
-    }
-    let mut request = with_one_clock(exec, request).await?;
-    if searches && reads_committed {
+    let mut request = context::for_shards(exec, request).await?;
+    if plan.searches && !request.is_write_back && request.reads_committed(exec.vars) {
         request.fix(exec.vars, "transaction_isolation", "REPEATABLE-READ");
     }
-    match insert {
+    match &plan.insert {
         Some(plan) => insert::insert(exec, &request, plan).await,
         None => on_all(exec, &request, &Vec::from_iter(&request.serving().shards)).await,
     }
@@ -81,7 +63,7 @@ pub(super) async fn write(
         ]);
     }
     exec.vars.diagnostics.tier.get_or_insert(Tier::Scatter);
-    if !(exec.caller.gate.settings().cross_shard_transactions || is_broadcast(request)) {
+    if !(exec.caller.gate.settings().cross_shard_transactions || request.plan.is_broadcast()) {
         return Err(spans_shards());
     }
     if exec.is_stateless() {
@@ -110,7 +92,7 @@ pub(super) async fn write(
         }
         _ => failure,
     })?;
-    if let Some(first) = ends.first().filter(|_| is_broadcast(request)) {
+    if let Some(first) = ends.first().filter(|_| request.plan.is_broadcast()) {
         let warnings = usize::from(first.ok.warnings);
         exec.vars.diagnostics.new_conditions.truncate(conditions + warnings);
     }
@@ -123,7 +105,10 @@ fn check_ignored(
     ends: &[ResultEnd],
     warnings: &[Row],
 ) -> Result<(), Failure> {
-    if !(request.plan.ignores_by_copy && request.text.is(0, "INSERT")) {
+    if !matches!(
+        request.plan.root,
+        Op::Broadcast(Broadcast { ignores_by_copy: true, is_upsert: true, .. })
+    ) {
         return Ok(());
     }
     let is_referenced =
@@ -140,7 +125,7 @@ fn check_ignored(
 /// Rows that a gather has found on one shard must be changed alike on all.
 fn check_copies(request: &Request<'_>, ends: &[ResultEnd]) -> Result<(), Failure> {
     let differ = |pair: &[ResultEnd]| pair[0].ok.affected_rows != pair[1].ok.affected_rows;
-    if !(is_broadcast(request) && request.is_write_back && ends.windows(2).any(differ)) {
+    if !(request.plan.is_broadcast() && request.is_write_back && ends.windows(2).any(differ)) {
         return Ok(());
     }
     let words = "the write would not change every copy of a reference table alike, so it is undone; compare them with `shardgate doctor`";

@@ -13,7 +13,7 @@ use crate::gate::exec::retry::{Attempt, Effect, Work, should_retry};
 use crate::gate::session::Session;
 use crate::gate::session::request::Bindings;
 use crate::gate::{exec, shapes, statements};
-use crate::routing::plan::Tier;
+use crate::routing::op::Tier;
 use crate::sql::control::{Verb, has_is_null};
 use crate::sql::text::Text;
 use crate::wire::error::unsupported;

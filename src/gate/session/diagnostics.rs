@@ -1,9 +1,9 @@
 //! What a session's next statement may ask about the last: its warnings and counts.
 
 use crate::gate::client::ResultEnd;
-use crate::routing::plan::Tier;
-use crate::wire::error::ServerError;
-use crate::wire::rows::Row;
+use crate::routing::op::Tier;
+use crate::wire::error::{Code, ServerError};
+use crate::wire::rows::{Row, number};
 
 const MAX_WARNINGS: usize = 1024;
 
@@ -25,6 +25,24 @@ pub struct Diagnostics {
 
 pub fn is_error(condition: &Row) -> bool {
     condition.first().is_some_and(|level| level.as_deref() == Some(b"Error"))
+}
+
+/// The error that a warning would be in a write under a strict mode. `None` for one that is about
+/// the statement's form or its plan, and not about a value.
+pub fn strict_error(condition: &Row) -> Option<ServerError> {
+    const HARMLESS: [u64; 12] =
+        [1287, 1681, 1739, 3090, 3126, 3128, 3135, 3170, 3719, 3778, 4079, 4095];
+    let [Some(level), Some(code), Some(message)] = condition.as_slice() else { return None };
+    let code = number(code).filter(|code| level == b"Warning" && !HARMLESS.contains(code))?;
+    let state = match code {
+        1048 => b"23000",
+        1264 => b"22003",
+        1292 => b"22007",
+        1365 => b"22012",
+        1406 => b"22001",
+        _ => b"HY000",
+    };
+    Some(Code(code as u16, *state).with(message.as_slice()))
 }
 
 impl Diagnostics {

@@ -16,6 +16,7 @@ use crate::sql::effects::SessionFact;
 use crate::sql::expr::Constant;
 use crate::sql::item::keep_name;
 use crate::sql::metadata::compared_with_schema;
+use crate::sql::mode::SqlMode;
 use crate::sql::quote;
 use crate::sql::splice::{Edit, Outbound, Splice};
 use crate::sql::text::Text;
@@ -72,8 +73,14 @@ pub struct Request<'a> {
     pub directives: &'a Directives,
     /// Whether it writes rows that a gather has worked out.
     pub is_write_back: bool,
+    /// Whether MySQL would take its rows as several, since they are a part of a larger statement's.
+    pub has_many_rows: bool,
+    /// Whether it must not see the session's temporary tables, as a view does not.
+    pub bypasses_temporary: bool,
+    /// Whether its hints and server values have been fixed, for all its parts alike.
+    pub has_context: bool,
     /// The variables that are fixed for this statement and for all that are derived from it.
-    pub fixed: Vec<(&'static str, String)>,
+    pub fixed: Vec<(String, String)>,
     /// `None` when they are the session's.
     pub own_settings: Option<Settings>,
 }
@@ -109,10 +116,17 @@ impl<'a> Request<'a> {
             identity,
             tablet_type: target.tablet_type,
             targeted,
-            edits: if has_facts { fact_edits(caller, vars, text, plan) } else { Vec::new() },
+            edits: if has_facts {
+                fact_edits((caller, vars), keyspace, text, plan)
+            } else {
+                Vec::new()
+            },
             membership: if plan.uses_tables { Membership::Joins } else { Membership::Outside },
             directives: &plan.directives,
             is_write_back: false,
+            has_many_rows: false,
+            bypasses_temporary: false,
+            has_context: false,
             fixed: Vec::new(),
             own_settings: vars.settings_in(keyspace),
         };
@@ -127,7 +141,7 @@ impl<'a> Request<'a> {
         // A backend account of the client's own may have more rights than the client.
         if caller.account.backend.is_some()
             && !plan.reads_only
-            && !plan.spans_keyspaces
+            && !plan.spans_keyspaces()
             && (plan.verb != Verb::Query || plan.uses_tables)
         {
             caller.require_write(&keyspace.name)?;
@@ -166,21 +180,56 @@ impl<'a> Request<'a> {
     }
 
     /// Sets a variable for this statement alone, and for all that are derived from it.
-    pub fn fix(&mut self, vars: &SessionVars, name: &'static str, value: &str) {
+    pub fn fix(&mut self, vars: &SessionVars, name: &str, value: &str) {
         self.own_settings = Some(self.settings(vars).with([(name, Some(value))]));
-        self.fixed.push((name, value.into()));
+        self.fixed.push((name.into(), value.into()));
+    }
+
+    /// Puts it under the context of the statement that it is derived from.
+    pub fn inherit(&mut self, vars: &SessionVars, parent: &Request<'a>) {
+        self.directives = parent.directives;
+        self.bypasses_temporary = parent.bypasses_temporary;
+        for (name, value) in &parent.fixed {
+            self.fix(vars, name, value);
+        }
+    }
+
+    /// Undoes [`Self::fix`], or the session's own setting, where that would do harm.
+    pub fn unset(&mut self, vars: &SessionVars, name: &str) {
+        if self.settings(vars).get(name).is_some() {
+            self.own_settings = Some(self.settings(vars).with([(name, None)]));
+        }
+    }
+
+    pub fn sql_mode<'s>(&'s self, vars: &'s SessionVars) -> SqlMode<'s> {
+        SqlMode(self.settings(vars).get("sql_mode").unwrap_or_default())
+    }
+
+    /// A numeric system variable, if the session or the statement has set it.
+    pub fn number(&self, vars: &SessionVars, name: &str) -> Option<u64> {
+        self.settings(vars).get(name)?.parse().ok()
+    }
+
+    /// Adds values to be spliced in. The entries of select lists that have them keep their names.
+    pub fn add_edits(&mut self, values: Vec<Edit>) {
+        let names = self.plan.unnamed_items.iter().map(|item| keep_name(self.text, item));
+        self.edits = Edit::settle(self.edits.drain(..).chain(values).chain(names).collect());
     }
 
     pub fn with_membership(&self, membership: Membership) -> Self {
         Self { membership, ..self.clone() }
     }
 
-    /// Whether its isolation level locks no gaps, unless `SET TRANSACTION` has chosen another.
-    pub fn reads_committed(&self, vars: &SessionVars) -> bool {
+    /// Its isolation level, unless `SET TRANSACTION` has chosen another.
+    pub fn isolation<'s>(&'s self, vars: &'s SessionVars) -> Option<&'s str> {
         let default =
             || self.keyspace.defaults.as_ref().map(|defaults| defaults.isolation.as_str());
-        let level = self.settings(vars).get("transaction_isolation").or_else(default);
-        matches!(level, Some("READ-COMMITTED" | "READ-UNCOMMITTED"))
+        self.settings(vars).get("transaction_isolation").or_else(default)
+    }
+
+    /// Whether that level locks no gaps.
+    pub fn reads_committed(&self, vars: &SessionVars) -> bool {
+        matches!(self.isolation(vars), Some("READ-COMMITTED" | "READ-UNCOMMITTED"))
     }
 
     pub fn splice(&self) -> Splice<'_> {
@@ -193,7 +242,7 @@ impl<'a> Request<'a> {
             return self.text.sql().into();
         }
         let mut splice = self.splice();
-        splice.copy(0..self.text.len());
+        splice.copy_from(0);
         splice.finish()
     }
 
@@ -257,7 +306,12 @@ impl<'a> Request<'a> {
 }
 
 /// The values that a backend would get wrong, since it does not know the client.
-fn fact_edits(caller: &Caller, vars: &SessionVars, text: &Text<'_>, plan: &Plan) -> Vec<Edit> {
+fn fact_edits(
+    (caller, vars): (&Caller, &SessionVars),
+    keyspace: &Keyspace,
+    text: &Text<'_>,
+    plan: &Plan,
+) -> Vec<Edit> {
     let diagnostics = &vars.diagnostics;
     let user = caller.user();
     let unsigned = |number: u64| format!("CAST({number} AS UNSIGNED)");
@@ -272,6 +326,10 @@ fn fact_edits(caller: &Caller, vars: &SessionVars, text: &Text<'_>, plan: &Plan)
         SessionFact::Option(option) => vars.options.sql(option),
         SessionFact::User => name(&format!("{user}@{}", caller.handle.peer.ip())),
         SessionFact::CurrentUser => name(&format!("{user}@%")),
+        SessionFact::LockHolderStart => "CAST(CASE IFNULL(IS_USED_LOCK".into(),
+        SessionFact::LockHolderEnd => {
+            format!("), 0) {} END AS UNSIGNED)", lock_holders(caller, keyspace))
+        }
         SessionFact::Database => {
             vars.target.database.as_deref().map_or("CAST(NULL AS CHAR(64))".into(), name)
         }
@@ -281,4 +339,19 @@ fn fact_edits(caller: &Caller, vars: &SessionVars, text: &Text<'_>, plan: &Plan)
     let mut edits: Vec<Edit> = values.chain(aliases).collect();
     edits.sort_by_key(|edit| (edit.span.start, edit.span.end));
     edits
+}
+
+/// The branches of a CASE that turns the backend's id for a lock's holder into the gate's.
+fn lock_holders(caller: &Caller, keyspace: &Keyspace) -> String {
+    let first = keyspace.serving(TabletType::Primary).shards.first();
+    let pool = first.and_then(|shard| shard.pick(TabletType::Primary, 0, &[]));
+    let holders = pool.map_or(Vec::new(), |pool| caller.gate.registry.lock_holders(&pool));
+    let known: String =
+        holders.iter().map(|(thread, client)| format!(" WHEN {thread} THEN {client}")).collect();
+    // Anyone else is a client of another gate, or of MySQL itself.
+    format!(
+        "WHEN 0 THEN NULL WHEN CONNECTION_ID() THEN {}{known} ELSE {}",
+        caller.handle.id,
+        u32::MAX
+    )
 }

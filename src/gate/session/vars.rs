@@ -16,21 +16,12 @@ use crate::routing::key::Charsets;
 use crate::routing::planner::{Context, Temporary};
 use crate::sql::charset::{Charset, collation_by_id, holds_ascii};
 use crate::sql::lexer::Dialect;
+use crate::sql::mode::SqlMode;
 use crate::sql::value::Variable;
 use crate::wire::error::{Code, ServerError};
 use crate::wire::ok::Tracked;
 
 const MAX_VARIABLE_BYTES: usize = 16 << 20;
-
-/// The parts of `sql_mode` that decide how a statement's text is read.
-const LEXICAL_MODES: &[&str] = &[
-    "ANSI",
-    "ANSI_QUOTES",
-    "HIGH_NOT_PRECEDENCE",
-    "IGNORE_SPACE",
-    "NO_BACKSLASH_ESCAPES",
-    "PIPES_AS_CONCAT",
-];
 
 #[derive(Debug, Default)]
 pub struct SessionVars {
@@ -139,10 +130,7 @@ impl SessionVars {
         if own == theirs {
             return None;
         }
-        let is_lexical = |mode: &&str| LEXICAL_MODES.contains(mode);
-        let lexical = own.split_terminator(',').filter(is_lexical);
-        let others = theirs.split_terminator(',').filter(|mode| !is_lexical(mode));
-        let mode = lexical.chain(others).collect::<Vec<_>>().join(",");
+        let mode = SqlMode(theirs).reading_as(SqlMode(own));
         Some(self.settings.with([("sql_mode", Some(mode.as_str()))]))
     }
 
@@ -186,11 +174,6 @@ impl SessionVars {
     /// pooled connection.
     pub fn auto_is_null(&self) -> bool {
         self.auto_is_null
-    }
-
-    /// A numeric system variable, if the session has set it.
-    pub fn number(&self, name: &str) -> Option<u64> {
-        self.settings.get(name)?.parse().ok()
     }
 
     pub fn charsets(&self) -> Charsets<'_> {

@@ -12,7 +12,7 @@ use crate::gate::exec::{Executor, OnFailure, Order, Part, total, with_one_clock}
 use crate::gate::session::Session;
 use crate::gate::session::request::{Membership, Request};
 use crate::health::shard::Shard;
-use crate::routing::plan::Tier;
+use crate::routing::op::Tier;
 use crate::routing::schema::ObjectNames;
 use crate::schema::record::AppliedDdl;
 use crate::schema::{checks, objects, record, turn};

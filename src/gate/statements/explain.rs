@@ -1,35 +1,32 @@
 //! `VEXPLAIN`: how a statement would run, on which shards, and the SQL that each would get.
 //! It runs nothing and takes no id.
 
-use std::collections::BTreeMap;
-use std::sync::Arc;
-
 use futures_util::future::LocalBoxFuture;
 
 use crate::backend::failure::Failure;
 use crate::gate::exec::derived::Derived;
-use crate::gate::exec::gather::{self, GatherPlan, fetch};
-use crate::gate::exec::{Executor, merge, route, scatter};
+use crate::gate::exec::gather::fetch::planned_shards;
+use crate::gate::exec::{Executor, scatter, tree};
 use crate::gate::session::request::{Bindings, Request};
-use crate::health::shard::Shard;
-use crate::routing::gather::{Fallbacks, Output};
-use crate::routing::insert::{Cell, Destination, Fill, Fills, InsertPlan};
-use crate::routing::key::{Placement, Purpose};
-use crate::routing::plan::{Route, Tier};
+use crate::routing::explain::{Place, Printed, Step};
+use crate::routing::key::{Placement, Purpose, ShardKey};
+use crate::routing::op::{Limit, Op};
+use crate::routing::range::ShardMap;
 use crate::sql::control::{Verb, syntax_error};
 use crate::sql::directives::Directives;
+use crate::sql::expr::Constant;
+use crate::sql::splice::{Outbound, Splice};
 use crate::sql::text::Text;
+use crate::wire::error::ServerError;
 use crate::wire::rows::Rows;
 
-type Steps = Vec<Vec<String>>;
+type Lines = Vec<Vec<String>>;
 
-const LATER: &str = "known when it runs";
-
-pub fn rows(steps: Steps) -> Rows {
-    Rows::of_text(&["Keyspace", "Route", "Shard", "Query"], steps)
+pub fn rows(lines: Lines) -> Rows {
+    Rows::of_text(&["Keyspace", "Route", "Shard", "Query"], lines)
 }
 
-fn step(keyspace: &str, route: &str, shard: &str, sql: &[u8]) -> Vec<String> {
+fn line(keyspace: &str, route: &str, shard: &str, sql: &[u8]) -> Vec<String> {
     vec![
         keyspace.into(),
         route.into(),
@@ -38,11 +35,40 @@ fn step(keyspace: &str, route: &str, shard: &str, sql: &[u8]) -> Vec<String> {
     ]
 }
 
-fn on_each(request: &Request<'_>, route: &str, shards: &[&Arc<Shard>], sql: &[u8]) -> Steps {
-    shards
-        .iter()
-        .map(|shard| step(&request.keyspace.name, route, &shard.id.shard.to_string(), sql))
-        .collect()
+struct Statement<'a>(&'a Executor<'a>, &'a Request<'a>);
+
+impl Printed for Statement<'_> {
+    fn text(&self) -> &Text<'_> {
+        self.1.text
+    }
+
+    fn splice(&self) -> Splice<'_> {
+        self.1.splice()
+    }
+
+    fn whole(&self) -> Outbound<'_> {
+        self.1.whole()
+    }
+
+    fn map(&self) -> &ShardMap {
+        &self.1.serving().map
+    }
+
+    fn passes_through(&self) -> bool {
+        self.1.targeted.is_some() || !self.1.model().is_some_and(|model| model.spread)
+    }
+
+    fn window(&self, limit: Option<&Limit>) -> Result<(u64, u64), ServerError> {
+        scatter::window(self.0, self.1, limit)
+    }
+
+    fn place_new_key(&self, key: &ShardKey, value: Constant) -> Placement {
+        key.place(&self.1.value(value, self.0.vars), Purpose::Store, self.0.vars.charsets())
+    }
+
+    fn most_gathered_rows(&self) -> u64 {
+        self.0.caller.gate.settings().gather.rows
+    }
 }
 
 /// For the statement from token `start` on.
@@ -52,145 +78,51 @@ pub(super) async fn vexplain(
     start: usize,
     bindings: Bindings<'_>,
 ) -> Result<Rows, Failure> {
-    let tokens = outer.tokens.get(start..).unwrap_or_default();
-    let first = tokens.first().ok_or_else(|| syntax_error(outer, start))?;
-    let text = Text { tokens, start: first.start as usize, ..*outer };
-    explain(exec, &text, bindings, None).await.map(rows)
+    let text = outer.from(start).ok_or_else(|| syntax_error(outer, start))?;
+    explain(exec, &text, bindings).await.map(rows)
 }
 
-/// With `route`, the statement is a step of a gather.
+/// The future is boxed since it recurs.
 fn explain<'a>(
     exec: &'a mut Executor<'_>,
     text: &'a Text<'a>,
     bindings: Bindings<'a>,
-    route: Option<&'a str>,
-) -> LocalBoxFuture<'a, Result<Steps, Failure>> {
+) -> LocalBoxFuture<'a, Result<Lines, Failure>> {
     Box::pin(async move {
         let (view, plan) = exec.plan(text).await?;
         if matches!(plan.verb, Verb::Control(_)) {
-            return Ok(vec![step("", "gate", "", text.sql())]);
+            return Ok(vec![line("", "gate", "", text.sql())]);
         }
         let directives = &Directives { allow_scatter: true, ..Directives::default() };
         let request = &Request { directives, ..exec.request(text, bindings, &plan, &view)? };
-        match route {
-            Some(route) => Ok(on_each(
-                request,
-                route,
-                &fetch::fetch_shards(exec, request, false).await?,
-                &request.whole().sql,
-            )),
-            None => explain_route(exec, request).await,
+        let leaf = tree::walk(exec, request).await?;
+        if let Op::Rewrite(rewrite) = leaf.op() {
+            let derived =
+                Derived::new(request, rewrite.statement.render(request.splice(), &[]), true)?;
+            return explain(exec, &derived.lexed.text(), derived.bindings()).await;
         }
-    })
-}
-
-async fn explain_route(exec: &mut Executor<'_>, request: &Request<'_>) -> Result<Steps, Failure> {
-    let serving = request.serving();
-    let (route, shards) = match &request.plan.route {
-        Route::Insert(insert) => return Ok(explain_insert(exec, request, insert)),
-        Route::Gather => return explain_gather(exec, request).await,
-        Route::Unreadable => return Err(syntax_error(request.text, 0).into()),
-        Route::Any
-            if request.targeted.is_some() || !request.model().is_some_and(|model| model.spread) =>
-        {
-            ("pass-through", vec![exec.any_shard(request)])
-        }
-        Route::Any => ("any shard", vec![exec.any_shard(request)]),
-        Route::At(id) => ("one shard", vec![serving.shard_of(id)]),
-        Route::All | Route::Broadcast(_) => ("every shard", serving.shards.iter().collect()),
-        Route::Keyed(keyed) => match route::reach(exec, request, keyed).await? {
-            (shards, None) => ("one shard", shards),
-            (shards, Some(Tier::Scatter)) => {
-                return Ok(on_each(
-                    request,
-                    "scatter",
-                    &shards,
-                    &scatter::with_limit(exec, request)?.0.whole().sql,
-                ));
-            }
-            (shards, Some(Tier::Merge)) => match merge::plan(exec, request)? {
-                Some(merge) => {
-                    return Ok(on_each(request, "merge", &shards, &merge.statement.sql));
+        let mut lines = Vec::new();
+        for Step { route, place, sql } in leaf.op().explain(&Statement(exec, request))? {
+            let mut keyspace = &request.keyspace.name;
+            let shards = match place {
+                Place::Reached => leaf.shards.clone(),
+                Place::Shard(index) => vec![&request.serving().shards[index]],
+                Place::Planned(plan) => {
+                    let step = exec.step(request, plan)?;
+                    keyspace = &step.keyspace.name;
+                    planned_shards(exec, &step, false).await?.0
                 }
-                None => return explain_gather(exec, request).await,
-            },
-            (_, Some(Tier::Gather)) => return explain_gather(exec, request).await,
-        },
-    };
-    Ok(on_each(request, route, &shards, &request.whole().sql))
-}
-
-async fn explain_gather(exec: &mut Executor<'_>, request: &Request<'_>) -> Result<Steps, Failure> {
-    let gather = match gather::plan(exec, request, Fallbacks::default()).await? {
-        GatherPlan::Planned(gather) => gather,
-        GatherPlan::Expanded(statement) => {
-            let derived = Derived::new(request, statement, true)?;
-            return explain(exec, &derived.lexed.text(), derived.bindings(), None).await;
+                Place::Later => {
+                    lines.push(line(keyspace, &route, "known when it runs", &sql));
+                    continue;
+                }
+            };
+            lines.extend(
+                shards
+                    .iter()
+                    .map(|shard| line(keyspace, &route, &shard.id.shard.to_string(), &sql)),
+            );
         }
-    };
-    let mut steps = Vec::new();
-    let limit = exec.caller.gate.settings().gather.rows.saturating_add(1);
-    for copy in &gather.copies {
-        let derived =
-            Derived::new(request, copy.fetch(limit, |_| None).unwrap_or_default(), false)?;
-        steps.extend(
-            explain(
-                exec,
-                &derived.lexed.text(),
-                derived.bindings(),
-                Some(&format!("gather into {}", copy.name)),
-            )
-            .await?,
-        );
-    }
-    steps.extend(on_each(
-        request,
-        "gather: run",
-        &[exec.any_shard(request)],
-        &gather.statement.sql,
-    ));
-    let later = |sql: &[u8]| step(&request.keyspace.name, "gather: write", LATER, sql);
-    match &gather.output {
-        Output::Reply => {}
-        Output::Insert(staging) => {
-            steps.push(later(&[&staging.head.sql, "…".as_bytes(), &staging.tail.sql].concat()))
-        }
-        Output::Change(targets) => steps.extend(
-            targets.iter().map(|target| later(&[&target.head.sql, " …".as_bytes()].concat())),
-        ),
-    }
-    Ok(steps)
-}
-
-fn explain_insert(exec: &Executor<'_>, request: &Request<'_>, plan: &InsertPlan) -> Steps {
-    let map = &request.serving().map;
-    let mut groups = BTreeMap::<_, Vec<_>>::new();
-    for row in &plan.rows {
-        let placement = match (&plan.destination, &row.key) {
-            (Destination::At(id), _) => Placement::At(id.clone()),
-            (Destination::Keyed(key), Cell::Given(_, Some(value))) => {
-                key.place(&request.value(*value, exec.vars), Purpose::Store, exec.vars.charsets())
-            }
-            _ => Placement::Unsure,
-        };
-        let shard = if let Placement::At(id) = placement { Some(map.find(&id)) } else { None };
-        groups.entry(shard).or_default().push(row);
-    }
-    let later = |absent: bool| absent.then(|| Fill::Sql("?".into()));
-    let first = plan.rows.first();
-    let fills = Fills {
-        id: later(plan.id.is_some() && first.is_some_and(|row| row.id == Cell::Absent)),
-        key: later(
-            plan.key().is_some()
-                && !plan.key_is_id()
-                && first.is_some_and(|row| row.key == Cell::Absent),
-        ),
-    };
-    let row = |(shard, rows): (Option<usize>, Vec<_>)| {
-        let mut splice = request.splice();
-        plan.write(&mut splice, rows.into_iter().map(|row| (row, &fills)), false);
-        let shard = shard.map_or(LATER.into(), |index| map.names()[index].to_string());
-        step(&request.keyspace.name, "by row", &shard, &splice.finish().sql)
-    };
-    groups.into_iter().map(row).collect()
+        Ok(lines)
+    })
 }

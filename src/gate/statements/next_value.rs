@@ -126,7 +126,10 @@ async fn advance_sequence(
         quote::name(table)
     );
     let advanced = exec
-        .with_scratch(request, async |exec, scratch| exec.execute_on_scratch(scratch, sql).await)
+        .with_scratch(request, async |exec, scratch| {
+            scratch.commit_each_statement();
+            exec.execute_on_scratch(request, scratch, sql).await
+        })
         .await;
     match advanced? {
         ok if ok.affected_rows == 1 => Ok(ok.insert_id),

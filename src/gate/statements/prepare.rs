@@ -7,12 +7,11 @@ use crate::backend::connection::Prepared;
 use crate::backend::failure::Failure;
 use crate::gate::client::{ExecResult, ResultEnd};
 use crate::gate::exec::derived::Derived;
-use crate::gate::exec::gather::{self, GatherPlan};
+use crate::gate::exec::gather::{self, Described};
 use crate::gate::frontend::run_instead;
 use crate::gate::session::Session;
 use crate::gate::session::prepared::unknown_statement;
 use crate::gate::session::request::Bindings;
-use crate::routing::gather::Fallbacks;
 use crate::routing::plan::Plan;
 use crate::sql::control::prepare::{Source, count_placeholders, source};
 use crate::sql::control::{Control, Verb};
@@ -56,12 +55,12 @@ fn describe<'a>(
                 && let Some(sql) = without_targets(&text, is_keyspace)
             {
                 return describe(session, &Lexed::new(sql, text.dialect)?).await;
-            } else if !plan.spans_keyspaces {
+            } else if !plan.spans_keyspaces() {
                 return exec.describe(request).await;
             }
-            let columns = match gather::plan(exec, request, Fallbacks::default()).await? {
-                GatherPlan::Planned(gather) => gather::describe(exec, request, &gather).await?,
-                GatherPlan::Expanded(statement) => {
+            let columns = match gather::describe(exec, request).await? {
+                Described::Columns(columns) => columns,
+                Described::LikeAnother(statement) => {
                     describe(session, &Derived::new(request, statement, true)?.lexed).await?.columns
                 }
             };

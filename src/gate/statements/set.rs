@@ -6,7 +6,7 @@ use crate::gate::client::{ExecResult, ResultEnd};
 use crate::gate::exec::derived::{Role, run_derived};
 use crate::gate::session::Session;
 use crate::gate::session::request::Request;
-use crate::routing::plan::Route;
+use crate::routing::op::Op;
 use crate::sql::options::{Assigned, GateOption, Operand, SetPart, set_parts};
 use crate::sql::splice::Outbound;
 use crate::sql::text::Span;
@@ -31,7 +31,7 @@ pub(super) async fn set_options(session: &mut Session, request: &Request<'_>) ->
                 continue;
             }
         };
-        if !option.is_mysqls() && !matches!(request.plan.route, Route::Any) {
+        if !option.is_mysqls() && !matches!(request.plan.root, Op::Any) {
             let what = "a subquery in a SET of the gate's own variables; send two statements";
             return Err(unsupported(what).into());
         }

@@ -9,12 +9,12 @@ use crate::gate::exec::{Executor, OnFailure, Order, Part, ids, scatter};
 use crate::gate::session::Session;
 use crate::gate::session::request::{Membership, Request};
 use crate::health::shard::Shard;
-use crate::routing::plan::Route;
+use crate::routing::op::Op;
 
 fn shards<'a>(exec: &Executor<'_>, request: &Request<'a>) -> Vec<&'a Arc<Shard>> {
-    match &request.plan.route {
-        Route::All => request.serving().shards.iter().collect(),
-        Route::At(id) => vec![request.serving().shard_of(id)],
+    match &request.plan.root {
+        Op::All => request.serving().shards.iter().collect(),
+        Op::At(id) => vec![request.serving().shard_of(id)],
         _ => vec![exec.any_shard(request)],
     }
 }
@@ -24,7 +24,7 @@ pub(super) async fn maintain(session: &mut Session, request: &Request<'_>) -> Ex
     commit_before(session, request).await?;
     let exec = &mut session.executor();
     let shards = shards(exec, request);
-    scatter::scatter(exec, &request.with_membership(Membership::Outside), &shards).await
+    scatter::scatter(exec, &request.with_membership(Membership::Outside), None, &shards).await
 }
 
 pub(super) async fn lock_tables(session: &mut Session, request: &Request<'_>) -> ExecResult {

@@ -3,13 +3,18 @@
 use super::transaction::commit_before;
 use crate::backend::failure::Failure;
 use crate::gate::client::ExecResult;
+use crate::gate::exec::derived::{Role, run_derived};
 use crate::gate::exec::relay::RowWindow;
+use crate::gate::frontend::run_instead;
 use crate::gate::session::Session;
-use crate::gate::session::request::Request;
-use crate::routing::plan::Route;
+use crate::gate::session::request::{Bindings, Request};
+use crate::routing::op::{Op, Reach};
 use crate::routing::planner::Temporary;
 use crate::sql::ddl::{CreateTable, Ddl};
-use crate::sql::text::Text;
+use crate::sql::splice::Outbound;
+use crate::sql::split::Lexed;
+use crate::sql::temporary::{FILLING, Filling, drop_of};
+use crate::sql::text::ObjectName;
 use crate::wire::error::{Code, unsupported};
 
 const MAX_TEMPORARY_TABLES: usize = 1024;
@@ -36,6 +41,7 @@ pub(super) fn is_temporary(
     {
         0 => Ok(false),
         count if count == objects.len() || !request.keyspace.record.vschema.sharded => Ok(true),
+        _ if matches!(ddl, Ddl::DropTables { .. }) => Ok(true),
         _ => Err(unsupported("temporary and sharded tables in one DDL statement").into()),
     }
 }
@@ -46,31 +52,93 @@ pub(super) async fn temporary_ddl(
     request: &Request<'_>,
     ddl: &Ddl,
 ) -> ExecResult {
-    if let Ddl::CreateTable(create) = ddl {
-        if session.vars.temporary.len() >= MAX_TEMPORARY_TABLES {
+    match ddl {
+        Ddl::CreateTable(_) if session.vars.temporary.len() >= MAX_TEMPORARY_TABLES => {
             return Err(Code::LIMIT_REACHED
                 .with("a session may have 1,024 temporary tables")
                 .into());
         }
-        if let Some(query) = create.query.filter(|_| matches!(request.plan.route, Route::All)) {
-            let query = Text {
-                tokens: request.text.tokens.get(query..).unwrap_or_default(),
-                ..*request.text
-            };
-            let local = match &session.executor().plan(&query).await?.1.route {
-                    Route::Keyed(keyed) => keyed.groups.iter().all(|group| matches!(group, crate::routing::plan::Reach::At(id) if request.serving().map.find(id) == 0)),
-                    route => matches!(route, Route::Any),
-                };
-            if !local {
-                return Err(unsupported(
-                    "filling a temporary table from a sharded table; insert the rows as values",
-                )
-                .into());
+        Ddl::CreateTable(CreateTable { query: Some(query), .. }) => {
+            if request.plan.is_for_all_shards()
+                && !is_on_first_shard(session, request, *query).await?
+            {
+                return fill_across_shards(session, request, ddl, *query).await;
             }
         }
-    } else if !matches!(ddl, Ddl::DropTables { .. }) {
-        commit_before(session, request).await?;
+        Ddl::DropTables { temporary: false, tables } => {
+            let is_temporary =
+                |table: &&ObjectName| temporary_index(session, request, &table.name).is_some();
+            let (temporary, ordinary): (Vec<_>, Vec<_>) = tables.iter().partition(is_temporary);
+            if !ordinary.is_empty() {
+                // If an ordinary one cannot be dropped, MySQL drops none.
+                let end =
+                    run_own(session, request, drop_of(request.text, &ordinary, false)?).await?;
+                return run_own(session, request, drop_of(request.text, &temporary, true)?)
+                    .await
+                    .and(Ok(end));
+            }
+        }
+        Ddl::CreateTable(_) | Ddl::DropTables { .. } => {}
+        _ => commit_before(session, request).await?,
     }
+    run_and_record(session, request, ddl, &request.whole()).await
+}
+
+async fn run_own(session: &mut Session, request: &Request<'_>, sql: Vec<u8>) -> ExecResult {
+    run_instead(session, &Lexed::new(sql, request.text.dialect)?.text(), Bindings::None).await
+}
+
+/// Whether the first shard has all that the query at this token reads.
+async fn is_on_first_shard(
+    session: &mut Session,
+    request: &Request<'_>,
+    query: usize,
+) -> Result<bool, Failure> {
+    let Some(query) = request.text.from(query) else { return Ok(true) };
+    let is_there =
+        |group: &Reach| matches!(group, Reach::At(id) if request.serving().map.find(id) == 0);
+    let (_, plan) = session.executor().plan(&query).await?;
+    Ok(match &plan.root {
+        Op::Keyed(keyed) => keyed.groups.iter().all(is_there),
+        root => matches!(root, Op::Any),
+    })
+}
+
+/// The query fills a table of its own, from which MySQL then makes the client's.
+async fn fill_across_shards(
+    session: &mut Session,
+    request: &Request<'_>,
+    ddl: &Ddl,
+    query: usize,
+) -> ExecResult {
+    let Filling { create, insert, finish } = Filling::new(|| request.splice(), query);
+    let table = ObjectName { database: None, name: FILLING.into() };
+    let made =
+        CreateTable { table: table.clone(), temporary: true, like: None, query: None, key: None };
+    let conditions = session.vars.diagnostics.new_conditions.len();
+    run_and_record(session, request, &Ddl::CreateTable(made), &create).await?;
+    session.vars.diagnostics.new_conditions.truncate(conditions);
+    let outcome = async {
+        let filled =
+            run_derived(&mut session.executor(), request, insert, Role::Replacement).await?;
+        let mut end = run_and_record(session, request, ddl, &finish).await?;
+        end.ok.warnings = end.ok.warnings.saturating_add(filled.ok.warnings);
+        Ok(end)
+    };
+    let outcome = outcome.await;
+    let statement = format!("DROP TEMPORARY TABLE IF EXISTS {FILLING}");
+    let dropped = Ddl::DropTables { temporary: true, tables: vec![table] };
+    let request = &Request { bindings: Bindings::None, ..request.clone() };
+    let dropped = run_and_record(session, request, &dropped, &statement.as_bytes().into()).await;
+    outcome.and_then(|end| dropped.map(|_| end))
+}
+
+async fn run_and_record(
+    session: &mut Session,
+    request: &Request<'_>,
+    ddl: &Ddl,
+    statement: &Outbound<'_>,
+) -> ExecResult {
     let serving = request.serving();
     let known = ddl
         .objects()
@@ -78,10 +146,8 @@ pub(super) async fn temporary_ddl(
         .find_map(|object| temporary_index(session, request, &object.name));
     let home = known.map_or(0, |index| serving.map.find(&session.vars.temporary[index].at));
     let shard = request.targeted.unwrap_or(&serving.shards[home]);
-    let end = session
-        .executor()
-        .on_shard(request, shard, &request.whole(), &mut RowWindow::relayed())
-        .await?;
+    let end =
+        session.executor().on_shard(request, shard, statement, &mut RowWindow::relayed()).await?;
     let Some(id) = session.conns.find_for(request, shard) else { return Ok(end) };
     let keyspace = &request.keyspace.name;
     let at = shard.id.shard.start().clone();

@@ -1,5 +1,6 @@
 //! Join keys: where the rows that were fetched for one table tell which rows of another matter.
 
+use super::{Builder, Part};
 use crate::routing::model::Distribution;
 use crate::routing::schema::ColumnType;
 use crate::routing::scope::{Resolved, Scope};
@@ -11,11 +12,13 @@ use crate::sql::outline::{Condition, Test};
 pub struct Link<'a> {
     pub leader: Resolved<'a>,
     pub follower: Resolved<'a>,
+    /// Whether the follower's fetch may rely on it.
+    pub narrows: bool,
 }
 
 impl Link<'_> {
     /// Whether the leader's values, as literals, compare with the follower as its column does.
-    pub fn is_comparable(&self) -> bool {
+    fn is_comparable(&self) -> bool {
         use ColumnType::{Binary, Date, DateTime, Decimal, Integer, Text};
         match (&self.leader.column.kind, &self.follower.column.kind) {
             (Text { collation: ours, .. }, Text { collation: theirs, .. }) => ours == theirs,
@@ -35,19 +38,35 @@ impl Link<'_> {
         else {
             return false;
         };
-        let on_keys = leader.is_key(self.leader.column)
-            && follower.is_key(self.follower.column)
-            && leader.key().zip(follower.key()).is_some_and(|(a, b)| a.colocated_with(b));
+        let on_keys = scope.is_key(&self.leader)
+            && scope.is_key(&self.follower)
+            && leader.lies_with(follower);
         leader.model.name == follower.model.name
             && (on_keys || matches!(leader.distribution, None | Some(Distribution::Reference)))
     }
 }
 
-pub fn find<'a>(scope: &Scope<'a>) -> Vec<Link<'a>> {
+impl<'a> Builder<'a> {
+    /// The links among the tables that are copied.
+    pub(super) fn links(&self, parts: &[Part<'_>]) -> Vec<Link<'a>> {
+        let is_copied = |found: Resolved<'_>| parts.iter().any(|part| part.table == found.table);
+        let mut links = find(self.scope);
+        links.retain(|link| is_copied(link.leader) && is_copied(link.follower));
+        for link in &mut links {
+            link.narrows = link.is_comparable() && self.may_narrow(link.follower.table);
+        }
+        links
+    }
+}
+
+fn find<'a>(scope: &'a Scope<'a>) -> Vec<Link<'a>> {
     let mut links = Vec::new();
     let mut add = |leader: Resolved<'a>, follower: Resolved<'a>, holds: bool| {
-        links
-            .extend((holds && leader.table != follower.table).then_some(Link { leader, follower }));
+        links.extend((holds && leader.table != follower.table).then_some(Link {
+            leader,
+            follower,
+            narrows: false,
+        }));
     };
     for condition in &scope.outline.conditions {
         for (a, b) in equalities(scope, condition) {
@@ -57,7 +76,7 @@ pub fn find<'a>(scope: &Scope<'a>) -> Vec<Link<'a>> {
             match fact {
                 Fact::Within(name, start) => {
                     let (Some(outer), Some((block, inner))) =
-                        (scope.seen_from(condition, &name), selected(scope, start))
+                        (scope.seen_from(condition, &name), scope.selected(start))
                     else {
                         continue;
                     };
@@ -65,7 +84,8 @@ pub fn find<'a>(scope: &Scope<'a>) -> Vec<Link<'a>> {
                     add(
                         outer,
                         inner,
-                        scope.is_row_by_row(block) && !scope.outline.tables[inner.via].optional,
+                        scope.is_split_by(block, &inner)
+                            && !scope.outline.tables[inner.via].optional,
                     );
                 }
                 Fact::Exists(start) => {
@@ -92,7 +112,7 @@ pub fn find<'a>(scope: &Scope<'a>) -> Vec<Link<'a>> {
 }
 
 /// The tables that a condition limits to given values of a column.
-pub fn pinned<'a>(scope: &Scope<'a>) -> Vec<Resolved<'a>> {
+pub fn pinned<'a>(scope: &'a Scope<'a>) -> Vec<Resolved<'a>> {
     let of = |condition| {
         facts(scope, condition).into_iter().filter_map(move |fact| match fact {
             Fact::OneOf(name, _) => {
@@ -116,7 +136,10 @@ fn facts(scope: &Scope<'_>, condition: &Condition) -> Vec<Fact> {
 }
 
 /// The pairs of columns that a condition makes equal, each both ways round.
-fn equalities<'a>(scope: &Scope<'a>, condition: &Condition) -> Vec<(Resolved<'a>, Resolved<'a>)> {
+fn equalities<'a>(
+    scope: &'a Scope<'a>,
+    condition: &Condition,
+) -> Vec<(Resolved<'a>, Resolved<'a>)> {
     let pairs: Vec<_> = match &condition.test {
         Test::Using(names, middle) => {
             let side = |tables, name: &String| {
@@ -141,12 +164,4 @@ fn equalities<'a>(scope: &Scope<'a>, condition: &Condition) -> Vec<(Resolved<'a>
         }
     };
     pairs.into_iter().flat_map(|(a, b)| [(a, b), (b, a)]).collect()
-}
-
-/// The subquery at `start`, and the column that is all it selects.
-fn selected<'a>(scope: &Scope<'a>, start: usize) -> Option<(usize, Resolved<'a>)> {
-    let block =
-        scope.outline.block_at(start).filter(|&block| !scope.outline.blocks[block].intricate)?;
-    let [item] = scope.items(block) else { return None };
-    Some((block, scope.column(block, item.value.clone())?))
 }

@@ -1,6 +1,5 @@
 //! Edits that put something else in a table's place, and leave every name in the result as it was.
 
-use crate::routing::scope::Scope;
 use crate::sql::expr;
 use crate::sql::item::{keep_name, named_by_text};
 use crate::sql::outline::{Outline, TableUse};
@@ -8,10 +7,6 @@ use crate::sql::quote::encoded;
 use crate::sql::splice::Edit;
 use crate::sql::text::{Span, Text};
 use crate::wire::error::ServerError;
-
-pub fn copy_name(table: usize) -> String {
-    format!("_shardgate_{table}")
-}
 
 /// The quoted name by which a table goes once it is replaced. Two keyspaces may have tables of one
 /// name, and those then need different aliases.
@@ -31,13 +26,13 @@ pub fn alias(text: &Text<'_>, outline: &Outline, used: &TableUse) -> Result<Vec<
 }
 
 /// Puts `source` in a table's place, and `columns` after its alias.
-pub fn replace(
+pub fn replace<Sql: From<Vec<u8>> + PartialEq>(
     text: &Text<'_>,
     outline: &Outline,
     used: &TableUse,
     source: &[u8],
     columns: &[u8],
-) -> Result<Edit, ServerError> {
+) -> Result<Edit<Sql>, ServerError> {
     let (mut start, mut sql) = (used.span.start, Vec::new());
     if text.follows(start, &["TABLE"]) {
         (start, sql) = (start - 1, b"SELECT * FROM ".to_vec());
@@ -48,12 +43,12 @@ pub fn replace(
 
 /// Adds what must change along with the `replaced` tables: columns lose their database, and entries
 /// of select lists that are named after their text keep that name.
-pub fn complete(
+pub fn complete<Sql: From<Vec<u8>> + PartialEq>(
     text: &Text<'_>,
     outline: &Outline,
     replaced: &[&TableUse],
-    mut edits: Vec<Edit>,
-) -> Result<Vec<Edit>, ServerError> {
+    mut edits: Vec<Edit<Sql>>,
+) -> Result<Vec<Edit<Sql>>, ServerError> {
     for at in (0..text.len()).filter(|&at| text.is(at + 1, ".") && text.is(at + 3, ".")) {
         let Some((object, _)) = text.object(at) else { continue };
         let named = replaced.iter().filter(|used| used.is_called(&object.name));
@@ -74,23 +69,4 @@ pub fn complete(
     };
     edits.extend(named_by_text(text, outline, is_edited).iter().map(|span| keep_name(text, span)));
     Ok(Edit::settle(edits))
-}
-
-pub fn to_copies(scope: &Scope<'_>, copied: &[usize]) -> Result<Vec<Edit>, ServerError> {
-    let (text, outline, mut edits) = (scope.text, scope.outline, Vec::new());
-    for &table in copied {
-        edits.push(replace(
-            text,
-            outline,
-            &outline.tables[table],
-            copy_name(table).as_bytes(),
-            b"",
-        )?);
-    }
-    complete(
-        text,
-        outline,
-        &copied.iter().map(|&table| &outline.tables[table]).collect::<Vec<_>>(),
-        edits,
-    )
 }

@@ -1,93 +1,125 @@
 //! `INSERT … SELECT` and `LOAD DATA`: MySQL first stores the rows in a temporary table with the
 //! target's types, so conversions and their errors are its own. The gate then inserts them as values.
 
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::columns::unknown_default;
+use super::scratch::{self, ROW_NUMBER, ScratchTable};
+use super::target::check_labels;
+use super::upsert::{Extras, Upsert};
 use super::{Builder, ColumnCodec, Setting};
+use crate::routing::insert::{columns_read, listed};
 use crate::routing::planner::PlanError;
 use crate::routing::program::Program;
 use crate::routing::schema::{Column, Table};
-use crate::routing::scope::Stored;
+use crate::routing::stored::Stored;
+use crate::routing::table::ColumnDefault;
 use crate::sql::control::syntax_error;
-use crate::sql::expr::same_name;
 use crate::sql::outline::{Insert, Source};
 use crate::sql::quote::encoded;
 use crate::sql::splice::{Outbound, Splice};
-use crate::sql::text::Text;
+use crate::sql::template::{Replacement, Template};
+use crate::sql::text::{Span, Text};
 use crate::sql::{expr, quote};
 use crate::wire::error::{Code, ServerError, unsupported};
 
-const NAME: &str = "_shardgate_rows";
-
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct Staging {
-    pub create: String,
-    /// Reads the rows back, in the order in which they came.
-    pub select: String,
-    pub columns: Vec<ColumnCodec>,
-    /// What stands before and after the rows of an INSERT.
-    pub head: Outbound<'static>,
-    pub tail: Outbound<'static>,
+    pub table: ScratchTable,
+    /// The columns of `table` that are inserted.
+    pub written: Vec<ColumnCodec>,
+    /// What stands before and after the rows of an INSERT. The blanks of the tail are the extras.
+    head: Template,
+    tail: Template,
+    pub extras: Option<Extras>,
     pub replaces: bool,
     pub ignores: bool,
-    /// The quoted columns, in brackets.
-    list: Vec<u8>,
+    /// Whether MySQL takes its rows as several, even if there is one.
+    pub has_many_rows: bool,
+    /// For each column whose default only its table knows, the rows that say `DEFAULT` for it.
+    defaulted: BTreeMap<String, BTreeSet<usize>>,
 }
 
 fn find<'a>(table: &'a Table, name: &str) -> Result<&'a Column, ServerError> {
-    table.column(name).ok_or_else(|| {
-        Code::UNKNOWN_COLUMN.with(format!("Unknown column '{name}' in 'field list'"))
-    })
+    let unknown = || Code::UNKNOWN_COLUMN.with(format!("Unknown column '{name}' in 'field list'"));
+    table.column(name).ok_or_else(unknown)
 }
 
-fn visible(table: &Table) -> Vec<&Column> {
-    table.columns.iter().filter(|column| !column.invisible).collect()
+fn list(text: &Text<'_>, columns: &[Column]) -> Result<Vec<u8>, ServerError> {
+    let names = columns.iter().map(|column| encoded(text, &column.name));
+    Ok(names.collect::<Result<Vec<_>, _>>()?.join(&b','))
 }
 
 impl Staging {
-    /// `head` goes up to the table's name. `id` is the column that takes NULL for a new id.
+    /// `head` goes up to the table's name. The statement fills the `listed` columns, and only reads
+    /// the `others`.
     fn new(
         text: &Text<'_>,
-        mut head: Outbound<'static>,
-        (table, id): (&Table, Option<&Column>),
-        columns: &[&Column],
+        mut head: Template,
+        (table, stored): (&Table, Option<&Stored<'_>>),
+        listed: Vec<Column>,
+        others: Vec<Column>,
     ) -> Result<Self, ServerError> {
-        let columns: Vec<ColumnCodec> = columns.iter().copied().map(ColumnCodec::new).collect();
-        let names = columns
-            .iter()
-            .map(|codec| encoded(text, &codec.column.name))
-            .collect::<Result<Vec<_>, _>>()?;
-        let list = [b" (".as_slice(), &names.join(&b','), b") "].concat();
-        head.push(&list).push("VALUES ");
-        let (mut definitions, mut readings) = (Vec::new(), Vec::new());
-        for codec in &columns {
-            let Column { name, nullable, auto_increment, .. } = &codec.column;
-            let is_filled_later = *auto_increment
-                || id == Some(&codec.column)
+        listed.iter().try_for_each(check_labels)?;
+        let written: Vec<Column> =
+            listed.iter().filter(|column| !column.generated).cloned().collect();
+        head.push(" (").push(list(text, &written)?).push(") VALUES ");
+        let mut columns = [listed, others].concat();
+        for column in &mut columns {
+            // It takes NULL for a new id, or a trigger may give it another value.
+            column.nullable |= column.auto_increment
+                || column.generated
+                || stored.is_some_and(|stored| stored.is_id(column))
                 || table.triggers != Program::default();
-            definitions.push(codec.definition(name, *nullable || is_filled_later));
-            readings.push(
-                String::from_utf8_lossy(&codec.reading(quote::name(name).as_bytes())).into_owned(),
-            );
+            column.invisible = false;
         }
+        scratch::make_room(&mut columns);
+        let name = scratch::name_for("_shardgate_rows", columns.iter());
+        let codecs = columns.iter().map(ColumnCodec::new).collect();
         Ok(Self {
-            create: format!(
-                "CREATE TEMPORARY TABLE {NAME} ({}, _shardgate_row SERIAL PRIMARY KEY) ENGINE=InnoDB ROW_FORMAT=DYNAMIC",
-                definitions.join(", ")
-            ),
-            select: format!("SELECT {} FROM {NAME} ORDER BY _shardgate_row", readings.join(", ")),
-            columns,
+            table: ScratchTable::new(text, name, codecs, vec![ROW_NUMBER.into()])?,
+            written: written.iter().map(ColumnCodec::new).collect(),
             head,
-            tail: Outbound::default(),
+            tail: Template::default(),
+            extras: None,
             replaces: false,
             ignores: false,
-            list,
+            has_many_rows: true,
+            defaulted: BTreeMap::new(),
         })
+    }
+
+    pub fn takes_default(&self, row: usize, column: &Column) -> bool {
+        self.defaulted.get(&column.name).is_some_and(|rows| rows.contains(&row))
+    }
+
+    /// Reads the rows back in the order in which they came: the written columns, then the extras.
+    pub fn select(&self, extras: &[ColumnCodec]) -> Vec<u8> {
+        let mut sql = Template::from("SELECT ");
+        for codec in self.written.iter().chain(extras) {
+            sql.append(&codec.reading(&quote::name(&codec.column.name).into())).push(", ");
+        }
+        sql.push(format!("1 FROM {} ORDER BY _shardgate_row", self.table.name));
+        sql.into_sql()
+    }
+
+    /// The INSERT for some rows, which all have these extras.
+    pub fn statement(
+        &self,
+        mut out: Splice<'_>,
+        rows: &[u8],
+        extras: &[Vec<u8>],
+    ) -> Outbound<'static> {
+        self.head.write(&mut out, &[]);
+        self.tail.write(out.push(rows), extras);
+        out.finish()
     }
 
     /// With the statement that loads the file into it.
     pub(super) fn for_load(
         text: &Text<'_>,
         setting: Setting<'_>,
-    ) -> Result<(Self, Outbound<'static>), PlanError> {
+    ) -> Result<(Self, Template), PlanError> {
         let into = (0..text.len())
             .find(|&at| text.are(at, &["INTO", "TABLE"]))
             .ok_or_else(|| syntax_error(text, 1))?;
@@ -103,8 +135,8 @@ impl Staging {
                 unsupported("a subquery or DEFAULT in LOAD DATA on a sharded keyspace").into()
             );
         }
-        let stored = Stored::find(&object, setting.context)?
-            .ok_or_else(|| unsupported("writing through a view on a sharded keyspace"))?;
+        let stored =
+            Stored::find(&object, setting.context, true)?.ok_or_else(super::view_write::refusal)?;
         if text.is(rest, "PARTITION") {
             rest = text.step(rest + 1);
         }
@@ -112,7 +144,7 @@ impl Staging {
         let set = text.outermost(rest..text.len()).find(is_set).unwrap_or(text.len());
         let listed = text.outermost(rest..set).find_map(|at| text.inside(at));
         let mut columns = if listed.as_ref().is_none_or(|list| list.is_empty()) {
-            visible(stored.table)
+            stored.table.visible_columns().collect()
         } else {
             Vec::new()
         };
@@ -127,33 +159,31 @@ impl Staging {
             .map(|part| part.start..text.past_name(part.start));
         for span in text.list(listed.clone().unwrap_or_default()).into_iter().chain(assigned) {
             if let Some(name) = expr::column(text, span) {
-                let column = find(stored.table, &name.name)
-                    .map_err(|error| PlanError::Stale(stored.model.name.clone(), error))?;
+                let column = find(&stored.table, &name.name)
+                    .map_err(|error| PlanError::stale(stored.model, &object.name, error))?;
                 columns.extend(Some(column).filter(|column| !columns.contains(column)));
             }
         }
         if columns.is_empty() {
             return Err(unsupported("LOAD DATA that sets no column on a sharded keyspace").into());
         }
-        let (replaces, placeholders) =
-            (text.follows(into, &["REPLACE"]), &setting.plan.scan.placeholders);
-        let mut head = Splice::new(text, placeholders, &[]);
+        let replaces = text.follows(into, &["REPLACE"]);
         // With LOCAL, MySQL skips duplicates unless it replaces them.
-        head.push(if replaces { "REPLACE INTO " } else { "INSERT IGNORE INTO " })
-            .copy(into + 2..rest);
-        let id = stored.model.id_column(stored.name, stored.table);
-        let staging = Self {
-            replaces,
-            ignores: !replaces,
-            ..Self::new(text, head.finish(), (stored.table, id), &columns)?
-        };
-        let mut out = Splice::new(text, placeholders, setting.edits);
-        out.copy(0..into + 2).push(format!(" {NAME} "));
+        let mut head =
+            Template::from(if replaces { "REPLACE INTO " } else { "INSERT IGNORE INTO " });
+        head.copy(into + 2..rest);
+        let columns =
+            columns.into_iter().map(|own| Column { default: ColumnDefault::None, ..own.clone() });
+        let staging =
+            Self::new(text, head, (&stored.table, Some(&stored)), columns.collect(), Vec::new())?;
+        let staging = Self { replaces, ignores: !replaces, ..staging };
+        let mut out = Template::of(0..into + 2);
+        out.push(format!(" {} ", staging.table.name));
         match listed {
             Some(list) => out.copy(rest..list.start).push(fields).copy(list.start..text.len()),
             None => out.copy(rest..set).push(" (").push(fields).push(") ").copy(set..text.len()),
         };
-        Ok((staging, out.finish()))
+        Ok((staging, out))
     }
 }
 
@@ -162,77 +192,109 @@ impl Builder<'_> {
     pub(super) fn staging(
         &self,
         insert: &Insert,
-        out: &mut Splice<'_>,
+        upsert: &Upsert,
+        mut edits: Vec<Replacement>,
+        out: &mut Template,
     ) -> Result<Staging, ServerError> {
-        let (text, outline) = (self.scope.text, self.scope.outline);
-        let table = self.tables[0]
-            .ok_or_else(|| unsupported("writing to a table that is in no keyspace"))?;
+        let (text, stored) = (self.scope.text, self.scope.stored[0].as_ref());
+        let table = self.tables[0].ok_or_else(super::view_write::refusal)?;
         if self.setting.plan.scan.effects.sets_insert_id
             && insert.rows.clone().any(|at| text.is(at, "LAST_INSERT_ID"))
         {
             return Err(unsupported("setting LAST_INSERT_ID in an INSERT that gathers rows"));
-        } else if outline.tables.iter().any(|used| insert.tail.contains(&used.span.start)) {
-            return Err(unsupported(
-                "a subquery in ON DUPLICATE KEY UPDATE of an INSERT that gathers rows",
-            ));
         }
-        let of_source = |at: usize| {
-            let Some(name) =
-                expr::column(text, at..text.past_name(at)).filter(|_| !text.follows(at, &["."]))
-            else {
-                return false;
-            };
-            let is_own = name.table.as_ref().map_or(table.column(&name.name).is_some(), |alias| {
-                outline.tables[0].is_called(alias)
-            });
-            let selected = |block| {
-                self.scope
-                    .items(block)
-                    .iter()
-                    .any(|item| item.name.as_ref().is_some_and(|own| same_name(own, &name.name)))
-            };
-            let stored =
-                self.tables.iter().flatten().any(|other| other.column(&name.name).is_some());
-            !is_own
-                && !text.is(at + 1, "(")
-                && (name.table.is_some() || stored || (0..outline.blocks.len()).any(selected))
+        let rows: Vec<Vec<Span>> = match &insert.source {
+            Source::Rows(rows) => rows.iter().map(|row| text.list(row.clone())).collect(),
+            Source::Set(values) => vec![values.clone()],
+            Source::Query => Vec::new(),
         };
-        if matches!(insert.source, Source::Query)
-            && insert.on_duplicate.iter().flat_map(|set| set.value.clone()).any(of_source)
-        {
-            return Err(unsupported(
-                "a column of the SELECT in ON DUPLICATE KEY UPDATE across shards; write VALUES(column)",
-            ));
+        let (mut columns, mut defaulted) = (Vec::new(), BTreeMap::new());
+        for (position, name) in listed(text, insert, table)?.iter().enumerate() {
+            let mut column = find(table, name)?.clone();
+            let says_default = |&row: &usize| {
+                rows[row]
+                    .get(position)
+                    .is_some_and(|cell| cell.len() == 1 && text.is(cell.start, "DEFAULT"))
+            };
+            let with_default: BTreeSet<usize> = (0..rows.len()).filter(says_default).collect();
+            if column.default == ColumnDefault::Unknown && !with_default.is_empty() {
+                defaulted.insert(column.name.clone(), with_default);
+                column.nullable = true;
+                column.default = ColumnDefault::None;
+            }
+            self.check_default(&mut column)?;
+            columns.push(column);
         }
-        let named = |span: &crate::sql::text::Span| {
-            find(
-                table,
-                &expr::column(text, span.clone()).map(|column| column.name).unwrap_or_default(),
-            )
-        };
-        let columns = match &insert.columns {
-            Some(list) => list.iter().map(named).collect::<Result<_, _>>()?,
-            None => visible(table),
-        };
-        let (mut head, mut tail) = (self.splice(), self.splice());
-        head.copy(insert.head.clone());
-        tail.push(" ").copy(insert.tail.clone());
-        let id = self.scope.stored[0]
-            .as_ref()
-            .and_then(|stored| stored.model.id_column(stored.name, table));
-        let staging = Staging::new(text, head.finish(), (table, id), &columns)?;
-        out.push(if insert.ignore { "INSERT IGNORE INTO " } else { "INSERT INTO " }).push(NAME);
-        out.push(if matches!(insert.source, Source::Set(_)) {
-            b" "
-        } else {
-            staging.list.as_slice()
-        })
-        .copy(insert.rows.clone());
+        let others = self.read_by_values(insert, (&rows, &defaulted), &mut columns, &mut edits)?;
+        let names = list(text, &columns)?;
+        let width = columns.len();
+        // Its hints are left out: the gate has set their variables, and may have to change one.
+        let mut head = Template::of(0..1);
+        head.push(" ").copy(1..insert.head.end);
+        let mut staging = Staging::new(text, head, (table, stored), columns, others)?;
+        let edits = Replacement::settle(edits);
+        staging.tail = upsert.tail(text, insert);
+        staging.extras = self.extras(insert, upsert, (&staging.table.name, width), &edits);
+        out.push(if insert.ignore { "INSERT IGNORE INTO " } else { "INSERT INTO " });
+        out.push(&staging.table.name).push(" ");
+        if !matches!(insert.source, Source::Set(_)) {
+            out.push("(").push(names).push(upsert.listed_extras()).push(") ");
+        }
+        out.append(&self.rows_with_extras(insert, upsert, &edits));
         Ok(Staging {
-            tail: tail.finish(),
             replaces: insert.replace,
             ignores: insert.ignore,
+            has_many_rows: rows.len() != 1,
+            defaulted,
             ..staging
         })
+    }
+
+    /// Lets values name the columns of their own row, as the staging table calls them. Returns those
+    /// that are not listed, which the values see with their defaults.
+    fn read_by_values(
+        &self,
+        insert: &Insert,
+        (rows, defaulted): (&[Vec<Span>], &BTreeMap<String, BTreeSet<usize>>),
+        listed: &mut [Column],
+        edits: &mut Vec<Replacement>,
+    ) -> Result<Vec<Column>, ServerError> {
+        let (text, stored) = (self.scope.text, self.scope.stored[0].as_ref());
+        let Some(table) = self.tables[0] else { return Ok(Vec::new()) };
+        let assigned =
+            insert.columns.iter().flatten().filter(|_| matches!(insert.source, Source::Set(_)));
+        for span in assigned {
+            let Some(column) = self.inserted_column(span.clone()) else { continue };
+            edits.push(Replacement::new(span.clone(), encoded(text, &column.name)?));
+        }
+        let mut others: Vec<Column> = Vec::new();
+        for (position, value) in rows.iter().flat_map(|row| row.iter().enumerate()) {
+            for (span, _) in columns_read(text, value.clone(), table) {
+                let Some(column) = self.inserted_column(span.clone()) else { continue };
+                let place = listed.iter().position(|own| own.name == column.name);
+                let sees_default = place.is_none_or(|place| place >= position)
+                    || defaulted.contains_key(&column.name);
+                if column.generated || (sees_default && column.default == ColumnDefault::Unknown) {
+                    return Err(unknown_default(column));
+                }
+                match place {
+                    Some(place) => listed[place].default.clone_from(&column.default),
+                    None if others.contains(column) => {}
+                    None => others.push(column.clone()),
+                }
+                let name = encoded(text, &column.name)?;
+                let is_id =
+                    column.auto_increment || stored.is_some_and(|stored| stored.is_id(column));
+                let in_call =
+                    text.are(span.start.wrapping_sub(2).min(text.len()), &["DEFAULT", "("]);
+                let sql = if is_id && !in_call {
+                    [b"IFNULL(".as_slice(), &name, b", 0)"].concat()
+                } else {
+                    name
+                };
+                edits.push(Replacement::new(span, sql));
+            }
+        }
+        Ok(others)
     }
 }

@@ -1,14 +1,17 @@
 //! UPDATE and DELETE: the statement runs on copies of rows that stay locked on their shards, and
 //! marks those that it finds. The gate then changes each marked row there by its key.
 
-use super::rename::{alias, copy_name};
-use super::{Builder, ColumnCodec};
-use crate::routing::model::Distribution;
+use super::rename::alias;
+use super::{Builder, ColumnCodec, Oddities, refusal};
 use crate::routing::schema::{Column, Table};
-use crate::sql::outline::Change;
-use crate::sql::quote;
-use crate::sql::quote::encoded;
+use crate::routing::stored::Access;
+use crate::routing::table::ColumnDefault;
+use crate::sql::expr::ColumnName;
+use crate::sql::outline::{Assignment, Change};
+use crate::sql::quote::{self, encoded};
 use crate::sql::splice::{Outbound, Splice};
+use crate::sql::template::{Replacement, Template};
+use crate::sql::text::Span;
 use crate::wire::cells::Cells;
 use crate::wire::codec::Malformed;
 use crate::wire::error::{ServerError, unsupported};
@@ -17,17 +20,22 @@ use crate::wire::error::{ServerError, unsupported};
 type Named = (ColumnCodec, Vec<u8>);
 
 /// A table whose rows the statement changes.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct Target {
     pub(super) table: usize,
     /// The columns that find a row on its shard.
     identity: Vec<Named>,
     /// Empty for a DELETE.
     assigned: Vec<Named>,
-    pub key: Option<String>,
-    pub head: Outbound<'static>,
+    /// The columns of its shard key.
+    pub key: Vec<String>,
+    head: Template,
     /// Whether `IGNORE` may skip a row in one copy of a reference table and not in another.
     pub ignores_by_copy: bool,
+    /// Whether the outcome for one row depends on the rows before it.
+    pub is_ordered: bool,
+    /// Whether a row may rightly be gone or skipped when its turn comes.
+    pub may_miss_rows: bool,
 }
 
 /// One marked row.
@@ -37,6 +45,7 @@ pub struct Changed {
     pub assignments: Vec<u8>,
     pub condition: Vec<u8>,
     pub changes_key: bool,
+    pub oddities: Oddities,
 }
 
 impl Target {
@@ -44,65 +53,61 @@ impl Target {
         !self.assigned.is_empty()
     }
 
-    pub(super) fn is_identified_by(&self, column: &Column) -> bool {
-        self.identity.iter().any(|(codec, _)| codec.column.name == column.name)
+    pub fn is_for(&self, fetch: &super::Fetch) -> bool {
+        fetch.label() == super::columns::label(self.table)
+    }
+
+    pub(super) fn size_bytes(&self) -> usize {
+        let columns = self.identity.iter().chain(&self.assigned);
+        self.head.size_bytes() + columns.map(|(codec, _)| codec.size_bytes()).sum::<usize>()
     }
 
     fn mark(&self) -> String {
         format!("_shardgate_mark_{}", self.table)
     }
 
-    /// The copy's column that has the value which an identifying column had before the statement.
-    fn former(&self, position: usize) -> String {
-        let name = &self.identity[position].0.column.name;
-        match self.assigned.iter().any(|(codec, _)| codec.column.name == *name) {
-            true => format!("_shardgate_former_{}_{position}", self.table),
-            false => name.clone(),
-        }
+    /// Each identifying column, and the copy's column that has its value from before the statement.
+    fn formers(&self) -> impl Iterator<Item = (&ColumnCodec, String)> {
+        self.identity.iter().enumerate().map(|(position, (codec, name))| {
+            match self.assigned.iter().any(|(_, own)| own == name) {
+                true => (codec, format!("_shardgate_former_{}_{position}", self.table)),
+                false => (codec, codec.column.name.clone()),
+            }
+        })
     }
 
     fn overwritten(&self) -> impl Iterator<Item = (&ColumnCodec, String)> {
-        let all = self
-            .identity
-            .iter()
-            .enumerate()
-            .map(|(position, (codec, _))| (codec, self.former(position)));
-        all.filter(|(codec, former)| codec.column.name != *former)
+        self.formers().filter(|(codec, former)| codec.column.name != *former)
     }
 
     /// The columns that the copy has beyond the table's.
     pub(super) fn definitions(&self) -> Vec<String> {
-        let formers = self.overwritten().map(|(codec, former)| codec.definition(&former, true));
+        let formers = self.overwritten().map(|(codec, former)| codec.definition(&former));
         formers.chain([format!("{} BIGINT UNSIGNED", self.mark())]).collect()
     }
 
-    /// What must run on the copy before the statement does.
-    pub fn preparation(&self) -> Option<String> {
+    /// What must run on its copy before the statement does.
+    pub fn preparation(&self, copy: &str) -> Option<String> {
         let keep = |(codec, former): (&ColumnCodec, String)| {
             format!("{former} = {}", quote::name(&codec.column.name))
         };
         let sets: Vec<String> = self.overwritten().map(keep).collect();
-        (!sets.is_empty())
-            .then(|| format!("UPDATE {} SET {}", copy_name(self.table), sets.join(", ")))
+        (!sets.is_empty()).then(|| format!("UPDATE {copy} SET {}", sets.join(", ")))
     }
 
-    /// Reads the marked rows in the order in which the statement found them.
-    pub fn select(&self) -> Vec<u8> {
-        let formers = self
-            .identity
-            .iter()
-            .enumerate()
-            .map(|(position, (codec, _))| (codec, self.former(position)));
-        let columns = formers
-            .chain(self.assigned.iter().map(|(codec, _)| (codec, codec.column.name.clone())));
-        let list: Vec<Vec<u8>> =
-            columns.map(|(codec, name)| codec.reading(quote::name(&name).as_bytes())).collect();
-        let rest = format!(
-            " FROM {} WHERE {mark} IS NOT NULL ORDER BY {mark}",
-            copy_name(self.table),
+    /// Reads the marked rows of its copy, in the order in which the statement found them.
+    pub fn select(&self, copy: &str) -> Vec<u8> {
+        let assigned = self.assigned.iter().map(|(codec, _)| (codec, codec.column.name.clone()));
+        let mut sql = Template::default();
+        for (position, (codec, name)) in self.formers().chain(assigned).enumerate() {
+            sql.push(if position == 0 { "SELECT " } else { ", " });
+            sql.append(&codec.reading(&quote::name(&name).into()));
+        }
+        sql.push(format!(
+            " FROM {copy} WHERE {mark} IS NOT NULL ORDER BY {mark}",
             mark = self.mark()
-        );
-        [b"SELECT ".as_slice(), &list.join(&b','), rest.as_bytes()].concat()
+        ));
+        sql.into_sql()
     }
 
     /// `row` is one of [`Self::select`].
@@ -110,15 +115,10 @@ impl Target {
         let mut changed = Changed::default();
         for (position, (codec, name)) in self.identity.iter().enumerate() {
             let (value, out) = (row.get(position), &mut changed.condition);
-            out.extend(
-                [
-                    if position == 0 { b"".as_slice() } else { b" AND " },
-                    name,
-                    if value.is_some() { b" = " } else { b" IS " },
-                ]
-                .concat(),
-            );
-            codec.put(value, false, out)?;
+            out.extend_from_slice(if position == 0 { b"" } else { b" AND " });
+            out.extend_from_slice(name);
+            out.extend_from_slice(if value.is_some() { b" = " } else { b" IS " });
+            changed.oddities.has_dates |= codec.put(value, false, out)?.has_dates;
         }
         for (position, (codec, name)) in (self.identity.len()..).zip(&self.assigned) {
             let (value, out) = (row.get(position), &mut changed.assignments);
@@ -126,70 +126,84 @@ impl Target {
                 [if out.is_empty() { b"".as_slice() } else { b", " }, name, b" = "].concat(),
             );
             match self.identity.iter().position(|(_, own)| own == name) {
+                _ if codec.column.generated => out.extend(b"DEFAULT"),
                 Some(former) if row.get(former) == value => out.extend(name),
                 _ => {
-                    changed.changes_key |= self.key.as_ref() == Some(&codec.column.name);
-                    codec.put(value, false, out)?
+                    changed.changes_key |= self.key.contains(&codec.column.name);
+                    changed.oddities.add(codec.put(value, false, out)?);
                 }
             }
         }
         Ok(changed)
     }
 
-    /// The statement for rows whose conditions are joined by OR.
-    pub fn statement(&self, rows: &Changed) -> Outbound<'static> {
-        let mut out = self.head.clone();
-        out.push(&rows.assignments).push(" WHERE ").push(&rows.condition);
-        out
+    /// The statement for the rows that meet a condition.
+    pub fn statement(
+        &self,
+        mut out: Splice<'_>,
+        assignments: &[u8],
+        condition: &[u8],
+    ) -> Outbound<'static> {
+        self.head.write(&mut out, &[]);
+        out.push(assignments).push(" WHERE ").push(condition);
+        out.finish()
     }
 }
 
 impl Builder<'_> {
     pub(super) fn targets(&self) -> Result<Vec<Target>, ServerError> {
-        let (text, outline, mut targets) = (self.scope.text, self.scope.outline, Vec::new());
-        for (table, used) in outline.tables.iter().enumerate().filter(|(_, used)| used.block == 0) {
-            let (definition, mut assigned) = (self.tables[table], Vec::new());
-            match &outline.change {
-                Change::Delete(aliases)
-                    if aliases.is_empty() || aliases.iter().any(|name| used.is_called(name)) => {}
-                Change::Update(assignments) => {
-                    let own = assignments.iter().filter(|set| {
-                        set.column.table.as_ref().is_none_or(|alias| used.is_called(alias))
-                    });
-                    for column in own.filter_map(|set| definition?.column(&set.column.name)) {
-                        assigned.extend(Some(column).filter(|column| !assigned.contains(column)));
-                    }
-                    let is_generated = |at| {
-                        text.name(at)
-                            .and_then(|name| definition?.column(&name))
-                            .is_some_and(|column| column.generated)
-                    };
-                    if assigned.is_empty() {
-                        continue;
-                    } else if assignments
-                        .iter()
-                        .skip(1)
-                        .flat_map(|set| set.value.clone())
-                        .any(is_generated)
-                    {
-                        return Err(unsupported(
-                            "reading a generated column after another is set, in an UPDATE that gathers rows",
-                        ));
-                    }
-                }
-                _ => continue,
+        let outline = self.scope.outline;
+        let assignments = match &outline.change {
+            Change::Update(assignments) => assignments.as_slice(),
+            Change::Delete(_) => &[],
+            Change::None | Change::Insert(_) => return Ok(Vec::new()),
+        };
+        let mut targets = Vec::new();
+        for table in self.scope.written() {
+            let definition = self.tables[table].ok_or_else(super::view_write::refusal)?;
+            let assigned = self.assigned(table, definition, assignments)?;
+            // The scope does not know the columns of a temporary table.
+            if assignments.is_empty() || !assigned.is_empty() {
+                targets.push(self.target(table, definition, &assigned)?);
             }
-            let definition = definition.ok_or_else(|| {
-                unsupported("writing through a view or a derived table on a sharded keyspace")
-            })?;
-            targets.push(self.target(table, definition, &assigned)?);
         }
-        if targets.is_empty() && matches!(outline.change, Change::Update(_) | Change::Delete(_)) {
+        let are_several = targets.len() > 1;
+        for target in &mut targets {
+            target.may_miss_rows |= are_several;
+        }
+        if targets.is_empty() { Err(super::view_write::refusal()) } else { Ok(targets) }
+    }
+
+    fn assigned<'t>(
+        &self,
+        table: usize,
+        definition: &'t Table,
+        assignments: &[Assignment],
+    ) -> Result<Vec<&'t Column>, ServerError> {
+        let used = &self.scope.outline.tables[table];
+        let mut assigned = Vec::new();
+        let own = assignments
+            .iter()
+            .filter(|set| set.column.table.as_ref().is_none_or(|alias| used.is_called(alias)));
+        for column in own.filter_map(|set| definition.column(&set.column.name)) {
+            check_labels(column)?;
+            assigned.extend(Some(column).filter(|column| !assigned.contains(column)));
+        }
+        let mut later =
+            assignments.iter().skip(1).flat_map(|set| self.scope.names(set.value.clone()));
+        let is_generated = |(span, name): (Span, ColumnName)| {
+            let block = self.scope.outline.block_of(span.start);
+            let is_inner = block != 0 && self.scope.column(block, span).is_some();
+            !is_inner
+                && name.table.as_ref().is_none_or(|alias| used.is_called(alias))
+                && definition.column(&name.name).is_some_and(|own| own.generated)
+        };
+        if !assigned.is_empty() && later.any(is_generated) {
             return Err(unsupported(
-                "writing through a view or a derived table on a sharded keyspace",
+                "reading a generated column after another is set, in an UPDATE that gathers rows",
             ));
         }
-        Ok(targets)
+        Ok(assigned)
     }
 
     fn target(
@@ -199,44 +213,48 @@ impl Builder<'_> {
         assigned: &[&Column],
     ) -> Result<Target, ServerError> {
         let (text, outline) = (self.scope.text, self.scope.outline);
-        let used = &outline.tables[table];
-        let keys =
-            std::iter::once("PRIMARY").chain(definition.unique_keys.keys().map(String::as_str));
-        let mut identity = keys.into_iter().find_map(|key| definition.identifying(key)).ok_or_else(|| {
+        let (used, stored) = (&outline.tables[table], self.scope.stored[table].as_ref());
+        let mut identity = definition.identity().ok_or_else(|| {
             unsupported(format_args!("this write to `{}` across shards, since it has no primary key to find rows by; add one", used.alias))
         })?;
-        let key = self.scope.stored[table]
-            .as_ref()
-            .and_then(|stored| stored.key())
-            .map(|key| &key.column);
-        identity.extend(key.filter(|key| !identity.contains(key)));
+        let is_in_key = |column: &&Column| stored.is_some_and(|stored| stored.is_in_key(column));
+        let key: Vec<&Column> = definition.columns.iter().filter(is_in_key).collect();
+        for column in &key {
+            identity.extend(Some(*column).filter(|column| !identity.contains(column)));
+        }
         let named = |columns: &[&Column]| -> Result<Vec<Named>, ServerError> {
-            columns
-                .iter()
-                .map(|column| Ok((ColumnCodec::new(column), encoded(text, &column.name)?)))
-                .collect()
+            let named = |&column: &&Column| {
+                let loose =
+                    Column { nullable: true, default: ColumnDefault::None, ..column.clone() };
+                Ok((ColumnCodec::new(&loose), encoded(text, &column.name)?))
+            };
+            columns.iter().map(named).collect()
         };
-        let (mut head, deletes) = (self.splice(), assigned.is_empty());
-        head.push(if deletes { "DELETE " } else { "UPDATE " })
-            .push(self.ignore())
-            .push(if deletes { "FROM " } else { "" });
-        head.copy(used.span.clone());
-        let reference = (self.scope.stored[table].as_ref())
-            .filter(|stored| stored.distribution == Some(Distribution::Reference));
+        let deletes = assigned.is_empty();
+        let mut head = Template::from(if deletes { "DELETE " } else { "UPDATE " });
+        head.push(self.ignore()).push(if deletes { "FROM " } else { "" }).copy(used.span.clone());
+        let reference = stored.filter(|stored| stored.is_reference());
         // Under READ COMMITTED, an UPDATE that scans would pass over a row whose insert has committed
         // on the first shard and not yet on this one. One that looks its key up waits for it.
-        if reference.is_some() && !deletes && definition.unique_keys.contains_key("PRIMARY") {
-            head.push(" FORCE INDEX (PRIMARY)");
-        }
+        let has_index = reference.is_some_and(|own| own.access == Access::Direct)
+            && definition.unique_keys.contains_key("PRIMARY");
+        head.push(if has_index && !deletes { " FORCE INDEX (PRIMARY)" } else { "" });
         head.push(if deletes { "" } else { " SET " });
+        let ignores = outline.ignores(text);
+        let refers_to_itself = stored.is_some_and(|stored| stored.refers_to_itself());
+        let effects = &self.setting.plan.scan.effects;
+        let triggers_assign = !definition.triggers.effects.assigns.is_empty() || effects.opaque;
         Ok(Target {
             table,
             identity: named(&identity)?,
             assigned: named(assigned)?,
-            key: key.map(|key| key.name.clone()),
-            head: head.finish(),
-            ignores_by_copy: outline.ignores(text)
-                && reference.is_some_and(|stored| stored.model.has_spread_children(stored.name)),
+            key: key.iter().map(|column| column.name.clone()).collect(),
+            head,
+            ignores_by_copy: ignores
+                && reference.is_some_and(|own| own.model.has_spread_children(own.name)),
+            is_ordered: outline.blocks[0].order.is_some()
+                && (refers_to_itself || triggers_assign || (ignores && !deletes)),
+            may_miss_rows: ignores || refers_to_itself,
         })
     }
 
@@ -248,26 +266,32 @@ impl Builder<'_> {
     pub(super) fn marking(
         &self,
         targets: &[Target],
-        out: &mut Splice<'_>,
+        edits: &[Replacement],
+        out: &mut Template,
     ) -> Result<(), ServerError> {
         let (text, outline) = (self.scope.text, self.scope.outline);
         let deletes = matches!(outline.change, Change::Delete(_));
-        out.copy(0..outline.verb)
-            .push(" UPDATE ")
-            .push(self.ignore())
-            .copy(outline.sources.clone())
-            .push(" SET ");
+        out.copy_edited(text, 0..outline.verb, edits).push(" UPDATE ").push(self.ignore());
+        out.copy_edited(text, outline.sources.clone(), edits).push(" SET ");
         for (position, target) in targets.iter().enumerate() {
             // UUID_SHORT() counts up, and unlike a variable it earns no warning.
-            out.push(if position == 0 { "" } else { ", " }).push(alias(
-                text,
-                outline,
-                &outline.tables[target.table],
-            )?);
+            out.push(if position == 0 { "" } else { ", " });
+            out.push(alias(text, outline, &outline.tables[target.table])?);
             out.push(format!(".{} = UUID_SHORT()", target.mark()));
         }
-        out.push(if deletes { " " } else { ", " })
-            .copy(outline.sources.end + usize::from(!deletes)..text.len());
+        let rest = outline.sources.end + usize::from(!deletes)..text.len();
+        out.push(if deletes { " " } else { ", " }).copy_edited(text, rest, edits);
         Ok(())
+    }
+}
+
+/// A copy that lacks a label would store a blank for it.
+pub(super) fn check_labels(column: &Column) -> Result<(), ServerError> {
+    match column.lacks_labels {
+        true => Err(refusal(format_args!(
+            "setting `{}`, whose labels MySQL prints with `?`,",
+            column.name
+        ))),
+        false => Ok(()),
     }
 }

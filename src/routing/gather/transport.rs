@@ -6,7 +6,11 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use super::json;
 use crate::routing::schema::Column;
+use crate::routing::table::ColumnDefault;
+use crate::sql::mode::{STRICT, SqlMode};
 use crate::sql::quote;
+use crate::sql::template::Template;
+use crate::sql::value::{self, Encoding, Value};
 use crate::wire::codec::Malformed;
 use crate::wire::rows::number;
 
@@ -21,6 +25,58 @@ enum Form {
     Json,
     /// With its character set.
     Bytes(String),
+    /// The same after a digit, which is 0 for the blank that stands for a wrong label.
+    Label(String),
+}
+
+/// The values that a table can hold, though a strict mode would refuse them from a user.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Oddities {
+    /// A zero, partial or invalid date.
+    pub has_dates: bool,
+    /// How many blank ENUMs, each of which earns a warning when it is stored.
+    pub blanks: usize,
+}
+
+impl Oddities {
+    pub fn add(&mut self, other: Self) {
+        self.has_dates |= other.has_dates;
+        self.blanks += other.blanks;
+    }
+
+    /// The user's mode, changed no more than storing these needs, since it also rules defaults,
+    /// generated columns and checks. `None` if it serves as it is. With `finds_rows`, the statement
+    /// compares stored texts with their columns.
+    pub fn mode(self, users: SqlMode<'_>, finds_rows: bool) -> Option<String> {
+        const PADDED: &str = "PAD_CHAR_TO_FULL_LENGTH";
+        let (mut removed, mut added) = (Vec::new(), Vec::new());
+        if self.has_dates {
+            removed.extend(["NO_ZERO_DATE", "NO_ZERO_IN_DATE"]);
+            added.push("ALLOW_INVALID_DATES");
+        }
+        if self.blanks > 0 {
+            removed.extend(STRICT);
+        }
+        removed.extend((finds_rows && users.has(PADDED)).then_some(PADDED));
+        (!removed.is_empty()).then(|| users.changed(&removed, &added))
+    }
+}
+
+/// Whether a printed date or time starts with a day that no calendar has.
+fn is_odd_date(printed: &[u8]) -> bool {
+    let part = |range| printed.get(range).and_then(number);
+    let (Some(year), Some(month), Some(day), Some(b'-')) =
+        (part(0..4), part(5..7), part(8..10), printed.get(4))
+    else {
+        return false;
+    };
+    let is_leap = year % 4 == 0 && (year % 100 != 0 || (year % 400 == 0 && year > 0));
+    let days = match month {
+        2 => 28 + u64::from(is_leap),
+        4 | 6 | 9 | 11 => 30,
+        _ => 31,
+    };
+    month == 0 || !(1..=days).contains(&day)
 }
 
 #[derive(Debug, Clone)]
@@ -41,68 +97,160 @@ impl ColumnCodec {
             "date" | "time" | "datetime" => Form::Moment,
             "timestamp" => Form::Timestamp,
             "json" => Form::Json,
+            "enum" => Form::Label(charset.unwrap_or("binary").into()),
             _ => Form::Bytes(charset.unwrap_or("binary").into()),
         };
         Self { column: column.clone(), form }
     }
 
+    pub fn is_number(&self) -> bool {
+        self.form == Form::Number
+    }
+
+    pub fn size_bytes(&self) -> usize {
+        size_of::<Self>() + 256 + self.column.declared.len()
+    }
+
     /// The definition of a column that holds the same values.
-    pub fn definition(&self, name: &str, nullable: bool) -> String {
-        let Column { declared, collation, invisible, .. } = &self.column;
+    pub fn definition(&self, name: &str) -> String {
+        let Column { declared, collation, nullable, invisible, default, .. } = &self.column;
         let collation = collation.as_ref().map(|name| format!(" COLLATE {}", quote::name(name)));
+        let default = if let ColumnDefault::Sql(sql) = default {
+            format!(" DEFAULT {sql}")
+        } else {
+            String::new()
+        };
         format!(
-            "{} {declared}{} {}NULL{}",
+            "{} {declared}{} {}NULL{default}{}",
             quote::name(name),
             collation.unwrap_or_default(),
-            if nullable { "" } else { "NOT " },
+            if *nullable { "" } else { "NOT " },
             if *invisible { " INVISIBLE" } else { "" },
         )
     }
 
-    /// The expression that reads the column, given its quoted name.
-    pub fn reading(&self, name: &[u8]) -> Vec<u8> {
+    /// The expression that reads the column, given SQL for its value.
+    pub fn reading(&self, value: &Template) -> Template {
+        let mut sql = Template::default();
         let (before, after) = match self.form {
             // A FLOAT loses digits when it is printed; a DOUBLE does not.
             Form::Double => ("", " * 1e0"),
             Form::Bits => ("CAST(CAST(", " AS UNSIGNED) AS BINARY)"),
             Form::Timestamp => ("CAST(UNIX_TIMESTAMP(", ") AS BINARY)"),
+            Form::Label(_) => {
+                sql.push("CONCAT(CAST(SIGN(").append(value).push(" + 0) AS BINARY), ");
+                ("CAST(", " AS BINARY))")
+            }
             _ => ("CAST(", " AS BINARY)"),
         };
-        [before.as_bytes(), name, after.as_bytes()].concat()
+        sql.push(before).append(value).push(after);
+        sql
     }
 
-    /// Whether storing this value may earn a warning, as the empty value of a wrong ENUM does.
-    pub fn may_warn(&self, value: Option<&[u8]>) -> bool {
-        value.is_some_and(<[u8]>::is_empty) && self.column.type_name() == "enum"
-    }
-
-    /// Writes SQL for what [`Self::reading`] gave, in the binary protocol if `binary`.
+    /// Writes SQL that stores what [`Self::reading`] gave, in the binary protocol if `binary`.
     pub fn put(
         &self,
         value: Option<&[u8]>,
         binary: bool,
         out: &mut Vec<u8>,
-    ) -> Result<(), Malformed> {
+    ) -> Result<Oddities, Malformed> {
+        let mut oddities = Oddities::default();
         let Some(value) = value else {
             out.extend_from_slice(b"NULL");
-            return Ok(());
+            return Ok(oddities);
         };
         let plain = || {
             let is_plain = |byte: &u8| byte.is_ascii_digit() || b"-+.e: ".contains(byte);
             str::from_utf8(value).ok().filter(|_| value.iter().all(is_plain)).ok_or(Malformed)
         };
-        match &self.form {
-            Form::Number | Form::Bits => out.write_all(plain()?.as_bytes()),
-            Form::Double if binary => {
+        match (&self.form, value) {
+            (Form::Number | Form::Bits, _) => out.write_all(plain()?.as_bytes()),
+            (Form::Double, _) if binary => {
                 write!(out, "{:e}", f64::from_le_bytes(value.try_into().or(Err(Malformed))?))
             }
-            Form::Double => write!(out, "{:e}", plain()?.parse::<f64>().or(Err(Malformed))?),
-            Form::Moment => write!(out, "'{}'", plain()?),
-            Form::Timestamp => write!(out, "'{}'", instant(plain()?).ok_or(Malformed)?),
-            Form::Json => out.write_all(json::literal(value).ok_or(Malformed)?.as_bytes()),
-            Form::Bytes(charset) => out.write_all(quote::bytes(charset, value).as_bytes()),
+            (Form::Double, _) => write!(out, "{:e}", plain()?.parse::<f64>().or(Err(Malformed))?),
+            (Form::Moment, _) => {
+                oddities.has_dates = is_odd_date(value);
+                write!(out, "'{}'", plain()?)
+            }
+            (Form::Timestamp, _) => {
+                let instant = instant(plain()?).ok_or(Malformed)?;
+                oddities.has_dates = is_odd_date(instant.as_bytes());
+                write!(out, "'{instant}'")
+            }
+            (Form::Json, _) => out.write_all(json::literal(value).ok_or(Malformed)?.as_bytes()),
+            (Form::Label(charset), [b'1', bytes @ ..]) | (Form::Bytes(charset), bytes) => {
+                out.write_all(quote::stored(charset, bytes).as_bytes())
+            }
+            (Form::Label(_), _) => {
+                oddities.blanks = 1;
+                out.write_all(b"0")
+            }
         }
-        .or(Err(Malformed))
+        .or(Err(Malformed))?;
+        Ok(oddities)
+    }
+
+    /// The same for an expression, in which the value must have its column's type. `None` for a type
+    /// that no literal has.
+    pub fn put_typed(&self, value: Option<&[u8]>, out: &mut Vec<u8>) -> Option<Oddities> {
+        let Column { declared, collation, .. } = &self.column;
+        let cast = match (&self.form, collation, value) {
+            (_, _, None) | (Form::Double, ..) => None,
+            (Form::Bits | Form::Label(_), ..) => return None,
+            _ if self.column.type_name() == "set" => return None,
+            (Form::Bytes(charset), Some(collation), Some(bytes)) => {
+                let sql = format!(
+                    "({} COLLATE {})",
+                    quote::bytes(charset, bytes),
+                    quote::name(collation)
+                );
+                out.extend(sql.bytes());
+                return Some(Oddities::default());
+            }
+            (Form::Bytes(_), ..) => None,
+            (Form::Number, ..) => (declared.contains("int") && declared.contains("unsigned"))
+                .then(|| "UNSIGNED".into()),
+            (Form::Moment | Form::Timestamp | Form::Json, ..) => {
+                Some(declared.replace("timestamp", "datetime"))
+            }
+        };
+        out.extend_from_slice(if cast.is_some() { b"CAST(" } else { b"(" });
+        let oddities = self.put(value, false, out).ok()?;
+        out.extend(cast.map_or(")".into(), |cast| format!(" AS {cast})")).bytes());
+        Some(oddities)
+    }
+
+    /// SQL to look for a value in another column of its kind, under any mode. If the second is true it
+    /// is a number, for that column as a number: the mode may know no such date.
+    pub(super) fn join_key(&self, value: &[u8]) -> (Vec<u8>, bool) {
+        match &self.form {
+            Form::Bytes(charset) => (quote::bytes(charset, value).into(), false),
+            Form::Moment if is_odd_date(value) => (
+                value
+                    .iter()
+                    .copied()
+                    .filter(|byte| byte.is_ascii_digit() || *byte == b'.')
+                    .collect(),
+                true,
+            ),
+            _ => {
+                // The copy has taken this value, so it is well formed.
+                let mut sql = Vec::new();
+                self.put(Some(value), false, &mut sql)
+                    .map_or((b"NULL".into(), false), |_| (sql, false))
+            }
+        }
+    }
+
+    /// A join key as a shard key would take it.
+    pub fn value<'v>(&'v self, value: &'v [u8]) -> Value<'v> {
+        match &self.form {
+            Form::Number => value::integer(value).map_or(Value::Unknown, Value::Integer),
+            Form::Bytes(charset) => Value::Text(value.into(), Encoding::Charset(charset)),
+            Form::Moment => Value::Text(value.into(), Encoding::Charset("ascii")),
+            _ => Value::Unknown,
+        }
     }
 }
 

@@ -10,13 +10,17 @@ use bigdecimal::BigDecimal;
 pub use self::fold::{Merger, Sorter};
 pub use self::order::Position;
 use self::terms::{Aggregate, Term};
+use super::op::Limit;
+use super::plan::Plan;
 use super::schema::ColumnType;
 use super::scope::Scope;
 use crate::sql::expr;
 use crate::sql::item::Item;
+use crate::sql::item::keep_name;
 use crate::sql::lexer::Kind;
 use crate::sql::outline::Block;
 use crate::sql::splice::{Outbound, Splice};
+use crate::sql::template::{Replacement, Template};
 use crate::sql::text::Span;
 
 /// MySQL sorts by the first `max_sort_length` bytes only, so longer texts may not come in groups.
@@ -60,7 +64,11 @@ enum Fold {
 
 #[derive(Debug, Clone)]
 pub struct Merge {
-    pub statement: Outbound<'static>,
+    /// Its blank is the most rows that a shard gives.
+    statement: Template,
+    /// Whether a shard's first rows are enough.
+    is_limited: bool,
+    pub limit: Option<Limit>,
     pub locks: bool,
     shape: Shape,
 }
@@ -89,9 +97,21 @@ struct Builder<'a> {
 }
 
 impl Merge {
-    /// `wanted` is how many rows the client skips and takes, together.
-    pub fn plan(scope: &Scope<'_>, mut out: Splice<'_>, random: bool, wanted: u64) -> Option<Self> {
+    /// What each shard gets. `wanted` is how many rows the client skips and takes, together.
+    pub fn statement(&self, out: Splice<'_>, wanted: u64) -> Outbound<'static> {
+        let most = if self.is_limited { wanted } else { u64::MAX };
+        self.statement.render(out, &[most.to_string().into()])
+    }
+
+    pub fn size_bytes(&self) -> usize {
+        let Shape { keys, folds, having, resort, .. } = &self.shape;
+        self.statement.size_bytes()
+            + 128 * (4 + keys.len() + folds.len() + having.len() + resort.len())
+    }
+
+    pub(super) fn plan(scope: &Scope<'_>, plan: &Plan) -> Option<Self> {
         let (text, block) = (scope.text, scope.outline.blocks.first()?);
+        let random = plan.scan.effects.random;
         let has = |word| (0..text.len()).any(|at| text.is(at, word));
         if block.intricate
             || block.list.is_empty()
@@ -135,14 +155,17 @@ impl Merge {
             let key = builder.key(term)?;
             builder.shape.keys.push(key);
         }
+        let names = plan.unnamed_items.iter().map(|item| keep_name(text, item));
+        let names = Replacement::settle(names.collect());
+        let mut out = Template::default();
         // One MySQL would order these groups in a temporary table, which changes some columns' types.
         match builder.shape.resort.is_empty() {
-            true => out.copy(0..block.list.end),
+            true => out.copy_edited(text, 0..block.list.end, &names),
             false => out
-                .copy(0..block.list.start)
+                .copy_edited(text, 0..block.list.start, &names)
                 .push(text.hints_before(block.list.start))
                 .push(" SQL_BUFFER_RESULT ")
-                .copy(block.list.clone()),
+                .copy_edited(text, block.list.clone(), &names),
         };
         for (number, (before, span, after)) in builder.added.iter().enumerate() {
             out.push(", ")
@@ -151,7 +174,7 @@ impl Merge {
                 .push(after)
                 .push(format!(" AS _sg{number}"));
         }
-        out.push(" ").copy(block.list.end..end);
+        out.push(" ").copy_edited(text, block.list.end..end, &names);
         for (number, term) in sorted_by.iter().enumerate() {
             out.push(if number == 0 { " ORDER BY " } else { ", " });
             match term.item {
@@ -162,12 +185,13 @@ impl Merge {
             out.push(if term.descending { " DESC" } else { "" });
         }
         // Without one, `sql_select_limit` would cut a shard's groups short.
-        out.push(format!(" LIMIT {}", if is_limited { wanted } else { u64::MAX }));
+        out.push(" LIMIT ").blank(0);
         for lock in &block.locks {
             out.push(" ").copy(lock.clone());
         }
         let shape = Shape { added: builder.added.len(), ..builder.shape };
-        Some(Self { statement: out.finish(), locks: !block.locks.is_empty(), shape })
+        let limit = scope.outline.limit.clone().and_then(|span| Limit::of(text, span));
+        Some(Self { statement: out, is_limited, limit, locks: !block.locks.is_empty(), shape })
     }
 }
 
@@ -332,7 +356,7 @@ impl Builder<'_> {
     }
 
     fn padding(&self, found: super::scope::Resolved<'_>) -> Option<Vec<u8>> {
-        let schema = self.scope.stored[found.table].as_ref()?.model.schema.as_ref()?;
+        let schema = self.scope.stored[found.table].as_ref()?.schema;
         schema.paddings.get(found.column.collation.as_ref()?).cloned()
     }
 

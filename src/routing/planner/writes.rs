@@ -1,135 +1,185 @@
 //! Plans for inserts and for writes to reference tables.
 
-use super::{PlanError, Planner, no_database};
-use crate::routing::colocate::Source;
+use super::{GATHER, PlanError, Planner};
+use crate::routing::colocate::Colocation;
 use crate::routing::insert::{self, Destination, InsertPlan};
 use crate::routing::model::Distribution;
-use crate::routing::plan::{Route, moves_row};
-use crate::routing::schema::Table;
+use crate::routing::op::{Broadcast, Op};
+use crate::routing::plan::{InsertId, moves_row};
+use crate::routing::scope::Scope;
+use crate::routing::stored::Stored;
 use crate::sql::expr;
-use crate::sql::expr::same_name;
 use crate::sql::lexer::Kind;
-use crate::sql::outline::{self, Assignment, Change, Insert, Outline};
-use crate::wire::error::{Code, unsupported};
+use crate::sql::outline::{Assignment, Change, Insert, Source};
+use crate::wire::error::{Code, ServerError, unsupported};
 
 impl Planner<'_> {
-    pub(super) fn insert(
-        &self,
-        insert: &Insert,
-        source: &Source<'_>,
-    ) -> Result<InsertPlan, PlanError> {
-        let table = source.table.ok_or_else(no_database)?;
-        let destination = match &source.distribution {
+    /// `None` unless the statement inserts rows, or writes a reference table.
+    pub(super) fn write(
+        &mut self,
+        scope: &Scope<'_>,
+        runs_once: bool,
+    ) -> Result<Option<Op>, PlanError> {
+        let written = scope.written();
+        let insert = match &scope.outline.change {
+            Change::Insert(insert) => Some(insert),
+            _ => None,
+        };
+        let is_ours = self.named.iter().all(|object| self.is_ours(object));
+        if is_ours && written.iter().any(|&table| scope.home(table).is_none()) {
+            // It is a view of several tables, or no table at all.
+            return Ok(Some(GATHER));
+        }
+        let targets: Vec<&Stored<'_>> =
+            written.iter().filter_map(|&table| scope.stored[table].as_ref()).collect();
+        let only_adds =
+            insert.is_some_and(|insert| !insert.replace && insert.on_duplicate.is_empty());
+        let cascades =
+            |stored: &&&Stored<'_>| !only_adds && self.model.cascades_into_key(stored.name);
+        if let Some(stored) = targets.iter().find(cascades) {
+            let name = stored.name;
+            let what = format!("changing `{name}`, whose foreign keys cascade into a shard key");
+            return Err(unsupported(what).into());
+        } else if targets.iter().any(|stored| stored.is_reference()) {
+            return self.broadcast(scope, insert, &targets).map(Some);
+        }
+        let Some(insert) = insert else { return Ok(None) };
+        let [stored] = targets.as_slice() else {
+            self.plan.insert_id = InsertId::Ask;
+            return Ok(None);
+        };
+        let spread = || scope.all().skip(1).filter(|&table| scope.is_spread(table));
+        let in_tail = |table: usize| insert.tail.contains(&scope.outline.tables[table].span.start);
+        let others: Vec<usize> = spread().collect();
+        if matches!(insert.source, Source::Query)
+            || !others.iter().copied().all(in_tail)
+            || (!others.is_empty() && !Colocation::new(scope).leads(0, &others))
+        {
+            return Ok(Some(GATHER));
+        }
+        let mut plan = self.insert(insert, stored)?;
+        plan.runs_once = runs_once;
+        Ok(Some(if plan.key_reads_row { GATHER } else { Op::Insert(Box::new(plan)) }))
+    }
+
+    fn insert(&self, insert: &Insert, stored: &Stored<'_>) -> Result<InsertPlan, PlanError> {
+        let destination = match &stored.distribution {
             Some(Distribution::Keyed(key)) => Destination::Keyed(key.clone()),
             Some(Distribution::Pinned(id)) => Destination::At(id.clone()),
             _ => Destination::Everywhere,
         };
-        let (text, id) = (self.text, self.model.id_column(source.name, table));
+        self.check_upsert(insert, stored)?;
+        let plan = InsertPlan::new(self.text, insert, stored, destination);
+        plan.map_err(|error| match error.is(Code::VALUE_COUNT) {
+            true => PlanError::stale(self.model, &self.named[0].name, error),
+            false => error.into(),
+        })
+    }
+
+    /// An INSERT that one shard gets whole. `None` if the gate has nothing to add to it.
+    pub(super) fn insert_on_one_shard(
+        &self,
+        insert: &Insert,
+        stored: &Stored<'_>,
+    ) -> Result<Option<InsertPlan>, PlanError> {
+        let destination = match stored.key() {
+            _ if matches!(insert.source, Source::Query) => return Ok(None),
+            // With one shard named, the gate still makes the ids and refuses rows of other shards.
+            Some(key) => Destination::Keyed(key.clone()),
+            // The VSchema asks for ids that MySQL would not make.
+            None if stored.id_column().is_some_and(|id| !id.auto_increment) => {
+                Destination::Everywhere
+            }
+            None => return Ok(None),
+        };
+        let plan = InsertPlan::new(self.text, insert, stored, destination);
+        plan.map(Some).map_err(|error| PlanError::stale(self.model, stored.name, error))
+    }
+
+    fn check_upsert(&self, insert: &Insert, stored: &Stored<'_>) -> Result<(), ServerError> {
+        let text = self.text;
         // After `AS new (a, b)` a name need not mean the column that it spells.
         let renames_columns =
             text.is(insert.tail.start, "AS") && text.is(insert.tail.start + 2, "(");
         for Assignment { column, value } in &insert.on_duplicate {
+            let Some(column) = stored.table.column(&column.name) else { continue };
             // The key of the row that is there, or of the new row, belongs on this shard.
             let wrapped = text.is_any(value.start, &["VALUES", "LAST_INSERT_ID"]);
             let from = expr::column(text, value.start + usize::from(wrapped)..value.end);
-            if !renames_columns && from.is_some_and(|from| same_name(&from.name, &column.name)) {
+            if !renames_columns
+                && from.and_then(|from| stored.table.column(&from.name)) == Some(column)
+            {
                 continue;
-            } else if source.key().is_some_and(|key| same_name(&key.column.name, &column.name)) {
-                return Err(moves_row(&column.name).into());
-            } else if id.is_some_and(|id| same_name(&id.name, &column.name)) {
-                return Err(unsupported(format_args!(
-                    "changing AUTO_INCREMENT column `{}` in an upsert",
-                    column.name
-                ))
-                .into());
+            } else if stored.is_in_key(column) {
+                return Err(moves_row(&column.name));
+            } else if stored.is_id(column) {
+                let name = &column.name;
+                return Err(unsupported(format!(
+                    "changing AUTO_INCREMENT column `{name}` in an upsert"
+                )));
             }
         }
-        InsertPlan::new(self.text, insert, (source.name, table), destination, id).map_err(|error| {
-            match error {
-                error if error.is(Code::VALUE_COUNT) => self.stale(error),
-                error => error.into(),
-            }
-        })
+        Ok(())
     }
 
     /// A write to a reference table must do the very same on every shard.
-    pub(super) fn broadcast(
+    fn broadcast(
         &self,
-        outline: &Outline,
-        sources: &[Source<'_>],
-        written: &[usize],
-    ) -> Result<Route, PlanError> {
-        let refuse = |what: &str| {
-            Err(unsupported(format_args!(
-                "{what} in a write to a reference table, whose copies would differ"
-            ))
-            .into())
+        scope: &Scope<'_>,
+        insert: Option<&Insert>,
+        targets: &[&Stored<'_>],
+    ) -> Result<Op, PlanError> {
+        if scope.all().any(|table| scope.is_spread(table)) {
+            return Ok(GATHER);
+        } else if let Some(what) = self.differs_by_shard(insert, targets) {
+            let what = format!("{what} in a write to a reference table, whose copies would differ");
+            return Err(unsupported(what).into());
+        } else if self.plan.calls_unknown {
+            return Ok(GATHER);
+        }
+        let is_upsert = insert.is_some_and(|insert| !insert.on_duplicate.is_empty());
+        let has_children = |stored: &&Stored<'_>| self.model.has_spread_children(stored.name);
+        let mut broadcast = Broadcast {
+            insert: None,
+            searches: scope.all().len() > 1 || insert.is_none(),
+            ignores_by_copy: (is_upsert || insert.is_none())
+                && scope.outline.ignores(self.text)
+                && targets.iter().any(has_children),
+            is_upsert,
         };
-        let effects = &self.plan.scan.effects;
-        let sets_default = |at| self.text.are(at, &["=", "DEFAULT"]);
-        let has_random_default =
-            |table: &Table| table.columns.iter().any(|column| column.random_default);
-        let ordered = |at| self.text.is(at, "ORDER");
-        if sources.iter().any(Source::is_spread) {
-            return Ok(Route::Gather);
-        } else if effects.random || effects.locks {
-            return refuse("RAND, UUID, SYSDATE or a named lock");
-        } else if !effects.assigns.is_empty() || effects.sets_insert_id {
-            return refuse("assigning a variable or LAST_INSERT_ID");
-        } else if self.text.tokens.iter().any(|token| token.kind == Kind::SystemVariable) {
-            return refuse("a system variable");
-        } else if (0..self.text.len()).any(sets_default)
-            && written.iter().filter_map(|&index| sources[index].table).any(has_random_default)
+        if let (Some(insert), [stored]) = (insert, targets)
+            && stored.id_column().is_some()
         {
-            return refuse("a default made by RAND or UUID");
-        } else if (0..self.text.len()).any(|at| self.text.is(at, "LIMIT"))
-            && !(0..self.text.len()).any(ordered)
-        {
-            return refuse("LIMIT without ORDER BY");
+            if matches!(insert.source, Source::Query) {
+                return Ok(GATHER);
+            }
+            broadcast.insert = Some(Box::new(self.insert(insert, stored)?));
         }
-        let (Change::Insert(insert), Some(source)) =
-            (&outline.change, written.first().map(|&index| &sources[index]))
-        else {
-            return Ok(Route::Broadcast(None));
-        };
-        let table = source.table.ok_or_else(no_database)?;
-        if table.columns.iter().any(|column| {
-            column.random_default && insert::uses_default(self.text, insert, table, &column.name)
-        }) {
-            return refuse("a default made by RAND or UUID");
-        }
-        if self.model.id_column(source.name, table).is_none() {
-            return Ok(Route::Broadcast(None));
-        } else if matches!(insert.source, outline::Source::Query) {
-            return Ok(Route::Gather);
-        }
-        Ok(Route::Broadcast(Some(Box::new(self.insert(insert, source)?))))
+        Ok(Op::Broadcast(broadcast))
     }
-}
 
-/// The entries of the outline's tables whose rows the statement changes.
-pub fn written(outline: &Outline, sources: &[Source<'_>]) -> Vec<usize> {
-    let outermost = (0..sources.len()).filter(|&index| outline.tables[index].block == 0);
-    match &outline.change {
-        Change::None => Vec::new(),
-        Change::Insert(_) => vec![0],
-        Change::Delete(aliases) => outermost
-            .filter(|&index| {
-                aliases.is_empty()
-                    || aliases.iter().any(|name| outline.tables[index].is_called(name))
+    fn differs_by_shard(&self, insert: Option<&Insert>, targets: &[&Stored<'_>]) -> Option<&str> {
+        let (text, effects) = (self.text, &self.plan.scan.effects);
+        let has = |words: &[&str]| (0..text.len()).any(|at| text.are(at, words));
+        let uses_random_default = |stored: &&Stored<'_>| {
+            stored.base.columns.iter().filter(|column| column.random_default).any(|column| {
+                has(&["=", "DEFAULT"])
+                    || has(&["DEFAULT", "("])
+                    || insert.is_some_and(|own| {
+                        insert::uses_default(text, own, &stored.table, &column.name)
+                    })
             })
-            .collect(),
-        Change::Update(assignments) => {
-            let assigned = |&index: &usize| {
-                assignments.iter().any(|Assignment { column, .. }| {
-                    outline.tables[index].name.is_some()
-                        && outline.candidates(0, index..index + 1, column).next().is_some()
-                        && sources[index]
-                            .table
-                            .is_none_or(|table| table.column(&column.name).is_some())
-                })
-            };
-            outermost.filter(assigned).collect()
+        };
+        if effects.random || effects.locks {
+            Some("RAND, UUID, SYSDATE or a named lock")
+        } else if !effects.assigns.is_empty() || effects.sets_insert_id {
+            Some("assigning a variable or LAST_INSERT_ID")
+        } else if text.tokens.iter().any(|token| token.kind == Kind::SystemVariable) {
+            Some("a system variable")
+        } else if targets.iter().any(uses_random_default) {
+            Some("a default made by RAND or UUID")
+        } else {
+            (has(&["LIMIT"]) && !has(&["ORDER"])).then_some("LIMIT without ORDER BY")
         }
     }
 }

@@ -6,6 +6,8 @@ use crate::sql::lexer::Kind;
 use crate::sql::text::{ObjectName, Span};
 
 const JOIN_PREFIXES: &[&str] = &["NATURAL", "INNER", "CROSS", "LEFT", "RIGHT", "OUTER"];
+/// Bounds the search for a join's condition. Past it the statement is unreadable.
+const MAX_OPERAND_TOKENS: usize = 8192;
 const INDEX_HINTS: &[&str] = &["USE", "IGNORE", "FORCE"];
 
 impl Parser<'_> {
@@ -30,6 +32,27 @@ impl Parser<'_> {
         self.text.is_any(last, &["JOIN", "STRAIGHT_JOIN"]).then_some(last + 1)
     }
 
+    /// Where a join's right side ends, if that is a join too and has no brackets, as `b JOIN c ON x`
+    /// in `a LEFT JOIN b JOIN c ON x ON y`. Each condition belongs to the nearest join that lacks one.
+    fn nested_operand(&self, span: Span) -> Option<usize> {
+        let text = self.text;
+        let (mut open, mut is_nested, mut is_natural) = (1usize, false, false);
+        for at in text.outermost(span).take(MAX_OPERAND_TOKENS) {
+            if text.is(at, "NATURAL") {
+                is_natural = true;
+            } else if text.is_any(at, &["JOIN", "STRAIGHT_JOIN"]) && !text.follows(at, &["FOR"]) {
+                open += usize::from(!std::mem::take(&mut is_natural));
+                is_nested = true;
+            } else if text.is_any(at, &["ON", "USING"]) {
+                open -= 1;
+                if open == 0 {
+                    return is_nested.then_some(at);
+                }
+            }
+        }
+        None
+    }
+
     fn joins(&mut self, span: Span, block: usize) -> Parsed {
         let (text, first) = (self.text, self.outline.tables.len());
         let mut at = self.factor(span.clone(), block)?;
@@ -38,7 +61,10 @@ impl Parser<'_> {
             let says = |word| (at..right).any(|at| text.is(at, word));
             let (keeps_left, keeps_right) = (says("LEFT"), says("RIGHT"));
             let middle = self.outline.tables.len();
-            at = self.factor(right..span.end, block)?;
+            at = match self.nested_operand(right..span.end).filter(|_| !says("NATURAL")) {
+                Some(end) => self.nested(|parser| parser.joins(right..end, block)).map(|()| end)?,
+                None => self.factor(right..span.end, block)?,
+            };
             let sees = first..self.outline.tables.len();
             let filters = match (keeps_left, keeps_right) {
                 (true, _) => middle..sees.end,
@@ -71,6 +97,13 @@ impl Parser<'_> {
     /// Reads one operand of a join, and returns the position after it.
     fn factor(&mut self, span: Span, block: usize) -> Parsed<usize> {
         let text = self.text;
+        if text.is(span.start, "{") {
+            // ODBC's `{ OJ … }`.
+            let end = text.step(span.start);
+            return self
+                .nested(|parser| parser.joins(span.start + 2..end - 1, block))
+                .map(|()| end);
+        }
         let mut at = text.past(span.start, &["LATERAL"]);
         let (mut name, mut body) = (None, None);
         if let Some(inner) = text.inside(at) {

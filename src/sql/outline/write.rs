@@ -100,7 +100,7 @@ impl Parser<'_> {
             source,
             rows: first..end,
             tail: end..span.end,
-            on_duplicate: self.assignments(upsert + UPSERT.len()..span.end, None)?,
+            on_duplicate: self.assignments(upsert + UPSERT.len()..span.end, Some(0))?,
         });
         Ok(())
     }

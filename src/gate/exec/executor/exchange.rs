@@ -19,6 +19,7 @@ use crate::health::shard::Shard;
 use crate::sql::control::Verb;
 use crate::sql::quote;
 use crate::sql::splice::{Outbound, Slot};
+use crate::sql::value::Value;
 use crate::topology::names::TabletType;
 use crate::wire::reply::Scanner;
 use crate::wire::statement::{OPEN_CURSOR, Param, ParamType, write_execute};
@@ -66,12 +67,35 @@ impl Executor<'_> {
                 Ok(in_flight) => self.receive(request, in_flight, rows).await,
                 Err(failure) => Err(failure),
             };
-            let Err(failure) = outcome else { return outcome };
+            let failure = match outcome {
+                Ok(end) if request.plan.offset.is_some() && rows.allows_cursor() => {
+                    cold(self.count_skipped_rows(request, id, end.rows)).await;
+                    return Ok(end);
+                }
+                Ok(end) => return Ok(end),
+                Err(failure) => failure,
+            };
             if !self.take_back(request, (id, &failure), (checkpoint, rows), tries, &mut failed) {
                 break failure;
             }
         };
         Err(self.driver().abort_on_broken_conns(failure))
+    }
+
+    /// Notes `FOUND_ROWS()` after a query with an offset. If it gave no row, only MySQL knows.
+    async fn count_skipped_rows(&mut self, request: &Request<'_>, id: ConnId, rows: Option<u64>) {
+        if self.vars.diagnostics.new_found_rows.is_some() {
+            return;
+        }
+        let offset = request.plan.offset.map(|offset| request.value(offset, self.vars));
+        self.vars.diagnostics.new_found_rows = match (offset, rows, self.conns.get_mut(id)) {
+            (Some(Value::Integer(offset)), Some(rows @ 1..), _) => {
+                u64::try_from(offset).ok().map(|offset| offset.saturating_add(rows))
+            }
+            // The client has its answer, which stands if the connection is lost now.
+            (.., Ok(conn)) => conn.lease.evaluate_number("FOUND_ROWS()").await.ok().flatten(),
+            _ => None,
+        };
     }
 
     pub(super) fn checkpoint(&self, id: Option<ConnId>, rows: &RowWindow) -> Checkpoint {
@@ -221,7 +245,7 @@ impl Executor<'_> {
             && !conn.needs_read_back(self.vars, request, &end.ok)
             && !is_marked
         {
-            let in_transaction = conn.lease.in_transaction();
+            let in_transaction = conn.in_transaction();
             let may_have_written = !request.plan.reads_only;
             let aborted = may_hide_rollback(request);
             let reply = Reply { in_transaction, failed: false, aborted, may_have_written };
@@ -257,7 +281,7 @@ impl Executor<'_> {
             return outcome;
         }
         let autocommit = conn.lease.autocommit();
-        let in_transaction = conn.lease.in_transaction();
+        let in_transaction = conn.in_transaction();
         let may_have_written = !request.plan.reads_only;
         // MySQL's own error stands if it tells of the rollback, and nothing has begun since.
         if is_marked && (in_transaction || !reports_rollback) {

@@ -8,11 +8,12 @@ mod planning;
 mod questions;
 mod scratch;
 mod streams;
+mod temporary;
 
 use std::sync::Arc;
 
 pub use self::fan_out::{OnFailure, Order, Part};
-pub use self::scratch::Scratch;
+pub use self::scratch::{BATCH_BYTES, Scratch};
 pub use self::streams::ShardStreams;
 use super::retry::{Attempt, Effect, Work};
 use crate::backend::failure::{Failure, FailureKind, Progress};
@@ -153,7 +154,7 @@ impl<'a> Executor<'a> {
         }
         let ours = self.conns.iter().filter(|conn| conn.serves(request));
         let held = ours
-            .max_by_key(|conn| conn.pins.are_opaque())
+            .max_by_key(|conn| (conn.pins.temporary_tables, conn.pins.are_opaque()))
             .and_then(|conn| shards.iter().find(|shard| Arc::ptr_eq(shard, &conn.shard)));
         if let Some(shard) = held {
             return shard;

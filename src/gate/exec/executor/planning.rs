@@ -4,10 +4,10 @@ use std::cell::RefCell;
 use std::sync::Arc;
 
 use super::Executor;
-use crate::backend::failure::Failure;
+use crate::backend::failure::{Failure, FailureKind};
 use crate::catalog::View;
 use crate::cold::cold;
-use crate::gate::session::request::{Bindings, Request};
+use crate::gate::session::request::{Bindings, Membership, Request};
 use crate::routing::plan::Plan;
 use crate::routing::planner::PlanError;
 use crate::sql::text::Text;
@@ -24,7 +24,7 @@ thread_local! {
 
 impl Executor<'_> {
     pub async fn plan(&self, text: &Text<'_>) -> Result<(Arc<View>, Arc<Plan>), Failure> {
-        let mut is_fresh = false;
+        let mut read_again: Vec<(Arc<str>, String)> = Vec::new();
         loop {
             let view = self.caller.gate.directory.view();
             let plans = view.planning(self.vars.target.tablet_type).1;
@@ -37,25 +37,59 @@ impl Executor<'_> {
             });
             match planned {
                 Ok(plan) => return Ok((view, plan)),
-                Err(PlanError::Stale(keyspace, _)) if !is_fresh => {
-                    cold(self.read_schema_again(&keyspace, text)).await?;
-                    is_fresh = true;
+                Err(PlanError::Stale { keyspace, object, .. })
+                    if !read_again
+                        .iter()
+                        .any(|(own, name)| *own == keyspace && *name == object) =>
+                {
+                    cold(self.read_again(&keyspace, &object)).await?;
+                    read_again.push((keyspace, object));
                 }
-                Err(PlanError::Stale(_, error) | PlanError::Refused(error)) => {
-                    return Err(error.into());
-                }
+                Err(error) => return Err(error.into_error().into()),
             }
         }
     }
 
-    /// Another gate may have made a table a moment ago.
-    async fn read_schema_again(&self, keyspace: &str, text: &Text<'_>) -> Result<(), Failure> {
+    /// Another gate may have made the object a moment ago. With no name, the whole schema is read.
+    async fn read_again(&self, keyspace: &str, object: &str) -> Result<(), Failure> {
         let directory = &self.caller.gate.directory;
         self.caller.account.require(keyspace)?;
         directory.try_to_catch_up().await;
-        let names: Vec<String> = (0..text.len()).filter_map(|at| text.name(at)).take(64).collect();
-        let names: Vec<&str> = names.iter().map(String::as_str).collect();
-        Ok(directory.refresh_objects(keyspace, &names).await?)
+        Ok(match object {
+            "" => directory.refresh(keyspace).await,
+            _ => directory.refresh_objects(keyspace, &[object]).await,
+        }?)
+    }
+
+    /// Has the statement planned again if an object of a keyspace is no longer as it was planned by.
+    pub async fn unless_stale(
+        &self,
+        request: &Request<'_>,
+        [keyspace, object]: [&str; 2],
+        failure: Failure,
+    ) -> Failure {
+        // If the schema cannot be read, the failure stands.
+        drop(self.read_again(keyspace, object).await);
+        let generation = |view: &View| view.catalog.get(keyspace).map(|model| model.generation);
+        match generation(&self.caller.gate.directory.view()) == generation(request.view) {
+            true => failure,
+            false => failure.with_kind(FailureKind::StalePlan),
+        }
+    }
+
+    /// A request for a piece of the parent's statement that has a plan of its own, as a fetch does.
+    pub fn step<'r>(
+        &self,
+        parent: &Request<'r>,
+        plan: &'r Plan,
+    ) -> Result<Request<'r>, ServerError> {
+        if plan.keyspace.as_ref() == Some(&parent.keyspace.name) {
+            return Ok(Request { plan, membership: Membership::Joins, ..parent.clone() });
+        }
+        let mut request = self.request(parent.text, parent.bindings, plan, parent.view)?;
+        request.inherit(self.vars, parent);
+        request.edits.clone_from(&parent.edits);
+        Ok(request)
     }
 
     pub fn request<'r>(

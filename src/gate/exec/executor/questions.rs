@@ -5,18 +5,18 @@ use std::sync::Arc;
 
 use super::Executor;
 use super::exchange::write_request;
+use super::streams::{read_columns, read_row, row_format};
 use crate::backend::connection::Prepared;
 use crate::backend::failure::{Failure, Origin, Progress};
 use crate::backend::pool::Lease;
-use crate::gate::conns::{ConnId, ShardConn};
+use crate::gate::conns::ConnId;
 use crate::gate::session::request::{Membership, Request};
 use crate::gate::txn::Reply;
 use crate::health::shard::Shard;
-use crate::routing::schema::{Column, KeyPart, Table};
 use crate::sql::splice::Outbound;
-use crate::sql::text::ObjectName;
-use crate::wire::error::{Code, unsupported};
-use crate::wire::rows::Rows;
+use crate::wire::cells::Cells;
+use crate::wire::error::Code;
+use crate::wire::rows::{Row, Rows};
 
 impl Executor<'_> {
     /// A connection for a question. It is one that the session holds if there is one, so that a
@@ -68,7 +68,11 @@ impl Executor<'_> {
         Err(self.driver().abort_on_broken_conns(failure))
     }
 
-    pub async fn ask(&mut self, request: &Request<'_>, sql: &str) -> Result<Rows, Failure> {
+    pub async fn ask(
+        &mut self,
+        request: &Request<'_>,
+        sql: impl AsRef<[u8]>,
+    ) -> Result<Rows, Failure> {
         let id = self.any_connection(request).await?;
         let answer = self.lease(id)?.query(sql).await;
         let (rows, _) = self.end_question(id, answer).await?;
@@ -96,52 +100,23 @@ impl Executor<'_> {
         }
     }
 
-    /// Asks the connection that has one of the session's temporary tables for its columns.
-    pub async fn describe_temporary(
-        &mut self,
-        request: &Request<'_>,
-        name: &ObjectName,
-        sql: &[u8],
-    ) -> Result<Table, Failure> {
-        let database = name.database_or(self.vars.target.database.as_deref());
-        let has_it = |conn: &ShardConn| {
-            conn.pins.temporary_tables
-                && Some(&*conn.keyspace) == database
-                && conn.tablet_type == request.tablet_type
-        };
-        let missing = || Code::NO_SUCH_TABLE.with(format!("Table '{}' doesn't exist", name.name));
-        let id = self.conns.find(has_it).ok_or_else(missing)?;
-        let answer = self.lease(id)?.query([b"SHOW FULL COLUMNS FROM ", sql].concat()).await;
-        let (described, _) = self.end_question(id, answer).await?;
-        let mut table = Table::default();
-        for row in described.rows {
-            let cell = |at: usize| {
-                Some(request.text.dialect.charset.decode(row.get(at)?.as_deref()?)?.into_owned())
-            };
-            let (name, declared) = cell(0).zip(cell(1)).ok_or_else(|| {
-                unsupported("this temporary table in the connection's character set")
-            })?;
-            if cell(4).as_deref() == Some("PRI") {
-                table
-                    .unique_keys
-                    .entry("PRIMARY".into())
-                    .or_default()
-                    .push(KeyPart { column: name.clone(), prefix_only: false });
+    /// What `EXPLAIN` says of the statement on one shard: the text of each row's cells.
+    pub async fn explain(&mut self, request: &Request<'_>) -> Result<Vec<Row>, Failure> {
+        let id = self.any_connection(request).await?;
+        let mut statement = request.splice();
+        statement.push("EXPLAIN FORMAT=TRADITIONAL ").copy_from(0);
+        let (lease, statement) = (&mut self.conns.get_mut(id)?.lease, statement.finish());
+        let read = async {
+            write_request(lease, self.vars, request.bindings, &statement, false).await?;
+            lease.send().await?;
+            let format = row_format(&read_columns(lease).await?, request.bindings.is_binary())?;
+            let (mut rows, mut row) = (Vec::new(), Cells::default());
+            while read_row(lease, &format, &mut row).await?.is_none() {
+                rows.push((0..format.columns.len()).map(|at| row.get(at).map(Vec::from)).collect());
             }
-            let nullable = cell(3).as_deref() == Some("YES");
-            let extra = cell(6).unwrap_or_default();
-            let auto_increment = extra.contains("auto_increment");
-            let invisible = extra.contains("INVISIBLE");
-            table.columns.push(Column {
-                name,
-                declared,
-                collation: cell(2),
-                nullable,
-                auto_increment,
-                invisible,
-                ..Column::default()
-            });
-        }
-        Ok(table)
+            Ok(rows)
+        };
+        let rows = read.await;
+        self.end_question(id, rows).await
     }
 }

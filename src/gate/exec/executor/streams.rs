@@ -3,13 +3,12 @@
 use std::sync::Arc;
 
 use super::exchange::InFlight;
-use super::{Executor, OnFailure, Order};
+use super::{Executor, OnFailure, Order, Part};
 use crate::backend::connection::Connection;
 use crate::backend::failure::{Failure, FailureKind};
 use crate::gate::client::{ExecResult, ResultEnd};
 use crate::gate::session::request::Request;
 use crate::health::shard::Shard;
-use crate::sql::splice::Outbound;
 use crate::wire::cells::{Cells, RowFormat};
 use crate::wire::codec::{MAX_FRAME, Malformed, Reader};
 use crate::wire::error::{Code, ServerError};
@@ -106,13 +105,13 @@ impl Executor<'_> {
     pub async fn read_streams<T>(
         &mut self,
         request: &Request<'_>,
-        shards: &[&Arc<Shard>],
-        (statement, order): (&Outbound<'_>, Order),
+        parts: &[Part<'_>],
+        order: Order,
         consume: impl AsyncFnOnce(&mut Self, &mut ShardStreams) -> Result<T, Failure>,
     ) -> Result<(T, ResultEnd), Failure> {
         let is_tolerant = self.tolerates_errors(request);
         let mut streams = ShardStreams { is_tolerant, ..ShardStreams::default() };
-        let outcome = match self.open(request, shards, (statement, order), &mut streams).await {
+        let outcome = match self.open(request, parts, order, &mut streams).await {
             Ok(()) => consume(self, &mut streams).await,
             Err(failure) => Err(failure),
         };
@@ -131,18 +130,23 @@ impl Executor<'_> {
     async fn open(
         &mut self,
         request: &Request<'_>,
-        shards: &[&Arc<Shard>],
-        (statement, order): (&Outbound<'_>, Order),
+        parts: &[Part<'_>],
+        order: Order,
         streams: &mut ShardStreams,
     ) -> Result<(), Failure> {
         let on_failure = if streams.is_tolerant { OnFailure::PassOver } else { OnFailure::Stop };
         let mut ids = Vec::new();
-        for connected in self.connect_all(request, shards, on_failure).await? {
-            connected.map(|id| ids.push(id)).or_else(|failure| streams.tolerate(failure))?;
+        let shards: Vec<&Arc<Shard>> = parts.iter().map(|(shard, _)| *shard).collect();
+        for (connected, (_, statement)) in
+            self.connect_all(request, &shards, on_failure).await?.into_iter().zip(parts)
+        {
+            connected
+                .map(|id| ids.push((id, *statement)))
+                .or_else(|failure| streams.tolerate(failure))?;
         }
         for group in ids.chunks(if order == Order::InTurn { 1 } else { usize::MAX }) {
             let first = streams.len();
-            for &id in group {
+            for &(id, statement) in group {
                 let in_flight = self.send(request, id, statement, false).await?;
                 let end = in_flight.sent.clone().err().map(Err);
                 streams.streams.push(Stream { in_flight, has_columns: false, end });
@@ -181,7 +185,9 @@ impl Executor<'_> {
         stream.has_columns = true;
         let own = row_format(&definitions, request.bindings.is_binary())?;
         let alike = |(a, b): (&Column, &Column)| {
-            (&a.name, a.kind, a.decimals) == (&b.name, b.kind, b.decimals)
+            // Which kind of binary string an expression is depends on the shard's plan.
+            a.name == b.name
+                && ((a.kind, a.decimals) == (b.kind, b.decimals) || (a.is_bytes() && b.is_bytes()))
         };
         if streams.definitions.is_empty() {
             streams.definitions = definitions;

@@ -1,186 +1,382 @@
 //! Fills a gather's copies: asks the shards for each table's rows, and stores them in batches.
 //! The gate holds one batch and the join keys, never a table.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
-use super::unless_stale;
-use crate::backend::failure::{Failure, FailureKind};
+use super::Lessons;
+use crate::backend::failure::{Failure, FailureKind, Origin, Progress};
 use crate::gate::budget::Reservation;
-use crate::gate::exec::derived::Derived;
-use crate::gate::exec::executor::{Scratch, ShardStreams};
-use crate::gate::exec::{Executor, Order, route};
-use crate::gate::session::request::Request;
+use crate::gate::exec::evaluate::place_weighed;
+use crate::gate::exec::executor::{BATCH_BYTES, Scratch, ShardStreams};
+use crate::gate::exec::{Executor, Order, Part, route};
+use crate::gate::session::diagnostics::strict_error;
+use crate::gate::session::request::{Bindings, Request};
 use crate::health::shard::Shard;
-use crate::routing::gather::{Copy, Fallbacks, Gather, Keys};
-use crate::routing::plan::Route;
-use crate::sql::quote;
+use crate::routing::gather::{Fetch, Gather, KeySource, Keys, Oddities, Output};
+use crate::routing::key::{Placement, Purpose};
+use crate::routing::op::Op;
+use crate::routing::plan::Plan;
 use crate::sql::splice::Outbound;
 use crate::wire::cells::Cells;
 use crate::wire::error::Code;
+use crate::wire::field;
+use crate::wire::rows::Column;
 
-/// The size of the statements that fill a copy, and of those that write rows back.
-pub(super) const BATCH_BYTES: usize = 256 << 10;
+/// At this scale MySQL may have kept more digits of a sum than it shows.
+const MAX_SCALE: u8 = 30;
+/// With fewer rows than this, no order of joins costs much.
+const ROWS_WORTH_ANALYZING: u64 = 2000;
+/// Several shards may give the same member of a set. So much memory goes to storing it once, and each
+/// row takes about so much beside its own size.
+const MAX_SEEN_BYTES: usize = 1 << 20;
+const SEEN_ROW_BYTES: usize = 64;
 
-/// What the fetches of one statement have brought so far.
-struct FetchStats {
-    rows: u64,
-    bytes: u64,
-    /// By copy and column.
-    keys: BTreeMap<(usize, usize), Keys>,
-    passed_over_shards: u16,
-    memory: Reservation,
+/// What the statement must know of its fetches.
+#[derive(Default)]
+pub(super) struct Filled {
+    /// SQL for the type of each sum that the shards have worked out.
+    pub sum_types: Vec<Vec<u8>>,
+    pub passed_over_shards: u16,
+    /// Whether the last fetches were saved, and the statement runs on their shard.
+    pub takes_shortcut: bool,
 }
 
-/// Returns how many shards were passed over.
+/// The fetches of one statement, and what they have brought so far.
+struct Filling<'a> {
+    gather: &'a Gather,
+    /// The request as it runs on the copies.
+    on_copies: Request<'a>,
+    scratch: &'a mut Scratch,
+    rows: u64,
+    bytes: u64,
+    keys: BTreeMap<KeySource, Keys>,
+    memory: Reservation,
+    filled: Filled,
+}
+
+/// A shard that a fetch asks, and the shard keys that are its own, if join keys lead there.
+type Asked<'a> = (&'a Arc<Shard>, Option<Keys>);
+
 pub(super) async fn fill_copies(
     exec: &mut Executor<'_>,
     request: &Request<'_>,
     gather: &Gather,
     scratch: &mut Scratch,
-    fallbacks: &mut Fallbacks,
-) -> Result<u16, Failure> {
-    let memory = exec.reservation();
-    let mut stats =
-        FetchStats { rows: 0, bytes: 0, keys: BTreeMap::new(), passed_over_shards: 0, memory };
-    for (number, copy) in gather.copies.iter().enumerate() {
-        stats.keys.extend(copy.leading.iter().map(|&column| ((number, column), Keys::default())));
-        let room = exec.caller.gate.settings().gather.rows.saturating_sub(stats.rows);
-        let Some(fetch) = copy.fetch(room.saturating_add(1), |leader| stats.keys.get(&leader))
-        else {
-            continue;
-        };
-        if let Err(failure) =
-            fetch_copy(exec, request, (number, copy), fetch, scratch, &mut stats).await
+    lessons: &mut Lessons,
+) -> Result<Filled, Failure> {
+    let mut filling = Filling {
+        gather,
+        on_copies: Request { plan: &gather.on_copies, ..request.clone() },
+        scratch,
+        rows: 0,
+        bytes: 0,
+        keys: BTreeMap::new(),
+        memory: exec.reservation(),
+        filled: Filled::default(),
+    };
+    for (number, fetch) in gather.fetches.iter().enumerate() {
+        filling
+            .keys
+            .extend(fetch.leading.iter().map(|&column| ((number, column), Keys::default())));
+        let step = &exec.step(request, &fetch.plan)?;
+        let asked = filling.shards(exec, step, fetch).await?;
+        if let ([(shard, _)], Some(shortcut)) = (asked.as_slice(), &gather.shortcut)
+            && shortcut.fetch == number
+            && may_take_shortcut(exec, request)
+            && exec.move_scratch(request, filling.scratch, shard).await?
         {
-            return Err(choose_fallback(exec, request, copy, failure, fallbacks).await);
+            return Ok(Filled { takes_shortcut: true, ..filling.filled });
+        } else if asked.is_empty() {
+            filling.scratch.add_table(&fetch.copy);
+            continue;
         }
+        let conditions = exec.vars.diagnostics.new_conditions.len();
+        let passed_over = match filling.fetch(exec, step, (number, fetch), &asked).await {
+            Ok(passed_over) => passed_over,
+            Err(failure) => {
+                return Err(choose_fallback(exec, request, fetch, failure, lessons).await);
+            }
+        };
+        // The statement itself raises again what its conditions raised on the shards.
+        let raised = &mut exec.vars.diagnostics.new_conditions;
+        let end = raised.len().saturating_sub(passed_over).max(conditions);
+        let warning = raised.drain(conditions..end).find_map(|condition| strict_error(&condition));
+        filling.filled.passed_over_shards =
+            filling.filled.passed_over_shards.saturating_add(passed_over as u16);
+        let Some(warning) = warning else { continue };
+        let is_strict = !matches!(gather.output, Output::Reply)
+            && !gather.ignores
+            && request.sql_mode(exec.vars).is_strict();
+        if fetch.is_rewritten {
+            lessons.fallbacks.no_rewrites = true;
+        } else if is_strict && fetch.has_filter() {
+            // The row that has earned it may be filtered out, but must make the statement fail.
+            lessons.fallbacks.no_filters = true;
+            lessons.strict_error = Some(warning.clone());
+        } else {
+            continue;
+        }
+        return Err(Failure::new(FailureKind::UnsafePlan, warning));
     }
-    Ok(stats.passed_over_shards)
+    if filling.rows >= ROWS_WORTH_ANALYZING && gather.fetches.len() > 2 {
+        exec.analyze_scratch(&filling.on_copies, filling.scratch).await?;
+    }
+    Ok(filling.filled)
+}
+
+/// Whether a connection outside the session would read what the session's own does.
+fn may_take_shortcut(exec: &Executor<'_>, request: &Request<'_>) -> bool {
+    exec.is_stateless()
+        && exec.txn().autocommits()
+        && !exec.tolerates_errors(request)
+        && request.isolation(exec.vars) != Some("SERIALIZABLE")
 }
 
 /// Restates a fetch's failure if another plan may avoid it.
 async fn choose_fallback(
     exec: &Executor<'_>,
     request: &Request<'_>,
-    copy: &Copy,
+    fetch: &Fetch,
     failure: Failure,
-    fallbacks: &mut Fallbacks,
+    lessons: &mut Lessons,
 ) -> Failure {
-    if failure.error.is(Code::DUPLICATE) && !fallbacks.no_unique_keys {
-        fallbacks.no_unique_keys = true;
-        failure.with_kind(FailureKind::UnsafePlan)
-    } else if failure.error.is_about_names() || failure.kind == FailureKind::RowsDoNotFit {
-        // Without a filter, a fetch names nothing but the table's columns.
-        let failure = match std::mem::replace(&mut fallbacks.no_filters, true) {
-            true => does_not_fit(),
-            false => failure.with_kind(FailureKind::UnsafePlan),
-        };
-        unless_stale(exec, request, &copy.database, failure).await
-    } else {
-        failure
+    let fallbacks = &mut lessons.fallbacks;
+    // A shard may have met this in a row that the statement would never have looked at.
+    let is_about_values = failure.origin == Origin::Tablet
+        && failure.progress == Progress::Rejected
+        && failure.error.code.1.starts_with(b"2");
+    let is_unsafe = failure.kind == FailureKind::UnsafePlan
+        || is_about_values
+        || failure.error.is_about_names();
+    if fetch.is_rewritten && is_unsafe && failure.kind != FailureKind::RowsDoNotFit {
+        fallbacks.no_rewrites = true;
+        return failure.with_kind(FailureKind::UnsafePlan);
+    } else if !failure.error.is_about_names() && !failure.error.is(Code::NO_SUCH_TABLE) {
+        return failure;
+    }
+    // Without a filter, a fetch names nothing but the table's columns.
+    let failure = match std::mem::replace(&mut fallbacks.no_filters, true) {
+        true => shards_differ(fetch, &failure),
+        false => failure.with_kind(FailureKind::UnsafePlan),
+    };
+    exec.unless_stale(request, [&fetch.origin[0], &fetch.origin[1]], failure).await
+}
+
+fn shards_differ(fetch: &Fetch, cause: &Failure) -> Failure {
+    let words = format!(
+        "table `{}` is not on every shard as the first defines it ({}); finish the DDL on every shard",
+        fetch.origin[1], cause.error
+    );
+    Code::GENERAL.with(words).into()
+}
+
+/// For rows that a copy did not take: their table may have changed since the statement was planned.
+pub(super) async fn find_misfit(
+    exec: &Executor<'_>,
+    request: &Request<'_>,
+    gather: &Gather,
+    mut failure: Failure,
+) -> Failure {
+    for Fetch { origin: [keyspace, table], .. } in &gather.fetches {
+        failure = exec.unless_stale(request, [keyspace, table], failure).await;
+        if failure.kind == FailureKind::StalePlan {
+            return failure;
+        }
+    }
+    match failure.error.is(Code::GENERAL) {
+        true => {
+            failure.noting("compare the shards' definitions of its tables, with `shardgate doctor`")
+        }
+        false => failure,
     }
 }
 
-async fn fetch_copy(
+/// The shards that a fetch's plan leads to, and whether no key limits it. One that `locks` rows of a
+/// reference table does so on the first shard, whose locks put all writes to that table in one order.
+pub async fn planned_shards<'a>(
     exec: &mut Executor<'_>,
-    parent: &Request<'_>,
-    (number, copy): (usize, &Copy),
-    fetch: Outbound<'_>,
-    scratch: &mut Scratch,
-    stats: &mut FetchStats,
-) -> Result<(), Failure> {
-    let derived = Derived::new(parent, fetch, false)?;
-    let text = derived.lexed.text();
-    let (view, plan) = exec.plan(&text).await?;
-    let request = &derived.request(exec, parent, &text, (&view, &plan))?;
-    let shards = fetch_shards(exec, request, copy.locks()).await?;
-    let conditions = exec.vars.diagnostics.new_conditions.len();
-    let order = if copy.locks() { Order::InTurn } else { Order::AtOnce };
-    let (passed_over, _) = exec
-        .read_streams(request, &shards, (&request.whole(), order), async |exec, streams| {
-            store(exec, (number, copy), streams, scratch, stats).await?;
-            Ok(streams.passed_over())
-        })
-        .await?;
-    // The statement itself raises again what its conditions raised on the shards.
-    let raised = &mut exec.vars.diagnostics.new_conditions;
-    raised.drain(conditions..raised.len().saturating_sub(passed_over).max(conditions));
-    stats.passed_over_shards = stats.passed_over_shards.saturating_add(passed_over as u16);
-    Ok(())
-}
-
-/// The shards that a fetch asks. One that `locks` rows of a reference table does so on the first
-/// shard, whose locks put all writes to that table in one order.
-pub async fn fetch_shards<'a>(
-    exec: &mut Executor<'_>,
-    request: &Request<'a>,
+    step: &Request<'a>,
     locks: bool,
-) -> Result<Vec<&'a Arc<Shard>>, Failure> {
-    match &request.plan.route {
-        Route::Any if locks && request.targeted.is_none() => Ok(vec![&request.serving().shards[0]]),
-        Route::Any => Ok(vec![exec.any_shard(request)]),
-        Route::Keyed(keyed) => Ok(route::reach(exec, request, keyed).await?.0),
-        _ => Err(Code::SYNTAX.with("the gate cannot route its own fetch").into()),
+) -> Result<(Vec<&'a Arc<Shard>>, bool), Failure> {
+    let all = &step.serving().shards;
+    match step.plan {
+        Plan { root: Op::Keyed(keyed), .. } => {
+            let reached = route::reach(exec, step, keyed).await?;
+            Ok((reached.shards.iter().map(|&index| &all[index]).collect(), reached.unbounded))
+        }
+        _ if locks && step.targeted.is_none() => Ok((vec![&all[0]], false)),
+        _ => Ok((vec![exec.any_shard(step)], false)),
     }
 }
 
-async fn store(
-    exec: &mut Executor<'_>,
-    (number, copy): (usize, &Copy),
-    streams: &mut ShardStreams,
-    scratch: &mut Scratch,
-    stats: &mut FetchStats,
-) -> Result<(), Failure> {
-    if streams.columns_differ {
-        return Err(does_not_fit());
+/// The type of a sum, if adding such sums is exact.
+fn sum_type(column: &Column) -> Option<String> {
+    let marks = u32::from(column.decimals > 0) + u32::from(!column.is_unsigned());
+    let precision = column.length.saturating_sub(marks).clamp(column.decimals.max(1).into(), 65);
+    (column.kind == field::NEWDECIMAL && column.decimals < MAX_SCALE)
+        .then(|| format!("decimal({precision},{})", column.decimals))
+}
+
+impl Filling<'_> {
+    /// No shard if the join keys show that no row can play a part.
+    async fn shards<'a>(
+        &self,
+        exec: &mut Executor<'_>,
+        step: &Request<'a>,
+        fetch: &Fetch,
+    ) -> Result<Vec<Asked<'a>>, Failure> {
+        // The type of a sum must be asked for even then.
+        let none = |exec: &Executor<'_>| match fetch.sums.is_empty() {
+            true => Vec::new(),
+            false => vec![(exec.any_shard(step), fetch.keyed_by.as_ref().map(|_| Keys::default()))],
+        };
+        if fetch.is_needless(&|source| self.keys.get(&source)) {
+            return Ok(none(exec));
+        }
+        let (planned, mut is_unbounded) = planned_shards(exec, step, fetch.locks()).await?;
+        let mut asked: Vec<Asked<'a>> = planned.into_iter().map(|shard| (shard, None)).collect();
+        if let Some((key, source)) = &fetch.keyed_by
+            && let Some(keys) = self.keys.get(source)
+            && let Some(values) = keys.values()
+        {
+            let codec = &self.gather.fetches[source.0].copy.columns[source.1];
+            let place =
+                |value| key.place(&codec.value(value), Purpose::Compare, exec.vars.charsets());
+            let mut placements: Vec<Placement> = values.map(place).collect();
+            place_weighed(exec, step, key, &mut placements).await?;
+            is_unbounded &= placements.contains(&Placement::Unsure);
+            asked.retain_mut(|(shard, own)| {
+                let keys = keys.only(|at| match &placements[at] {
+                    Placement::At(id) => shard.id.shard.contains(id),
+                    placement => *placement != Placement::Nowhere,
+                });
+                !own.insert(keys).is_empty()
+            });
+        }
+        if is_unbounded && asked.len() > 1 {
+            route::check_scatter(exec, step)?;
+        }
+        Ok(if asked.is_empty() { none(exec) } else { asked })
     }
-    let limits = exec.caller.gate.settings().gather;
-    let names: Vec<String> =
-        copy.columns.iter().map(|codec| quote::name(&codec.column.name)).collect();
-    let head = format!("INSERT INTO {} ({}) VALUES ", copy.name, names.join(","));
-    let mut row = Cells::default();
-    let mut batch = Vec::new();
-    let mut expected_warnings = 0;
-    let mut stream = 0;
-    while stream < streams.len() {
-        if exec.next_row(streams, stream, &mut row).await? {
-            stats.rows += 1;
-            stats.bytes += row.packet.len() as u64;
-            limits.check(stats.rows, stats.bytes)?;
-            // A row takes its own size, and twice that as text in the batch.
-            let keys: usize = stats.keys.values().map(Keys::size_bytes).sum();
-            let held = (keys + batch.len() + 3 * row.packet.len()) as u64;
-            exec.reserve(&mut stats.memory, held.min(stats.bytes)).await?;
-            batch.extend_from_slice(if batch.is_empty() { head.as_bytes() } else { b"," });
-            for (column, codec) in copy.columns.iter().enumerate() {
-                batch.push(if column == 0 { b'(' } else { b',' });
-                let start = batch.len();
-                let value = row.get(column);
-                codec.put(value, streams.format.binary, &mut batch).map_err(|_| does_not_fit())?;
-                expected_warnings += usize::from(codec.may_warn(value));
-                if let Some(keys) = stats.keys.get_mut(&(number, column)) {
-                    keys.add(&batch[start..]);
+
+    /// Returns how many shards were passed over.
+    async fn fetch(
+        &mut self,
+        exec: &mut Executor<'_>,
+        step: &Request<'_>,
+        (number, fetch): (usize, &Fetch),
+        asked: &[Asked<'_>],
+    ) -> Result<usize, Failure> {
+        let limit =
+            exec.caller.gate.settings().gather.rows.saturating_sub(self.rows).saturating_add(1);
+        let query = |own: Option<&Keys>| {
+            let is_own =
+                |source| fetch.keyed_by.as_ref().is_some_and(|(_, keyed)| *keyed == source);
+            let keys = |source| own.filter(|_| is_own(source)).or_else(|| self.keys.get(&source));
+            fetch.query(step.splice(), limit, &keys)
+        };
+        // Shards that have no keys of their own share one query.
+        let own = |(at, (_, keys)): (usize, &Asked<'_>)| {
+            (at == 0 || keys.is_some()).then(|| query(keys.as_ref()))
+        };
+        let queries: Vec<Outbound<'_>> = asked.iter().enumerate().filter_map(own).collect();
+        let parts: Vec<Part<'_>> =
+            asked.iter().map(|(shard, _)| *shard).zip(queries.iter().cycle()).collect();
+        // A statement without parameters is not worth preparing, since its keys vary.
+        let bindings = if queries.iter().any(Outbound::has_parameters) {
+            step.bindings
+        } else {
+            Bindings::None
+        };
+        let step = &Request { bindings, ..step.clone() };
+        let order = if fetch.locks() { Order::InTurn } else { Order::AtOnce };
+        let read = exec.read_streams(step, &parts, order, async |exec, streams| {
+            self.store(exec, (number, fetch), streams).await?;
+            Ok(streams.passed_over())
+        });
+        Ok(read.await?.0)
+    }
+
+    async fn store(
+        &mut self,
+        exec: &mut Executor<'_>,
+        (number, fetch): (usize, &Fetch),
+        streams: &mut ShardStreams,
+    ) -> Result<(), Failure> {
+        let differ =
+            || shards_differ(fetch, &Code::GENERAL.with("its columns have other types").into());
+        if streams.columns_differ {
+            return Err(differ());
+        }
+        let mut types = Vec::new();
+        for &(column, blank) in &fetch.sums {
+            let inexact =
+                || Failure::new(FailureKind::UnsafePlan, Code::GENERAL.with("a sum is not exact"));
+            let declared =
+                streams.format.columns.get(column).and_then(sum_type).ok_or_else(inexact)?;
+            let blanks = &mut self.filled.sum_types;
+            blanks.resize(blanks.len().max(blank + 1), Vec::new());
+            blanks[blank] = declared.clone().into();
+            types.push((column, declared));
+        }
+        let retyped = (!types.is_empty()).then(|| fetch.copy.retyped(types.into_iter()));
+        let copy = retyped.as_ref().unwrap_or(&fetch.copy);
+        self.scratch.add_table(copy);
+        let limits = exec.caller.gate.settings().gather;
+        let (mut row, mut batch, mut oddities) =
+            (Cells::default(), Vec::new(), Oddities::default());
+        let (mut seen, mut seen_bytes) = (HashSet::new(), 0);
+        for stream in 0..streams.len() {
+            while exec.next_row(streams, stream, &mut row).await? {
+                self.rows += 1;
+                self.bytes += row.packet.len() as u64;
+                limits.check(self.rows, self.bytes)?;
+                if fetch.is_set && seen.contains(&row.packet) {
+                    continue;
+                } else if fetch.is_set && seen_bytes < MAX_SEEN_BYTES {
+                    seen_bytes += SEEN_ROW_BYTES + row.packet.len();
+                    seen.insert(row.packet.clone());
+                }
+                // A row takes its own size, and twice that as text in the batch.
+                let keys: usize = self.keys.values().map(Keys::size_bytes).sum();
+                let held = (keys
+                    + seen_bytes
+                    + self.scratch.unsent_bytes()
+                    + batch.len()
+                    + 3 * row.packet.len()) as u64;
+                exec.reserve(&mut self.memory, held.min(self.bytes)).await?;
+                batch.extend_from_slice(if batch.is_empty() { b"" } else { b"," });
+                for (column, codec) in copy.columns.iter().enumerate() {
+                    batch.push(if column == 0 { b'(' } else { b',' });
+                    let own = codec.put(row.get(column), streams.format.binary, &mut batch);
+                    oddities.add(own.map_err(|_| differ())?);
+                }
+                batch.push(b')');
+                for &column in &fetch.leading {
+                    if let (Some(keys), Some(value)) =
+                        (self.keys.get_mut(&(number, column)), row.get(column))
+                    {
+                        keys.add(&copy.columns[column], value);
+                    }
+                }
+                if batch.len() >= BATCH_BYTES {
+                    let full = (copy.insert(&batch, oddities), oddities.blanks);
+                    (batch, oddities) = Default::default();
+                    exec.store_on_scratch(&self.on_copies, self.scratch, full).await?;
                 }
             }
-            batch.push(b')');
-        } else {
-            stream += 1;
         }
-        if batch.len() >= BATCH_BYTES || (stream == streams.len() && !batch.is_empty()) {
-            exec.check_not_killed()?;
-            scratch.stored_bytes += batch.len() as u64;
-            let warnings = exec.execute_on_scratch(scratch, &batch).await?.warnings;
-            if usize::from(warnings) > std::mem::take(&mut expected_warnings) {
-                return Err(does_not_fit());
+        match batch.is_empty() {
+            true => Ok(()),
+            false => {
+                exec.store_on_scratch(
+                    &self.on_copies,
+                    self.scratch,
+                    (copy.insert(&batch, oddities), oddities.blanks),
+                )
+                .await
             }
-            batch.clear();
         }
     }
-    Ok(())
-}
-
-fn does_not_fit() -> Failure {
-    let words = "a shard's rows do not fit the table as the first shard defines it; finish the DDL on every shard";
-    Failure::new(FailureKind::RowsDoNotFit, Code::GENERAL.with(words))
 }

@@ -2,119 +2,68 @@
 //! own connections, stores that in temporary tables on one tablet, and lets MySQL do the rest.
 
 pub mod fetch;
+mod safe_updates;
+mod staged;
 mod write_back;
 
+use self::fetch::Filled;
 use super::derived::{Role, run_derived};
-use super::evaluate::with_one_clock;
 use super::executor::Scratch;
 use super::relay::RowWindow;
 use super::retry::{Work, should_retry};
-use super::{Executor, executor};
+use super::{Executor, context, executor, tree};
 use crate::backend::failure::{Failure, FailureKind, Operation};
-use crate::catalog::View;
 use crate::gate::client::ExecResult;
 use crate::gate::session::request::Request;
-use crate::routing::gather::{Copy, Fallbacks, Gather, Output, Setting, expand};
-use crate::routing::plan::{Tier, across_shards};
-use crate::routing::planner::PlanError;
+use crate::routing::gather::{Fallbacks, Fetch, Gather, Output, Rewrite};
+use crate::routing::op::{Op, Strategy, Tier};
 use crate::sql::control::Verb;
-use crate::sql::outline::Outline;
+use crate::sql::hints;
 use crate::sql::splice::Outbound;
-use crate::sql::text::Text;
-use crate::wire::error::unsupported;
+use crate::sql::split::Lexed;
+use crate::wire::error::{Code, ServerError, unsupported};
 
-pub enum GatherPlan {
-    /// The statement with its views and CTEs written out, which runs in its place.
-    Expanded(Outbound<'static>),
-    Planned(Box<Gather>),
-}
-
-pub async fn plan(
-    exec: &mut Executor<'_>,
-    request: &Request<'_>,
+/// What the tries of one statement have shown.
+#[derive(Default)]
+struct Lessons {
     fallbacks: Fallbacks,
-) -> Result<GatherPlan, Failure> {
-    let outline = match request.plan.verb {
-        Verb::Load => Outline::default(),
-        _ => Outline::of(request.text).map_err(|_| across_shards("this statement"))?,
-    };
-    let mut temporary = Vec::new();
-    for used in &outline.tables {
-        let Some(name) = &used.name else { continue };
-        let database = name.database_or(exec.vars.target.database.as_deref());
-        if let Some(keyspace) = database.filter(|name| request.view.catalog.contains_key(*name)) {
-            exec.caller.account.require(keyspace)?;
-        }
-        if exec.vars.context(request.view).is_temporary(name) {
-            let sql = request.text.source(used.span.clone());
-            temporary.push((name.clone(), exec.describe_temporary(request, name, sql).await?));
-        }
-    }
-    let context = exec.vars.context(request.view);
-    let collation = exec.vars.settings().get("collation_connection").unwrap_or_default();
-    if let Some(expanded) = expand(request.text, &outline, (context, collation))? {
-        return Ok(GatherPlan::Expanded(expanded));
-    }
-    let setting = Setting {
-        context,
-        plan: request.plan,
-        edits: &request.edits,
-        temporary: &temporary,
-        locks_sources: !request.reads_committed(exec.vars),
-        fallbacks,
-    };
-    match Gather::plan(request.text, &outline, setting) {
-        Ok(gather) => Ok(GatherPlan::Planned(Box::new(gather))),
-        Err(PlanError::Refused(error)) => Err(error.into()),
-        Err(PlanError::Stale(keyspace, error)) => {
-            Err(unless_stale(exec, request, &keyspace, error.into()).await)
-        }
-    }
+    /// What a shard has warned of, where a strict write would have failed.
+    strict_error: Option<ServerError>,
 }
 
-/// Has the statement planned again if the keyspace's schema is no longer what it was planned by.
-async fn unless_stale(
-    exec: &Executor<'_>,
-    request: &Request<'_>,
-    keyspace: &str,
-    failure: Failure,
-) -> Failure {
-    let directory = &exec.caller.gate.directory;
-    // If the schema cannot be read, the failure stands.
-    directory.refresh(keyspace).await.ok();
-    let schema = |view: &View| view.catalog.get(keyspace).and_then(|model| model.schema.clone());
-    match schema(&directory.view()) == schema(request.view) {
-        true => failure,
-        false => failure.with_kind(FailureKind::StalePlan),
-    }
+/// For a statement that turns out to need a gather when it runs.
+pub(super) async fn gather_instead(exec: &mut Executor<'_>, request: &Request<'_>) -> ExecResult {
+    let op = tree::branch(exec, request, Strategy::Gather, Fallbacks::default()).await?;
+    gather(exec, request, &op).await
 }
 
-pub(super) async fn gather(exec: &mut Executor<'_>, request: &Request<'_>) -> ExecResult {
+/// `op` is the child of the request's branch.
+pub(super) async fn gather(exec: &mut Executor<'_>, request: &Request<'_>, op: &Op) -> ExecResult {
     exec.vars.diagnostics.tier = Some(Tier::Gather);
-    if request.is_write_back {
-        return Err(Failure::new(FailureKind::NeedsGather, across_shards("this write")));
-    } else if request.plan.routine_reads && (exec.txn().has_written() || exec.has_locked_tables()) {
+    if request.plan.routine_reads && (exec.txn().has_written() || exec.has_locked_tables()) {
         return Err(unsupported("a function that reads tables, in a statement that gathers rows, after a write in the same transaction").into());
+    } else if request.plan.verb == Verb::Write && !request.plan.spans_keyspaces() {
+        // MySQL's objections to the statement as it is written.
+        exec.describe(request).await?;
     }
-    let mut fallbacks = Fallbacks::default();
+    if let Op::Rewrite(rewrite) = op {
+        return run_rewritten(exec, request, rewrite).await;
+    }
+    let request = &context::fixed(exec, request).await?;
+    let mut lessons = Lessons::default();
+    let mut safer = None;
     loop {
-        let gather = match plan(exec, request, fallbacks).await? {
-            GatherPlan::Expanded(statement) => {
-                return run_derived(exec, request, statement, Role::Replacement).await;
-            }
-            GatherPlan::Planned(gather) => gather,
+        let Op::Gather(gather) = safer.as_deref().unwrap_or(op) else {
+            return Err(Code::GENERAL.with("the gate has no safer plan for this statement").into());
         };
-        if request.plan.verb == Verb::Write && !request.plan.spans_keyspaces {
-            // MySQL's objections to the statement as it is written.
-            exec.describe(request).await?;
-        }
-        let request = &with_one_clock(exec, request).await?;
-        let outcome = exec
-            .with_scratch(request, async |exec, scratch| {
-                run(exec, request, &gather, scratch, &mut fallbacks).await
-            })
-            .await;
-        let Err(failure) = outcome else { return outcome };
+        let request = &safe_updates::checked(exec, request, gather).await?;
+        let run = async |exec: &mut Executor<'_>, scratch: &mut Scratch| {
+            run(exec, request, gather, scratch, &mut lessons).await
+        };
+        let failure = match exec.with_scratch(request, run).await {
+            Ok(end) => return Ok(end),
+            Err(failure) => learn(exec, request, gather, failure, &mut lessons).await,
+        };
         if !should_retry(&failure, executor::attempt(Work::Gather, request)) {
             return Err(match failure.operation {
                 Operation::Commit => failure,
@@ -122,55 +71,98 @@ pub(super) async fn gather(exec: &mut Executor<'_>, request: &Request<'_>) -> Ex
             });
         }
         exec.vars.diagnostics.new_conditions.clear();
+        safer = Some(tree::branch(exec, request, Strategy::Gather, lessons.fallbacks).await?);
     }
 }
 
-async fn create_copies(
+async fn run_rewritten(
     exec: &mut Executor<'_>,
-    gather: &Gather,
-    scratch: &Scratch,
-) -> Result<(), Failure> {
-    let staging = match &gather.output {
-        Output::Insert(staging) => Some(&staging.create),
-        _ => None,
-    };
-    for create in gather.copies.iter().map(|copy| &copy.create).chain(staging) {
-        exec.execute_on_scratch(scratch, create).await?;
+    request: &Request<'_>,
+    rewrite: &Rewrite,
+) -> ExecResult {
+    let statement = rewrite.statement.render(request.splice(), &[]);
+    if !rewrite.bypasses_temporary {
+        return run_derived(exec, request, statement, Role::Replacement).await;
+    } else if !exec.txn().autocommits() || exec.has_locked_tables() {
+        let what = "this view in a transaction, while a temporary table hides one of its tables; rename that one";
+        return Err(unsupported(what).into());
     }
-    Ok(())
+    let request = &Request { bypasses_temporary: true, ..request.clone() };
+    let temporary = std::mem::take(&mut exec.vars.temporary);
+    let outcome = run_derived(exec, request, statement, Role::Replacement).await;
+    exec.vars.temporary = temporary;
+    outcome
 }
 
-/// A failure of kind [`FailureKind::UnsafePlan`] comes with a change of `fallbacks`.
+/// Restates a failure if a safer plan may avoid it, or if it hides the real cause.
+async fn learn(
+    exec: &mut Executor<'_>,
+    request: &Request<'_>,
+    gather: &Gather,
+    failure: Failure,
+    lessons: &mut Lessons,
+) -> Failure {
+    let fallbacks = &mut lessons.fallbacks;
+    if failure.kind == FailureKind::RowsDoNotFit
+        && failure.error.is(Code::DUPLICATE)
+        && !fallbacks.no_unique_keys
+    {
+        fallbacks.no_unique_keys = true;
+        return failure.with_kind(FailureKind::UnsafePlan);
+    } else if failure.kind == FailureKind::RowsDoNotFit {
+        return fetch::find_misfit(exec, request, gather, failure).await;
+    } else if failure.kind == FailureKind::UnsafePlan || !failure.error.is(Code::LIMIT_REACHED) {
+        return failure;
+    } else if let Some(error) = lessons.strict_error.take() {
+        return error.into();
+    }
+    // A misspelt function is no reason to raise a limit.
+    match request.plan.calls_unknown && !request.plan.spans_keyspaces() {
+        true => exec.describe(request).await.err().unwrap_or(failure),
+        false => failure,
+    }
+}
+
+/// A failure of kind [`FailureKind::UnsafePlan`] comes with a change of the fallbacks.
 async fn run(
     exec: &mut Executor<'_>,
     request: &Request<'_>,
     gather: &Gather,
     scratch: &mut Scratch,
-    fallbacks: &mut Fallbacks,
+    lessons: &mut Lessons,
 ) -> ExecResult {
-    create_copies(exec, gather, scratch).await?;
+    if request.plan.verb == Verb::Load || request.plan.routine_writes {
+        scratch.commit_each_statement();
+    }
     if !matches!(gather.output, Output::Reply) {
         let write = async |exec: &mut Executor<'_>| {
-            fetch::fill_copies(exec, request, gather, scratch, fallbacks).await?;
-            write_back::write_back(exec, request, gather, scratch).await
+            let filled = fetch::fill_copies(exec, request, gather, scratch, lessons).await?;
+            match &gather.output {
+                Output::Insert(staging) => {
+                    staged::insert(exec, request, (gather, staging), scratch, &filled).await
+                }
+                _ => write_back::change(exec, request, gather, scratch, &filled).await,
+            }
         };
         return exec.atomically(write).await;
     }
-    // Tables that lie together are read at one moment, as a join on their shard would.
     let needs_snapshot =
-        gather.copies.len() > 1 && exec.txn().autocommits() && !exec.tolerates_errors(request);
+        gather.needs_snapshot && exec.txn().autocommits() && !exec.tolerates_errors(request);
     let mut fill = async |exec: &mut Executor<'_>| {
-        fetch::fill_copies(exec, request, gather, scratch, fallbacks).await
+        fetch::fill_copies(exec, request, gather, scratch, lessons).await
     };
-    let passed_over = match needs_snapshot {
+    let filled = match needs_snapshot {
         true => exec.in_one_snapshot(fill).await?,
         false => fill(exec).await?,
     };
-    exec.release_free();
-    let origin = |copy: &Copy| [copy.name.clone(), copy.database.clone(), copy.table.clone()];
-    let rows = RowWindow::of_copies(gather.copies.iter().map(origin).collect());
-    let mut end = run_statement(exec, request, gather, scratch, rows).await?;
-    end.ok.warnings = end.ok.warnings.saturating_add(passed_over);
+    if !filled.takes_shortcut {
+        exec.release_free();
+    }
+    let origin =
+        |fetch: &Fetch| [&fetch.copy.name, &fetch.origin[0], &fetch.origin[1]].map(String::clone);
+    let rows = RowWindow::of_copies(gather.fetches.iter().map(origin).collect());
+    let mut end = run_statement(exec, request, gather, (scratch, &filled), rows).await?;
+    end.ok.warnings = end.ok.warnings.saturating_add(filled.passed_over_shards);
     Ok(end)
 }
 
@@ -179,41 +171,70 @@ async fn run_statement(
     exec: &mut Executor<'_>,
     request: &Request<'_>,
     gather: &Gather,
-    scratch: &Scratch,
+    (scratch, filled): (&mut Scratch, &Filled),
     rows: RowWindow,
 ) -> ExecResult {
-    let mut request = request.clone();
-    if may_lose_condition(request.text) {
+    let mut on_copies = Request { plan: &gather.on_copies, ..request.clone() };
+    if gather.may_lose_condition {
         let switches = (request.settings(exec.vars).get("optimizer_switch"))
             .unwrap_or("subquery_materialization_cost_based=on")
             .replace("materialization_cost_based=on", "materialization_cost_based=off");
-        request.fix(exec.vars, "optimizer_switch", &switches);
+        on_copies.fix(exec.vars, "optimizer_switch", &switches);
     }
-    exec.run_on_scratch(&request, scratch, &gather.statement, rows).await
+    let shortcut = gather.shortcut.as_ref().filter(|_| filled.takes_shortcut);
+    let template = shortcut.map_or(&gather.statement, |shortcut| &shortcut.statement);
+    let statement = template.render(request.splice(), &filled.sum_types);
+    let conditions = exec.vars.diagnostics.new_conditions.len();
+    match exec.run_on_scratch(&on_copies, scratch, &statement, rows.clone()).await {
+        // A copy lacks some of what tells that one column depends on others, such as how a generated
+        // one is made. So the tables themselves say whether the grouping is sound.
+        Err(failure) if failure.error.is_about_grouping() && !request.plan.spans_keyspaces() => {
+            exec.vars.diagnostics.new_conditions.truncate(conditions);
+            exec.describe(request).await?;
+            let mode = request.sql_mode(exec.vars).changed(&["ONLY_FULL_GROUP_BY"], &[]);
+            on_copies.fix(exec.vars, "sql_mode", &mode);
+            let lexed = Lexed::new(statement.sql, request.text.dialect)?;
+            let sql = hints::without_set_var(&lexed.text(), "sql_mode").into();
+            exec.run_on_scratch(&on_copies, scratch, &Outbound { sql, ..statement }, rows).await
+        }
+        outcome => outcome,
+    }
 }
 
-/// MySQL 8.4 can lose the WHERE of `NOT IN (SELECT … FROM d WHERE …)` where `d` is a query with a
-/// LIMIT, unless it materializes the subquery. The few rows of a copy would lead it not to.
-fn may_lose_condition(text: &Text<'_>) -> bool {
-    let starts_subquery = |at| {
-        text.is_any(at, &["IN", "ALL", "ANY", "SOME"])
-            && text.is(at + 1, "(")
-            && text.is_any(at + 2, &["SELECT", "WITH", "("])
-    };
-    let is_inner_limit =
-        |at| text.is(at, "LIMIT") && (at..text.len()).take(5).any(|at| text.is(at, ")"));
-    (0..text.len()).any(starts_subquery) && (0..text.len()).any(is_inner_limit)
+pub enum Described {
+    Columns(Vec<Vec<u8>>),
+    /// They are this statement's.
+    LikeAnother(Outbound<'static>),
 }
 
 /// The columns of a statement over several keyspaces, which no shard can prepare.
 pub async fn describe(
     exec: &mut Executor<'_>,
     request: &Request<'_>,
-    gather: &Gather,
-) -> Result<Vec<Vec<u8>>, Failure> {
+) -> Result<Described, Failure> {
+    let fallbacks = Fallbacks { no_rewrites: true, ..Fallbacks::default() };
+    let op = tree::branch(exec, request, Strategy::Gather, fallbacks).await?;
+    let gather = match &*op {
+        Op::Rewrite(rewrite) => {
+            return Ok(Described::LikeAnother(rewrite.statement.render(request.splice(), &[])));
+        }
+        // The types of an upsert's extras are known only when it runs, and it has no columns.
+        Op::Gather(gather) if !matches!(&gather.output, Output::Insert(own) if own.extras.is_some()) => {
+            gather
+        }
+        _ => return Ok(Described::Columns(Vec::new())),
+    };
     exec.with_scratch(request, async |exec, scratch| {
-        create_copies(exec, gather, scratch).await?;
-        Ok(exec.describe_on_scratch(request, scratch, &gather.statement).await?.columns)
+        for fetch in &gather.fetches {
+            scratch.add_table(&fetch.copy);
+        }
+        if let Output::Insert(staging) = &gather.output {
+            scratch.add_table(&staging.table);
+        }
+        let statement = gather.statement.render(request.splice(), &[]);
+        Ok(Described::Columns(
+            exec.describe_on_scratch(request, scratch, &statement).await?.columns,
+        ))
     })
     .await
 }

@@ -1,0 +1,382 @@
+//! Plans an INSERT whose rows go to different shards or need ids, and writes each shard's part.
+
+mod cells;
+mod question;
+
+use std::sync::Arc;
+
+pub use self::cells::Cell;
+pub(super) use self::cells::{columns_read, listed, native_insert_id, uses_default};
+pub use self::question::Question;
+use super::key::ShardKey;
+use super::range::KeyspaceId;
+use super::schema::{Column, ColumnType};
+use super::stored::{Access, Stored};
+use crate::sql::expr::same_name;
+use crate::sql::functions::{self, Nature};
+use crate::sql::lexer::Kind;
+use crate::sql::outline::{Insert, Source};
+use crate::sql::quote::encoded;
+use crate::sql::splice::Splice;
+use crate::sql::text::{Span, Text};
+use crate::wire::error::{Code, ServerError, unsupported};
+
+#[derive(Debug, Clone)]
+pub struct Row {
+    pub span: Span,
+    pub key: Cell,
+    pub id: Cell,
+    /// Where its values name the id column, which is 0 until the row has got its id.
+    reads_id: Vec<Span>,
+}
+
+#[derive(Debug, Clone)]
+pub enum Destination {
+    Keyed(Arc<ShardKey>),
+    At(KeyspaceId),
+    Everywhere,
+}
+
+/// A column that gets its ids from the gate.
+#[derive(Debug, Clone)]
+pub struct IdColumn {
+    pub table: String,
+    pub name: String,
+    pub max: u64,
+    /// Whether it is AUTO_INCREMENT in MySQL too, and not only in the VSchema.
+    pub is_native: bool,
+}
+
+impl IdColumn {
+    pub fn new(table: &str, column: &Column) -> Result<Self, ServerError> {
+        match column.kind {
+            ColumnType::Integer { max, .. } => Ok(Self {
+                table: table.into(),
+                name: column.name.clone(),
+                max: max as u64,
+                is_native: column.auto_increment,
+            }),
+            _ => Err(unsupported("AUTO_INCREMENT on a column that is not an integer")),
+        }
+    }
+}
+
+#[derive(Debug, Clone)]
+pub struct InsertPlan {
+    pub table: String,
+    pub destination: Destination,
+    pub id: Option<IdColumn>,
+    pub rows: Vec<Row>,
+    pub ignore: bool,
+    pub upsert: bool,
+    /// Whether some value must come from one server, in the order of the rows.
+    pub runs_once: bool,
+    /// Whether a shard key or an id is worked out from other columns of its row.
+    pub key_reads_row: bool,
+    /// The quoted columns. Where the statement has no list, the gate adds the one that it planned by,
+    /// so a column order changed behind its back cannot put a row on the wrong shard.
+    names: Vec<Vec<u8>>,
+    head: Span,
+    /// The table, in the place of a view that hides a column which the gate must fill.
+    instead_of_view: Option<Vec<u8>>,
+    /// The values of `INSERT … SET`, which is sent on as one row.
+    set_values: Option<Vec<Span>>,
+    tail: Span,
+}
+
+/// A value that the gate puts into a row.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Fill {
+    Id(u64),
+    Sql(String),
+}
+
+#[derive(Debug, Clone, Default)]
+pub struct Fills {
+    pub key: Option<Fill>,
+    pub id: Option<Fill>,
+}
+
+/// How a part of one row is written.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Form {
+    Values,
+    /// The same, with its id as a parameter.
+    BoundId,
+    /// As a query. Outside strict mode a NULL for a NOT NULL column is an error in a lone row, and
+    /// only a warning in one of several or in a query's.
+    Query,
+}
+
+impl InsertPlan {
+    pub(super) fn new(
+        text: &Text<'_>,
+        insert: &Insert,
+        stored: &Stored<'_>,
+        destination: Destination,
+    ) -> Result<Self, ServerError> {
+        let (table, id) = (&*stored.table, stored.id_column());
+        let key = match &destination {
+            Destination::Keyed(key) => Some(key.column.name.as_str()),
+            _ => None,
+        };
+        let (spans, set_values) = match &insert.source {
+            Source::Rows(rows) => (rows.clone(), None),
+            Source::Set(values) => (vec![Span::default()], Some(values.clone())),
+            Source::Query => {
+                return Err(unsupported(format_args!(
+                    "splitting a query's rows for `{}`",
+                    stored.name
+                )));
+            }
+        };
+        let cells = cells::cells(text, insert, table, [key, id.map(|id| id.name.as_str())])?;
+        let reads_row = |cell: &Cell| match cell {
+            Cell::Given(span, None) => !columns_read(text, span.clone(), table).is_empty(),
+            _ => false,
+        };
+        let key_reads_row = cells.iter().flatten().any(reads_row);
+        let row = |(span, [key, id_cell]): (Span, [Cell; 2])| {
+            let values = set_values.as_deref().unwrap_or(std::slice::from_ref(&span));
+            let values = values.iter().filter(|_| id.is_some());
+            let read = values.flat_map(|value| columns_read(text, value.clone(), table));
+            let ids = read.filter(|(_, name)| id.is_some_and(|id| id.name == *name));
+            Row { reads_id: ids.map(|(span, _)| span).collect(), span, key, id: id_cell }
+        };
+        let mut plan = Self {
+            table: stored.name.into(),
+            destination,
+            id: id.map(|id| IdColumn::new(stored.name, id)).transpose()?,
+            rows: spans.into_iter().zip(cells).map(row).collect(),
+            ignore: insert.ignore,
+            upsert: insert.replace || !insert.on_duplicate.is_empty(),
+            runs_once: false,
+            key_reads_row,
+            names: Vec::new(),
+            head: insert.head.clone(),
+            instead_of_view: None,
+            set_values,
+            tail: insert.tail.clone(),
+        };
+        plan.name_columns(text, insert, stored)?;
+        Ok(plan)
+    }
+
+    fn name_columns(
+        &mut self,
+        text: &Text<'_>,
+        insert: &Insert,
+        stored: &Stored<'_>,
+    ) -> Result<(), ServerError> {
+        let table = &stored.table;
+        let gives_none =
+            insert.columns.is_none() && self.rows.iter().all(|row| row.span.is_empty());
+        let mut names = if gives_none { Vec::new() } else { listed(text, insert, table)? };
+        let shown = |name: &str| {
+            Some(table.columns.iter().find(|own| same_name(own.stored_name(), name))?.name.clone())
+        };
+        match self.absent_columns().map(shown).collect::<Option<Vec<_>>>() {
+            Some(added) => names.extend(added),
+            None => {
+                names = self.bypass_view(insert, stored, &names)?;
+                self.head.end -= if text.follows(self.head.end - 1, &["."]) { 3 } else { 1 };
+                self.instead_of_view = Some(encoded(text, stored.name)?);
+            }
+        }
+        self.names = names.iter().map(|name| encoded(text, name)).collect::<Result<_, _>>()?;
+        Ok(())
+    }
+
+    /// The table's names for a view's columns, and for those that the gate adds.
+    fn bypass_view(
+        &self,
+        insert: &Insert,
+        stored: &Stored<'_>,
+        names: &[String],
+    ) -> Result<Vec<String>, ServerError> {
+        if stored.access != (Access::ThroughView { has_check_option: false })
+            || !insert.tail.is_empty()
+        {
+            return Err(unsupported(
+                "an upsert or a CHECK OPTION through a view that hides the shard key or the AUTO_INCREMENT column; \
+                 add that column to the view",
+            ));
+        } else if stored.table.columns.iter().any(|column| column.stored_name().is_empty()) {
+            return Err(
+                Code::NOT_INSERTABLE.with("The target table of the INSERT is not insertable-into")
+            );
+        }
+        let stored_name = |name: &String| {
+            let unknown =
+                || Code::UNKNOWN_COLUMN.with(format!("Unknown column '{name}' in 'field list'"));
+            stored.table.column(name).map(|column| column.stored_name().into()).ok_or_else(unknown)
+        };
+        names
+            .iter()
+            .map(stored_name)
+            .chain(self.absent_columns().map(|name| Ok(name.into())))
+            .collect()
+    }
+
+    pub fn key(&self) -> Option<&Arc<ShardKey>> {
+        match &self.destination {
+            Destination::Keyed(key) => Some(key),
+            _ => None,
+        }
+    }
+
+    pub fn key_is_id(&self) -> bool {
+        self.key().zip(self.id.as_ref()).is_some_and(|(key, id)| key.is_column(&id.name))
+    }
+
+    /// The columns that the gate adds to every row: the id, then the key.
+    fn absent_columns(&self) -> impl Iterator<Item = &str> {
+        let first = self.rows.first();
+        let id = self.id.as_ref().filter(|_| first.is_some_and(|row| row.id == Cell::Absent));
+        let key = self
+            .key()
+            .filter(|_| first.is_some_and(|row| row.key == Cell::Absent) && !self.key_is_id());
+        id.map(|id| id.name.as_str()).into_iter().chain(key.map(|key| key.column.name.as_str()))
+    }
+
+    /// Whether the value of a shard key or an id depends on `LAST_INSERT_ID`.
+    pub fn key_reads_insert_id(&self, text: &Text<'_>) -> bool {
+        self.key_has(|at| text.is(at, "LAST_INSERT_ID"))
+    }
+
+    /// The same for a user variable, which a parameter or a function may stand for too.
+    pub fn key_has_variable(&self, text: &Text<'_>) -> bool {
+        self.key_has(|at| {
+            matches!(text.kind(at), Some(Kind::UserVariable | Kind::Placeholder))
+                || (functions::is_call(text, at) && Nature::of_call(text, at).is_none())
+        })
+    }
+
+    fn key_has(&self, is_wanted: impl Fn(usize) -> bool) -> bool {
+        let mut cells = self.rows.iter().flat_map(|row| [&row.key, &row.id]);
+        cells.any(|cell| matches!(cell, Cell::Given(span, _) if span.clone().any(&is_wanted)))
+    }
+
+    /// Writes the statement for some of the rows.
+    pub fn write(
+        &self,
+        text: &Text<'_>,
+        out: &mut Splice<'_>,
+        rows: &[(&Row, &Fills)],
+        form: Form,
+    ) {
+        out.copy(self.head.clone());
+        if let Some(table) = &self.instead_of_view {
+            out.push(" ").push(table);
+        }
+        if let (Form::Query, [(row, fills)]) = (form, rows) {
+            return self.write_as_query(text, out, row, fills);
+        }
+        out.push(" (").push(self.names.join(&b',')).push(") VALUES ");
+        for (index, (row, fills)) in rows.iter().enumerate() {
+            out.push(if index == 0 { "(" } else { ",(" });
+            let pieces = self.set_values.as_deref().unwrap_or(std::slice::from_ref(&row.span));
+            let mut separator = "";
+            for piece in pieces.iter().filter(|piece| !piece.is_empty()) {
+                row.write_given(
+                    out.push(std::mem::replace(&mut separator, ",")),
+                    piece,
+                    fills,
+                    form,
+                );
+            }
+            for fill in row.added(fills) {
+                fill.write(out.push(std::mem::replace(&mut separator, ",")), form);
+            }
+            out.push(")");
+        }
+        out.push(" ").copy(self.tail.clone());
+    }
+
+    pub fn has_row_alias(&self, text: &Text<'_>) -> bool {
+        text.is(self.tail.start, "AS")
+    }
+
+    /// A query cannot say `DEFAULT`, so such columns are left out. A row alias becomes the query's.
+    fn write_as_query(&self, text: &Text<'_>, out: &mut Splice<'_>, row: &Row, fills: &Fills) {
+        let values = text.list(row.span.clone());
+        let is_given = |span: &Span| {
+            !text.is(span.start, "DEFAULT")
+                || span.len() > 1
+                || row.replaced(fills).iter().any(|(own, _)| own == span)
+        };
+        let given = self.names.iter().zip(&values).filter(|(_, span)| is_given(span));
+        let added = self.names.iter().skip(values.len()).zip(row.added(fills));
+        let names: Vec<&[u8]> = (given.clone().map(|(name, _)| name.as_slice()))
+            .chain(self.names.iter().skip(values.len()).map(Vec::as_slice))
+            .collect();
+        let has_alias = self.has_row_alias(text);
+        out.push(" (").push(names.join(&b',')).push(") SELECT ");
+        out.push(if has_alias { "* FROM (SELECT " } else { "" });
+        let mut separator = "";
+        for (name, span) in given {
+            row.write_given(
+                out.push(std::mem::replace(&mut separator, ",")),
+                span,
+                fills,
+                Form::Query,
+            );
+            out.push(" AS ").push(name);
+        }
+        for (name, fill) in added {
+            fill.write(out.push(std::mem::replace(&mut separator, ",")), Form::Query);
+            out.push(" AS ").push(name);
+        }
+        out.push(if has_alias { ") " } else { " " }).copy(self.tail.clone());
+    }
+}
+
+impl Fill {
+    fn write(&self, out: &mut Splice<'_>, form: Form) {
+        match self {
+            Self::Id(id) if form == Form::BoundId => out.bind(*id),
+            Self::Id(id) => out.push(itoa::Buffer::new().format(*id)),
+            Self::Sql(sql) => out.push(sql),
+        };
+    }
+}
+
+impl Row {
+    /// The fills for the columns that it leaves out.
+    fn added<'f>(&self, fills: &'f Fills) -> impl Iterator<Item = &'f Fill> + use<'f> {
+        let absent =
+            |cell: &Cell, fill: &'f Option<Fill>| fill.as_ref().filter(|_| *cell == Cell::Absent);
+        [absent(&self.id, &fills.id), absent(&self.key, &fills.key)].into_iter().flatten()
+    }
+
+    /// The tokens that give way to fills, in order. `None` stands for an id that is not yet made.
+    fn replaced<'f>(&self, fills: &'f Fills) -> Vec<(Span, Option<&'f Fill>)> {
+        let mut replaced = Vec::new();
+        for (cell, fill) in [(&self.id, &fills.id), (&self.key, &fills.key)] {
+            if let (Cell::Default(span) | Cell::Given(span, _), Some(fill)) = (cell, fill) {
+                replaced.push((span.clone(), Some(fill)));
+            }
+        }
+        if matches!(fills.id, Some(Fill::Id(_))) {
+            replaced.extend(self.reads_id.iter().map(|span| (span.clone(), None)));
+        }
+        replaced.sort_by_key(|(span, _)| span.start);
+        replaced.dedup_by(|(later, _), (kept, _)| later.start < kept.end);
+        replaced
+    }
+
+    fn write_given(&self, out: &mut Splice<'_>, piece: &Span, fills: &Fills, form: Form) {
+        let mut from = piece.start;
+        for (span, fill) in
+            self.replaced(fills).into_iter().filter(|(own, _)| piece.contains(&own.start))
+        {
+            out.copy(from..span.start);
+            match fill {
+                Some(fill) => fill.write(out, form),
+                None => drop(out.push(" 0 ")),
+            }
+            from = span.end;
+        }
+        out.copy(from..piece.end);
+    }
+}

@@ -1,0 +1,116 @@
+//! What the routines, triggers and views that a statement reaches mean for its plan.
+
+use super::{PlanError, Planner};
+use crate::routing::program::Program;
+use crate::routing::schema::Schema;
+use crate::routing::scope::Scope;
+use crate::routing::view::Shown;
+use crate::sql::control::Verb;
+use crate::sql::effects::Effects;
+use crate::sql::text::ObjectName;
+use crate::wire::error::{Code, ServerError, unsupported};
+
+impl<'a> Planner<'a> {
+    fn stored_objects(&self) -> impl Iterator<Item = &'a ObjectName> {
+        self.named.iter().filter(|object| self.is_ours(object) && self.temporary(object).is_none())
+    }
+
+    /// The view that a table of the statement is, with all that it reaches.
+    pub(super) fn view(&self, schema: &Schema, object: &ObjectName) -> Option<Program> {
+        let (_, view) = schema.find(&schema.views, &object.name)?;
+        (self.is_ours(object) && self.temporary(object).is_none())
+            .then(|| schema.reach(view.clone()))
+    }
+
+    /// Adds the effects of the stored programs that the statement runs, and returns its routines
+    /// and triggers as one.
+    pub(super) fn programs(&mut self, schema: &'a Schema) -> Result<Program, PlanError> {
+        let mut programs = Program::default();
+        let verb = &self.plan.verb;
+        if *verb == Verb::Ddl && crate::sql::ddl::defines_program(self.text) {
+            self.plan.scan.effects = Effects::default();
+        }
+        if matches!(verb, Verb::Ddl | Verb::Describe | Verb::LockTables | Verb::Maintain) {
+            return Ok(programs);
+        }
+        let writes = matches!(verb, Verb::Write | Verb::Load);
+        let mut views = Program::default();
+        let mut stores_clock = false;
+        for object in self.stored_objects() {
+            let view = schema.find(&schema.views, &object.name).map(|(_, view)| view);
+            let shown = view
+                .filter(|_| writes)
+                .and_then(|_| Shown::by_view(schema, &self.model.name, &object.name));
+            let table = shown.map(|shown| shown.base).or_else(|| schema.table(&object.name));
+            if let Some(table) = table.filter(|_| writes) {
+                programs.merge(&table.triggers);
+                stores_clock |= table.columns.iter().any(|column| column.reads_clock);
+            }
+            view.inspect(|view| views.merge(view));
+            if *verb == Verb::Call
+                && self.named.last() == Some(object)
+                && !schema.routines.contains_key(&object.name.to_lowercase())
+            {
+                let words = format!("PROCEDURE {}.{} does not exist", self.model.name, object.name);
+                return Err(PlanError::stale(
+                    self.model,
+                    &object.name,
+                    Code::DOES_NOT_EXIST.with(words),
+                ));
+            }
+        }
+        let calls = self.plan.scan.calls.iter().map(|call| call.name.to_lowercase());
+        let called = Program { calls: calls.collect(), ..Program::default() };
+        programs.merge(&called);
+        let called = schema.reach(called);
+        self.plan.routine_reads = !called.tables.is_empty();
+        self.plan.routine_writes = called.writes;
+        self.plan.names_views = views != Program::default();
+        let routines = schema.reach(programs.clone());
+        programs.merge(&views);
+        let programs = schema.reach(programs);
+        self.plan.uses_tables |= programs.dynamic || !programs.tables.is_empty();
+        let effects = &mut self.plan.scan.effects;
+        effects.merge(&programs.effects);
+        effects.reads_clock |= stores_clock && !self.text.is(0, "DELETE");
+        effects.sets_insert_id |=
+            self.plan.verb == Verb::Call && (programs.writes || programs.dynamic);
+        self.plan.reads_only &= !(programs.writes || effects.opaque || effects.changes_locks);
+        self.plan.is_plain = matches!(self.plan.verb, Verb::Query | Verb::Write)
+            && effects.assigns.is_empty()
+            && !(programs.sets || effects.opaque || effects.sets_insert_id);
+        Ok(routines)
+    }
+
+    pub(super) fn check_programs(&self, programs: &Program) -> Result<(), ServerError> {
+        match self.model.needs_all_shards(programs).filter(|_| self.model.spread) {
+            Some(reason) => Err(unsupported(format_args!(
+                "a routine or trigger that {reason}, unless one shard is targeted with USE `keyspace:shard`"
+            ))),
+            None => Ok(()),
+        }
+    }
+
+    /// Whether some view must be written out, since no shard's own shows all of its rows.
+    pub(super) fn follow_views(
+        &self,
+        schema: &Schema,
+        scope: &Scope<'_>,
+    ) -> Result<bool, ServerError> {
+        let mut is_spread = false;
+        for (used, stored) in scope.outline.tables.iter().zip(&scope.stored) {
+            let Some(view) = used.name.as_ref().and_then(|name| self.view(schema, name)) else {
+                continue;
+            };
+            match stored {
+                // It runs on the shards as it is, with the functions that it calls.
+                Some(_) => {
+                    let called = Program { calls: view.calls, ..Program::default() };
+                    self.check_programs(&schema.reach(called))?;
+                }
+                None => is_spread |= self.model.needs_all_shards(&view).is_some(),
+            }
+        }
+        Ok(is_spread)
+    }
+}
