@@ -202,8 +202,7 @@ impl Connection {
             let ok = OkPacket::parse(&packet).map_err(|bad| self.unanswered(bad))?;
             if Some(usize::from(ok.warnings)) > self.queued.pop_front() {
                 self.set_broken();
-                let words = "a shard has a value that its column's type cannot hold";
-                return Err(Failure::new(FailureKind::RowsDoNotFit, Code::GENERAL.with(words)));
+                return Err(Failure::misfit());
             }
         }
         Ok(())

@@ -93,6 +93,12 @@ impl Failure {
         }
     }
 
+    /// A gather's copy cannot take a row as it was fetched.
+    pub fn misfit() -> Self {
+        let words = "a shard has a value that its column's type cannot hold";
+        Self::new(FailureKind::RowsDoNotFit, Code::GENERAL.with(words))
+    }
+
     /// MySQL's own error.
     pub fn from_tablet(error: ServerError) -> Self {
         Self { origin: Origin::Tablet, ..Self::new(FailureKind::Sql, error) }

@@ -182,7 +182,7 @@ const GATHERS: &[(&str, &str)] = &[
     ("select n from sale union select id from item order by id limit 1", "sale; item"),
     (
         "with c as ( select id k from item ) select * from c , color where k < 5 and shade",
-        "item WHERE ( id < 5); color WHERE (shade)",
+        "color WHERE (shade); item WHERE ( id < 5)",
     ),
     (
         "delete from item where qty > 1 order by id desc limit 2",

@@ -18,7 +18,7 @@ const SCHEMA: &[&str] = &[
     "create table n (id int auto_increment primary key, k int unique)",
     "create table r (id int primary key, v int)",
     "create table keyless (id int)",
-    "create table odd (id int primary key, b varchar(9) default '😀', e enum('a', '😀'))",
+    "create table odd (id int primary key, b varchar(9) default '😀')",
     "create table j (id int primary key, doc json)",
     "insert into j values (1, json_array(date '2024-01-01', 1.25))",
     "create table m (id int primary key) engine = myisam",

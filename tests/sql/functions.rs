@@ -71,7 +71,7 @@ fn shards_that_run(demo: &Demo, app: &mut Client, sql: &str, name: &str) -> usiz
     // A column that the gate has filled in keeps the call as its name, in quotes.
     let runs = format!(
         "select count(*) > 0 from mysql.general_log where user_host like 'sg%' \
-         and command_type in ('Query', 'Execute') and convert(argument using utf8mb4) regexp '(^|[^`\\'_a-z]){name}\\\\\\\\('"
+         and command_type in ('Query', 'Execute') and convert(argument using utf8mb4) regexp '(^|[^`\\'_a-z]){name}[(]'"
     );
     roots.iter_mut().map(|root| root.ok(&runs)).filter(|count| count == "1").count()
 }

@@ -27,13 +27,14 @@ fn work_is_pushed_down_and_limits_name_their_settings() {
     }
     little_is_fetched(&demo, &mut app);
     vexplain_shows_each_step(&mut app);
-    assert!(app.fails(1226, "select count(distinct grp) from customer").contains("12000 rows"));
+    assert_eq!(app.ok("select count(distinct grp) from customer"), "1300");
+    assert!(app.fails(1226, "select std(grp) from customer").contains("12000 rows"));
     assert!(
         app.fails(1226, "select grp from customer group by grp, id + 1 order by count(*)")
             .contains("limits.gather_")
     );
     assert!(
-        app.fails(1226, "select count(distinct note) from customer where id < 9000")
+        app.fails(1226, "select std(length(note)) from customer where id < 9000")
             .contains("limits.gather_bytes")
     );
     app.ok("begin");

@@ -4,7 +4,7 @@ use crate::support::client::{APP, Client, Login};
 use crate::support::demo::{Demo, wait_for};
 use crate::support::etcd::Etcd;
 use crate::support::gates::{Gate, store};
-use crate::support::harness::{LEFT, RIGHT};
+use crate::support::harness::RIGHT;
 
 #[test]
 fn a_deadlock_across_shards_rolls_back_one_side() {

@@ -76,9 +76,12 @@ fn streams_meet_no_limit(app: &mut Client) {
         connection_id();last_insert_id();row_count();found_rows();twice(v);plain(v);md5(v);json_array(v);\
         default(v);v member of ('[1]');convert(v using latin1)";
     for value in values.split(';') {
+        // A merge draws a random value only to order by it.
+        let is_random = ["sysdate()", "uuid()", "rand()"].contains(&value);
+        let order = if is_random { "rand()" } else { "id desc" };
         for sql in [
             format!("select {value} from t"),
-            format!("select id, {value} from t order by id desc"),
+            format!("select id, concat({value}) from t order by {order}"),
             format!("select id from t where ({value}) is null or id > 0"),
         ] {
             let reply = app.query(&sql);

@@ -304,10 +304,9 @@ impl Filling<'_> {
         (number, fetch): (usize, &Fetch),
         streams: &mut ShardStreams,
     ) -> Result<(), Failure> {
-        let differ =
-            || shards_differ(fetch, &Code::GENERAL.with("its columns have other types").into());
         if streams.columns_differ {
-            return Err(differ());
+            let cause = Code::GENERAL.with("its columns have other types");
+            return Err(shards_differ(fetch, &cause.into()));
         }
         let mut types = Vec::new();
         for &(column, blank) in &fetch.sums {
@@ -350,7 +349,7 @@ impl Filling<'_> {
                 for (column, codec) in copy.columns.iter().enumerate() {
                     batch.push(if column == 0 { b'(' } else { b',' });
                     let own = codec.put(row.get(column), streams.format.binary, &mut batch);
-                    oddities.add(own.map_err(|_| differ())?);
+                    oddities.add(own.map_err(|_| Failure::misfit())?);
                 }
                 batch.push(b')');
                 for &column in &fetch.leading {
