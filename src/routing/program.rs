@@ -40,9 +40,10 @@ impl Program {
     pub fn of(text: &Text<'_>) -> Self {
         const BEFORE_COLUMNS: &[&str] =
             &["AS", "DECLARE", "SELECT", "WHERE", "SET", "AND", "OR", "BY", "=", "RETURN"];
-        let has = |words: &[&str]| {
-            (0..text.len()).any(|at| text.is_any(at, words) && !text.is(at + 1, "("))
-        };
+        let is_function =
+            |at| text.is_any(at, &["INSERT", "REPLACE", "TRUNCATE"]) && text.is(at + 1, "(");
+        let has =
+            |words: &[&str]| (0..text.len()).any(|at| text.is_any(at, words) && !is_function(at));
         let Scan { mut effects, calls, .. } = Scan::of(text);
         let dynamic = has(&["PREPARE", "EXECUTE"]);
         let writes = has(&[
@@ -57,9 +58,15 @@ impl Program {
             text.is(at, "AUTOCOMMIT")
                 || text.variable(at).is_some_and(|name| name.ends_with("autocommit"))
         };
+        // These commit implicitly, as DDL does.
+        let maintains = |at| {
+            text.is_any(at, &["ANALYZE", "OPTIMIZE", "REPAIR", "CHECK", "FLUSH"])
+                && text.is_any(at + 1, &["TABLE", "TABLES", "LOCAL", "NO_WRITE_TO_BINLOG"])
+        };
         effects.controls_transaction = dynamic
             || defines
             || has(&["COMMIT", "ROLLBACK", "TRANSACTION", "SAVEPOINT"])
+            || (0..text.len()).any(maintains)
             || (0..text.len()).any(names_autocommit);
         let names_lock_error =
             (0..text.len()).any(|at| matches!(text.bytes(at), b"1205" | b"1213"));

@@ -190,7 +190,7 @@ const GATHERS: &[(&str, &str)] = &[
     ),
     (
         "select 1 from color , item where shade = qty and exists ( select 1 from sale where item_id = id )",
-        "color; item AS item WHERE (exists ( select 1 from sale where item_id = id )) AND qty IN (@join_keys)",
+        "item AS item WHERE (exists ( select 1 from sale where item_id = id )); color WHERE shade IN (@join_keys)",
     ),
     (
         "select 1 from item join sale on item_id = id join item b on b.id = n where n > 1 and item.qty > 2",

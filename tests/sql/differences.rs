@@ -31,6 +31,8 @@ const SCHEMA: &[&str] = &[
     "create function colors() returns int reads sql data return (select count(*) from r)",
     "create procedure p(x int) do x",
     "create procedure finish() commit",
+    "create procedure tidy() analyze table r",
+    "create procedure recolor() update (r) set v = 1",
 ];
 
 /// The cells of each row of the table under a heading.
@@ -74,6 +76,9 @@ fn every_listed_refusal_and_difference_holds() {
             assert!(is_refused && is_last, "{script}: {reply:?}");
         }
     }
+    for script in ["begin; delete from t; call tidy()", "call recolor()"] {
+        assert_eq!(play(&mut sharded.app(), script).0.error, Some(1235), "{script}");
+    }
     assert_eq!(app.ok("select count(*), sum(id), sum(v) from t"), "6,21,21", "nothing has changed");
 
     for row in table("Differences from one MySQL") {
@@ -86,6 +91,12 @@ fn every_listed_refusal_and_difference_holds() {
                 let sql = "insert into t (id, v) values (9, 0), (11, 1e12)";
                 assert!(own.fails(1264, sql).ends_with(one.trim_matches('"')));
                 assert!(app.fails(1264, sql).ends_with(gate.trim_matches('"')));
+            }
+            "Column names" => {
+                for (mut client, name) in [(direct(), one), (sharded.app(), gate)] {
+                    let reply = play(&mut client, example.trim_matches('`')).0;
+                    assert_eq!(format!("\"{}\"", reply.columns[0].0), name);
+                }
             }
             "Column flags" => a_gathered_column_lacks_flags(&mut app),
             "Protocol" => the_greeting_offers_no_attributes(&sharded),
@@ -158,7 +169,7 @@ fn shards_share_no_snapshot(demo: &Demo, app: &mut Client) {
 
 fn a_caught_deadlock_ends_the_transaction(demo: &Demo, app: &mut Client) {
     app.ok("create procedure careful() begin declare continue handler for 1213 do 0; \
-            select count(*) into @n from r for update; end");
+            select count(*) into @n from r for share; end");
     app.ok("insert into r values (1, 1)");
     // The heavier transaction wins, and each shard has one, since any may get the CALL.
     let mut rivals = [LEFT, RIGHT].map(|tablet| demo.root(tablet));

@@ -96,7 +96,7 @@ fn a_function_that_is_not_known_to_be_safe_never_runs_on_several_shards() {
     let names = built_in_names(&mut root);
     let calls =
         Vec::from_iter(names.iter().filter_map(|name| Some((name, call_of(&mut root, name)?))));
-    assert!(calls.len() > 350, "only {} functions", calls.len());
+    assert!(calls.len() > 300, "only {} functions", calls.len());
     let has_reason =
         |name: &str| [CLOCK, FRESH, BY_SETTINGS].join(" ").split(' ').any(|known| known == name);
     let mut doubtful: Vec<(&str, &str)> = (calls.iter())

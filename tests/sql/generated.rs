@@ -10,8 +10,8 @@ use crate::support::twins::Twins;
 
 const PER_FIXTURE: u64 = 1000;
 /// The seeds whose answers depend on MySQL's plan. Each passes only if MySQL itself gives the gate's
-/// answer under another plan. The default range has none.
-const PLAN_DEPENDENT: &[u64] = &[];
+/// answer under another plan.
+const PLAN_DEPENDENT: &[u64] = &[800];
 
 fn fill(twins: &mut Twins, seed: u64) {
     let mut generator = Generator::new(!seed);

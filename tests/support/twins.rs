@@ -17,6 +17,8 @@ const OTHER_PLANS: [&str; 8] = [
     "optimizer_switch = 'block_nested_loop=off'",
     "optimizer_switch = 'derived_merge=off'",
 ];
+const OTHER_HINTS: [&str; 3] =
+    ["JOIN_ORDER(t1, t2)", "JOIN_ORDER(t2, t1)", "NO_INDEX(@`select#2` t2)"];
 
 /// One connection to the gate and one to a plain MySQL, which must answer alike.
 pub struct Twins {
@@ -206,7 +208,7 @@ impl Twins {
             agrees
         });
         by_setting.or_else(|| {
-            ["JOIN_ORDER(t1, t2)", "JOIN_ORDER(t2, t1)"].into_iter().find(|hint| {
+            OTHER_HINTS.into_iter().find(|hint| {
                 // MySQL reads only the first comment of hints.
                 let hinted = match sql.strip_prefix("select /*+") {
                     Some(rest) => format!("select /*+ {hint}{rest}"),
