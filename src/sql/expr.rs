@@ -44,6 +44,14 @@ pub enum Constant {
     LastInsertId,
 }
 
+impl Constant {
+    /// Its name, if it is a user variable.
+    pub fn variable(self, text: &Text<'_>) -> Option<String> {
+        let Self::Variable(at) = self else { return None };
+        text.variable(at)
+    }
+}
+
 pub fn constant(text: &Text<'_>, span: Span) -> Option<Constant> {
     let span = text.unbracketed(span);
     let (first, last) = (span.start, span.end.checked_sub(1)?);

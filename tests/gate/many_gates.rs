@@ -81,7 +81,9 @@ fn a_gate_that_was_frozen_writes_nothing_to_the_old_primary_and_changes_nothing(
     let own_writes = "select gtid_subtract(@@gtid_executed, gtid_subtract(@@gtid_executed, concat(@@server_uuid, ':1-999999999')))";
     let before = root.ok(own_writes);
     signal(other.process.id(), Signal::CONT);
-    other.app().ok("insert into ledger (entry) values (1 << 60)");
+    // If it hears of the new primary while the old one has this write, it stops waiting for the refusal.
+    let first = other.app().query("insert into ledger (entry) values (1 << 60)");
+    assert!(first.error.is_none() || first.sqlstate == "SG002", "{first:?}");
     assert!(ledger.audit(&mut other.app()).len() <= 2);
     assert_eq!(root.ok(own_writes), before);
 

@@ -14,7 +14,9 @@ const CLOCK: &str = "CURDATE CURRENT_DATE CURRENT_TIME CURRENT_TIMESTAMP CURTIME
 /// One MySQL works these out anew for each row, too.
 const FRESH: &str = "BENCHMARK RAND RANDOM_BYTES SLEEP SYSDATE UUID";
 /// These depend on the session's settings, which every shard has alike.
-const BY_SETTINGS: &str = "DATABASE SCHEMA";
+const BY_SETTINGS: &str = "DATABASE LAST_INSERT_ID SCHEMA";
+/// These depend on their arguments alone, though a generated column may not have them.
+const BY_ARGUMENTS: &str = "JSON_MERGE NAME_CONST STATEMENT_DIGEST STATEMENT_DIGEST_TEXT UPDATEXML";
 
 /// Every place in which a call could reach several shards.
 const PLACES: [&str; 9] = [
@@ -68,10 +70,12 @@ fn shards_that_run(demo: &Demo, app: &mut Client, sql: &str, name: &str) -> usiz
     app.ok("begin");
     app.query(sql);
     app.ok("rollback");
-    // A column that the gate has filled in keeps the call as its name, in quotes.
+    // Where the gate has filled in a value, the call stays as a column's name, or for its type in a
+    // branch that is never taken.
+    let idle = "`[^`]*`|IF[(]1, [^,]+, [a-z_]+[(][)][)]";
     let runs = format!(
-        "select count(*) > 0 from mysql.general_log where user_host like 'sg%' \
-         and command_type in ('Query', 'Execute') and convert(argument using utf8mb4) regexp '(^|[^`\\'_a-z]){name}[(]'"
+        "select count(*) > 0 from mysql.general_log where user_host like 'sg%' and command_type in ('Query', 'Execute') \
+         and regexp_replace(convert(argument using utf8mb4), '{idle}', '') regexp '(^|[^_a-z]){name}[(]'"
     );
     roots.iter_mut().map(|root| root.ok(&runs)).filter(|count| count == "1").count()
 }
@@ -97,8 +101,9 @@ fn a_function_that_is_not_known_to_be_safe_never_runs_on_several_shards() {
     let calls =
         Vec::from_iter(names.iter().filter_map(|name| Some((name, call_of(&mut root, name)?))));
     assert!(calls.len() > 300, "only {} functions", calls.len());
-    let has_reason =
-        |name: &str| [CLOCK, FRESH, BY_SETTINGS].join(" ").split(' ').any(|known| known == name);
+    let has_reason = |name: &str| {
+        [CLOCK, FRESH, BY_SETTINGS, BY_ARGUMENTS].join(" ").split(' ').any(|known| known == name)
+    };
     let mut doubtful: Vec<(&str, &str)> = (calls.iter())
         .filter(|(name, (_, is_deterministic))| !is_deterministic && !has_reason(name))
         .map(|(name, (call, _))| (name.as_str(), call.as_str()))

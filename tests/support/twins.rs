@@ -17,8 +17,11 @@ const OTHER_PLANS: [&str; 8] = [
     "optimizer_switch = 'block_nested_loop=off'",
     "optimizer_switch = 'derived_merge=off'",
 ];
-const OTHER_HINTS: [&str; 3] =
-    ["JOIN_ORDER(t1, t2)", "JOIN_ORDER(t2, t1)", "NO_INDEX(@`select#2` t2)"];
+const OTHER_HINTS: [&str; 3] = [
+    "JOIN_ORDER(t1, t2)",
+    "JOIN_ORDER(t2, t1)",
+    "NO_INDEX(@`select#2` t2) NO_SEMIJOIN(@`select#2` MATERIALIZATION)",
+];
 
 /// One connection to the gate and one to a plain MySQL, which must answer alike.
 pub struct Twins {

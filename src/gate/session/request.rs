@@ -265,9 +265,8 @@ impl<'a> Request<'a> {
                 }
             }
             // What the statement itself assigns can change from row to row.
-            Constant::Variable(at) => self
-                .text
-                .variable(at)
+            Constant::Variable(_) => constant
+                .variable(self.text)
                 .filter(|name| !effects.assigns.contains(name))
                 .map(|name| variable(&name)),
             Constant::LastInsertId => {
