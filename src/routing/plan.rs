@@ -106,13 +106,17 @@ pub fn across_shards(feature: &str) -> ServerError {
 
 pub fn moves_row(column: &str) -> ServerError {
     unsupported(format_args!(
-        "changing shard key `{column}` so that the row could move to another shard; delete it and insert it again"
+        "changing shard key `{column}` so that the row could move to another shard; insert a copy with the new key, move the rows that refer to it, and delete it"
     ))
 }
 
 pub fn uses_ranks() -> ServerError {
-    unsupported(
-        "a full-text rank on a sharded table, since each shard ranks a row among its own; use MATCH only as a condition, \
-         or accept such ranks with /*vt+ ALLOW_SHARD_RANKS */ after the statement's first word",
-    )
+    needs_ranks("a full-text rank", "use MATCH only as a condition")
+}
+
+pub fn needs_ranks(what: &str, way_out: &str) -> ServerError {
+    unsupported(format_args!(
+        "{what} on a sharded table, since each shard ranks a row among its own; {way_out}, or ORDER BY \
+         the MATCH and accept such ranks with /*vt+ ALLOW_SHARD_RANKS */ after the statement's first word"
+    ))
 }

@@ -130,7 +130,7 @@ fn check_trigger(
 ) -> Result<(), ServerError> {
     if let Some(reason) = model.needs_all_shards(&schema.reach(Program::of(body))) {
         return Err(unsupported(format_args!(
-            "a trigger that {reason}: it would see and write only its own shard"
+            "a trigger that {reason}: it would see and write only its own shard; let the application run its statements"
         )));
     }
     let key = match model.vschema.layout(name) {

@@ -147,7 +147,7 @@ async fn check_rows(
             (before, _) => ensure!(
                 !directory.has_rows(keyspace, name, "TRUE").await?,
                 "tables.{name}: this would change the placement of rows that exist (now: {}; new: {}); \
-                     keep its entry as `shardgate vschema show` prints it, or empty the table first",
+                     keep its entry as `shardgate vschema show` prints it, empty the table first, or copy its rows into a new table with that entry",
                 describe(before),
                 describe(after),
             ),

@@ -23,14 +23,24 @@ pub enum Usage {
     Rank,
 }
 
+impl Search {
+    /// Whether MySQL gives its rows by rank, unless the query asks for another order.
+    pub fn sorts(&self, text: &Text<'_>) -> bool {
+        !text.are(self.span.end.saturating_sub(3), &["BOOLEAN", "MODE"])
+    }
+
+    /// Whether it adds the words of the best rows.
+    pub fn expands(&self, text: &Text<'_>) -> bool {
+        text.follows(self.span.end - 1, &["EXPANSION"])
+    }
+}
+
 pub fn searches(text: &Text<'_>) -> Vec<Search> {
     let read = |at: usize| {
         let start = (0..at).rev().take(MAX_COLUMN_TOKENS).find(|&at| text.is(at, "MATCH"))?;
         let against = text.inside(at + 1)?;
         let span = start..against.end + 1;
-        // The words that it adds come from the best rows.
-        let expands = text.follows(against.end, &["EXPANSION"]);
-        let usage = if expands { Usage::Rank } else { usage(text, span.clone()) };
+        let usage = usage(text, span.clone());
         Some(Search { span, columns: text.list(text.unbracketed(start + 1..at)), usage })
     };
     (0..text.len()).filter(|&at| text.are(at, &["AGAINST", "("])).filter_map(read).collect()

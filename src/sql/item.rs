@@ -1,5 +1,6 @@
 //! One entry of a select list: its expression and its name.
 
+use super::charset::Charset;
 use super::lexer::Kind;
 use super::outline::Outline;
 use super::splice::Edit;
@@ -65,14 +66,19 @@ pub fn named_by_text(
 
 /// Gives an entry its own text as an alias, so that it keeps its name when that text is edited.
 pub fn keep_name<Sql: From<Vec<u8>> + PartialEq>(text: &Text<'_>, item: &Span) -> Edit<Sql> {
-    let source = text.source(item.clone());
-    let mut end = source.len().min(MAX_NAME_BYTES);
-    while source.get(end).is_some_and(|byte| byte & 0xc0 == 0x80) && end > 0 {
-        end -= 1;
+    let (mut name, charset) = (text.source(item.clone()).to_vec(), text.dialect.charset);
+    let mut end = name.len().min(MAX_NAME_BYTES);
+    if charset == Charset::Utf8 {
+        // A name holds no character of four bytes.
+        let held = |letter: char| if letter.len_utf8() == 4 { '?' } else { letter };
+        let whole: String = String::from_utf8_lossy(&name).chars().map(held).collect();
+        end = whole.floor_char_boundary(MAX_NAME_BYTES);
+        name = whole.into();
+    } else if end < name.len() {
+        // The cut must not split a character.
+        end = name[..end].iter().rposition(u8::is_ascii).map_or(0, |last| last + 1);
     }
-    // A name holds no character of four bytes.
-    let name = source.get(..end).filter(|name| !name.iter().any(|byte| *byte >= 0xf0));
-    let name = quote::name_bytes(name.unwrap_or(b"expression"), text.dialect.charset);
+    let name = quote::name_bytes(&name[..end], charset);
     Edit::new(item.end..item.end, [b"AS ".as_slice(), &name].concat())
 }
 

@@ -1,6 +1,7 @@
 //! The statements by which the gate fills a temporary table from a query across shards, and drops
 //! temporary and ordinary tables apart.
 
+use super::directives::Directives;
 use super::quote::encoded;
 use super::splice::{Outbound, Splice};
 use super::text::{ObjectName, Text};
@@ -18,13 +19,15 @@ pub struct Filling {
 
 impl Filling {
     /// The query starts at this token.
-    pub fn new<'a>(splice: impl Fn() -> Splice<'a>, query: usize) -> Self {
+    pub fn new<'a>(splice: impl Fn() -> Splice<'a>, query: usize, directives: &Directives) -> Self {
         let (mut create, mut insert, mut finish) = (splice(), splice(), splice());
         create
             .push(format!("CREATE TEMPORARY TABLE {FILLING} AS ("))
             .copy_from(query)
             .push(") LIMIT 0");
-        insert.push(format!("INSERT INTO {FILLING} ")).copy_from(query);
+        // The others act when it runs, and are its parent's then.
+        let planned = if directives.allow_shard_ranks { "/*vt+ ALLOW_SHARD_RANKS */ " } else { "" };
+        insert.push(format!("INSERT {planned}INTO {FILLING} ")).copy_from(query);
         finish.copy(0..query).push(format!(" SELECT * FROM {FILLING} LIMIT {}", u64::MAX));
         Self { create: create.finish(), insert: insert.finish(), finish: finish.finish() }
     }

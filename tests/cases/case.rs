@@ -1,6 +1,7 @@
 //! Reads the case files.
 
 const HEADING: &str = "-- case:";
+const WARNS: &str = " -- warns";
 const MARK: &str = " -- fails";
 
 /// MySQL prepares no statement that starts so, or answers it otherwise once it is prepared.
@@ -42,6 +43,7 @@ pub struct Case {
 pub struct Statement {
     pub sql: &'static str,
     pub must_fail: bool,
+    pub any_warnings: bool,
 }
 
 impl Case {
@@ -63,8 +65,9 @@ impl Case {
 
     pub fn statements(self) -> impl Iterator<Item = Statement> {
         self.body.lines().map(|line| Statement {
-            sql: line.strip_suffix(MARK).unwrap_or(line),
+            sql: line.trim_end_matches(MARK).trim_end_matches(WARNS),
             must_fail: line.ends_with(MARK),
+            any_warnings: line.ends_with(WARNS),
         })
     }
 

@@ -3,7 +3,7 @@
 //! A block starts with `-- case: NAME` and has one statement on each line. A statement must succeed,
 //! unless its line ends in ` -- fails`: then it must fail. Each block is a test for each number of
 //! shards, such as `queries::found_rows::shards_4`, and `cargo test --test cases NAME` runs it.
-//! An `alter vschema` goes to the gate alone.
+//! With ` -- warns`, the number of its warnings may differ. An `alter vschema` goes to the gate alone.
 #![allow(clippy::unwrap_used)]
 
 mod case;

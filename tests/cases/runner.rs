@@ -30,7 +30,8 @@ fn check(twins: &mut Twins, statement: &Statement, binary: bool) -> Result<(), S
         return Ok(());
     }
     let binary = binary && statement.can_be_prepared();
-    let manner = Manner { binary, ordered: is_ordered(sql), ..Manner::default() };
+    let any_warnings = statement.any_warnings;
+    let manner = Manner { binary, ordered: is_ordered(sql), any_warnings, ..Manner::default() };
     let results = twins.compare_results(sql, sql, manner)?;
     match (results.iter().find(|result| result.error.is_some()), statement.must_fail) {
         (Some(failure), false) => {

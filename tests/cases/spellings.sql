@@ -303,3 +303,32 @@ select id from post
 -- case: the holder of a lock
 select is_used_lock('free'), get_lock('mine', 0)
 select is_used_lock('mine') = connection_id(), is_used_lock(concat('mi', 'ne')) is null, is_used_lock('free')
+-- case: a NULL in an upsert outside strict mode
+create table pair (id int primary key, n int, needed varchar(9) not null, k int, unique (id, k), check (k < 100))
+create table source (id int primary key)
+insert into source values (1), (2), (4)
+set sql_mode = ''
+insert into pair (id, needed) values (1, 'a'), (2, 'b'), (4, 'c')
+insert into pair (id, needed) values (1, 'a'), (4, 'c') on duplicate key update needed = n -- warns
+insert into pair (id, needed) values (1, 'a'), (4, null) as new on duplicate key update needed = null, n = length(new.needed) -- warns
+insert into pair (id, needed) values (1, 'a'), (4, 'c') on duplicate key update needed = null, k = 100 -- fails
+insert into pair (id, needed) values (1, 'a') on duplicate key update needed = null -- fails
+insert into pair (id, needed) select id, 'x' from source on duplicate key update needed = null -- fails
+insert ignore into pair (id, needed) select id, 'x' from source on duplicate key update needed = null -- warns
+replace into pair (n, k, id, needed) values (5, n + 1, 6, null), (7, n + 1, 3, 'y')
+select * from pair
+-- case: the id of an upsert of several rows
+create table tag (id int auto_increment primary key, name varchar(9))
+insert into tag values (1, 'a'), (4, 'b')
+insert into tag values (1, 'c'), (4, 'd') as new on duplicate key update name = new.name
+insert into tag values (4, 'e'), (1, 'f') as new on duplicate key update name = new.name
+insert into tag values (1, 'g'), (4, 'e') as new on duplicate key update name = new.name
+insert into tag values (1, 'g'), (4, 'e') as new on duplicate key update name = new.name
+replace into tag values (1, 'h'), (4, 'i')
+insert ignore into tag values (2, 'j'), (4, 'k')
+-- case: distinct bits, and names with an emoji
+create table flag (id int primary key, one bit, wide bit(64), n int)
+insert into flag values (1, 1, 65, 1), (4, 1, 65, 1), (6, 0, 66, 2)
+select distinct one, n from flag
+select distinct wide, n from flag order by n
+select (select count(*) from flag where n <> '😀') + 0, id from flag

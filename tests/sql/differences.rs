@@ -35,10 +35,11 @@ const SCHEMA: &[&str] = &[
     "create procedure recolor() update (r) set v = 1",
 ];
 
-/// The cells of each row of the table under a heading.
+/// The cells of each row of the last table under a heading.
 fn table(heading: &str) -> Vec<Vec<&'static str>> {
     let section = MANUAL.split("\n## ").find(|section| section.starts_with(heading)).unwrap();
-    let rows = section.lines().filter_map(|line| line.strip_prefix("| ")?.strip_suffix(" |"));
+    let last = section.split("\n\n").filter(|block| block.starts_with('|')).last().unwrap();
+    let rows = last.lines().filter_map(|line| line.strip_prefix("| ")?.strip_suffix(" |"));
     let rows: Vec<Vec<&str>> = rows.skip(1).map(|row| row.split(" | ").collect()).collect();
     assert!(rows.len() > 5, "{heading}");
     rows
@@ -87,7 +88,7 @@ fn every_listed_refusal_and_difference_holds() {
             "Snapshots" => shards_share_no_snapshot(&sharded, &mut app),
             "Caught deadlocks" => a_caught_deadlock_ends_the_transaction(&sharded, &mut app),
             "Named locks" => only_the_gates_clients_have_ids(&sharded, &mut app),
-            "Row numbers" => {
+            "Messages" => {
                 let sql = "insert into t (id, v) values (9, 0), (11, 1e12)";
                 assert!(own.fails(1264, sql).ends_with(one.trim_matches('"')));
                 assert!(app.fails(1264, sql).ends_with(gate.trim_matches('"')));
@@ -117,6 +118,28 @@ fn every_listed_refusal_and_difference_holds() {
     app.ok("do get_lock('a', 0)");
     assert_eq!(app.ok("select colors() from t union select 1"), "0 1", "a lock is no write");
     a_gather_keeps_the_columns_that_it_knows(&sharded, &mut app);
+    ranks_are_refused_only_where_they_show(&mut app);
+    vexplain_tells_the_truth_about_ddl(&mut app);
+}
+
+fn ranks_are_refused_only_where_they_show(app: &mut Client) {
+    let search = "from f where match (s) against ('pear'";
+    assert_eq!(app.ok(&format!("select 1 {search}) limit 1")), "1");
+    assert_eq!(app.ok(&format!("select id {search}) and id = 4 limit 1")), "4");
+    assert_eq!(app.ok(&format!("select id {search} in boolean mode) limit 2")), "1 4");
+    let message = app.fails(1235, &format!("select id {search} with query expansion)"));
+    assert!(message.contains("EXPANSION"), "{message}");
+    let ranked = "temporary table ranks select id, match (s) against ('pear') from f";
+    app.fails(1235, &format!("create {ranked}"));
+    assert_eq!(app.query(format!("create /*vt+ ALLOW_SHARD_RANKS */ {ranked}")).affected, 3);
+}
+
+fn vexplain_tells_the_truth_about_ddl(app: &mut Client) {
+    app.fails(1235, "vexplain create table z select id from t");
+    app.fails(1235, "vexplain alter table t drop id");
+    let plan = app.ok("vexplain create temporary table z select a.id from t a, t b");
+    assert!(plan.contains("gather: run") && plan.contains("temporary table,-80"), "{plan}");
+    assert!(app.ok("vexplain alter table t add z int").contains("every shard,80-"));
 }
 
 /// What the last part of an example gives, as the manual shows it.

@@ -98,6 +98,10 @@ fn comparable(mut reply: Reply, manner: Manner) -> Reply {
         reply.rows =
             reply.rows.iter().map(|row| respelled(row, &reply.columns, manner.binary)).collect();
     }
+    if manner.any_warnings {
+        reply.warnings = 0;
+        reply.message.truncate(reply.message.find("Warnings").unwrap_or(reply.message.len()));
+    }
     if !manner.ordered {
         reply.rows.sort();
     }
@@ -106,10 +110,7 @@ fn comparable(mut reply: Reply, manner: Manner) -> Reply {
 
 /// How two results differ, if they do.
 pub fn difference(replies: [&Reply; 2], manner: Manner) -> Option<String> {
-    let [mut gate, plain] = replies.map(|reply| comparable(reply.clone(), manner));
-    if manner.any_warnings {
-        gate.warnings = plain.warnings;
-    }
+    let [gate, plain] = replies.map(|reply| comparable(reply.clone(), manner));
     if gate == plain {
         return None;
     }

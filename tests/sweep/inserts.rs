@@ -69,7 +69,7 @@ impl<'a> Generator<'a> {
             sql += if has_alias { " as fresh" } else { "" };
             sql += &self.upsert_clause(table, &columns, new_value);
         }
-        Step { any_row_error: rows.len() > 1, ..Step::write(&table.base, sql) }
+        Step { any_row_error: true, ..Step::write(&table.base, sql) }
     }
 
     fn cell(&self, column: &Column, earlier: &[&Column]) -> String {

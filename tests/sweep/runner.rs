@@ -27,8 +27,10 @@ struct Mismatch {
 
 /// Leaves out what docs/sql.md allows to differ, and what the step says has no one right value.
 fn comparable(mut reply: Reply, step: &Step) -> Reply {
-    if reply.error.is_none() {
-        reply.message.truncate(reply.message.find("Warnings").unwrap_or(reply.message.len()));
+    // A shard does not tell whether a CHECK OPTION has had a lone row ignored as new or as updated.
+    let may_skip_update = step.sql.contains(" ignore ") && step.sql.contains(" on duplicate ");
+    if may_skip_update && step.tags.contains("write through a view") {
+        reply.message.clear();
     }
     // Under IGNORE_SPACE, MySQL's name for an expression can end in a space.
     for (name, _) in &mut reply.columns {

@@ -44,7 +44,7 @@ pub struct Step {
     pub written: Option<String>,
     pub binary: bool,
     pub ordered: bool,
-    /// Whether rows can fail in different ways, so that the error depends on which is met first.
+    /// Whether values can fail in different ways, so that the error depends on which is met first.
     pub any_row_error: bool,
     /// Whether the insert id is a generated one, of which only its presence is compared.
     pub any_insert_id: bool,

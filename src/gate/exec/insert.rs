@@ -12,6 +12,7 @@ use crate::backend::failure::{Failure, FailureKind, Progress};
 use crate::catalog::ids::Stored;
 use crate::cold::cold;
 use crate::gate::client::{ExecResult, ResultEnd};
+use crate::gate::session::diagnostics::ignored_error;
 use crate::gate::session::request::Request;
 use crate::health::shard::Shard;
 use crate::routing::insert::{Cell, Destination, Fill, Fills, Form, InsertPlan, Question};
@@ -97,6 +98,9 @@ async fn insert_rows(
     let sizes = groups.iter().map(|(_, rows)| rows.len());
     let raised = exec.vars.diagnostics.new_conditions.get(conditions..).unwrap_or_default();
     let (records, duplicates) = count_rows(plan, sizes.zip(&ends).take(counted), raised);
+    let has_last_row = |(_, rows): &(_, Vec<usize>)| rows.last() == Some(&(plan.rows.len() - 1));
+    let last_row_id = groups.iter().position(has_last_row).and_then(|part| ends.get(part));
+    let last_row_id = last_row_id.map(|end| end.ok.insert_id).filter(|id| *id != 0);
     let last_set_id = ends.iter().map(|end| end.ok.insert_id).rfind(|id| *id != 0);
     let mut end = total(request, ends);
     let last_set_id = last_set_id.filter(|_| request.plan.scan.effects.sets_insert_id);
@@ -119,10 +123,11 @@ async fn insert_rows(
             exec.vars.insert_id = id;
             end.ok.insert_id = id;
         }
+        // With no new id, MySQL names that of the last row, or of the row that it has updated.
         (None, Some(Some(last)))
-            if groups.len() > 1 && duplicates == 0 && last_set_id.is_none() =>
+            if groups.len() > 1 && last_set_id.is_none() && end.ok.insert_id != 0 =>
         {
-            end.ok.insert_id = *last as u64
+            end.ok.insert_id = last_row_id.unwrap_or(*last as u64)
         }
         _ => {}
     }
@@ -136,13 +141,7 @@ async fn write_groups(
     groups: &Groups<'_>,
     fills: &[Fills],
 ) -> Result<Vec<ResultEnd>, Failure> {
-    let mut form = if request.bindings.is_binary() && plan.rows.len() == 1 {
-        Form::BoundId
-    } else {
-        Form::Values
-    };
-    let conditions = exec.vars.diagnostics.new_conditions.len();
-    loop {
+    let send = async |exec: &mut Executor<'_>, form: Form| {
         let part = |(_, rows): &(_, Vec<usize>)| {
             let mut splice = request.splice();
             let rows: Vec<_> = rows.iter().map(|&row| (&plan.rows[row], &fills[row])).collect();
@@ -152,24 +151,35 @@ async fn write_groups(
         let statements: Vec<_> = groups.iter().map(part).collect();
         let parts: Vec<Part<'_>> =
             groups.iter().map(|(shard, _)| *shard).zip(&statements).collect();
-        match write(exec, request, &parts).await {
-            // A row that is alone only on its shard has been held to the rule for a lone row.
-            Err(failure)
-                if failure.error.is(Code::NULL_REFUSED)
-                    && form != Form::Query
-                    && (plan.rows.len() > 1 || request.has_many_rows)
-                    && groups.iter().any(|(_, rows)| rows.len() == 1)
-                    && !request.sql_mode(exec.vars).is_strict() =>
-            {
-                if plan.has_row_alias(request.text) && !request.is_write_back {
-                    // As a query's, the alias would still show the NULL.
-                    return Err(failure.with_kind(FailureKind::NeedsGather));
-                }
-                exec.vars.diagnostics.new_conditions.truncate(conditions);
-                form = Form::Query;
-            }
-            outcome => return outcome,
+        write(exec, request, &parts).await
+    };
+    let binds_id = request.bindings.is_binary() && plan.rows.len() == 1;
+    let conditions = exec.vars.diagnostics.new_conditions.len();
+    let refusal = match send(exec, if binds_id { Form::BoundId } else { Form::Values }).await {
+        // A row that is alone only on its shard has been held to the rule for a lone row.
+        Err(failure)
+            if failure.error.is(Code::NULL_REFUSED)
+                && (plan.rows.len() > 1 || request.has_many_rows)
+                && groups.iter().any(|(_, rows)| rows.len() == 1)
+                && !request.sql_mode(exec.vars).is_strict() =>
+        {
+            failure
         }
+        outcome => return outcome,
+    };
+    if !request.is_write_back {
+        // A gather turns the values into literals, and undoes the write if it fails below.
+        return Err(refusal.with_kind(FailureKind::NeedsGather));
+    }
+    exec.vars.diagnostics.new_conditions.truncate(conditions);
+    let form = plan.lenient_form(request.text);
+    let ends = cold(send(exec, form)).await?;
+    let raised = exec.vars.diagnostics.new_conditions.get(conditions..).unwrap_or_default();
+    let has_unlisted = ends.iter().any(|end| usize::from(end.ok.warnings) > raised.len());
+    match raised.iter().find_map(ignored_error).filter(|_| form == Form::Ignoring) {
+        Some(error) => Err(error.into()),
+        None if form == Form::Ignoring && has_unlisted => Err(refusal),
+        None => Ok(ends),
     }
 }
 

@@ -35,7 +35,8 @@ pub fn strict_error(condition: &Row) -> Option<ServerError> {
     let [Some(level), Some(code), Some(message)] = condition.as_slice() else { return None };
     let code = number(code).filter(|code| level == b"Warning" && !HARMLESS.contains(code))?;
     let state = match code {
-        1048 => b"23000",
+        1022 | 1048 | 1062 | 1216 | 1217 | 1451 | 1452 | 1586 | 1761 | 1762 => b"23000",
+        1242 => b"21000",
         1264 => b"22003",
         1292 => b"22007",
         1365 => b"22012",
@@ -43,6 +44,13 @@ pub fn strict_error(condition: &Row) -> Option<ServerError> {
         _ => b"HY000",
     };
     Some(Code(code as u16, *state).with(message.as_slice()))
+}
+
+/// The error that a warning would be in a write without IGNORE, outside strict mode.
+pub fn ignored_error(condition: &Row) -> Option<ServerError> {
+    const IGNORED: [u16; 15] =
+        [1022, 1062, 1216, 1217, 1242, 1369, 1451, 1452, 1526, 1586, 1591, 1748, 1761, 1762, 3819];
+    strict_error(condition).filter(|error| IGNORED.contains(&error.code.0))
 }
 
 impl Diagnostics {

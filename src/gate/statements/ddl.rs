@@ -31,7 +31,7 @@ pub(super) async fn ddl(session: &mut Session, request: &Request<'_>) -> ExecRes
     let text = request.text;
     let keyspace = request.keyspace;
     let ddl = Ddl::of(text);
-    if temporary::is_temporary(session, request, &ddl)? {
+    if temporary::is_temporary(&session.vars, request, &ddl)? {
         session.caller.require_write(&keyspace.name)?;
         return temporary::temporary_ddl(session, request, &ddl).await;
     }

@@ -3,6 +3,7 @@
 
 use futures_util::future::LocalBoxFuture;
 
+use super::temporary;
 use crate::backend::failure::Failure;
 use crate::gate::exec::derived::Derived;
 use crate::gate::exec::gather::fetch::planned_shards;
@@ -12,7 +13,9 @@ use crate::routing::explain::{Place, Printed, Step};
 use crate::routing::key::{Placement, Purpose, ShardKey};
 use crate::routing::op::{Limit, Op};
 use crate::routing::range::ShardMap;
+use crate::schema::checks;
 use crate::sql::control::{Verb, syntax_error};
+use crate::sql::ddl::{CreateTable, Ddl};
 use crate::sql::directives::Directives;
 use crate::sql::expr::Constant;
 use crate::sql::splice::{Outbound, Splice};
@@ -82,6 +85,31 @@ pub(super) async fn vexplain(
     explain(exec, &text, bindings).await.map(rows)
 }
 
+/// Refuses DDL as running it would. Has lines only for DDL on a temporary table.
+async fn explain_ddl(
+    exec: &mut Executor<'_>,
+    request: &Request<'_>,
+) -> Result<Option<Lines>, Failure> {
+    let (text, keyspace) = (request.text, request.keyspace);
+    let ddl = Ddl::of(text);
+    if !temporary::is_temporary(exec.vars, request, &ddl)? {
+        let directory = &exec.caller.gate.directory;
+        let model = directory.model(&keyspace.name)?;
+        checks::check(directory, keyspace, text, &model.respell(&ddl), &model).await?;
+        return Ok(None);
+    }
+    let mut lines = Lines::new();
+    if let Ddl::CreateTable(CreateTable { query: Some(start), .. }) = ddl
+        && !temporary::is_on_first_shard(exec, request, start).await
+        && let Some(query) = text.from(start)
+    {
+        lines = explain(exec, &query, Bindings::None).await?;
+    }
+    let shard = temporary::home(exec.vars, request, &ddl).id.shard.to_string();
+    lines.push(line(&keyspace.name, "temporary table", &shard, text.sql()));
+    Ok(Some(lines))
+}
+
 /// The future is boxed since it recurs.
 fn explain<'a>(
     exec: &'a mut Executor<'_>,
@@ -95,6 +123,12 @@ fn explain<'a>(
         }
         let directives = &Directives { allow_scatter: true, ..Directives::default() };
         let request = &Request { directives, ..exec.request(text, bindings, &plan, &view)? };
+        if plan.verb == Verb::Ddl
+            && plan.is_for_all_shards()
+            && let Some(lines) = explain_ddl(exec, request).await?
+        {
+            return Ok(lines);
+        }
         let leaf = tree::walk(exec, request).await?;
         if let Op::Rewrite(rewrite) = leaf.op() {
             let derived =

@@ -1,13 +1,18 @@
 //! A session's temporary tables.
 
+use std::sync::Arc;
+
 use super::transaction::commit_before;
 use crate::backend::failure::Failure;
 use crate::gate::client::ExecResult;
+use crate::gate::exec::Executor;
 use crate::gate::exec::derived::{Role, run_derived};
 use crate::gate::exec::relay::RowWindow;
 use crate::gate::frontend::run_instead;
 use crate::gate::session::Session;
 use crate::gate::session::request::{Bindings, Request};
+use crate::gate::session::vars::SessionVars;
+use crate::health::shard::Shard;
 use crate::routing::op::{Op, Reach};
 use crate::routing::planner::Temporary;
 use crate::sql::ddl::{CreateTable, Ddl};
@@ -19,12 +24,21 @@ use crate::wire::error::{Code, unsupported};
 
 const MAX_TEMPORARY_TABLES: usize = 1024;
 
-fn temporary_index(session: &Session, request: &Request<'_>, name: &str) -> Option<usize> {
-    session.vars.temporary.iter().position(|table| table.is(&request.keyspace.name, name))
+fn temporary_index(vars: &SessionVars, request: &Request<'_>, name: &str) -> Option<usize> {
+    vars.temporary.iter().position(|table| table.is(&request.keyspace.name, name))
+}
+
+/// The shard that has its table, or will have it.
+pub(super) fn home<'a>(vars: &SessionVars, request: &Request<'a>, ddl: &Ddl) -> &'a Arc<Shard> {
+    let serving = request.serving();
+    let known =
+        ddl.objects().into_iter().find_map(|object| temporary_index(vars, request, &object.name));
+    let index = known.map_or(0, |index| serving.map.find(&vars.temporary[index].at));
+    request.targeted.unwrap_or(&serving.shards[index])
 }
 
 pub(super) fn is_temporary(
-    session: &Session,
+    vars: &SessionVars,
     request: &Request<'_>,
     ddl: &Ddl,
 ) -> Result<bool, Failure> {
@@ -36,7 +50,7 @@ pub(super) fn is_temporary(
     let objects = ddl.objects();
     match objects
         .iter()
-        .filter(|object| temporary_index(session, request, &object.name).is_some())
+        .filter(|object| temporary_index(vars, request, &object.name).is_some())
         .count()
     {
         0 => Ok(false),
@@ -60,14 +74,15 @@ pub(super) async fn temporary_ddl(
         }
         Ddl::CreateTable(CreateTable { query: Some(query), .. }) => {
             if request.plan.is_for_all_shards()
-                && !is_on_first_shard(session, request, *query).await?
+                && !is_on_first_shard(&mut session.executor(), request, *query).await
             {
                 return fill_across_shards(session, request, ddl, *query).await;
             }
         }
         Ddl::DropTables { temporary: false, tables } => {
-            let is_temporary =
-                |table: &&ObjectName| temporary_index(session, request, &table.name).is_some();
+            let is_temporary = |table: &&ObjectName| {
+                temporary_index(&session.vars, request, &table.name).is_some()
+            };
             let (temporary, ordinary): (Vec<_>, Vec<_>) = tables.iter().partition(is_temporary);
             if !ordinary.is_empty() {
                 // If an ordinary one cannot be dropped, MySQL drops none.
@@ -89,16 +104,16 @@ async fn run_own(session: &mut Session, request: &Request<'_>, sql: Vec<u8>) -> 
 }
 
 /// Whether the first shard has all that the query at this token reads.
-async fn is_on_first_shard(
-    session: &mut Session,
+pub(super) async fn is_on_first_shard(
+    exec: &mut Executor<'_>,
     request: &Request<'_>,
     query: usize,
-) -> Result<bool, Failure> {
-    let Some(query) = request.text.from(query) else { return Ok(true) };
+) -> bool {
+    let Some(query) = request.text.from(query) else { return true };
     let is_there =
         |group: &Reach| matches!(group, Reach::At(id) if request.serving().map.find(id) == 0);
-    let (_, plan) = session.executor().plan(&query).await?;
-    Ok(match &plan.root {
+    // One that has no plan by itself gets its error when it fills the table.
+    exec.plan(&query).await.is_ok_and(|(_, plan)| match &plan.root {
         Op::Keyed(keyed) => keyed.groups.iter().all(is_there),
         root => matches!(root, Op::Any),
     })
@@ -111,7 +126,8 @@ async fn fill_across_shards(
     ddl: &Ddl,
     query: usize,
 ) -> ExecResult {
-    let Filling { create, insert, finish } = Filling::new(|| request.splice(), query);
+    let Filling { create, insert, finish } =
+        Filling::new(|| request.splice(), query, request.directives);
     let table = ObjectName { database: None, name: FILLING.into() };
     let made =
         CreateTable { table: table.clone(), temporary: true, like: None, query: None, key: None };
@@ -139,13 +155,7 @@ async fn run_and_record(
     ddl: &Ddl,
     statement: &Outbound<'_>,
 ) -> ExecResult {
-    let serving = request.serving();
-    let known = ddl
-        .objects()
-        .into_iter()
-        .find_map(|object| temporary_index(session, request, &object.name));
-    let home = known.map_or(0, |index| serving.map.find(&session.vars.temporary[index].at));
-    let shard = request.targeted.unwrap_or(&serving.shards[home]);
+    let shard = home(&session.vars, request, ddl);
     let end =
         session.executor().on_shard(request, shard, statement, &mut RowWindow::relayed()).await?;
     let Some(id) = session.conns.find_for(request, shard) else { return Ok(end) };

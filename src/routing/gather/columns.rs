@@ -17,7 +17,7 @@ use crate::sql::outline::Change;
 use crate::sql::quote;
 use crate::sql::template::{Replacement, Template};
 use crate::sql::text::{Span, Text};
-use crate::wire::error::ServerError;
+use crate::wire::error::{ServerError, unsupported};
 
 const MAX_INDEXED_LENGTH: u64 = 255;
 /// MySQL allows 64 indexes.
@@ -239,8 +239,9 @@ impl<'a> Builder<'a> {
                 .as_ref()
                 .and_then(|local| parts.iter_mut().find(|part| part.table == local.owner.table));
             let (Some(part), Some(local)) = (part, local) else {
-                return Err(refusal(
-                    "MATCH on the columns of a view or a derived table, or against a subquery,",
+                return Err(unsupported(
+                    "MATCH on the columns of a view or a derived table, or against a subquery, in a statement that \
+                     gathers rows; search the table itself, as in `id IN (SELECT id FROM t WHERE MATCH …)`",
                 ));
             };
             let (declared, before, after) = match search.usage {

@@ -150,7 +150,9 @@ impl<'a> Expander<'a> {
                     .is_none_or(|own| own.ends_with("_ci") == self.ignores_case)
         };
         let view = schema.view_texts.get(name).filter(reads_alike).ok_or_else(|| {
-            unsupported(format_args!("view `{name}` across shards, since its strings would read otherwise here; connect with utf8mb4, the view's collation and backslash escapes"))
+            let collation = schema.view_texts.get(name).and_then(|view| view.collation.as_deref());
+            let collation = collation.unwrap_or("any collation");
+            unsupported(format_args!("view `{name}` across shards, since its strings would read otherwise here; connect with utf8mb4, {collation} and backslash escapes"))
         })?;
         let is_hidden = |own: &&crate::routing::planner::Temporary| {
             program.tables.contains(&own.name.to_lowercase())

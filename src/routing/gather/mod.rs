@@ -167,11 +167,6 @@ impl Gather {
         }
     }
 
-    /// Whether the statement leaves some of its work to the shards.
-    pub fn is_rewritten(&self) -> bool {
-        self.fetches.iter().any(|fetch| fetch.is_rewritten)
-    }
-
     pub fn size_bytes(&self) -> usize {
         let output = match &self.output {
             Output::Reply => 0,

@@ -36,6 +36,9 @@ pub struct Staging {
     pub ignores: bool,
     /// Whether MySQL takes its rows as several, even if there is one.
     pub has_many_rows: bool,
+    /// Whether its ON DUPLICATE KEY UPDATE fails on a NULL for a NOT NULL column under any mode, as
+    /// that of a query does.
+    pub refuses_nulls: bool,
     /// For each column whose default only its table knows, the rows that say `DEFAULT` for it.
     defaulted: BTreeMap<String, BTreeSet<usize>>,
 }
@@ -85,6 +88,7 @@ impl Staging {
             replaces: false,
             ignores: false,
             has_many_rows: true,
+            refuses_nulls: false,
             defaulted: BTreeMap::new(),
         })
     }
@@ -245,6 +249,7 @@ impl Builder<'_> {
             replaces: insert.replace,
             ignores: insert.ignore,
             has_many_rows: rows.len() != 1,
+            refuses_nulls: rows.is_empty() && !insert.on_duplicate.is_empty() && !insert.ignore,
             defaulted,
             ..staging
         })

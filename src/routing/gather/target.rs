@@ -200,7 +200,7 @@ impl Builder<'_> {
         };
         if !assigned.is_empty() && later.any(is_generated) {
             return Err(unsupported(
-                "reading a generated column after another is set, in an UPDATE that gathers rows",
+                "reading a generated column after another is set, in an UPDATE that gathers rows; write out its expression",
             ));
         }
         Ok(assigned)

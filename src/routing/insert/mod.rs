@@ -97,15 +97,18 @@ pub struct Fills {
     pub id: Option<Fill>,
 }
 
-/// How a part of one row is written.
+/// How a part of one row is written. Outside strict mode a NULL for a NOT NULL column is an error in
+/// a lone row, and only a warning in one of several. The last two forms make it a warning.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Form {
     Values,
     /// The same, with its id as a parameter.
     BoundId,
-    /// As a query. Outside strict mode a NULL for a NOT NULL column is an error in a lone row, and
-    /// only a warning in one of several or in a query's.
+    /// As a query, for values that are literals. It cannot have ON DUPLICATE KEY UPDATE, where NULL
+    /// would stay an error.
     Query,
+    /// With IGNORE, which forgives other faults too.
+    Ignoring,
 }
 
 impl InsertPlan {
@@ -265,7 +268,13 @@ impl InsertPlan {
         rows: &[(&Row, &Fills)],
         form: Form,
     ) {
-        out.copy(self.head.clone());
+        match (form, rows) {
+            (Form::Ignoring, [_]) => {
+                let options = text.past_any(1, &["LOW_PRIORITY", "HIGH_PRIORITY", "DELAYED"]);
+                out.copy(self.head.start..options).push(" IGNORE ").copy(options..self.head.end)
+            }
+            _ => out.copy(self.head.clone()),
+        };
         if let Some(table) = &self.instead_of_view {
             out.push(" ").push(table);
         }
@@ -293,11 +302,13 @@ impl InsertPlan {
         out.push(" ").copy(self.tail.clone());
     }
 
-    pub fn has_row_alias(&self, text: &Text<'_>) -> bool {
-        text.is(self.tail.start, "AS")
+    /// The form in which a lone row is held to the rules for one of several.
+    pub fn lenient_form(&self, text: &Text<'_>) -> Form {
+        let updates = self.tail.clone().any(|at| text.is(at, "DUPLICATE"));
+        if updates { Form::Ignoring } else { Form::Query }
     }
 
-    /// A query cannot say `DEFAULT`, so such columns are left out. A row alias becomes the query's.
+    /// A query cannot say `DEFAULT`, so such columns are left out.
     fn write_as_query(&self, text: &Text<'_>, out: &mut Splice<'_>, row: &Row, fills: &Fills) {
         let values = text.list(row.span.clone());
         let is_given = |span: &Span| {
@@ -306,28 +317,18 @@ impl InsertPlan {
                 || row.replaced(fills).iter().any(|(own, _)| own == span)
         };
         let given = self.names.iter().zip(&values).filter(|(_, span)| is_given(span));
-        let added = self.names.iter().skip(values.len()).zip(row.added(fills));
         let names: Vec<&[u8]> = (given.clone().map(|(name, _)| name.as_slice()))
             .chain(self.names.iter().skip(values.len()).map(Vec::as_slice))
             .collect();
-        let has_alias = self.has_row_alias(text);
         out.push(" (").push(names.join(&b',')).push(") SELECT ");
-        out.push(if has_alias { "* FROM (SELECT " } else { "" });
         let mut separator = "";
-        for (name, span) in given {
-            row.write_given(
-                out.push(std::mem::replace(&mut separator, ",")),
-                span,
-                fills,
-                Form::Query,
-            );
-            out.push(" AS ").push(name);
+        for (_, span) in given {
+            let out = out.push(std::mem::replace(&mut separator, ","));
+            row.write_given(out, span, fills, Form::Query);
         }
-        for (name, fill) in added {
+        for fill in row.added(fills) {
             fill.write(out.push(std::mem::replace(&mut separator, ",")), Form::Query);
-            out.push(" AS ").push(name);
         }
-        out.push(if has_alias { ") " } else { " " }).copy(self.tail.clone());
     }
 }
 

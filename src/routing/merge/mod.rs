@@ -218,7 +218,14 @@ impl Builder<'_> {
             return None;
         }
         let all: Vec<Term> = (0..self.items.len()).map(|item| self.item_term(item)).collect();
-        if all.iter().any(|term| self.is_shard_key(term)) {
+        // Sorting a DISTINCT would turn a BIT into a number.
+        let is_bit = |term: &Term| {
+            let found = self.scope.column(0, term.value.clone());
+            found.is_some_and(|found| found.column.type_name() == "bit")
+        };
+        if all.iter().any(is_bit) {
+            return None;
+        } else if all.iter().any(|term| self.is_shard_key(term)) {
             return Some((order, true));
         }
         // Where texts are padded, equal ones can have other weights and so take a row each.

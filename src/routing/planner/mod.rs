@@ -235,7 +235,13 @@ impl<'a> Planner<'a> {
             }
             Verb::Describe => Op::Any,
             Verb::Maintain | Verb::LockTables => Op::All,
-            Verb::Direct => return Err(across_shards(&self.text.keyword(0)).into()),
+            Verb::Direct => {
+                let verb = self.text.keyword(0);
+                return Err(unsupported(format_args!(
+                    "{verb} across shards; target one shard at a time with USE `keyspace:shard`"
+                ))
+                .into());
+            }
             Verb::Load => GATHER,
             _ => {
                 self.check_programs(&programs)?;

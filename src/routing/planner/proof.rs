@@ -3,13 +3,13 @@
 
 use super::Planner;
 use crate::routing::model::Distribution;
-use crate::routing::op::Op;
-use crate::routing::plan::uses_ranks;
+use crate::routing::op::{Op, Reach};
+use crate::routing::plan::{needs_ranks, uses_ranks};
 use crate::routing::program::Program;
 use crate::routing::schema::Schema;
 use crate::routing::scope::{Found, Scope};
 use crate::sql::expr;
-use crate::sql::fulltext::{self, Usage};
+use crate::sql::fulltext::{self, Search, Usage};
 use crate::sql::functions::{self, Nature};
 use crate::sql::text::Span;
 use crate::wire::error::ServerError;
@@ -43,6 +43,21 @@ fn is_seeded_by_row(scope: &Scope<'_>, at: usize) -> bool {
     names.any(|(span, _)| {
         scope.column(block, span).is_some_and(|found| scope.is_spread(found.table))
     })
+}
+
+/// Whether a LIMIT without an ORDER BY shows the rows that a search ranks first, from several shards.
+fn takes_best_rows(scope: &Scope<'_>, block: usize, search: &Search, op: &Op) -> bool {
+    let (text, own) = (scope.text, &scope.outline.blocks[block]);
+    let shows_rows = scope.items(block).iter().any(|item| item.is_star(text))
+        || scope.names(own.list.clone()).any(|(span, _)| scope.column(block, span).is_some());
+    let is_limited_by_key = matches!(op, Op::Keyed(keyed) if keyed.groups.iter().all(|reach| matches!(reach, Reach::Values(..))));
+    own.limit.is_some()
+        && own.order.is_none()
+        && own.filter.as_ref().is_some_and(|filter| filter.contains(&search.span.start))
+        && own.keeps_rows(text)
+        && search.sorts(text)
+        && shows_rows
+        && !is_limited_by_key
 }
 
 impl Planner<'_> {
@@ -97,6 +112,13 @@ impl Planner<'_> {
             };
             match search.usage {
                 _ if !is_keyed || self.plan.directives.allow_shard_ranks => {}
+                _ if search.expands(self.text) => {
+                    return Err(needs_ranks("WITH QUERY EXPANSION", "leave it out"));
+                }
+                Usage::Match if takes_best_rows(scope, block, &search, &op) => {
+                    let what = "a LIMIT that takes the best matches";
+                    return Err(needs_ranks(what, "add an ORDER BY"));
+                }
                 Usage::Match => {}
                 Usage::Compared(at) => zeros.push(at),
                 Usage::Rank => return Err(uses_ranks()),

@@ -132,7 +132,9 @@ impl Planner<'_> {
         if scope.all().any(|table| scope.is_spread(table)) {
             return Ok(GATHER);
         } else if let Some(what) = self.differs_by_shard(insert, targets) {
-            let what = format!("{what} in a write to a reference table, whose copies would differ");
+            let what = format!(
+                "{what} in a write to a reference table, whose copies would differ; work it out first, and write it as a value"
+            );
             return Err(unsupported(what).into());
         } else if self.plan.calls_unknown {
             return Ok(GATHER);

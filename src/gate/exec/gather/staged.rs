@@ -9,6 +9,7 @@ use crate::gate::exec::Executor;
 use crate::gate::exec::executor::{BATCH_BYTES, Scratch};
 use crate::gate::exec::insert::lone_duplicates;
 use crate::gate::exec::relay::RowWindow;
+use crate::gate::session::diagnostics::strict_error;
 use crate::gate::session::request::Request;
 use crate::routing::gather::{ColumnCodec, Extras, Gather, Oddities, Staging};
 use crate::sql::control::Verb;
@@ -95,6 +96,24 @@ async fn stage(
     Ok((staged, codecs))
 }
 
+/// The rows go as values, in which MySQL may only warn of a NULL that it refuses in a query's upsert.
+async fn write_rows(
+    exec: &mut Executor<'_>,
+    request: &Request<'_>,
+    staging: &Staging,
+    rows: Write,
+) -> ExecResult {
+    if !staging.refuses_nulls {
+        return write(exec, request, rows).await;
+    }
+    let earlier = std::mem::take(&mut exec.vars.diagnostics.new_conditions);
+    let outcome = write(exec, request, rows).await;
+    let mut errors = exec.vars.diagnostics.new_conditions.iter().filter_map(strict_error);
+    let null = errors.find(|error| error.is(Code::NULL_REFUSED));
+    exec.vars.diagnostics.put_back(earlier);
+    outcome.and_then(|end| null.map_or(Ok(end), |error| Err(error.into())))
+}
+
 pub(super) async fn insert(
     exec: &mut Executor<'_>,
     request: &Request<'_>,
@@ -120,7 +139,7 @@ pub(super) async fn insert(
             scratch.stored_bytes += values.len() as u64;
             let statement = staging.statement(request.splice(), &values, &extras);
             let own = Write { statement, oddities, finds_rows: false, ignores: staging.ignores };
-            let ok = write(exec, request, own).await?.ok;
+            let ok = write_rows(exec, request, staging, own).await?.ok;
             // LAST_INSERT_ID() is the first id of the whole statement, and only once it has ended.
             generated = generated.or(Some(exec.vars.insert_id).filter(|id| *id != earlier_id));
             exec.vars.insert_id = earlier_id;
