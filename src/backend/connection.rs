@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::access::Identity;
 use super::failure::{Failure, FailureKind};
 use super::settings::{NET_WRITE_TIMEOUT, Settings, Undo};
-use super::statements::StatementCache;
+use super::statements::{Arguments, StatementCache};
 use crate::net::Link;
 use crate::wire::codec::{MAX_FRAME, Malformed};
 use crate::wire::error::{Code, ServerError};
@@ -397,7 +397,12 @@ impl Connection {
     }
 
     /// The id of a statement that is prepared already.
-    pub fn kept_statement(&mut self, sql: &[u8]) -> Option<u32> {
+    pub fn kept_statement(&mut self, sql: &[u8], arguments: Arguments<'_>) -> Option<u32> {
+        self.close_statements_of_other_settings();
+        self.statements.get(sql, arguments)
+    }
+
+    fn close_statements_of_other_settings(&mut self) {
         if self.prepared_under != self.settings {
             let differs = |name| self.prepared_under.get(name) != self.settings.get(name);
             if PARSING_VARIABLES.into_iter().any(differs) {
@@ -405,14 +410,17 @@ impl Connection {
             }
             self.prepared_under = self.settings.clone();
         }
-        self.statements.get(sql)
     }
 
     /// Keeps a statement for later use, as one of at `most` so many.
-    pub(super) fn keep_statement(&mut self, sql: &[u8], id: u32, most: usize) {
-        // This drops those that were prepared under other settings.
-        self.kept_statement(sql);
-        for evicted in self.statements.insert(sql, id, most) {
+    pub(super) fn keep_statement(
+        &mut self,
+        statement: (&[u8], u32),
+        arguments: Option<Arguments<'_>>,
+        most: usize,
+    ) {
+        self.close_statements_of_other_settings();
+        for evicted in self.statements.insert(statement, arguments, most) {
             self.close_statement(evicted);
         }
     }

@@ -7,4 +7,4 @@ pub mod failure;
 mod login;
 pub mod pool;
 pub mod settings;
-mod statements;
+pub mod statements;

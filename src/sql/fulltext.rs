@@ -62,7 +62,7 @@ fn usage(text: &Text<'_>, mut span: Span) -> Usage {
         Some(Kind::Symbol) => text.is_any(at, &[")", ",", "&&", "}"]),
         _ => !text.is_any(at, &["IS", "IN", "NOT", "BETWEEN", "DIV", "MOD", "LIKE", "REGEXP"]),
     };
-    let starts_test = text.follows(span.start, BEFORE_TESTS)
+    let starts_test = (text.follows(span.start, BEFORE_TESTS) && !ends_range(text, span.start - 1))
         || (span.start > 1 && text.are(span.start - 2, &["IF", "("]));
     if starts_test && ends_operand(span.end) {
         return Usage::Match;
@@ -72,6 +72,18 @@ fn usage(text: &Text<'_>, mut span: Span) -> Usage {
         && matches!(text.kind(span.end + 1), Some(Kind::Integer | Kind::Fraction))
         && ends_operand(span.end + 2);
     if is_compared { Usage::Compared(span.end + 1) } else { Usage::Rank }
+}
+
+/// Whether the token is the AND of a BETWEEN.
+fn ends_range(text: &Text<'_>, and: usize) -> bool {
+    let mut depth = 0usize;
+    for at in (0..and).rev().filter(|_| text.is(and, "AND")) {
+        if depth == 0 && text.is_any(at, &["(", "AND", "BETWEEN"]) {
+            return text.is(at, "BETWEEN");
+        }
+        depth = depth + usize::from(text.is(at, ")")) - usize::from(text.is(at, "("));
+    }
+    false
 }
 
 pub fn is_zero(text: &Text<'_>, at: usize) -> bool {

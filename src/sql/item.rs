@@ -10,7 +10,8 @@ use super::{expr, quote};
 /// Words that an operand must follow.
 const OPERATORS: &[&str] = &[
     "AND", "OR", "XOR", "NOT", "IS", "LIKE", "REGEXP", "RLIKE", "DIV", "MOD", "COLLATE", "BINARY",
-    "ESCAPE", "OVER", "BETWEEN", "IN", "CASE", "WHEN", "THEN", "ELSE", "INTERVAL",
+    "ESCAPE", "OVER", "BETWEEN", "IN", "CASE", "WHEN", "THEN", "ELSE", "INTERVAL", "FROM", "FOR",
+    "LEADING", "TRAILING", "BOTH",
 ];
 /// The longest name that MySQL gives a column by itself.
 const MAX_NAME_BYTES: usize = 255;
@@ -72,7 +73,7 @@ pub fn keep_name<Sql: From<Vec<u8>> + PartialEq>(text: &Text<'_>, item: &Span) -
         // A name holds no character of four bytes.
         let held = |letter: char| if letter.len_utf8() == 4 { '?' } else { letter };
         let whole: String = String::from_utf8_lossy(&name).chars().map(held).collect();
-        end = whole.floor_char_boundary(MAX_NAME_BYTES);
+        end = (0..=MAX_NAME_BYTES).rfind(|&at| whole.is_char_boundary(at)).unwrap_or(0);
         name = whole.into();
     } else if end < name.len() {
         // The cut must not split a character.

@@ -332,3 +332,45 @@ insert into flag values (1, 1, 65, 1), (4, 1, 65, 1), (6, 0, 66, 2)
 select distinct one, n from flag
 select distinct wide, n from flag order by n
 select (select count(*) from flag where n <> '😀') + 0, id from flag
+-- case: a subquery that reads a column which was just set
+create table team (id int primary key, k int, v int, twice int as (k * 2))
+create table bill (id int primary key, amount int)
+insert into team (id, k, v) values (1, 1, 0), (4, 1, 0)
+insert into bill values (1, 5), (4, 6), (6, 7)
+update team set k = 4, v = (select amount from bill where bill.id = team.k) where id = 1
+update team set k = 6, v = (select count(*) from bill where k = bill.id)
+select * from team
+-- case: writes through ordered and renaming views
+create table team (id int primary key, k int, v int default 3)
+create table bill (id int primary key, k int)
+insert into team values (1, 1, 10), (2, 1, 20), (4, 2, 40), (6, 3, 60)
+insert into bill values (1, 1), (4, 2)
+create view best as select id, v from team where k > 0 order by v desc
+delete from best limit 1
+update best set v = 0 where id > 0 limit 1
+update best set v = 1 order by id limit 1
+create view swapped as select id, v as k, k as v from team where id in (select k from bill)
+update swapped set v = 7 where substring('abcdefghijkl' from k for v) = 'a'
+update swapped set v = 8 where trim(leading 2 from k) = '0'
+update swapped set k = default(k) where id = 1
+select * from team
+-- case: an upsert takes the types of its query's columns
+create table source (id int primary key, e enum('3','2','1'), f float, y year, at datetime, doc json, s varchar(9), k int)
+create table target (id int primary key, s varchar(30), t varchar(30), v int)
+insert into source values (1, '3', 1.1, 2020, null, '{"a": "x"}', 'A', 1), (4, '1', 2.2, 1999, null, '{}', 'b', 1)
+insert into target values (1, 'a', '', 0), (4, 'c', '', 0)
+insert into target (id) select id from source on duplicate key update s = concat(f), v = y, t = e
+select * from target
+insert into target (id) select id from source on duplicate key update s = ifnull(at, date '2000-01-01'), t = doc->>'$.a'
+select * from target
+insert into target (id) select distinct k from source on duplicate key update v = v + k
+insert into target (id) select id from source on duplicate key update v = (target.t <> source.s)
+select * from target
+-- case: an average as a double, and the ids of a table from a query
+create table mark (id int primary key, k int)
+insert into mark values (1, 1), (2, 1), (3, 2), (4, 2), (5, 4), (6, 4)
+select avg(k) * 1.0 from mark
+select avg(k) * 1e0 from mark
+select sqrt(avg(k)), avg(k) >= 7e0 / 3 from mark
+create temporary table numbered (n int auto_increment primary key) select id from mark order by id
+select last_insert_id()

@@ -129,6 +129,11 @@ fn ranks_are_refused_only_where_they_show(app: &mut Client) {
     assert_eq!(app.ok(&format!("select id {search} in boolean mode) limit 2")), "1 4");
     let message = app.fails(1235, &format!("select id {search} with query expansion)"));
     assert!(message.contains("EXPANSION"), "{message}");
+    app.fails(1235, "select id from f where 0.1 between (0) and match (s) against ('pear')");
+    assert_eq!(
+        app.ok("select id from f where id between 2 and 4 and match (s) against ('pear')"),
+        "4"
+    );
     let ranked = "temporary table ranks select id, match (s) against ('pear') from f";
     app.fails(1235, &format!("create {ranked}"));
     assert_eq!(app.query(format!("create /*vt+ ALLOW_SHARD_RANKS */ {ranked}")).affected, 3);

@@ -9,6 +9,7 @@
 //! | `SWEEP_PLAN=setting` | Sets this on the plain server, such as `sql_buffer_result = on`. With one shard, it shows which answers depend on the plan |
 //! | `SWEEP_WORKERS=n` | How many episodes run at once |
 //! | `SHARDGATE_BINARY=path` | Tests another build |
+#![allow(clippy::unwrap_used)]
 
 #[path = "../support/mod.rs"]
 mod support;
@@ -41,9 +42,22 @@ use crate::support::twins::Twins;
 
 const DEFAULT_SEEDS: &str = "0..16";
 const DEFAULT_SHARDS: u8 = 4;
-/// The seeds and numbers of statements whose answers depend on MySQL's plan. On four shards each
-/// must still differ. A change to the generator renumbers them.
-const PLAN_DEPENDENT: &[(u64, usize)] = &[];
+/// The seeds and numbers of statements whose answers depend on MySQL's plan, by cause. On four shards
+/// each must still differ. A change to the generator renumbers them.
+#[rustfmt::skip]
+const PLAN_DEPENDENT: &[(u64, usize)] = &[
+    // A column's type or zeros. MySQL gives the gate's under the setting that the run prints.
+    (7, 73), (45, 39), (147, 31), (290, 109), (403, 148), (436, 65), (553, 199), (569, 42),
+    (587, 89), (606, 186), (789, 147), (818, 134), (827, 144), (841, 39), (843, 92), (894, 134),
+    // Once its query goes through a temporary table, MySQL's upsert into a view misses the old row.
+    (409, 97), (546, 75), (665, 58), (700, 113), (789, 141), (820, 48), (845, 63),
+    // An UPDATE that MySQL turns into a join may not see the columns that it has just set.
+    (475, 12), (851, 146),
+    // A strict write fails on a stored zero date if a subquery's rows go into a temporary table.
+    (532, 195), (784, 37), (856, 169),
+    // A NULL on the right of EXCEPT removes whichever row MySQL has read before it.
+    (960, 21),
+];
 
 fn variable<T: FromStr>(name: &str) -> Option<T> {
     let value = std::env::var(name).ok()?;

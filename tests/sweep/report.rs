@@ -100,7 +100,8 @@ impl Tally {
         }
         if let Some(code) = plain.error {
             *self.errors.entry(code).or_default() += 1;
-            if NONSENSE.contains(&code) {
+            // A table that is made from a query keeps a default whose column it may lack.
+            if NONSENSE.contains(&code) && !plain.message.ends_with("'default value expression'") {
                 self.nonsense.push(format!("{}\n  {}", step.sql, plain.message));
             }
         }

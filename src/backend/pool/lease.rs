@@ -8,6 +8,7 @@ use super::Pool;
 use super::admission::{AccountId, Slot};
 use crate::backend::connection::{Connection, Prepared};
 use crate::backend::failure::Failure;
+use crate::backend::statements::Arguments;
 use crate::wire::error::Code;
 
 /// Buffers up to this size stay with an idle connection.
@@ -86,10 +87,14 @@ impl Lease {
     }
 
     /// Prepares a statement, and keeps it for later use on this connection.
-    pub async fn prepare_and_keep(&mut self, sql: &[u8]) -> Result<Prepared, Failure> {
+    pub async fn prepare_and_keep(
+        &mut self,
+        sql: &[u8],
+        arguments: Option<Arguments<'_>>,
+    ) -> Result<Prepared, Failure> {
         let prepared = self.prepare(sql).await?;
         let most = self.pool().statement_quota.each().unwrap_or(1);
-        self.connection.keep_statement(sql, prepared.head.id, most);
+        self.connection.keep_statement((sql, prepared.head.id), arguments, most);
         Ok(prepared)
     }
 

@@ -59,7 +59,7 @@ pub fn is_default(text: &Text<'_>, at: usize) -> bool {
     let has_literal = |at| text.kind(at).is_some_and(Kind::is_literal) || text.is(at, "ON");
     text.is(at, "DEFAULT")
         && (text.is(at + 1, "(") || text.follows(at, &["=", ":=", "(", ","]))
-        && !(has_literal(value) && !text.is(at + 2, "DUPLICATE"))
+        && (!has_literal(value) || text.is(at + 2, "DUPLICATE"))
 }
 
 impl Names {

@@ -4,8 +4,9 @@ use super::{Builder, Part};
 use crate::routing::model::Distribution;
 use crate::routing::schema::ColumnType;
 use crate::routing::scope::{Resolved, Scope};
+use crate::routing::stored::Access;
 use crate::sql::expr::{self, ColumnName, Fact};
-use crate::sql::outline::{Condition, Test};
+use crate::sql::outline::{Change, Condition, Test};
 
 /// A row of the follower plays a part only if its value is among the leader's.
 #[derive(Debug, Clone, Copy)]
@@ -31,6 +32,24 @@ impl Link<'_> {
         }
     }
 
+    /// Whether it ties a subquery in the SET of an UPDATE to a column that may have been set by then.
+    fn reads_new_value(&self, scope: &Scope<'_>) -> bool {
+        let Change::Update(assignments) = &scope.outline.change else { return false };
+        let (column, follower) = (self.leader.column, &scope.outline.tables[self.follower.via]);
+        let Some(place) =
+            assignments.iter().position(|set| set.value.contains(&follower.span.start))
+        else {
+            return false;
+        };
+        // A view may have another name for the column.
+        let has_other_names = scope.stored[self.leader.table]
+            .as_ref()
+            .is_some_and(|stored| stored.access != Access::Direct);
+        assignments[..place].iter().any(|set| {
+            column.generated || has_other_names || expr::same_name(&set.column.name, &column.name)
+        })
+    }
+
     /// Whether the shard of a follower's row has every row of the leader that can match it.
     pub fn is_local(&self, scope: &Scope<'_>) -> bool {
         let (Some(leader), Some(follower)) =
@@ -52,6 +71,7 @@ impl<'a> Builder<'a> {
         let is_copied = |found: Resolved<'_>| parts.iter().any(|part| part.table == found.table);
         let mut links = find(self.scope);
         links.retain(|link| is_copied(link.leader) && is_copied(link.follower));
+        links.retain(|link| !link.reads_new_value(self.scope));
         for link in &mut links {
             link.narrows = link.is_comparable() && self.may_narrow(link.follower.table);
         }

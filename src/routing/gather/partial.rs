@@ -7,6 +7,7 @@ use super::local::is_float;
 use super::rename::alias;
 use super::{Builder, Part};
 use crate::routing::schema::{Column, ColumnType};
+use crate::routing::scope::Scope;
 use crate::sql::expr;
 use crate::sql::lexer::Kind;
 use crate::sql::template::{Replacement, Template};
@@ -143,10 +144,30 @@ impl<'a> Builder<'a> {
             ("COUNT", _) if is_row => Some(Partial::Count(None)),
             ("COUNT", Some(own)) => Some(Partial::Count(Some(own.sql))),
             ("SUM", Some(own)) if is_exact() => Some(Partial::Sum(own.sql)),
-            ("AVG", Some(own)) if is_exact() => Some(Partial::Average(own.sql)),
+            ("AVG", Some(own)) if is_exact() && !may_be_double(scope, used.block, at) => {
+                Some(Partial::Average(own.sql))
+            }
             _ => return None,
         })
     }
+}
+
+/// Whether a function or a double may take the average at this token, and so see more digits of it
+/// than a quotient of decimals has.
+fn may_be_double(scope: &Scope<'_>, block: usize, average: usize) -> bool {
+    let (text, block) = (scope.text, &scope.outline.blocks[block]);
+    let clauses = [Some(&block.list), block.having.as_ref(), block.order.as_ref()];
+    let clause = clauses.into_iter().flatten().find(|clause| clause.contains(&average));
+    let terms = text.list(clause.cloned().unwrap_or_default());
+    let mut term = terms.into_iter().find(|term| term.contains(&average)).unwrap_or_default();
+    term.any(|at| match text.kind(at) {
+        Some(Kind::Integer | Kind::Symbol) => false,
+        Some(Kind::Word | Kind::Name) if text.is(at + 1, "(") => {
+            !expr::is_aggregate(text, at) && !text.is(at, "ROUND")
+        }
+        Some(Kind::Word | Kind::Name) => false,
+        _ => true,
+    })
 }
 
 /// Whether the least of some values is one of them, and can be stored as they are.

@@ -196,9 +196,18 @@ impl ColumnCodec {
     pub fn put_typed(&self, value: Option<&[u8]>, out: &mut Vec<u8>) -> Option<Oddities> {
         let Column { declared, collation, .. } = &self.column;
         let cast = match (&self.form, collation, value) {
-            (_, _, None) | (Form::Double, ..) => None,
+            (Form::Moment | Form::Timestamp | Form::Json, ..) => {
+                Some(declared.replace("timestamp", "datetime"))
+            }
+            (_, _, None) => None,
             (Form::Bits | Form::Label(_), ..) => return None,
-            _ if self.column.type_name() == "set" => return None,
+            // It prints with zeros that its value lacks.
+            (Form::Double, ..) if declared.contains('(') => return None,
+            _ if declared.contains("zerofill")
+                || ["set", "year"].contains(&self.column.type_name()) =>
+            {
+                return None;
+            }
             (Form::Bytes(charset), Some(collation), Some(bytes)) => {
                 let sql = format!(
                     "({} COLLATE {})",
@@ -209,11 +218,11 @@ impl ColumnCodec {
                 return Some(Oddities::default());
             }
             (Form::Bytes(_), ..) => None,
-            (Form::Number, ..) => (declared.contains("int") && declared.contains("unsigned"))
-                .then(|| "UNSIGNED".into()),
-            (Form::Moment | Form::Timestamp | Form::Json, ..) => {
-                Some(declared.replace("timestamp", "datetime"))
-            }
+            (Form::Number | Form::Double, ..) => match self.column.type_name() {
+                "float" => Some("FLOAT".into()),
+                name => (name.ends_with("int") && declared.contains("unsigned"))
+                    .then(|| "UNSIGNED".into()),
+            },
         };
         out.extend_from_slice(if cast.is_some() { b"CAST(" } else { b"(" });
         let oddities = self.put(value, false, out).ok()?;

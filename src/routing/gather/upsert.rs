@@ -4,7 +4,7 @@
 use super::local::is_reserved;
 use super::scratch::{ROW_NUMBER, ScratchTable};
 use super::{Builder, ColumnCodec, Oddities};
-use crate::routing::schema::{Column, Table};
+use crate::routing::schema::{Column, ColumnType, Table};
 use crate::routing::scope::Found;
 use crate::routing::table::ColumnDefault;
 use crate::sql::expr::ColumnName;
@@ -31,8 +31,16 @@ pub struct Extras {
     pub probe: Template,
     /// Gives the staged rows their extras, unless the statement does.
     pub fill: Option<Template>,
-    /// For each, whether it is all that its column is set to.
-    are_whole: Vec<bool>,
+    usages: Vec<Usage>,
+}
+
+/// Where an extra stands.
+#[derive(Debug, Clone)]
+enum Usage {
+    /// It is all that a column is set to.
+    Whole { is_text: bool },
+    /// In an expression with columns of these collations, which a literal's own would outrank.
+    Operand(Vec<String>),
 }
 
 fn extra_name(number: usize) -> String {
@@ -70,10 +78,29 @@ impl Extras {
         value: Option<&[u8]>,
         out: &mut Vec<u8>,
     ) -> Result<Oddities, ServerError> {
-        let is_whole = self.are_whole.get(number) == Some(&true);
-        let typed = codec.put_typed(value, out);
-        typed.or_else(|| is_whole.then(|| codec.put(value, false, out).ok()).flatten()).ok_or_else(|| {
-            unsupported("an ENUM, SET or BIT of the SELECT inside an expression of ON DUPLICATE KEY UPDATE across shards; write VALUES(column)")
+        let column = &codec.column;
+        let written = match self.usages.get(number) {
+            Some(Usage::Operand(others))
+                if column
+                    .collation
+                    .as_ref()
+                    .is_some_and(|own| others.iter().any(|it| it != own)) =>
+            {
+                None
+            }
+            // A label goes into a text as a text, and the other odd types into a number as numbers.
+            Some(Usage::Whole { is_text }) => codec.put_typed(value, out).or_else(|| {
+                let is_label = matches!(column.type_name(), "enum" | "set");
+                (is_label == *is_text).then(|| codec.put(value, false, out).ok())?
+            }),
+            _ => codec.put_typed(value, out),
+        };
+        written.ok_or_else(|| {
+            unsupported(format_args!(
+                "a value of the SELECT in ON DUPLICATE KEY UPDATE across shards, where its type ({}) or its \
+                 collation would act otherwise; write VALUES(column)",
+                column.type_name()
+            ))
         })
     }
 }
@@ -116,13 +143,18 @@ impl Builder<'_> {
                     continue;
                 } else if text.is(at, "(") && outline.block_at(at + 1).is_some() {
                     let span = at - usize::from(text.follows(at, &["EXISTS"]))..text.step(at);
-                    if self.stage_subquery(span.clone(), &mut upsert)? {
+                    if self.stage_subquery(insert, span.clone(), &mut upsert)? {
                         at = span.end;
                         continue;
                     }
                 } else if source.is_some_and(|block| self.is_of_source(block, name.clone())) {
-                    upsert.block.ok_or_else(beyond_reach)?;
-                    upsert.extras.push(name.clone());
+                    let block = upsert.block.ok_or_else(beyond_reach)?;
+                    if outline.blocks[block].distinct && !self.is_selected(block, name.clone()) {
+                        return Err(beyond_reach());
+                    }
+                    // Only a column can stand before these.
+                    let path = if text.is_any(name.end, &["->", "->>"]) { 2 } else { 0 };
+                    upsert.extras.push(name.start..name.end + path);
                 }
                 at = name.end;
             }
@@ -135,8 +167,40 @@ impl Builder<'_> {
         Ok(upsert)
     }
 
+    /// Whether the block's list has this column, so that adding it again leaves as many rows distinct.
+    fn is_selected(&self, block: usize, name: Span) -> bool {
+        let column = |span| self.scope.column(block, span).map(|own| (own.via, &own.column.name));
+        let wanted = column(name);
+        let mut items = self.scope.items(block).iter();
+        items.any(|item| {
+            item.is_star(self.scope.text)
+                || (wanted.is_some() && column(item.value.clone()) == wanted)
+        })
+    }
+
+    fn usage(&self, insert: &Insert, extra: &Span) -> Usage {
+        let column = |name: &ColumnName| self.tables[0]?.column(&name.name);
+        let Some(set) = insert.on_duplicate.iter().find(|set| set.value.contains(&extra.start))
+        else {
+            return Usage::Operand(Vec::new());
+        };
+        if set.value == *extra {
+            let is_text = |own: &Column| {
+                own.collation.is_some() || matches!(own.kind, ColumnType::Binary { .. })
+            };
+            return Usage::Whole { is_text: column(&set.column).is_some_and(is_text) };
+        }
+        let names = self.scope.names(set.value.clone()).filter(|(_, name)| self.is_of_target(name));
+        Usage::Operand(names.filter_map(|(_, name)| column(&name)?.collation.clone()).collect())
+    }
+
     /// Makes a subquery an extra and returns true, unless each row's shard can evaluate it.
-    fn stage_subquery(&self, span: Span, upsert: &mut Upsert) -> Result<bool, ServerError> {
+    fn stage_subquery(
+        &self,
+        insert: &Insert,
+        span: Span,
+        upsert: &mut Upsert,
+    ) -> Result<bool, ServerError> {
         let (scope, text) = (self.scope, self.scope.text);
         let tables: Vec<usize> = scope.outline.tables_in(span.clone()).collect();
         let named: Vec<usize> =
@@ -147,8 +211,11 @@ impl Builder<'_> {
             upsert.on_shards.extend(named);
             return Ok(false);
         }
+        let row_alias =
+            text.name(insert.tail.start + 1).filter(|_| text.is(insert.tail.start, "AS"));
         let is_inserted = |(own, name): (Span, ColumnName)| {
-            self.is_unknown_inside(own.start, &name) && self.is_of_target(&name)
+            let is_of_alias = row_alias.is_some() && name.table == row_alias;
+            self.is_unknown_inside(own.start, &name) && (is_of_alias || self.is_of_target(&name))
         };
         let has_values = span.clone().any(|at| text.are(at, &["VALUES", "("]));
         if has_values
@@ -183,6 +250,7 @@ impl Builder<'_> {
         let Some((_, name)) = scope.names(at..at + 1).next() else { return false };
         let is_word = is_reserved(text, at)
             || text.is(at, "DEFAULT")
+            || scope.outline.tables.iter().any(|used| used.span.start == at)
             || text.string(span.end).is_some()
             || (ends_operand(text, at - 1) && !text.follows(at, &["WHERE", "ON", "BY", "HAVING"]));
         !is_word
@@ -247,12 +315,11 @@ impl Builder<'_> {
             }
         }
         probe.push(" LIMIT 0");
-        let is_whole = |span: &Span| insert.on_duplicate.iter().any(|set| set.value == *span);
-        let are_whole = upsert.extras.iter().map(is_whole).collect();
+        let usages = upsert.extras.iter().map(|extra| self.usage(insert, extra)).collect();
         (!names.is_empty()).then(|| Extras {
             probe,
             fill: upsert.block.is_none().then_some(fill),
-            are_whole,
+            usages,
         })
     }
 }

@@ -133,7 +133,10 @@ fn change_edits(
         let at = span.start;
         let Some(position) = position(scope, table, view, &name) else { continue };
         let starts_clause = text.follows(at, &["SET", "WHERE", "BY", "ON", "HAVING", "DISTINCT"]);
-        if is_reserved(text, at) || (ends_operand(text, at - 1) && !starts_clause) {
+        if is_reserved(text, at)
+            || (ends_operand(text, at - 1) && !starts_clause)
+            || outline.tables.iter().any(|used| used.span.start == at)
+        {
             continue;
         }
         let around =
@@ -142,7 +145,7 @@ fn change_edits(
             .map(|block| scope.among(block, scope.all(), &name))
             .find(|own| !matches!(own, Found::Nowhere))
         {
-            Some(Found::Column(_)) => continue,
+            Some(Found::Column(_)) if !may_pass_over_own_tables(scope, at, &name) => continue,
             Some(_) => return None,
             None => {}
         }
@@ -155,25 +158,38 @@ fn change_edits(
             return None;
         }
         let value = query.text.source(query.items[position].value.clone());
-        let sql =
-            if assigned.contains(&span.end) { value.into() } else { [b"(", value, b")"].concat() };
+        let is_bare = assigned.contains(&span.end) || text.are(at - 2, &["DEFAULT", "("]);
+        let sql = if is_bare { value.into() } else { [b"(", value, b")"].concat() };
         edits.push(Edit::new(span, sql));
     }
+    let later = [&block.order, &block.limit].into_iter().flatten().map(|clause| clause.start).min();
+    let mut last = Vec::new();
     if let Some(filter) = &own.filter {
-        let filter = [b"WHERE (", body(filter), b")"].concat();
-        let later =
-            [&block.order, &block.limit].into_iter().flatten().map(|clause| clause.start).min();
-        let end = later.unwrap_or(text.len());
-        match &block.filter {
-            Some(clause) => {
-                edits.push(Edit::new(
-                    clause.start..clause.start + 1,
-                    [&filter, b" AND (".as_slice()].concat(),
-                ));
-                edits.push(Edit::new(end..end, ")"));
-            }
-            None => edits.push(Edit::new(end..end, filter)),
+        last = [b"WHERE (", body(filter), b")"].concat();
+        if let Some(clause) = &block.filter {
+            let both = [&last, b" AND (".as_slice()].concat();
+            edits.push(Edit::new(clause.start..clause.start + 1, both));
+            last = b")".into();
         }
     }
+    // The order of a view of one table holds unless the statement has its own.
+    let has_one_table = query.outline.tables.iter().filter(|used| used.block == 0).count() == 1;
+    if let Some(order) = own.order.clone().filter(|_| has_one_table && block.order.is_none()) {
+        last.extend([b" ", query.text.source(order)].concat());
+    }
+    let end = later.unwrap_or(text.len());
+    edits.push(Edit::new(end..end, last));
     Some(edits)
+}
+
+/// Outside an aggregate, a HAVING sees only the columns that its query selects or groups by.
+fn may_pass_over_own_tables(scope: &Scope<'_>, at: usize, name: &ColumnName) -> bool {
+    let (text, block) = (scope.text, &scope.outline.blocks[scope.outline.block_of(at)]);
+    let Some(having) = block.having.clone().filter(|having| having.contains(&at)) else {
+        return false;
+    };
+    let is_around = |call: usize| expr::is_aggregate(text, call) && at < text.step(call + 1);
+    let shown = [Some(block.list.clone()), block.group.clone()].into_iter().flatten();
+    let mut shown = shown.flat_map(|span| scope.names(span));
+    !(having.start..at).any(is_around) && !shown.any(|(_, own)| same_name(&own.name, &name.name))
 }

@@ -154,6 +154,11 @@ pub fn plan(text: &Text<'_>, context: Context<'_>) -> Result<Plan, PlanError> {
     if let Some(model) = model {
         Planner { text, context, model, named: &named, plan: &mut plan }.route(outline, several)?;
     }
+    let has = |word| (0..text.len()).any(|at| text.is(at, word));
+    if plan.verb == Verb::Ddl && has("AUTO_INCREMENT") && has("SELECT") {
+        // A table that is made from a query can give its rows ids.
+        plan.insert_id = InsertId::Ask;
+    }
     Ok(plan)
 }
 

@@ -7,6 +7,7 @@ use smallvec::SmallVec;
 use super::{Executor, attempt};
 use crate::backend::failure::{Failure, FailureKind};
 use crate::backend::pool::{Lease, STALLED};
+use crate::backend::statements::Arguments;
 use crate::cold::cold;
 use crate::gate::client::{ExecResult, Mark};
 use crate::gate::conns::{ConnId, FailedTablets, variable_sql};
@@ -176,8 +177,7 @@ impl Executor<'_> {
         let wants_cursor = allows_cursor
             && request.plan.verb == Verb::Query
             && matches!(request.bindings, Bindings::Binary { cursor: Some(_), .. });
-        let mut sent =
-            write_request(lease, self.vars, request.bindings, statement, wants_cursor).await;
+        let mut sent = write_request(lease, self.vars, request, statement, wants_cursor).await;
         if sent.is_ok() {
             sent = lease.send().await.and(sent);
         }
@@ -322,20 +322,14 @@ fn may_hide_rollback(request: &Request<'_>) -> bool {
 pub(super) async fn write_request(
     lease: &mut Lease,
     vars: &SessionVars,
-    bindings: Bindings<'_>,
+    request: &Request<'_>,
     statement: &Outbound<'_>,
     cursor: bool,
 ) -> Result<Option<u32>, Failure> {
-    match bindings {
+    match request.bindings {
         Bindings::None => lease.link.out.command(command::QUERY, &statement.sql),
         Bindings::Variables(names) => cold(write_named(lease, vars, names, statement)).await?,
         Bindings::Binary { params, .. } => {
-            // A cursor belongs to its statement, so that one is not shared.
-            let kept = if cursor { None } else { lease.kept_statement(&statement.sql) };
-            let id = match kept {
-                Some(id) => id,
-                None => cold(prepare(lease, &statement.sql, cursor)).await?,
-            };
             let chosen: Option<SmallVec<[Param<'_>; 4]>> = statement.slots.as_ref().map(|slots| {
                 let of = ParamType { kind: field::LONGLONG, unsigned: true };
                 let param = |slot| match slot {
@@ -344,18 +338,30 @@ pub(super) async fn write_request(
                 };
                 slots.iter().filter_map(param).collect()
             });
+            let params = chosen.as_deref().unwrap_or(params);
+            let arguments = Arguments { params, is_null_untyped: request.plan.verb == Verb::Write };
+            // A cursor belongs to its statement, so that one is not shared.
+            let shared = (!cursor).then_some(arguments);
+            let id = match shared.and_then(|own| lease.kept_statement(&statement.sql, own)) {
+                Some(id) => id,
+                None => cold(prepare(lease, &statement.sql, shared)).await?,
+            };
             let flags = if cursor { OPEN_CURSOR } else { 0 };
-            write_execute(id, flags, chosen.as_deref().unwrap_or(params), &mut lease.link.out);
+            write_execute(id, flags, params, &mut lease.link.out);
             return Ok(cursor.then_some(id));
         }
     }
     Ok(None)
 }
 
-async fn prepare(lease: &mut Lease, sql: &[u8], for_cursor: bool) -> Result<u32, Failure> {
-    let prepared = match for_cursor {
-        true => lease.prepare(sql).await,
-        false => lease.prepare_and_keep(sql).await,
+async fn prepare(
+    lease: &mut Lease,
+    sql: &[u8],
+    shared: Option<Arguments<'_>>,
+) -> Result<u32, Failure> {
+    let prepared = match shared {
+        None => lease.prepare(sql).await,
+        Some(_) => lease.prepare_and_keep(sql, shared).await,
     };
     prepared
         .map(|prepared| prepared.head.id)

@@ -48,7 +48,7 @@ impl Executor<'_> {
         piece: &Outbound<'_>,
     ) -> Result<(), Failure> {
         let lease = &mut self.conns.get_mut(id)?.lease;
-        write_request(lease, self.vars, request.bindings, piece, false).await?;
+        write_request(lease, self.vars, request, piece, false).await?;
         lease.answer().await.map(drop)
     }
 
@@ -83,7 +83,7 @@ impl Executor<'_> {
     /// Has a shard prepare the statement, for its columns or for its error.
     pub async fn describe(&mut self, request: &Request<'_>) -> Result<Prepared, Failure> {
         let id = self.any_connection(request).await?;
-        let prepared = self.lease(id)?.prepare_and_keep(&request.whole().sql).await;
+        let prepared = self.lease(id)?.prepare_and_keep(&request.whole().sql, None).await;
         self.end_question(id, prepared).await
     }
 
@@ -107,7 +107,7 @@ impl Executor<'_> {
         statement.push("EXPLAIN FORMAT=TRADITIONAL ").copy_from(0);
         let (lease, statement) = (&mut self.conns.get_mut(id)?.lease, statement.finish());
         let read = async {
-            write_request(lease, self.vars, request.bindings, &statement, false).await?;
+            write_request(lease, self.vars, request, &statement, false).await?;
             lease.send().await?;
             let format = row_format(&read_columns(lease).await?, request.bindings.is_binary())?;
             let (mut rows, mut row) = (Vec::new(), Cells::default());
