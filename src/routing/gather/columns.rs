@@ -233,6 +233,12 @@ impl<'a> Builder<'a> {
             fulltext::searches(text).into_iter().filter(|own| !is_absorbed(own.span.start))
         {
             let block = scope.outline.block_of(search.span.start);
+            let having = scope.outline.blocks[block].having.as_ref();
+            if having.is_some_and(|having| having.contains(&search.span.start)) {
+                return Err(unsupported(
+                    "MATCH in the HAVING of a statement that gathers rows; put it in the WHERE",
+                ));
+            }
             let local = self.local_expression(block, search.span.clone());
             let local = local.filter(|local| local.owner.via == local.owner.table);
             let part = local
