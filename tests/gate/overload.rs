@@ -102,9 +102,9 @@ fn the_statement_of_a_client_that_has_gone_is_killed() {
     let mut demo = Demo::with_table();
     demo.configure(&format!("pool_size = 1\n{PATIENT_POOL}"), "");
     // Unlike SLEEP, BENCHMARK does not notice by itself that its connection is closed.
-    let slow = "benchmark(1e12, md5(id))";
+    let slow = "benchmark(1e12, sha2(id, 256))";
     let running = || {
-        let sql = "select id from performance_schema.processlist where user like 'sg%' and info like '%md5(%'";
+        let sql = "select id from performance_schema.processlist where user like 'sg%' and info like '%sha2(%'";
         [LEFT, RIGHT].map(|tablet| demo.root(tablet).query(sql).rows.len()).iter().sum::<usize>()
     };
     for sql in [

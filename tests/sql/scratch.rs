@@ -73,7 +73,7 @@ fn streams_meet_no_limit(app: &mut Client) {
     app.ok("create view numbers as select id, v, now() at from t");
     app.ok("set @a = 1");
     let values = "now(6);sysdate();uuid();rand();sleep(0);@a;@@version;@@time_zone;version();database();user();\
-        connection_id();last_insert_id();row_count();found_rows();twice(v);plain(v);md5(v);json_array(v);\
+        connection_id();last_insert_id();row_count();found_rows();twice(v);plain(v);sha2(v, 256);json_array(v);\
         default(v);v member of ('[1]');convert(v using latin1)";
     for value in values.split(';') {
         // A merge draws a random value only to order by it.

@@ -58,6 +58,8 @@ const PLAN_DEPENDENT: &[(u64, usize)] = &[
     (532, 195), (784, 37), (856, 169),
     // A NULL on the right of EXCEPT removes whichever row MySQL has read before it.
     (960, 21),
+    // MySQL 8.0 only: without an index, NOT IN loses rows to a NULL that its subquery's HAVING drops.
+    (7, 9),
 ];
 
 fn variable<T: FromStr>(name: &str) -> Option<T> {

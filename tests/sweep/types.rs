@@ -162,7 +162,7 @@ impl Type {
     /// An expression that shows all that a column of this type stores, in any time zone.
     pub fn lossless(&self, column: &str) -> String {
         match self.family {
-            Family::Text if self.fit_for == Use::Store => format!("md5({column})"),
+            Family::Text if self.fit_for == Use::Store => format!("sha2({column}, 256)"),
             Family::Text | Family::Bytes | Family::Geometry => format!("hex({column})"),
             Family::Enum | Family::Set | Family::Bit => format!("cast({column} + 0 as unsigned)"),
             Family::Float => format!("cast({column} as double)"),
