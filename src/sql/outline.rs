@@ -156,6 +156,11 @@ pub struct Outline {
 }
 
 impl Outline {
+    /// Whether a use of a table begins at this token, so that a name there is no column.
+    pub fn starts_table(&self, at: usize) -> bool {
+        self.tables.iter().any(|used| used.span.start == at)
+    }
+
     /// Whether it is a write with `IGNORE`.
     pub fn ignores(&self, text: &Text<'_>) -> bool {
         let modifiers = ["LOW_PRIORITY", "HIGH_PRIORITY", "DELAYED", "QUICK"];

@@ -174,13 +174,16 @@ async fn write_groups(
     exec.vars.diagnostics.new_conditions.truncate(conditions);
     let form = plan.lenient_form(request.text);
     let ends = cold(send(exec, form)).await?;
-    let raised = exec.vars.diagnostics.new_conditions.get(conditions..).unwrap_or_default();
-    let has_unlisted = ends.iter().any(|end| usize::from(end.ok.warnings) > raised.len());
-    match raised.iter().find_map(ignored_error).filter(|_| form == Form::Ignoring) {
-        Some(error) => Err(error.into()),
-        None if form == Form::Ignoring && has_unlisted => Err(refusal),
-        None => Ok(ends),
+    if form == Form::Ignoring {
+        let raised = exec.vars.diagnostics.new_conditions.get(conditions..).unwrap_or_default();
+        if let Some(error) = raised.iter().find_map(ignored_error) {
+            return Err(error.into());
+        } else if ends.iter().any(|end| usize::from(end.ok.warnings) > raised.len()) {
+            // A warning that is not listed may hide such an error.
+            return Err(refusal);
+        }
     }
+    Ok(ends)
 }
 
 async fn group_rows<'a>(
@@ -312,11 +315,12 @@ async fn first_present(
     Ok(present.into_iter().min())
 }
 
-/// The duplicates of an INSERT of one row. It has no info text, but its affected rows tell the same.
-pub(super) fn lone_duplicates(ok: &OkPacket, ignores: bool) -> u64 {
-    match ignores {
-        true => u64::from(ok.affected_rows == 0),
-        false => ok.affected_rows.saturating_sub(1),
+/// From the reply to one INSERT. That of a lone row has no info text, but its affected rows tell the same.
+pub(super) fn records_and_duplicates(ok: &OkPacket, ignores: bool) -> (u64, u64) {
+    match ok.info_counts()[..] {
+        [records, duplicates, ..] => (records, duplicates),
+        _ if ignores => (1, u64::from(ok.affected_rows == 0)),
+        _ => (1, ok.affected_rows.saturating_sub(1)),
     }
 }
 
@@ -331,10 +335,7 @@ fn count_rows<'a>(
     let mut lone_failures = raised.iter().filter(fails_check).count() as u64;
     let (mut records, mut duplicates) = (0, 0);
     for (rows, ResultEnd { ok, .. }) in parts {
-        let (own_records, own_duplicates) = match ok.info_counts()[..] {
-            [records, duplicates, ..] => (records, duplicates),
-            _ => (1, lone_duplicates(ok, plan.ignore)),
-        };
+        let (own_records, own_duplicates) = records_and_duplicates(ok, plan.ignore);
         lone_failures = lone_failures.saturating_sub((rows as u64).saturating_sub(own_records));
         records += own_records;
         duplicates += own_duplicates;

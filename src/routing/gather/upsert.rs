@@ -250,7 +250,7 @@ impl Builder<'_> {
         let Some((_, name)) = scope.names(at..at + 1).next() else { return false };
         let is_word = is_reserved(text, at)
             || text.is(at, "DEFAULT")
-            || scope.outline.tables.iter().any(|used| used.span.start == at)
+            || scope.outline.starts_table(at)
             || text.string(span.end).is_some()
             || (ends_operand(text, at - 1) && !text.follows(at, &["WHERE", "ON", "BY", "HAVING"]));
         !is_word

@@ -33,6 +33,11 @@ fn position(scope: &Scope<'_>, table: usize, view: &ViewText, name: &ColumnName)
     position.filter(|_| name.table.as_ref().is_none_or(|alias| used.is_called(alias)))
 }
 
+/// Whether it has one table, not counting those of its subqueries.
+fn has_one_table(outline: &Outline) -> bool {
+    outline.tables.iter().filter(|used| used.block == 0).count() == 1
+}
+
 /// The parts of a view's query.
 struct Query<'a> {
     text: &'a Text<'a>,
@@ -52,9 +57,8 @@ pub fn to_tables(
     let block = outline.blocks.first().ok_or_else(refusal)?;
     let query = Query { text, outline, items: Item::list(text, block.list.clone()) };
     let is_checked = view.has_check_option && !matches!(scope.outline.change, Change::Delete(_));
-    let is_alone = scope.outline.tables.iter().filter(|used| used.block == 0).count() == 1;
     if is_checked
-        || !is_alone
+        || !has_one_table(scope.outline)
         || !outline.ctes.is_empty()
         || query.items.len() != view.described.len()
     {
@@ -135,7 +139,7 @@ fn change_edits(
         let starts_clause = text.follows(at, &["SET", "WHERE", "BY", "ON", "HAVING", "DISTINCT"]);
         if is_reserved(text, at)
             || (ends_operand(text, at - 1) && !starts_clause)
-            || outline.tables.iter().any(|used| used.span.start == at)
+            || outline.starts_table(at)
         {
             continue;
         }
@@ -173,8 +177,8 @@ fn change_edits(
         }
     }
     // The order of a view of one table holds unless the statement has its own.
-    let has_one_table = query.outline.tables.iter().filter(|used| used.block == 0).count() == 1;
-    if let Some(order) = own.order.clone().filter(|_| has_one_table && block.order.is_none()) {
+    let is_ordered = has_one_table(query.outline) && block.order.is_none();
+    if let Some(order) = own.order.clone().filter(|_| is_ordered) {
         last.extend([b" ", query.text.source(order)].concat());
     }
     let end = later.unwrap_or(text.len());

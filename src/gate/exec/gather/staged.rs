@@ -7,7 +7,7 @@ use crate::backend::failure::Failure;
 use crate::gate::client::{ExecResult, ResultEnd};
 use crate::gate::exec::Executor;
 use crate::gate::exec::executor::{BATCH_BYTES, Scratch};
-use crate::gate::exec::insert::lone_duplicates;
+use crate::gate::exec::insert::records_and_duplicates;
 use crate::gate::exec::relay::RowWindow;
 use crate::gate::session::diagnostics::strict_error;
 use crate::gate::session::request::Request;
@@ -143,10 +143,7 @@ pub(super) async fn insert(
             // LAST_INSERT_ID() is the first id of the whole statement, and only once it has ended.
             generated = generated.or(Some(exec.vars.insert_id).filter(|id| *id != earlier_id));
             exec.vars.insert_id = earlier_id;
-            let (own_records, own_duplicates) = match ok.info_counts()[..] {
-                [records, duplicates, ..] => (records, duplicates),
-                _ => (1, lone_duplicates(&ok, staging.ignores)),
-            };
+            let (own_records, own_duplicates) = records_and_duplicates(&ok, staging.ignores);
             records += own_records;
             duplicates += own_duplicates;
             total.ok.absorb(&ok);
