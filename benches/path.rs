@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 
 use criterion::{BenchmarkId, Criterion, Throughput, criterion_group, criterion_main};
 use shardgate::internals::{
-    BackendSettings, Charsets, Context, Credentials, Dialect, Duty, HealthSettings, Mode,
-    Observation, Op, PlanCache, Pool, Replication, Secret, Shard, ShardMap, ShardName, TabletType,
+    BackendSettings, Charsets, Context, Credentials, Dialect, HealthSettings, Mode, Observation,
+    Op, PlanCache, Pool, Replication, Secret, Shard, ShardIntent, ShardMap, ShardName, TabletType,
     Text, Token, Value, catalog, next_statement,
 };
 
@@ -91,7 +91,7 @@ fn healthy_shard(name: &ShardName, backend: &Arc<BackendSettings>) -> Shard {
         (Arc::new(Pool::new(&shard.id.to_string(), alias, address(), backend.clone())), kind, None)
     };
     let tablets: Vec<_> = (100..).zip(kinds).map(tablet).collect();
-    shard.set_tablets(tablets.clone(), Duty { serves: true, ..Duty::default() });
+    shard.set_tablets(tablets.clone(), ShardIntent { serves: true, ..ShardIntent::default() });
     for (pool, kind, _) in tablets {
         let is_replica = kind == TabletType::Replica;
         let seen = Observation {

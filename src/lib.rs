@@ -53,7 +53,7 @@ pub mod internals {
     pub use crate::gtid::GtidSet;
     pub use crate::health::HealthSettings;
     pub use crate::health::probe::{Mode, Observation, Replication};
-    pub use crate::health::shard::{Duty, Shard};
+    pub use crate::health::shard::{Shard, ShardIntent};
     pub use crate::routing::cache::PlanCache;
     pub use crate::routing::key::Charsets;
     pub use crate::routing::op::Op;

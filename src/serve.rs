@@ -19,7 +19,7 @@ use crate::catalog::Directory;
 use crate::config::store::StoreSettings;
 use crate::config::{Config, Settings};
 use crate::control::declare::declare;
-use crate::control::office::Office;
+use crate::control::leadership::Leadership;
 use crate::gate::{Gate, listener, presence};
 use crate::grpc;
 use crate::health::Monitor;
@@ -47,7 +47,7 @@ const RARE_COUNTERS: &[&str] = &[
 /// A gate that runs until this is dropped.
 pub struct Running {
     pub directory: Arc<Directory>,
-    pub office: Arc<Office>,
+    pub leadership: Arc<Leadership>,
     pub gate: Arc<Gate>,
     token: Arc<ArcSwapOption<Secret>>,
     /// Of the admin port and of the gRPC port.
@@ -128,7 +128,7 @@ pub async fn start(settings: Settings) -> Result<Running> {
         .build()?;
     let engine = Engine::new(directory.clone(), runtime.handle().clone(), settings.max_streams);
     let streams = StreamThreads(Some(runtime));
-    let office = Office::new(engine.clone(), settings.recovery);
+    let leadership = Leadership::new(engine.clone(), settings.recovery);
     let gate = Gate::new(settings.gate, directory.clone());
     let token = Arc::new(ArcSwapOption::from_pointee(settings.admin_token));
     let certificates =
@@ -137,14 +137,13 @@ pub async fn start(settings: Settings) -> Result<Running> {
     let admin = Admin {
         gate: gate.clone(),
         directory: directory.clone(),
-        office: office.clone(),
         engine: engine.clone(),
         metrics,
         token: token.clone(),
         is_private: settings.admin_listen.ip().is_loopback(),
     };
     tasks.spawn(endless(directory.clone().follow()));
-    tasks.spawn(endless(office.clone().run()));
+    tasks.spawn(endless(leadership.clone().run()));
     tracing::info!(mysql = %clients.local_addr()?, admin = %operators.local_addr()?, grpc = %consumers.local_addr()?, "listening");
     let service = grpc::Service { gate: gate.clone(), engine: engine.clone() };
     tasks.spawn_on(
@@ -155,7 +154,7 @@ pub async fn start(settings: Settings) -> Result<Running> {
     tasks.spawn(endless(gate.clone().end_deadlocks()));
     tasks.spawn(listener::serve(gate.clone(), clients));
     tasks.spawn(axum::serve(TlsListener::new(operators, admin_tls), admin.router()).into_future());
-    Ok(Running { directory, office, gate, token, certificates, tasks, _streams: streams })
+    Ok(Running { directory, leadership, gate, token, certificates, tasks, _streams: streams })
 }
 
 async fn endless(task: impl Future<Output = ()>) -> std::io::Result<()> {

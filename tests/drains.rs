@@ -4,14 +4,14 @@
 
 mod support;
 
-use shardgate::internals::{BufferState, Cause, Config, Duty, Shard, start};
+use shardgate::internals::{BufferState, Cause, Config, Shard, ShardIntent, start};
 use tokio::runtime::Builder;
 
 use crate::support::demo::{Demo, PATIENT, wait_for};
 
 fn set_hold(shard: &Shard, hold: Option<Cause>) {
     let tablets = shard.tablets().into_iter().map(|it| (it.pool, it.kind, it.aside)).collect();
-    shard.set_tablets(tablets, Duty { serves: true, hold, switches: 0 });
+    shard.set_tablets(tablets, ShardIntent { serves: true, hold, switches: 0 });
 }
 
 #[test]

@@ -21,7 +21,7 @@ use self::status::Status;
 use crate::backend::access::Secret;
 use crate::catalog::Directory;
 use crate::control::backup::Backup;
-use crate::control::office::Office;
+use crate::control::queue;
 use crate::gate::Gate;
 use crate::net::listener::TlsListener;
 use crate::net::transport::Transport;
@@ -34,7 +34,6 @@ const MAX_BODY_BYTES: usize = 16 << 20;
 pub struct Admin {
     pub gate: Arc<Gate>,
     pub directory: Arc<Directory>,
-    pub office: Arc<Office>,
     pub engine: Arc<Engine>,
     pub metrics: PrometheusHandle,
     pub token: Arc<ArcSwapOption<Secret>>,
@@ -166,7 +165,7 @@ async fn command(State(admin): State<Arc<Admin>>, Path(name): Path<String>, body
     let command = serde_json::from_slice(&body)
         .and_then(|arguments: Value| serde_json::from_value(json!({ name: arguments })));
     let command = command.map_err(|error| Refusal(StatusCode::BAD_REQUEST, error.to_string()))?;
-    finish(async move { admin.office.execute(&command).await }).await
+    finish(async move { queue::submit(&admin.directory, &command).await }).await
 }
 
 async fn stream(State(admin): State<Arc<Admin>>, body: Bytes) -> Result<Body, Refusal> {

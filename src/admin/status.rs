@@ -72,7 +72,9 @@ fn reason(tablet: &TabletHealth, note: Option<&String>) -> Option<String> {
         {
             Some(format!("{failure}; {note}"))
         }
-        (_, Some(note)) if tablet.seen.is_some() && tablet.aside.is_none() => Some(note.clone()),
+        (_, Some(note)) if tablet.seen.is_some() && tablet.out_of_service.is_none() => {
+            Some(note.clone())
+        }
         (Err(failure), _) => Some(failure.to_string()),
         _ => tablet.pool.is_stalled().then(|| STALLED.into()),
     }

@@ -6,8 +6,8 @@ use anyhow::{Context, Error, Result, anyhow, bail, ensure};
 
 use super::{Config, file};
 use crate::control::arguments::{AddTablet, CreateKeyspace};
+use crate::control::commands::keyspaces::first_shards;
 use crate::control::declare::Declared;
-use crate::control::keyspaces::first_shards;
 use crate::routing::vschema::VSchema;
 use crate::topology::ShardId;
 use crate::topology::names::{TabletType, check_keyspace_name};

@@ -8,15 +8,16 @@ use anyhow::{Context, Error, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::commands::LAYOUT;
-use super::decide::errant;
-use super::tablet::{facts, inspect};
+use super::shard::decide::errant;
+use super::shard::server::{facts, inspect};
 use crate::backend::access::BackendSettings;
 use crate::document;
 use crate::health::probe::{Mode, last_switch};
 use crate::topology::live::{GATES, Presence};
 use crate::topology::names::{Durability, TabletAlias, TabletType, check_keyspace_name};
 use crate::topology::records::{
-    Counter, HELD, Held, KeyspaceRecord, ShardRecord, counter_key, keyspace_key, shard_key,
+    Counter, KNOWN_NAMES, KeyspaceRecord, KnownNames, ShardRecord, counter_key, keyspace_key,
+    shard_key,
 };
 use crate::topology::{ShardId, Topology};
 
@@ -29,7 +30,7 @@ pub struct Backup {
     shards: BTreeMap<ShardId, ShardRecord>,
     /// By keyspace, then by number.
     counters: BTreeMap<String, BTreeMap<u64, Counter>>,
-    held: Held,
+    held: KnownNames,
 }
 
 impl Backup {
@@ -45,7 +46,7 @@ impl Backup {
             keyspaces: snapshot.keyspaces.clone(),
             shards: snapshot.shards.clone(),
             counters: counters.collect(),
-            held: topology.peek(HELD).unwrap_or_default(),
+            held: topology.peek(KNOWN_NAMES).unwrap_or_default(),
         }
     }
 
@@ -111,7 +112,9 @@ impl Backup {
                     "more replicas acknowledge the writes of {alias} than the backup lists; add the others to the file"
                 );
             }
-            if record.type_of(alias) != TabletType::Drained && record.aside(alias).is_none() {
+            if record.type_of(alias) != TabletType::Drained
+                && record.out_of_service(alias).is_none()
+            {
                 survey.push((alias, facts(admin).await?));
             }
         }
@@ -202,11 +205,11 @@ impl Backup {
                 topology.edit(&counter_key(name, *number), raise).await?;
             }
         }
-        let remember = |stored: &mut Option<Held>| {
+        let remember = |stored: &mut Option<KnownNames>| {
             stored.get_or_insert_default().names.extend(self.held.names.iter().cloned());
             Ok(())
         };
-        topology.edit(HELD, remember).await?;
+        topology.edit(KNOWN_NAMES, remember).await?;
         for (name, record) in &self.keyspaces {
             let put = |stored: &mut Option<KeyspaceRecord>| {
                 let last_counter = stored

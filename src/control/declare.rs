@@ -7,12 +7,12 @@ use anyhow::Result;
 
 use super::arguments::{AddTablet, CreateKeyspace};
 use super::commands::LAYOUT;
-use super::keyspaces::{add_shard, create_keyspace};
-use super::reparent::promote;
-use super::tablets::add_tablet;
+use super::commands::keyspaces::{add_shard, create_keyspace};
+use super::commands::tablets::add_tablet;
+use super::shard::reparent::promote;
 use crate::routing::vschema::VSchema;
 use crate::topology::names::TabletAlias;
-use crate::topology::records::{HELD, Held};
+use crate::topology::records::{KNOWN_NAMES, KnownNames};
 use crate::topology::{ShardId, Snapshot, Topology};
 
 #[derive(Debug, Clone)]
@@ -36,12 +36,12 @@ fn names(snapshot: &Snapshot) -> BTreeSet<String> {
 
 /// Notes all that the store holds now, and returns all that it has ever held.
 pub async fn remember(topology: &Topology) -> Result<BTreeSet<String>> {
-    let remember = |held: &mut Option<Held>| {
+    let remember = |held: &mut Option<KnownNames>| {
         let held = held.get_or_insert_default();
         held.names.extend(names(&topology.snapshot()));
         Ok(held.names.clone())
     };
-    topology.edit(HELD, remember).await
+    topology.edit(KNOWN_NAMES, remember).await
 }
 
 /// Returns the differences between the file and the store.

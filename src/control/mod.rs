@@ -2,28 +2,16 @@
 
 pub mod arguments;
 pub mod backup;
-mod commands;
-mod crew;
-mod cutover;
-mod decide;
+pub mod commands;
 pub mod declare;
 pub mod doctor;
-mod election;
-mod failover;
 mod fault;
-pub mod keyspaces;
-pub mod office;
-mod rebuild;
-mod reparent;
+pub mod leadership;
+pub mod queue;
 mod reshard;
-mod runner;
+mod shard;
 #[cfg(test)]
 mod simulation;
-mod site;
-mod tablet;
-mod tablets;
-mod vdiff;
-mod watch;
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
@@ -36,10 +24,10 @@ use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::{Instant, sleep, timeout};
 
 use self::arguments::NamedWorkflow;
-use self::crew::{Crew, Pass, Site};
-use self::decide::Reasons;
-use self::runner::Runner;
-use self::site::LiveShard;
+use self::reshard::runner::Runner;
+use self::shard::decide::Reasons;
+use self::shard::live::LiveShard;
+use self::shard::reconciler::{Pass, ShardEnv, ShardReconciler};
 use crate::catalog::Directory;
 use crate::health::probe::observe;
 use crate::health::shard::{Shard, TabletHealth};
@@ -59,8 +47,8 @@ pub struct Recovery {
 }
 
 /// What the controller keeps for one shard. Its lock lets one pass or reparent run at a time.
-struct Work {
-    crew: Crew<LiveShard>,
+struct ShardWork {
+    reconciler: ShardReconciler<LiveShard>,
     /// The keyspaces whose database and accounts are known to be there.
     provisioned: BTreeSet<String>,
     /// Why a lost primary has not been replaced.
@@ -74,7 +62,7 @@ pub struct Controller {
     /// Its writes fail once the term is over.
     term: Arc<Topology>,
     recovery: Recovery,
-    work: DashMap<ShardId, Arc<Mutex<Work>>>,
+    work: DashMap<ShardId, Arc<Mutex<ShardWork>>>,
     engine: Arc<Engine>,
     /// By the workflow's id.
     runners: DashMap<u32, Arc<Runner>>,
@@ -111,7 +99,7 @@ impl Controller {
             for id in snapshot.shards.keys() {
                 running
                     .entry(id.clone())
-                    .or_insert_with(|| tasks.spawn(self.clone().tend(id.clone())));
+                    .or_insert_with(|| tasks.spawn(self.clone().run_shard(id.clone())));
             }
             if topology.changed().await.is_err() {
                 return;
@@ -119,7 +107,7 @@ impl Controller {
         }
     }
 
-    async fn tend(self: Arc<Self>, id: ShardId) {
+    async fn run_shard(self: Arc<Self>, id: ShardId) {
         let (mut watchdog, mut rebuilds) = Default::default();
         loop {
             let Ok(shard) = self.live_shard(&id) else {
@@ -139,7 +127,7 @@ impl Controller {
         }
     }
 
-    fn site(&self, id: &ShardId) -> LiveShard {
+    fn env(&self, id: &ShardId) -> LiveShard {
         let (term, monitor) = (self.term.clone(), self.directory.monitor.clone());
         LiveShard { id: id.clone(), term, monitor, recovery: self.recovery }
     }
@@ -150,11 +138,11 @@ impl Controller {
         shard.with_context(|| format!("there is no shard {id} with tablets of its own"))
     }
 
-    async fn lock_shard(&self, id: &ShardId) -> OwnedMutexGuard<Work> {
+    async fn lock_shard(&self, id: &ShardId) -> OwnedMutexGuard<ShardWork> {
         let new = || {
             let (provisioned, no_failover, reported) = Default::default();
-            Arc::new(Mutex::new(Work {
-                crew: Crew::new(self.site(id)),
+            Arc::new(Mutex::new(ShardWork {
+                reconciler: ShardReconciler::new(self.env(id)),
                 provisioned,
                 no_failover,
                 reported,
@@ -168,12 +156,12 @@ impl Controller {
     /// One pass over a shard. Every gate's `status` gets the reasons for which tablets must wait.
     async fn reconcile(&self, id: &ShardId) -> (Pass, Reasons) {
         let mut work = self.lock_shard(id).await;
-        let pass = work.crew.pass(None).await.unwrap_or_default();
-        let primary = work.crew.site.goal().ok().and_then(|goal| goal.record.primary);
+        let pass = work.reconciler.pass(None).await.unwrap_or_default();
+        let primary = work.reconciler.env.goal().ok().and_then(|goal| goal.record.primary);
         if let Some(primary) = primary.as_ref().filter(|_| pass.primary_open) {
             self.provision(id, primary, &mut work).await;
         }
-        let mut reasons = work.crew.reasons.clone();
+        let mut reasons = work.reconciler.reasons.clone();
         reasons.extend(primary.zip(work.no_failover.clone()));
         for (alias, reason) in &reasons {
             if work.reported.get(alias) != Some(reason) {
@@ -186,17 +174,17 @@ impl Controller {
         (pass, reasons)
     }
 
-    async fn provision(&self, id: &ShardId, primary: &TabletAlias, work: &mut Work) {
+    async fn provision(&self, id: &ShardId, primary: &TabletAlias, work: &mut ShardWork) {
         let snapshot = self.term.snapshot();
         for (name, keyspace) in &snapshot.keyspaces {
             if snapshot.owner(name, &id.shard) != *id || work.provisioned.contains(name) {
                 continue;
             }
-            let Ok(server) = work.crew.server(primary) else { return };
+            let Ok(server) = work.reconciler.server(primary) else { return };
             let made = server.provision(name, &keyspace.collation).await;
             let made = made
                 .with_context(|| format!("cannot create the database and accounts of `{name}`"));
-            if work.crew.check(primary, made).is_ok() {
+            if work.reconciler.check(primary, made).is_ok() {
                 work.provisioned.insert(name.clone());
             }
         }

@@ -202,7 +202,7 @@ async fn bring_up(dir: &Path, options: &Options, stderr: &Stderr) -> Result<()> 
     let (address, admin) = (settings.mysql_listen, settings.admin_listen);
     let mut gate = serve::start(settings).await?;
     let (snapshot, controller) =
-        (gate.directory.topology.snapshot(), gate.office.controller().await);
+        (gate.directory.topology.snapshot(), gate.leadership.controller().await);
     let shards = snapshot
         .shards
         .iter()

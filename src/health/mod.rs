@@ -17,7 +17,7 @@ use tokio::runtime::Handle;
 use tokio::task::AbortHandle;
 
 use self::prober::probe_forever;
-use self::shard::{Duty, Shard};
+use self::shard::{Shard, ShardIntent};
 use crate::backend::access::BackendSettings;
 use crate::backend::pool::Pool;
 use crate::buffer::machine::Cause;
@@ -140,13 +140,17 @@ impl Monitor {
                     ));
                     Watched { shard: id.clone(), pool, task: task.abort_handle() }
                 });
-                tablets.push((entry.pool.clone(), record.type_of(alias), tablet.aside.clone()));
+                tablets.push((
+                    entry.pool.clone(),
+                    record.type_of(alias),
+                    tablet.out_of_service.clone(),
+                ));
                 watched.push(entry);
             }
             let keyspace = snapshot.keyspaces.get(&id.keyspace);
             let switching =
                 keyspace.is_some_and(|keyspace| keyspace.cutovers.contains_key(&id.shard));
-            let duty = Duty {
+            let intent = ShardIntent {
                 serves: keyspace
                     .is_some_and(|keyspace| keyspace.serves(&id.shard, TabletType::Primary)),
                 switches: keyspace.map_or(0, |keyspace| keyspace.switches),
@@ -154,7 +158,7 @@ impl Monitor {
                     .then_some(Cause::Cutover)
                     .or(record.reparent_hold.map(|_| Cause::Reparent)),
             };
-            shard.set_tablets(tablets, duty);
+            shard.set_tablets(tablets, intent);
         }
         *matched = snapshot.clone();
         snapshot

@@ -21,14 +21,14 @@ use crate::buffer::machine::Cause;
 use crate::gtid::GtidSet;
 use crate::topology::ShardId;
 use crate::topology::names::{TabletAlias, TabletType};
-use crate::topology::records::Aside;
+use crate::topology::records::OutOfService;
 
 /// A replica whose replication stops for less than this, as when it is repointed, keeps serving.
 const REPOINTING: Duration = Duration::from_millis(750);
 
 /// What the topology asks of a shard.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub struct Duty {
+pub struct ShardIntent {
     /// Whether it is one of those that take their keyspace's writes.
     pub serves: bool,
     pub hold: Option<Cause>,
@@ -44,7 +44,7 @@ pub struct TabletHealth {
     pub seen: Option<Observation>,
     pub lag: Option<Duration>,
     pub verdict: Result<Rank, Unhealthy>,
-    pub aside: Option<Aside>,
+    pub out_of_service: Option<OutOfService>,
     freshness: Freshness,
     stopped_since: Option<Instant>,
 }
@@ -61,7 +61,7 @@ struct State {
     history: History,
     /// The last of a primary that took writes.
     reading: Option<Reading>,
-    duty: Duty,
+    intent: ShardIntent,
     /// The last switch that has left its journal on any of the tablets.
     journal: u64,
 }
@@ -143,7 +143,7 @@ impl Shard {
     pub(super) fn handle_journal(&self, switch: u64) {
         let mut state = self.state.lock();
         state.journal = state.journal.max(switch);
-        self.missed_switch.store(state.journal > state.duty.switches, Ordering::Relaxed);
+        self.missed_switch.store(state.journal > state.intent.switches, Ordering::Relaxed);
     }
 
     /// The lag of a reader that has come to this position. `reported` is its own guess.
@@ -218,11 +218,11 @@ impl Shard {
             tablet.seen.as_ref().is_some_and(|seen| seen.mode == Mode::Writable)
         };
         let is_down = primary.is_some_and(|tablet| match &tablet.verdict {
-            Ok(_) => state.duty.serves && !is_open(tablet),
+            Ok(_) => state.intent.serves && !is_open(tablet),
             Err(Unhealthy::NotProbed) => tablet.seen.is_some() || self.buffer.is_closed(),
             Err(_) => true,
         });
-        let cause = state.duty.hold.or(is_down.then_some(Cause::PrimaryDown));
+        let cause = state.intent.hold.or(is_down.then_some(Cause::PrimaryDown));
         self.buffer.set_condition(now, cause);
     }
 
@@ -250,10 +250,14 @@ impl Shard {
     }
 
     /// Makes these the shard's tablets. One that changes its type is unused until probed again.
-    pub fn set_tablets(&self, tablets: Vec<(Arc<Pool>, TabletType, Option<Aside>)>, duty: Duty) {
+    pub fn set_tablets(
+        &self,
+        tablets: Vec<(Arc<Pool>, TabletType, Option<OutOfService>)>,
+        intent: ShardIntent,
+    ) {
         let (mut state, now) = (self.state.lock(), Instant::now());
-        let (mut old, mut changed) = (std::mem::take(&mut state.tablets), state.duty != duty);
-        for (pool, kind, aside) in tablets {
+        let (mut old, mut changed) = (std::mem::take(&mut state.tablets), state.intent != intent);
+        for (pool, kind, out_of_service) in tablets {
             let known = old.remove(&pool.alias);
             let demoted = known
                 .as_ref()
@@ -261,15 +265,16 @@ impl Shard {
             // Whatever sessions still have on a former primary must not pass for the shard's truth.
             demoted.iter().for_each(|known| known.pool.abandon());
             // One that has handed over has every write, and serves reads while it is being attached.
-            let handed_over = aside.is_none()
+            let handed_over = out_of_service.is_none()
                 && demoted
                     .and_then(|known| known.seen.as_ref())
                     .is_some_and(|seen| seen.mode == Mode::SuperReadOnly);
             let tablet = match known.filter(|known| Arc::ptr_eq(&known.pool, &pool)) {
                 Some(known)
-                    if (known.kind == kind && known.aside == aside) || known.seen.is_none() =>
+                    if (known.kind == kind && known.out_of_service == out_of_service)
+                        || known.seen.is_none() =>
                 {
-                    TabletHealth { kind, aside, ..known }
+                    TabletHealth { kind, out_of_service, ..known }
                 }
                 known => {
                     changed = true;
@@ -283,7 +288,7 @@ impl Shard {
                         } else {
                             Err(Unhealthy::NotProbed)
                         },
-                        aside,
+                        out_of_service,
                         freshness: Freshness::default(),
                         stopped_since: Some(now),
                     }
@@ -291,10 +296,10 @@ impl Shard {
             };
             state.tablets.insert(tablet.pool.alias.clone(), tablet);
         }
-        if state.duty.hold != duty.hold {
-            self.draining.store(duty.hold.is_some(), Ordering::SeqCst);
+        if state.intent.hold != intent.hold {
+            self.draining.store(intent.hold.is_some(), Ordering::SeqCst);
         }
-        if state.duty.serves && !duty.serves {
+        if state.intent.serves && !intent.serves {
             // Named locks and temporary tables stay behind, and their sessions must not go on.
             state
                 .tablets
@@ -302,9 +307,9 @@ impl Shard {
                 .filter(|tablet| tablet.kind == TabletType::Primary)
                 .for_each(|tablet| tablet.pool.abandon());
         }
-        self.missed_switch.store(state.journal > duty.switches, Ordering::Relaxed);
-        state.duty = duty;
-        self.serves.store(duty.serves, Ordering::SeqCst);
+        self.missed_switch.store(state.journal > intent.switches, Ordering::Relaxed);
+        state.intent = intent;
+        self.serves.store(intent.serves, Ordering::SeqCst);
         self.publish(&state);
         self.update_buffer(&state, now);
         if changed {
@@ -324,7 +329,7 @@ impl Shard {
             .tablets
             .values()
             .any(|tablet| tablet.kind == TabletType::Primary && tablet.seen.is_some());
-        let State { tablets, history, reading, duty, .. } = &mut *state;
+        let State { tablets, history, reading, intent, .. } = &mut *state;
         let Some(tablet) = tablets.get_mut(alias) else { return };
         let replication = probe.as_ref().ok().and_then(|seen| seen.replication.as_ref());
         let running = replication.filter(|threads| threads.receiving && threads.applying);
@@ -339,21 +344,21 @@ impl Shard {
             reading.iter().for_each(|latest| tablet.freshness.handle_probe(&seen.executed, latest));
             history.lag(began, &seen.executed, running?.reported_lag, primary_up)
         });
-        if running.is_some() || duty.hold == Some(Cause::Reparent) {
+        if running.is_some() || intent.hold == Some(Cause::Reparent) {
             tablet.stopped_since = None;
         }
         let repointing = running.is_none()
             && tablet.kind != TabletType::Primary
             && began - *tablet.stopped_since.get_or_insert(began) < REPOINTING;
-        let verdict = match (&probe, &tablet.aside) {
-            (Err(failure), Some(aside)) if aside.is_rebuild() => {
+        let verdict = match (&probe, &tablet.out_of_service) {
+            (Err(failure), Some(out_of_service)) if out_of_service.is_rebuild() => {
                 Err(Unhealthy::UnreachableInRebuild {
-                    stage: aside.clone(),
+                    stage: out_of_service.clone(),
                     failure: failure.clone(),
                 })
             }
             (Err(failure), _) => Err(Unhealthy::Unreachable(failure.clone())),
-            (_, Some(aside)) => Err(Unhealthy::SetAside(aside.clone())),
+            (_, Some(out_of_service)) => Err(Unhealthy::OutOfService(out_of_service.clone())),
             _ if repointing && tablet.verdict.is_ok() => tablet.verdict.clone(),
             (Ok(seen), _) => {
                 judge::judge(tablet.kind, &alias.cell, seen, tablet.lag, &self.settings)

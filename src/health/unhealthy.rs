@@ -1,6 +1,6 @@
 //! Why a tablet is not used. Decisions match the variant; the words are only for people.
 
-use crate::topology::records::Aside;
+use crate::topology::records::OutOfService;
 
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 pub enum Unhealthy {
@@ -12,9 +12,9 @@ pub enum Unhealthy {
     Unreachable(String),
     /// The probe failed during a rebuild, which restarts the server.
     #[error("{stage}: {failure}")]
-    UnreachableInRebuild { stage: Aside, failure: String },
+    UnreachableInRebuild { stage: OutOfService, failure: String },
     #[error("{0}")]
-    SetAside(Aside),
+    OutOfService(OutOfService),
     #[error("it is in offline_mode")]
     Offline,
     #[error("not open for writes")]

@@ -24,10 +24,10 @@ impl<R: Record> Record for Arc<R> {
 impl Record for KeyspaceRecord {}
 impl Record for ShardRecord {}
 impl Record for Counter {}
-impl Record for Held {}
+impl Record for KnownNames {}
 
 pub const CLUSTER: &str = "cluster/";
-pub const HELD: &str = "held";
+pub const KNOWN_NAMES: &str = "held";
 
 pub fn keyspace_key(keyspace: &str) -> String {
     format!("{CLUSTER}{keyspace}/keyspace")
@@ -105,13 +105,14 @@ pub struct TabletRecord {
     /// What the tablet is while it is not the primary.
     #[serde(rename = "type")]
     pub kind: TabletType,
-    pub aside: Option<Aside>,
+    #[serde(rename = "aside")]
+    pub out_of_service: Option<OutOfService>,
 }
 
 /// Why a tablet neither serves nor acknowledges, whatever its type.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Aside {
+pub enum OutOfService {
     /// It was the primary and took no part in choosing the next, so it may have more than that has.
     Deposed,
     /// It has these transactions, which the primary lacks. Only a rebuild ends this, since a later
@@ -122,13 +123,13 @@ pub enum Aside {
     CloneFailed(String),
 }
 
-impl Aside {
+impl OutOfService {
     pub fn is_rebuild(&self) -> bool {
         matches!(self, Self::Cloning | Self::Cloned | Self::CloneFailed(_))
     }
 }
 
-impl std::fmt::Display for Aside {
+impl std::fmt::Display for OutOfService {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match self {
             Self::Deposed => f.write_str("a former primary, not yet compared with the new one"),
@@ -154,24 +155,28 @@ impl ShardRecord {
         }
     }
 
-    pub fn aside(&self, alias: &TabletAlias) -> Option<&Aside> {
-        self.tablets.get(alias)?.aside.as_ref()
+    pub fn out_of_service(&self, alias: &TabletAlias) -> Option<&OutOfService> {
+        self.tablets.get(alias)?.out_of_service.as_ref()
     }
 
     pub fn is_cloning(&self, alias: &TabletAlias) -> bool {
-        self.aside(alias) == Some(&Aside::Cloning)
+        self.out_of_service(alias) == Some(&OutOfService::Cloning)
     }
 
-    pub fn set_aside(&mut self, alias: &TabletAlias, aside: Option<Aside>) {
+    pub fn set_out_of_service(
+        &mut self,
+        alias: &TabletAlias,
+        out_of_service: Option<OutOfService>,
+    ) {
         if let Some(tablet) = self.tablets.get_mut(alias) {
-            tablet.aside = aside;
+            tablet.out_of_service = out_of_service;
         }
     }
 
     /// Whether this tablet's acknowledgement makes a write durable.
     pub fn acknowledges(&self, alias: &TabletAlias, durability: Durability) -> bool {
         self.type_of(alias) == TabletType::Replica
-            && self.aside(alias).is_none()
+            && self.out_of_service(alias).is_none()
             && match durability {
                 Durability::None => false,
                 Durability::SemiSync => true,
@@ -203,6 +208,6 @@ pub struct Counter {
 
 /// All that the topology has ever held, so that the config file never brings back what was removed.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct Held {
+pub struct KnownNames {
     pub names: BTreeSet<String>,
 }

@@ -6,7 +6,7 @@ use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 
 use super::layout::{Home, Layout, Spread};
-use super::{SOURCE_TYPES, Site};
+use super::{SOURCE_TYPES, WorkflowContext};
 use crate::binlog::Row;
 use crate::routing::range::ShardName;
 use crate::vstream::placer::Oracle;
@@ -125,14 +125,15 @@ impl Pinned {
     /// `is_first` says that this source counts the rows of a reference table.
     pub async fn compare(
         &mut self,
-        site: &Site,
+        context: &WorkflowContext,
         table: &str,
         is_first: bool,
     ) -> Result<TableReport> {
         let Self { source: (name, source), targets } = self;
-        let layout = Layout::new(site, source.definition(&site.keyspace, table).await?).await?;
+        let layout =
+            Layout::new(context, source.definition(&context.keyspace, table).await?).await?;
         let (definition, oracle) =
-            (&layout.definition, &mut Oracle::new(&site.choice(name, &SOURCE_TYPES)));
+            (&layout.definition, &mut Oracle::new(&context.choice(name, &SOURCE_TYPES)));
         let counts = is_first || !matches!(layout.spread, Spread::Whole(Home::Everywhere));
         let (mut report, mut after) = (TableReport::default(), None);
         loop {

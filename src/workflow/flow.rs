@@ -11,7 +11,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::sidecar::{self, Checkpoint};
 use super::stop::{Obstacle, Stop};
-use super::{Site, leg};
+use super::{WorkflowContext, leg};
 use crate::gtid::GtidSet;
 use crate::routing::range::ShardName;
 use crate::topology::names::TabletAlias;
@@ -70,7 +70,7 @@ pub struct Leg {
 }
 
 pub struct Flow {
-    pub site: Site,
+    pub context: WorkflowContext,
     /// As in [`Workflow::flow`].
     pub name: String,
     pub legs: Vec<Arc<Leg>>,
@@ -79,12 +79,17 @@ pub struct Flow {
 
 impl Flow {
     /// `is_switched` says that it runs from the workflow's targets to its sources.
-    pub fn start(site: Site, name: &str, workflow: &Workflow, is_switched: bool) -> Arc<Self> {
+    pub fn start(
+        context: WorkflowContext,
+        name: &str,
+        workflow: &Workflow,
+        is_switched: bool,
+    ) -> Arc<Self> {
         let (from, to) = workflow.sides(!is_switched);
         let journal = workflow.last_switch.as_ref().map(|switch| Journal {
             format: Journal::FORMAT,
             id: switch.number,
-            keyspace: site.keyspace.clone(),
+            keyspace: context.keyspace.clone(),
             workflow: if is_switched { name.into() } else { format!("{name}{REVERSE}") },
             sources: to.into(),
             targets: switch.positions.clone(),
@@ -102,20 +107,20 @@ impl Flow {
                 limit: watch::Sender::new(None),
                 lane: Arc::default(),
             });
-            tasks.push(site.engine.spawn(leg.clone().keep_running(
-                site.clone(),
+            tasks.push(context.engine.spawn(leg.clone().keep_running(
+                context.clone(),
                 workflow.flow(),
                 journal.clone(),
             )));
             legs.push(leg);
         }
-        Arc::new(Self { site, name: workflow.flow(), legs, _tasks: tasks })
+        Arc::new(Self { context, name: workflow.flow(), legs, _tasks: tasks })
     }
 
     /// Waits briefly until the targets have all that the sources' primaries have now.
     pub async fn catch_up(&self, limit: Duration) -> Result<()> {
         for leg in &self.legs {
-            let position = self.site.primary(&leg.source).await?.visible().await?;
+            let position = self.context.primary(&leg.source).await?.visible().await?;
             leg.wait(limit, |state| state.has(&position)).await?;
         }
         Ok(())
@@ -150,13 +155,19 @@ impl Leg {
     }
 
     /// Tells the shards that traffic has left, and gives them their checkpoints.
-    async fn leave_journal(&self, site: &Site, flow: &str, journal: &Journal) -> Result<()> {
+    async fn leave_journal(
+        &self,
+        context: &WorkflowContext,
+        flow: &str,
+        journal: &Journal,
+    ) -> Result<()> {
         for (target, _) in &self.targets {
             let sources = journal.targets.iter().filter(|(source, _)| source.overlaps(target));
             let checkpoints: Vec<_> = sources
                 .map(|(source, gtids)| (source.clone(), Checkpoint::after(gtids.clone())))
                 .collect();
-            let mut server = site.seat(target, &format!("apply {}", self.source)).await?;
+            let mut server =
+                context.fenced_connection(target, &format!("apply {}", self.source)).await?;
             sidecar::begin_flow(&mut server, flow, &checkpoints, Some(journal))
                 .await
                 .with_context(|| format!("cannot write the journal to {}", server.pool.alias))?;
@@ -164,7 +175,12 @@ impl Leg {
         Ok(())
     }
 
-    async fn keep_running(self: Arc<Self>, site: Site, flow: String, mut journal: Option<Journal>) {
+    async fn keep_running(
+        self: Arc<Self>,
+        context: WorkflowContext,
+        flow: String,
+        mut journal: Option<Journal>,
+    ) {
         let mut failures = 0;
         let mut last_at = Vec::new();
         let mut last_obstacle = None;
@@ -172,10 +188,10 @@ impl Leg {
             let began = Instant::now();
             let attempt = async {
                 if let Some(unwritten) = &journal {
-                    self.leave_journal(&site, &flow, unwritten).await?;
+                    self.leave_journal(&context, &flow, unwritten).await?;
                     journal = None;
                 }
-                leg::run(&site, &flow, &self).await
+                leg::run(&context, &flow, &self).await
             };
             // Trouble is over when an attempt lasts; one that is stopped must get further first.
             let recovered = async {
@@ -208,7 +224,7 @@ impl Leg {
             last_obstacle = obstacle;
             if failures == 1 {
                 // The reason itself may show values from users' rows.
-                tracing::warn!(shard = %site.id(&self.source), needs_operator, "a workflow is interrupted; `reshard status` says why");
+                tracing::warn!(shard = %context.id(&self.source), needs_operator, "a workflow is interrupted; `reshard status` says why");
             }
             let trouble = Trouble { reason, stopped: needs_operator && failures >= PATIENCE, at };
             self.state.send_modify(|state| (state.trouble, state.held) = (Some(trouble), None));

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 
-use super::Site;
+use super::WorkflowContext;
 use crate::binlog::{Definition, Row};
 use crate::routing::model::Distribution;
 use crate::routing::range::{KeyspaceId, ShardName};
@@ -52,15 +52,15 @@ pub struct Layout {
 }
 
 impl Layout {
-    pub async fn new(site: &Site, definition: Definition) -> Result<Arc<Self>> {
-        let (directory, name) = (&site.engine.directory, &definition.table.name);
-        let (spread, contested) = match distribution(directory, &site.keyspace, name).await? {
+    pub async fn new(context: &WorkflowContext, definition: Definition) -> Result<Arc<Self>> {
+        let (directory, name) = (&context.engine.directory, &definition.table.name);
+        let (spread, contested) = match distribution(directory, &context.keyspace, name).await? {
             Distribution::Reference => (Spread::Whole(Home::Everywhere), None),
             Distribution::Pinned(id) => (Spread::Whole(Home::At(id)), None),
             Distribution::Keyed(key) => {
                 let view = directory.view();
                 let schema =
-                    view.catalog.get(&*site.keyspace).and_then(|model| model.schema.as_ref());
+                    view.catalog.get(&*context.keyspace).and_then(|model| model.schema.as_ref());
                 let is_safe =
                     schema.and_then(|schema| schema.tables.get(name)).is_some_and(|table| {
                         table.unique_keys.values().all(|parts| {

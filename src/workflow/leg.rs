@@ -16,7 +16,7 @@ use super::layout::Layout;
 use super::sidecar::Checkpoint;
 use super::stop::Obstacle;
 use super::writer::Writer;
-use super::{SOURCE_TYPES, Site, indexes};
+use super::{SOURCE_TYPES, WorkflowContext, indexes};
 use crate::backend::pool::Pool;
 use crate::binlog::{Change, Row, Table};
 use crate::gtid::{Gtid, GtidSet};
@@ -49,7 +49,7 @@ struct Outlet {
 }
 
 struct Router<'a> {
-    site: &'a Site,
+    context: &'a WorkflowContext,
     leg: &'a Leg,
     outlets: Vec<Outlet>,
     layouts: HashMap<String, Arc<Layout>>,
@@ -77,10 +77,10 @@ fn lowest(checkpoints: &[Checkpoint]) -> Option<Checkpoint> {
 }
 
 /// Returns only when the source has handed its traffic over.
-pub async fn run(site: &Site, flow: &str, leg: &Leg) -> Result<()> {
+pub async fn run(context: &WorkflowContext, flow: &str, leg: &Leg) -> Result<()> {
     let mut opening = Vec::new();
     for (target, sources) in &leg.targets {
-        opening.push(Writer::open(site, flow, &leg.source, target, sources));
+        opening.push(Writer::open(context, flow, &leg.source, target, sources));
     }
     let (mut writers, mut checkpoints): (Vec<_>, Vec<_>) =
         try_join_all(opening).await?.into_iter().unzip();
@@ -94,22 +94,22 @@ pub async fn run(site: &Site, flow: &str, leg: &Leg) -> Result<()> {
     }
     let (mut outlets, mut writing, mut primaries) = (Vec::new(), Vec::new(), Vec::new());
     for (index, (writer, (target, _))) in writers.into_iter().zip(&leg.targets).enumerate() {
-        let ((parcels, inbox), shard) = (mpsc::channel(1), site.shard(target)?);
+        let ((parcels, inbox), shard) = (mpsc::channel(1), context.shard(target)?);
         let had = checkpoints[index].position.gtids.clone();
         primaries.push((shard.clone(), writer.server.pool.clone()));
         outlets.push(Outlet { shard, batch: Batch::default(), had, parcels });
-        writing.push(write(writer, inbox, &site.keyspace, leg, index));
+        writing.push(write(writer, inbox, &context.keyspace, leg, index));
     }
     leg.state.send_modify(|state| state.checkpoints = checkpoints);
 
-    let choice = site.choice(&leg.source, &SOURCE_TYPES);
+    let choice = context.choice(&leg.source, &SOURCE_TYPES);
     let (oracle, (sender, events)) = (Oracle::new(&choice), mpsc::channel(1));
     let mut lane =
         Lane::new(choice, Arc::new(Filter::parse(std::iter::empty())?), leg.lane.clone());
     lane.is_exact = true;
-    let _reader = site.engine.spawn(lane.run(start.position.clone(), start.copying, sender));
+    let _reader = context.engine.spawn(lane.run(start.position.clone(), start.copying, sender));
     let router = Router {
-        site,
+        context,
         leg,
         outlets,
         layouts: HashMap::new(),
@@ -293,9 +293,13 @@ impl Router<'_> {
     async fn layout(&mut self, table: &Table) -> Result<Arc<Layout>> {
         if !self.layouts.contains_key(&table.name) {
             let target = &self.outlets.first().context("a source has no target")?.shard.id.shard;
-            let definition =
-                self.site.primary(target).await?.definition(&table.database, &table.name).await?;
-            self.layouts.insert(table.name.clone(), Layout::new(self.site, definition).await?);
+            let definition = self
+                .context
+                .primary(target)
+                .await?
+                .definition(&table.database, &table.name)
+                .await?;
+            self.layouts.insert(table.name.clone(), Layout::new(self.context, definition).await?);
         }
         let fits = |layout: &&Arc<Layout>| {
             let [ours, theirs] =

@@ -41,13 +41,13 @@ pub fn is_lock_conflict(error: &anyhow::Error) -> bool {
 
 /// One keyspace's servers, as one controller reaches them.
 #[derive(Clone)]
-pub struct Site {
+pub struct WorkflowContext {
     pub engine: Arc<Engine>,
     pub term: Arc<Topology>,
     pub keyspace: String,
 }
 
-impl Site {
+impl WorkflowContext {
     pub fn id(&self, shard: &ShardName) -> ShardId {
         ShardId { keyspace: self.keyspace.clone(), shard: shard.clone() }
     }
@@ -68,11 +68,11 @@ impl Site {
 
     /// A connection to a primary for one job. It ends the one that had this job before, so that a
     /// controller which was frozen holds no lock and changes nothing when it thaws.
-    pub async fn seat(&self, shard: &ShardName, job: &str) -> Result<Source> {
+    pub async fn fenced_connection(&self, shard: &ShardName, job: &str) -> Result<Source> {
         let mut server = self.primary(shard).await?;
-        let seat =
+        let lock =
             format!("'shardgate job {:016x}'", twox_hash::XxHash64::oneshot(0, job.as_bytes()));
-        let [holder] = server.row(format!("SELECT IS_USED_LOCK({seat})")).await?;
+        let [holder] = server.row(format!("SELECT IS_USED_LOCK({lock})")).await?;
         self.term.confirm_term().await?;
         if let Ok(holder) = holder.parse::<u64>()
             && let Err(error) = server.query(format!("KILL {holder}")).await
@@ -80,7 +80,7 @@ impl Site {
         {
             return Err(error);
         }
-        let [taken] = server.row(format!("SELECT GET_LOCK({seat}, 5)")).await?;
+        let [taken] = server.row(format!("SELECT GET_LOCK({lock}, 5)")).await?;
         anyhow::ensure!(
             taken == "1",
             "an earlier connection to {} does not end",

@@ -99,7 +99,7 @@ impl Meter {
             .micros
             .map(|micros| clock::since_epoch().saturating_sub(Duration::from_micros(micros)));
         let lag = slowest
-            .zip(flow.site.shard(&leg.source).ok())
+            .zip(flow.context.shard(&leg.source).ok())
             .and_then(|(own, shard)| shard.lag_at(&own.position.gtids, age));
         let slowed = state
             .slowed_by

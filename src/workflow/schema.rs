@@ -9,7 +9,7 @@ use futures_util::future::try_join_all;
 use super::layout::Layout;
 use super::objects::{Object, differing, list, objects};
 use super::sidecar::{self, Checkpoint};
-use super::{Site, indexes};
+use super::{WorkflowContext, indexes};
 use crate::backend::access::Permission;
 use crate::routing::range::ShardName;
 use crate::sql::quote;
@@ -28,8 +28,8 @@ struct Schema {
     start: Checkpoint,
 }
 
-async fn read(site: &Site, shard: &ShardName) -> Result<Schema> {
-    let (server, keyspace) = (&mut site.primary(shard).await?, &site.keyspace);
+async fn read(context: &WorkflowContext, shard: &ShardName) -> Result<Schema> {
+    let (server, keyspace) = (&mut context.primary(shard).await?, &context.keyspace);
     let gtids = server.visible().await?;
     let (objects, mut tables) = (objects(server, keyspace).await?, Vec::new());
     let sql = "SELECT @@collation_database, IFNULL(SUM(table_rows), 0) FROM information_schema.tables WHERE table_schema = DATABASE()";
@@ -43,7 +43,7 @@ async fn read(site: &Site, shard: &ShardName) -> Result<Schema> {
     for Object { kind, name, .. } in &objects {
         match kind.as_str() {
             "TABLE" => {
-                Layout::new(site, server.definition(keyspace, name).await?).await?;
+                Layout::new(context, server.definition(keyspace, name).await?).await?;
                 tables.push(TableCopy::new(name.clone()));
             }
             "VIEW" | "FUNCTION" | "PROCEDURE" => {}
@@ -59,11 +59,11 @@ async fn read(site: &Site, shard: &ShardName) -> Result<Schema> {
     Ok(Schema { collation, objects, start })
 }
 
-async fn read_all(site: &Site, sources: &[ShardName]) -> Result<Vec<Schema>> {
-    site.engine.directory.refresh(&site.keyspace).await?;
+async fn read_all(context: &WorkflowContext, sources: &[ShardName]) -> Result<Vec<Schema>> {
+    context.engine.directory.refresh(&context.keyspace).await?;
     let mut schemas: Vec<Schema> = Vec::new();
     for shard in sources {
-        let schema = read(site, shard).await.with_context(|| format!("source shard {shard}"))?;
+        let schema = read(context, shard).await.with_context(|| format!("source shard {shard}"))?;
         let first = schemas.first().unwrap_or(&schema);
         if let Some(name) = differing(&first.objects, &schema.objects).first() {
             bail!(
@@ -77,40 +77,40 @@ async fn read_all(site: &Site, sources: &[ShardName]) -> Result<Vec<Schema>> {
 }
 
 /// Changes nothing.
-pub async fn check(site: &Site, workflow: &Workflow) -> Result<()> {
+pub async fn check(context: &WorkflowContext, workflow: &Workflow) -> Result<()> {
     for shard in workflow.shards() {
-        let server = &mut site.primary(shard).await?;
+        let server = &mut context.primary(shard).await?;
         if let Some(setting) = bad_setting(server).await? {
             bail!("{}: {setting}", server.pool.alias);
         }
         if workflow.targets.contains(shard)
-            && let Some([kind, name]) = list(server, &site.keyspace).await?.first()
+            && let Some([kind, name]) = list(server, &context.keyspace).await?.first()
         {
             bail!("target shard {shard} is not empty: it has {} `{name}`", kind.to_lowercase());
         }
     }
-    read_all(site, &workflow.sources).await?;
-    check_definers(site, workflow).await
+    read_all(context, &workflow.sources).await?;
+    check_definers(context, workflow).await
 }
 
 /// What runs with its definer's rights needs that account on the targets, and must not pass the fence.
-async fn check_definers(site: &Site, workflow: &Workflow) -> Result<()> {
-    let (directory, keyspace) = (&site.engine.directory, quote::text(&site.keyspace));
+async fn check_definers(context: &WorkflowContext, workflow: &Workflow) -> Result<()> {
+    let (directory, keyspace) = (&context.engine.directory, quote::text(&context.keyspace));
     let sql = format!(
         "SELECT 'routine', CAST(routine_name AS BINARY), definer FROM information_schema.routines \
          WHERE routine_schema = {keyspace} AND security_type = 'DEFINER' \
          UNION SELECT 'view', CAST(table_name AS BINARY), definer FROM information_schema.views WHERE table_schema = {keyspace} AND security_type = 'DEFINER'"
     );
-    let defined = site
+    let defined = context
         .primary(workflow.sources.first().context("it has no source")?)
         .await?
         .texts(sql)
         .await?;
     let (view, own) = (
         directory.view(),
-        directory.monitor.backend.keyspace_account(&site.keyspace, Permission::ReadWrite).user,
+        directory.monitor.backend.keyspace_account(&context.keyspace, Permission::ReadWrite).user,
     );
-    let schema = view.catalog.get(&*site.keyspace).and_then(|model| model.schema.as_ref());
+    let schema = view.catalog.get(&*context.keyspace).and_then(|model| model.schema.as_ref());
     for [kind, name, definer] in &defined {
         let program = schema
             .and_then(|schema| schema.routines.get(&name.to_lowercase()))
@@ -123,7 +123,7 @@ async fn check_definers(site: &Site, workflow: &Workflow) -> Result<()> {
         );
     }
     for target in &workflow.targets {
-        let accounts = site
+        let accounts = context
             .primary(target)
             .await?
             .texts("SELECT CONCAT(user, '@', host) FROM information_schema.user_attributes")
@@ -141,12 +141,12 @@ async fn check_definers(site: &Site, workflow: &Workflow) -> Result<()> {
 }
 
 /// Fails if DDL past the gate has made a table of one side differ from the other's.
-pub async fn check_alike(site: &Site, workflow: &Workflow) -> Result<()> {
+pub async fn check_alike(context: &WorkflowContext, workflow: &Workflow) -> Result<()> {
     let mut first = None;
     for shard in workflow.shards() {
-        let (mut server, mut own) = (site.primary(shard).await?, Vec::new());
-        for table in server.tables(&site.keyspace).await? {
-            own.push(server.definition(&site.keyspace, &table).await?);
+        let (mut server, mut own) = (context.primary(shard).await?, Vec::new());
+        for table in server.tables(&context.keyspace).await? {
+            own.push(server.definition(&context.keyspace, &table).await?);
         }
         let (model, theirs) = first.get_or_insert_with(|| (shard, own.clone()));
         let mut odd = own
@@ -173,7 +173,7 @@ async fn empty(server: &mut Source, keyspace: &str, collation: &str) -> Result<(
 }
 
 async fn install(
-    site: &Site,
+    context: &WorkflowContext,
     workflow: &Workflow,
     target: &ShardName,
     schemas: &[Schema],
@@ -183,9 +183,9 @@ async fn install(
         own.clone().map(|(source, schema)| (source.clone(), schema.start.clone())).collect();
     let (source, Schema { collation, objects, .. }) =
         own.clone().next().context("a target has no source")?;
-    let server = &mut site.seat(target, JOB).await?;
-    empty(server, &site.keyspace, collation).await?;
-    server.query(format!("USE {}", quote::name(&site.keyspace))).await?;
+    let server = &mut context.fenced_connection(target, JOB).await?;
+    empty(server, &context.keyspace, collation).await?;
+    server.query(format!("USE {}", quote::name(&context.keyspace))).await?;
     let as_written = "SET sql_require_primary_key = OFF, explicit_defaults_for_timestamp = ON \
         /*!80030 , sql_generate_invisible_primary_key = OFF */";
     server.query(as_written).await?;
@@ -193,10 +193,10 @@ async fn install(
     // A foreign key needs its indexes on both sides.
     let sql = format!(
         "SELECT table_name, referenced_table_name FROM information_schema.referential_constraints WHERE constraint_schema = {}",
-        quote::text(&site.keyspace)
+        quote::text(&context.keyspace)
     );
     let linked: BTreeSet<String> =
-        site.primary(source).await?.texts::<2>(sql).await?.into_iter().flatten().collect();
+        context.primary(source).await?.texts::<2>(sql).await?.into_iter().flatten().collect();
     let has_hint = objects.iter().any(|object| {
         object.kind == "VIEW" && memchr::memmem::find(&object.sql, b" INDEX ").is_some()
     });
@@ -227,14 +227,14 @@ async fn install(
 }
 
 /// Gives the targets their schema and first checkpoints, in place of whatever an earlier try left.
-pub async fn set_up(site: &Site, workflow: &Workflow) -> Result<()> {
+pub async fn set_up(context: &WorkflowContext, workflow: &Workflow) -> Result<()> {
     for shard in workflow.shards() {
-        sidecar::create(&mut site.seat(shard, JOB).await?).await?;
+        sidecar::create(&mut context.fenced_connection(shard, JOB).await?).await?;
     }
-    let (schemas, mut installing) = (&read_all(site, &workflow.sources).await?, Vec::new());
+    let (schemas, mut installing) = (&read_all(context, &workflow.sources).await?, Vec::new());
     for target in &workflow.targets {
         installing.push(async move {
-            install(site, workflow, target, schemas)
+            install(context, workflow, target, schemas)
                 .await
                 .with_context(|| format!("target shard {target}"))
         });
@@ -244,14 +244,19 @@ pub async fn set_up(site: &Site, workflow: &Workflow) -> Result<()> {
 
 /// Takes a workflow's checkpoints off a shard that nothing keeps up to date any more, and with `data`
 /// all that it has copied there. The notice keeps a gate that has not heard of this from reading it.
-pub async fn clear(site: &Site, shard: &ShardName, notice: &Journal, data: bool) -> Result<()> {
-    let server = &mut site.seat(shard, JOB).await?;
+pub async fn clear(
+    context: &WorkflowContext,
+    shard: &ShardName,
+    notice: &Journal,
+    data: bool,
+) -> Result<()> {
+    let server = &mut context.fenced_connection(shard, JOB).await?;
     sidecar::create(server).await?;
     sidecar::begin_flow(server, "", &[], Some(notice)).await?;
-    let snapshot = site.term.snapshot();
-    if let Some(record) = snapshot.keyspaces.get(&site.keyspace).filter(|_| data) {
+    let snapshot = context.term.snapshot();
+    if let Some(record) = snapshot.keyspaces.get(&context.keyspace).filter(|_| data) {
         ensure!(record.serves_anywhere(shard).is_empty(), "it serves traffic");
-        empty(server, &site.keyspace, &record.collation).await?;
+        empty(server, &context.keyspace, &record.collation).await?;
     }
     Ok(())
 }

@@ -12,7 +12,7 @@ use super::batch::Step;
 use super::layout::Layout;
 use super::sidecar::{Checkpoint, Entry};
 use super::stop::Obstacle;
-use super::{SOURCE_TYPES, Site};
+use super::{SOURCE_TYPES, WorkflowContext};
 use crate::binlog::{Row, Type, put_literal};
 use crate::routing::range::ShardName;
 use crate::sql::quote;
@@ -26,7 +26,7 @@ const DELETES_AT_ONCE: usize = 200;
 pub struct Writer {
     pub server: Source,
     pub entry: Entry,
-    site: Site,
+    context: WorkflowContext,
     source: ShardName,
     /// All that the target has, this one among them.
     sources: Vec<ShardName>,
@@ -84,23 +84,25 @@ fn insert(verb: &str, layout: &Layout, rows: &[Row]) -> Result<(Vec<u8>, usize)>
 impl Writer {
     /// Returns it with what the target has so far.
     pub async fn open(
-        site: &Site,
+        context: &WorkflowContext,
         flow: &str,
         source: &ShardName,
         target: &ShardName,
         sources: &[ShardName],
     ) -> Result<(Self, Checkpoint)> {
-        let (mut server, entry) =
-            (site.seat(target, &format!("apply {source}")).await?, Entry::new(flow, source));
+        let (mut server, entry) = (
+            context.fenced_connection(target, &format!("apply {source}")).await?,
+            Entry::new(flow, source),
+        );
         let checkpoint = entry.claim(&mut server).await?;
         server.query("SET autocommit = OFF").await?;
-        let oracle = Oracle::new(&site.choice(target, &SOURCE_TYPES));
+        let oracle = Oracle::new(&context.choice(target, &SOURCE_TYPES));
         let max_packet =
             server.row("SELECT @@max_allowed_packet").await.map(|[bytes]| bytes)?.parse()?;
-        let (site, source, sources, primaries) =
-            (site.clone(), source.clone(), sources.into(), HashMap::new());
+        let (context, source, sources, primaries) =
+            (context.clone(), source.clone(), sources.into(), HashMap::new());
         Ok((
-            Self { server, entry, site, source, sources, primaries, max_packet, oracle },
+            Self { server, entry, context, source, sources, primaries, max_packet, oracle },
             checkpoint,
         ))
     }
@@ -214,7 +216,7 @@ impl Writer {
             &layout.definition,
             match self.primaries.remove(source) {
                 Some(server) => server,
-                None => self.site.primary(source).await?,
+                None => self.context.primary(source).await?,
             },
         );
         let sql = format!(

@@ -16,38 +16,38 @@ use crate::vstream::placer::{Oracle, distribution};
 use crate::vstream::source::Source;
 use crate::workflow::layout::{Home, Layout, Spread};
 use crate::workflow::objects::{differing, objects};
-use crate::workflow::{SOURCE_TYPES, Site};
+use crate::workflow::{SOURCE_TYPES, WorkflowContext};
 
 /// Of each table on each shard.
 pub const ROWS: u64 = 1_000_000;
 
 pub async fn examine(
-    site: &Site,
+    context: &WorkflowContext,
     record: &KeyspaceRecord,
     rows: u64,
     fix: bool,
     findings: &mut Vec<Finding>,
 ) -> Result<()> {
     let (keyspace, shards) =
-        (&site.keyspace, record.serving(TabletType::Primary, "").map_err(Error::msg)?);
+        (&context.keyspace, record.serving(TabletType::Primary, "").map_err(Error::msg)?);
     let mut first = None;
     let mut unlike = BTreeSet::new();
     for shard in shards.names() {
-        let own = objects(&mut site.primary(shard).await?, keyspace).await?;
+        let own = objects(&mut context.primary(shard).await?, keyspace).await?;
         let (model, theirs) = first.get_or_insert_with(|| (shard, own.clone()));
         for name in differing(theirs, &own) {
             unlike.insert((shard, name.to_owned()));
             let fix = format!("run the missing DDL after USE `{keyspace}:SHARD`");
             findings.push(Problem.at(
-                site.id(shard),
+                context.id(shard),
                 format!("`{name}` is not as on shard {model}"),
                 fix,
             ));
         }
     }
     let Some((shard, objects)) = first else { return Ok(()) };
-    site.engine.directory.refresh(keyspace).await?;
-    let server = &mut site.primary(shard).await?;
+    context.engine.directory.refresh(keyspace).await?;
+    let server = &mut context.primary(shard).await?;
     // Rows are compared only between copies that have the same definition.
     let alike = |table: &String| {
         let others = shards.names().iter().skip(1);
@@ -62,7 +62,7 @@ pub async fn examine(
                     format!("no stream or reshard can copy it: {error}"),
                     "give it a primary key",
                 ));
-                let kind = distribution(&site.engine.directory, keyspace, table);
+                let kind = distribution(&context.engine.directory, keyspace, table);
                 if record.vschema.sharded && matches!(kind.await, Ok(Distribution::Reference)) {
                     for shard in alike(table) {
                         copies.push(TableCopy { table: Table::Keyless(table.clone()), shard });
@@ -75,7 +75,7 @@ pub async fn examine(
         if !record.vschema.sharded {
             continue;
         }
-        match Layout::new(site, definition).await {
+        match Layout::new(context, definition).await {
             Ok(layout) if matches!(layout.spread, Spread::Whole(Home::Everywhere)) => {
                 for shard in alike(table) {
                     copies.push(TableCopy { table: Table::Keyed(layout.clone()), shard });
@@ -83,9 +83,9 @@ pub async fn examine(
             }
             Ok(layout) => {
                 for shard in shards.names() {
-                    if let Err(error) = check_rows(site, shard, &layout, rows, findings).await {
+                    if let Err(error) = check_rows(context, shard, &layout, rows, findings).await {
                         findings.push(Problem.at(
-                            site.id(shard),
+                            context.id(shard),
                             format!("cannot read `{table}`: {error:#}"),
                             "mend the other findings first",
                         ));
@@ -99,20 +99,20 @@ pub async fn examine(
             )),
         }
     }
-    Check { site, first: shard, rows, fix }.run(&copies, findings).await;
+    Check { context, first: shard, rows, fix }.run(&copies, findings).await;
     Ok(())
 }
 
 async fn check_rows(
-    site: &Site,
+    context: &WorkflowContext,
     shard: &ShardName,
     layout: &Layout,
     limit: u64,
     findings: &mut Vec<Finding>,
 ) -> Result<()> {
     let (choice, table, definition) =
-        (site.choice(shard, &SOURCE_TYPES), layout.name(), &layout.definition);
-    let mut server = Source::connect(&site.engine, &choice.best()?.map_err(Error::msg)?).await?;
+        (context.choice(shard, &SOURCE_TYPES), layout.name(), &layout.definition);
+    let mut server = Source::connect(&context.engine, &choice.best()?.map_err(Error::msg)?).await?;
     let (mut oracle, mut after, mut read, mut strays, mut sample) =
         (Oracle::new(&choice), None, 0, 0, None);
     loop {
@@ -128,7 +128,7 @@ async fn check_rows(
             break;
         } else if read >= limit {
             findings.push(Warning.at(
-                site.id(shard),
+                context.id(shard),
                 format!("only the first {read} rows of `{table}` were checked"),
                 "pass a larger --rows",
             ));
@@ -138,10 +138,10 @@ async fn check_rows(
     if let Some(sample) = sample {
         let fix = format!(
             "insert them through the gate, and delete them after USE `{}:{shard}`",
-            site.keyspace
+            context.keyspace
         );
         findings.push(Problem.at(
-            site.id(shard),
+            context.id(shard),
             format!("`{table}` has rows that belong on another shard: {strays}, such as {sample}"),
             fix,
         ));

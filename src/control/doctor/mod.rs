@@ -62,9 +62,9 @@ impl Controller {
                 findings.extend(controller.examine_servers(&snapshot, id, fix).await);
             }
             for (name, record) in &snapshot.keyspaces {
-                let site = controller.workflow_site(name);
+                let context = controller.workflow_context(name);
                 if let Err(error) =
-                    data::examine(&site, record, rows.unwrap_or(data::ROWS), fix, &mut findings)
+                    data::examine(&context, record, rows.unwrap_or(data::ROWS), fix, &mut findings)
                         .await
                 {
                     findings.push(Level::Problem.at(

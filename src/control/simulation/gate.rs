@@ -13,7 +13,7 @@ use crate::backend::pool::Pool;
 use crate::buffer::BufferSettings;
 use crate::buffer::machine::{Cause, End, Limits};
 use crate::health::HealthSettings;
-use crate::health::shard::{Duty, Shard};
+use crate::health::shard::{Shard, ShardIntent};
 
 const SLOTS: usize = 2;
 
@@ -66,7 +66,7 @@ impl Gate {
                 (model.primary(), model.record.reparent_hold.map(|_| Cause::Reparent));
             let tablets =
                 pools.iter().map(|pool| (pool.clone(), model.record.type_of(&pool.alias), None));
-            shard.set_tablets(tablets.collect(), Duty { serves: true, hold, switches: 0 });
+            shard.set_tablets(tablets.collect(), ShardIntent { serves: true, hold, switches: 0 });
             let node = model.nodes[primary].clone();
             let probe = if node.down || node.hidden {
                 Err(String::new())

@@ -16,12 +16,12 @@ use tokio::time::sleep;
 
 use self::model::{Model, Node, alias};
 use super::arguments::EmergencyReparent;
-use super::crew::{Change, Crew, Server, Site};
-use super::decide::{Facts, Goal, Step};
+use super::shard::decide::{Facts, Goal, Step};
+use super::shard::reconciler::{Change, Server, ShardEnv, ShardReconciler};
 use crate::gtid::GtidSet;
 use crate::health::probe::Mode;
 use crate::topology::names::{Address, Durability, TabletAlias};
-use crate::topology::records::Aside;
+use crate::topology::records::OutOfService;
 
 const SEEDS: u64 = 1000;
 const TICK: Duration = Duration::from_millis(100);
@@ -138,7 +138,7 @@ impl Server for Connection {
 }
 
 #[async_trait]
-impl Site for Term {
+impl ShardEnv for Term {
     type Server = Connection;
 
     fn goal(&self) -> Result<Goal> {
@@ -185,7 +185,7 @@ impl Site for Term {
 /// A controller that reparents at random, whether or not anything is wrong.
 fn control(term: Term) -> std::pin::Pin<Box<dyn Future<Output = ()> + Send>> {
     Box::pin(async move {
-        let mut crew = Crew::new(term.clone());
+        let mut reconciler = ShardReconciler::new(term.clone());
         while term.0.lock().term == term.1 {
             let (planned, emergency, to) = {
                 let mut world = term.0.lock();
@@ -193,14 +193,17 @@ fn control(term: Term) -> std::pin::Pin<Box<dyn Future<Output = ()> + Send>> {
                 let to = (world.model.primary() + world.random.random_range(1..count)) % count;
                 (world.chance(0.15), world.chance(0.3), alias(to))
             };
-            let goal = crew.site.goal().unwrap();
+            let goal = reconciler.env.goal().unwrap();
             let after = crate::topology::records::ShardRecord {
                 primary: Some(to.clone()),
                 ..goal.record.clone()
             };
-            if planned && goal.record.aside(&to).is_none() && after.can_meet(goal.durability) {
-                let successor = crew.hand_over(&to).await;
-                crew.conclude(successor).await.ok();
+            if planned
+                && goal.record.out_of_service(&to).is_none()
+                && after.can_meet(goal.durability)
+            {
+                let successor = reconciler.hand_over(&to).await;
+                reconciler.conclude(successor).await.ok();
             } else if emergency {
                 let (shard, to) = ("k/0".parse().unwrap(), term.0.lock().chance(0.3).then_some(to));
                 let command = EmergencyReparent {
@@ -209,10 +212,10 @@ fn control(term: Term) -> std::pin::Pin<Box<dyn Future<Output = ()> + Send>> {
                     ignore_replicas: Vec::new(),
                     wait_replicas_timeout: None,
                 };
-                let successor = crew.take_over(&command, crew.answering(&goal)).await;
-                crew.conclude(successor).await.ok();
+                let successor = reconciler.take_over(&command, reconciler.answering(&goal)).await;
+                reconciler.conclude(successor).await.ok();
             }
-            crew.pass(None).await.ok();
+            reconciler.pass(None).await.ok();
             term.call().await.ok();
             sleep(TICK / 2).await;
         }
@@ -228,10 +231,11 @@ fn has_recovered(world: &mut World) -> bool {
     model.nodes.iter_mut().for_each(heal);
     let primary = model.nodes[model.primary()].clone();
     for index in 0..model.nodes.len() {
-        if matches!(model.record.aside(&alias(index)), Some(Aside::Quarantined(_))) {
+        if matches!(model.record.out_of_service(&alias(index)), Some(OutOfService::Quarantined(_)))
+        {
             model.nodes[index] = Node::default();
             model.nodes[index].executed = primary.executed;
-            model.record.set_aside(&alias(index), None);
+            model.record.set_out_of_service(&alias(index), None);
         }
     }
     let is_open = |index: usize| model.nodes[index].writable;

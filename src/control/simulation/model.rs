@@ -6,7 +6,7 @@ use anyhow::{Result, bail, ensure};
 use rand::RngExt;
 use rand::rngs::StdRng;
 
-use crate::control::decide::{Facts, Step};
+use crate::control::shard::decide::{Facts, Step};
 use crate::gtid::GtidSet;
 use crate::health::probe::{Mode, Observation, Replication};
 use crate::topology::names::{Address, TabletAlias, TabletType};
@@ -65,7 +65,7 @@ impl Model {
     pub fn new(count: usize) -> Self {
         let tablet = |index| {
             let kind = if index == 4 { TabletType::Rdonly } else { TabletType::Replica };
-            (alias(index), TabletRecord { address: address(index), kind, aside: None })
+            (alias(index), TabletRecord { address: address(index), kind, out_of_service: None })
         };
         let tablets = (0..count).map(tablet).collect();
         let record = ShardRecord { primary: Some(alias(0)), tablets, ..ShardRecord::default() };
@@ -219,7 +219,7 @@ impl Model {
                 (node.source, node.relay_log) = (None, 0);
             }
             Step::Fence | Step::Admit => {}
-            Step::SetAside(_) => bail!("this is no step for a server"),
+            Step::SetOutOfService(_) => bail!("this is no step for a server"),
         }
         Ok(())
     }

@@ -26,10 +26,10 @@ struct Checksum {
 }
 
 pub async fn compare(primaries: &Primaries<'_>, table: &str, rows: u64) -> Result<Checksums> {
-    let site = primaries.site;
-    let mut first = primaries.first.connect(site).await?;
-    let mut other = primaries.other.connect(site).await?;
-    let select = select_all(&mut first, &site.keyspace, table).await?;
+    let context = primaries.context;
+    let mut first = primaries.first.connect(context).await?;
+    let mut other = primaries.other.connect(context).await?;
+    let select = select_all(&mut first, &context.keyspace, table).await?;
     let select = format!("{select} LIMIT {}", rows.saturating_add(1));
     let unlocked = compare_once(&mut first, &mut other, &select, rows).await?;
     if !matches!(unlocked, Checksums::Differ { .. }) {

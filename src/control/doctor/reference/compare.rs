@@ -98,13 +98,13 @@ impl Comparison {
         rows: u64,
         purpose: Purpose,
     ) -> Result<()> {
-        let Primaries { site, first, other } = primaries;
+        let Primaries { context, first, other } = primaries;
         // Walking the first shard finds missing and changed rows; walking the other finds extra ones.
         for (walked, searched, wanted) in
             [(first, other, Wanted::SameRow), (other, first, Wanted::SameKey)]
         {
-            let walked = walked.connect(site).await?;
-            let searched = searched.connect(site).await?;
+            let walked = walked.connect(context).await?;
+            let searched = searched.connect(context).await?;
             let mut scan = Scan::new(&layout.definition, walked, searched, wanted, rows);
             while let Some(suspects) = scan.next().await? {
                 if !suspects.is_empty() {

@@ -12,7 +12,7 @@ use crate::backend::pool::Pool;
 use crate::health::shard::Shard;
 use crate::routing::range::ShardName;
 use crate::vstream::source::Source;
-use crate::workflow::{Site, is_lock_conflict};
+use crate::workflow::{WorkflowContext, is_lock_conflict};
 
 /// REPEATABLE READ locks the gap of an absent row too. If this gate freezes, `wait_timeout` ends the
 /// connection, and its locks with it.
@@ -29,20 +29,20 @@ pub struct Primary {
 }
 
 pub struct Primaries<'a> {
-    pub site: &'a Site,
+    pub context: &'a WorkflowContext,
     pub first: Primary,
     pub other: Primary,
 }
 
 impl Primary {
-    fn find(site: &Site, name: &ShardName) -> Result<Self> {
-        let shard = site.shard(name)?;
+    fn find(context: &WorkflowContext, name: &ShardName) -> Result<Self> {
+        let shard = context.shard(name)?;
         let pool = shard.require_primary()?;
         Ok(Self { shard, pool })
     }
 
-    pub async fn connect(&self, site: &Site) -> Result<Source> {
-        Source::connect(&site.engine, &self.pool).await
+    pub async fn connect(&self, context: &WorkflowContext) -> Result<Source> {
+        Source::connect(&context.engine, &self.pool).await
     }
 
     fn check_in_office(&self) -> Result<()> {
@@ -58,8 +58,16 @@ impl Primary {
 }
 
 impl<'a> Primaries<'a> {
-    pub fn find(site: &'a Site, first: &ShardName, other: &ShardName) -> Result<Self> {
-        Ok(Self { site, first: Primary::find(site, first)?, other: Primary::find(site, other)? })
+    pub fn find(
+        context: &'a WorkflowContext,
+        first: &ShardName,
+        other: &ShardName,
+    ) -> Result<Self> {
+        Ok(Self {
+            context,
+            first: Primary::find(context, first)?,
+            other: Primary::find(context, other)?,
+        })
     }
 }
 
@@ -73,8 +81,8 @@ pub struct Transactions<'a> {
 
 impl<'a> Transactions<'a> {
     pub async fn open(primaries: &'a Primaries<'a>) -> Result<Self> {
-        let mut first = primaries.first.connect(primaries.site).await?;
-        let mut other = primaries.other.connect(primaries.site).await?;
+        let mut first = primaries.first.connect(primaries.context).await?;
+        let mut other = primaries.other.connect(primaries.context).await?;
         first.query(SETTINGS).await?;
         other.query(SETTINGS).await?;
         Ok(Self { primaries, first, other, conflicts: 0 })

@@ -11,7 +11,7 @@ use crate::sql::expr::same_name;
 use crate::sql::quote;
 use crate::vstream::source::{Source, server_code};
 use crate::wire::error::Code;
-use crate::workflow::{Site, is_lock_conflict};
+use crate::workflow::{WorkflowContext, is_lock_conflict};
 
 /// Why a row is left as it is.
 #[derive(Debug, thiserror::Error)]
@@ -49,7 +49,7 @@ struct ForeignKey {
 }
 
 pub struct Mender<'a> {
-    site: &'a Site,
+    context: &'a WorkflowContext,
     definition: &'a Definition,
     /// Quoted, with its database.
     table: String,
@@ -61,8 +61,8 @@ pub struct Mender<'a> {
 
 impl<'a> Mender<'a> {
     pub async fn new(primaries: &Primaries<'a>, definition: &'a Definition) -> Result<Self> {
-        let site = primaries.site;
-        let mut server = primaries.other.connect(site).await?;
+        let context = primaries.context;
+        let mut server = primaries.other.connect(context).await?;
         let database = quote::text(&definition.table.database);
         let name = quote::text(&definition.table.name);
         let parts: Vec<[String; 5]> = server
@@ -99,7 +99,7 @@ impl<'a> Mender<'a> {
             ))
             .await?;
         Ok(Self {
-            site,
+            context,
             definition,
             table: quote::table(&definition.table.database, &definition.table.name),
             has_hidden_child: all.parse::<usize>()? > foreign_keys.len(),
@@ -151,8 +151,8 @@ impl<'a> Mender<'a> {
         }
         // From here on a client's write queues behind this one, even if the first shard's lock is lost.
         transactions.confirm_locks().await?;
-        self.site.term.check_term()?;
-        if let Some(advice) = refusal(self.site) {
+        self.context.term.check_term()?;
+        if let Some(advice) = refusal(self.context) {
             bail!(advice);
         }
         transactions.other.query("COMMIT").await?;

@@ -18,7 +18,7 @@ use super::Finding;
 use super::Level::{Fixed, Problem, Warning};
 use crate::routing::range::ShardName;
 use crate::workflow::layout::Layout;
-use crate::workflow::{Site, is_lock_conflict};
+use crate::workflow::{WorkflowContext, is_lock_conflict};
 
 /// Mending one row can unblock another, in any table, through a foreign key or a unique key. So the
 /// copies with blocked rows are gone over again while that helps, this many times at most.
@@ -38,7 +38,7 @@ pub struct TableCopy {
 
 /// One keyspace's check of its reference tables.
 pub struct Check<'a> {
-    pub site: &'a Site,
+    pub context: &'a WorkflowContext,
     /// The shard with the lowest key range. Its copies are taken to be right.
     pub first: &'a ShardName,
     pub rows: u64,
@@ -57,9 +57,9 @@ struct Progress<'a> {
 }
 
 /// Why `--fix` must leave the keyspace's rows alone, as advice.
-fn refusal(site: &Site) -> Option<String> {
-    let snapshot = site.term.snapshot();
-    let record = snapshot.keyspaces.get(&site.keyspace)?;
+fn refusal(context: &WorkflowContext) -> Option<String> {
+    let snapshot = context.term.snapshot();
+    let record = snapshot.keyspaces.get(&context.keyspace)?;
     if record.watch_only {
         return Some(
             "mend the copy by hand; `--fix` changes no rows in a watch-only keyspace".into(),
@@ -86,7 +86,7 @@ impl Check<'_> {
                 }),
             }
         }
-        let refusal = refusal(self.site);
+        let refusal = refusal(self.context);
         let purpose = if self.fix && refusal.is_none() { Purpose::Mend } else { Purpose::Report };
         for round in 0..ROUNDS {
             let mut has_mended = false;
@@ -110,14 +110,14 @@ impl Check<'_> {
 
     async fn compare(&self, progress: &mut Progress<'_>, purpose: Purpose) -> Result<()> {
         progress.comparison = Comparison::default();
-        let primaries = Primaries::find(self.site, self.first, progress.shard)?;
+        let primaries = Primaries::find(self.context, self.first, progress.shard)?;
         progress.comparison.run(&primaries, progress.layout, self.rows, purpose).await
     }
 
     fn report(&self, progress: &Progress<'_>, refusal: Option<&str>, findings: &mut Vec<Finding>) {
         let Progress { layout, shard, mended, comparison, failure } = progress;
         let table = layout.name();
-        let place = self.site.id(shard);
+        let place = self.context.id(shard);
         let differs = self.differs(table);
         let safe_fix = format!("make its rows equal to those on shard {}", self.first);
         if !mended.is_empty() {
@@ -130,7 +130,7 @@ impl Check<'_> {
                 (Some((key, blocker)), _) => Problem.at(
                     &place,
                     format!("{what}; the row with {key} is not mended, since {blocker}"),
-                    blocker.way_out(&format!("{}:{shard}", self.site.keyspace)),
+                    blocker.way_out(&format!("{}:{shard}", self.context.keyspace)),
                 ),
                 (None, Some(refusal)) => Problem.at(&place, what, refusal),
                 (None, None) => Finding { safe: true, ..Problem.at(&place, what, safe_fix) },
@@ -145,10 +145,10 @@ impl Check<'_> {
 
     async fn check_keyless(&self, table: &str, shard: &ShardName) -> Option<Finding> {
         let compare = async {
-            let primaries = Primaries::find(self.site, self.first, shard)?;
+            let primaries = Primaries::find(self.context, self.first, shard)?;
             checksum::compare(&primaries, table, self.rows).await
         };
-        let place = self.site.id(shard);
+        let place = self.context.id(shard);
         match compare.await {
             Ok(Checksums::Equal) => None,
             Ok(Checksums::TooManyRows) => Some(Warning.at(
@@ -173,7 +173,7 @@ impl Check<'_> {
     }
 
     fn unfinished(&self, table: &str, shard: &ShardName, error: &anyhow::Error) -> Finding {
-        let place = self.site.id(shard);
+        let place = self.context.id(shard);
         let what = format!("the comparison of `{table}` with shard {} did not end", self.first);
         if is_lock_conflict(error) {
             let what = format!("{what}: other transactions keep its rows locked");

@@ -3,10 +3,10 @@
 use anyhow::{Context, Error, Result, bail, ensure};
 use mysql_common::collations::CollationId;
 
-use super::Controller;
-use super::arguments::{CreateKeyspace, InitShard, SetDurability};
-use super::commands::Awaited;
-use super::reparent::promote;
+use super::Awaited;
+use crate::control::Controller;
+use crate::control::arguments::{CreateKeyspace, InitShard, SetDurability};
+use crate::control::shard::reparent::promote;
 use crate::health::probe::Observation;
 use crate::routing::range::{ShardMap, ShardName};
 use crate::routing::vschema::VSchema;
@@ -122,7 +122,7 @@ pub async fn remove_shard(topology: &Topology, id: &ShardId) -> Result<String> {
 }
 
 impl Controller {
-    pub(super) async fn create_and_open(
+    pub async fn create_and_open(
         &self,
         create: &CreateKeyspace,
         awaited: &mut Awaited,
@@ -146,7 +146,7 @@ impl Controller {
         Ok(format!("created keyspace {name} on the tablets of {owner}"))
     }
 
-    pub(super) async fn set_durability(
+    pub async fn set_durability(
         &self,
         SetDurability { keyspace, durability }: SetDurability,
         awaited: &mut Awaited,
@@ -178,7 +178,7 @@ impl Controller {
         Ok(format!("keyspace {keyspace} now has durability {durability}"))
     }
 
-    pub(super) async fn init_shard(
+    pub async fn init_shard(
         &self,
         InitShard { shard: id, primary }: InitShard,
         awaited: &mut Awaited,

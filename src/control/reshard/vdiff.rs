@@ -7,10 +7,10 @@ use std::time::Duration;
 use anyhow::{Context, Error, Result, bail, ensure};
 use futures_util::future::try_join_all;
 
-use super::Controller;
-use super::arguments::Diff;
-use super::decide::Step;
-use super::runner::Named;
+use super::runner::WorkflowHandle;
+use crate::control::Controller;
+use crate::control::arguments::Diff;
+use crate::control::shard::decide::Step;
 use crate::gtid::GtidSet;
 use crate::routing::range::ShardName;
 use crate::sql::quote;
@@ -19,7 +19,7 @@ use crate::vstream::source::Source;
 use crate::workflow::diff::{Pinned, Report, TableReport};
 use crate::workflow::flow::{Flow, Leg};
 use crate::workflow::sidecar::Entry;
-use crate::workflow::{SOURCE_TYPES, Site, is_lock_conflict};
+use crate::workflow::{SOURCE_TYPES, WorkflowContext, is_lock_conflict};
 
 /// How long a tablet or the workflow gets to reach a position.
 const CATCH_UP: Duration = Duration::from_secs(30);
@@ -51,12 +51,12 @@ impl Drop for Pause<'_> {
 
 /// Health alone decides: a shard that serves nothing will do.
 async fn connect(
-    site: &Site,
+    context: &WorkflowContext,
     shard: &ShardName,
     kinds: &[TabletType],
 ) -> Result<(ShardName, Source)> {
-    let pool = site.choice(shard, kinds).best()?.map_err(Error::msg)?;
-    let mut server = Source::connect(&site.engine, &pool).await?;
+    let pool = context.choice(shard, kinds).best()?.map_err(Error::msg)?;
+    let mut server = Source::connect(&context.engine, &pool).await?;
     server.query("SET transaction_isolation = 'REPEATABLE-READ'").await?;
     Ok((shard.clone(), server))
 }
@@ -75,10 +75,7 @@ async fn snapshot(server: &mut Source) -> Result<GtidSet> {
 
 impl Controller {
     /// Returns the report as JSON.
-    pub(super) async fn vdiff(
-        self: &Arc<Self>,
-        Diff { workflow, tablet_types }: Diff,
-    ) -> Result<String> {
+    pub async fn vdiff(self: &Arc<Self>, Diff { workflow, tablet_types }: Diff) -> Result<String> {
         let named = self.named(&workflow)?;
         let (flow, controller) = (named.flow().await?, self.clone());
         let kinds = if tablet_types.is_empty() { SOURCE_TYPES.into() } else { tablet_types };
@@ -92,29 +89,34 @@ impl Controller {
         self.in_background(work).await
     }
 
-    async fn compare(&self, named: &Named, flow: &Flow, kinds: &[TabletType]) -> Result<Report> {
-        let (site, mut sides, mut refusals) = (&flow.site, Vec::new(), Vec::new());
+    async fn compare(
+        &self,
+        named: &WorkflowHandle,
+        flow: &Flow,
+        kinds: &[TabletType],
+    ) -> Result<Report> {
+        let (context, mut sides, mut refusals) = (&flow.context, Vec::new(), Vec::new());
         for shard in named.workflow.shards() {
-            refusals.extend(site.choice(shard, kinds).best()?.err());
+            refusals.extend(context.choice(shard, kinds).best()?.err());
         }
         ensure!(refusals.is_empty(), "{}", refusals.join("\n"));
         flow.catch_up(CATCH_UP).await?;
         for leg in &flow.legs {
             let mut pinned =
-                Pinned { source: connect(site, &leg.source, kinds).await?, targets: Vec::new() };
+                Pinned { source: connect(context, &leg.source, kinds).await?, targets: Vec::new() };
             for (target, _) in &leg.targets {
-                pinned.targets.push(connect(site, target, kinds).await?);
+                pinned.targets.push(connect(context, target, kinds).await?);
             }
             sides.push((leg, pinned));
         }
         let (_, first) = sides.first_mut().context("the workflow has no source")?;
         let (mut report, mut room) = (Report::default(), MAX_SAMPLES);
-        for table in &first.source.1.tables(&site.keyspace).await? {
+        for table in &first.source.1.tables(&context.keyspace).await? {
             let mut comparing = Vec::new();
             for (index, (leg, pinned)) in sides.iter_mut().enumerate() {
                 comparing.push(async move {
                     self.pin(named, flow, leg, pinned, table).await?;
-                    pinned.compare(site, table, index == 0).await
+                    pinned.compare(context, table, index == 0).await
                 });
             }
             let mut total = TableReport { table: table.clone(), ..TableReport::default() };
@@ -133,26 +135,26 @@ impl Controller {
 
     async fn pin(
         &self,
-        named: &Named,
+        named: &WorkflowHandle,
         flow: &Flow,
         leg: &Leg,
         pinned: &mut Pinned,
         table: &str,
     ) -> Result<()> {
-        let (site, entry) = (&flow.site, Entry::new(&flow.name, &leg.source));
+        let (context, entry) = (&flow.context, Entry::new(&flow.name, &leg.source));
         'attempts: for attempt in 0..ATTEMPTS {
             let _turn = named.runner.turn.lock().await;
             let is_current = self.named(&named.asked())?.workflow.flow() == flow.name;
             ensure!(is_current, "traffic was switched during the diff; run it again");
             let (pause, source) = (Pause(leg), &mut pinned.source.1);
             reach(source, &pause.until(&GtidSet::default()).await?).await?;
-            let Some(position) = self.freeze(site, &leg.source, source, table, attempt).await?
+            let Some(position) = self.freeze(context, &leg.source, source, table, attempt).await?
             else {
                 continue;
             };
             pause.until(&position).await?;
             for (shard, target) in &mut pinned.targets {
-                reach(target, &site.primary(shard).await?.visible().await?).await?;
+                reach(target, &context.primary(shard).await?.visible().await?).await?;
                 snapshot(target).await?;
                 if entry.read(target).await?.position.gtids != position {
                     continue 'attempts;
@@ -169,35 +171,35 @@ impl Controller {
     /// Takes the source's snapshot while nothing can commit. `None` if the table is too busy now.
     async fn freeze(
         &self,
-        site: &Site,
+        context: &WorkflowContext,
         shard: &ShardName,
         source: &mut Source,
         table: &str,
         attempt: usize,
     ) -> Result<Option<GtidSet>> {
         source.query("COMMIT").await?;
-        let (id, alias) = (site.id(shard), source.pool.alias.clone());
-        let crew = &mut self.lock_shard(&id).await.crew;
+        let (id, alias) = (context.id(shard), source.pool.alias.clone());
+        let reconciler = &mut self.lock_shard(&id).await.reconciler;
         let snapshot_now = self.term.snapshot();
         if snapshot_now
             .shards
             .get(&id)
             .is_some_and(|record| record.type_of(&alias) != TabletType::Primary)
         {
-            crew.apply(&alias, Step::StopApplying).await?;
+            reconciler.apply(&alias, Step::StopApplying).await?;
             let position = snapshot(source).await;
-            crew.apply(&alias, Step::Start).await?;
+            reconciler.apply(&alias, Step::Start).await?;
             return position.map(Some);
         }
         // A read lock lets writers go first, so on a busy table it may never get its turn.
         let (mut locker, mode) = (
-            Source::connect(&site.engine, &source.pool).await?,
+            Source::connect(&context.engine, &source.pool).await?,
             if attempt < 2 { "READ" } else { "WRITE" },
         );
         // If this gate freezes, MySQL ends the connection, and the lock with it.
         locker.query("SET lock_wait_timeout = 1, wait_timeout = 5").await?;
         match locker
-            .query(format!("LOCK TABLES {} {mode}", quote::table(&site.keyspace, table)))
+            .query(format!("LOCK TABLES {} {mode}", quote::table(&context.keyspace, table)))
             .await
         {
             Ok(_) => {

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use crate::gtid::GtidSet;
 use crate::topology::names::{Durability, TabletAlias, TabletType};
-use crate::topology::records::{Aside, ShardRecord};
+use crate::topology::records::{OutOfService, ShardRecord};
 
 /// How long a primary must be unreachable before it is replaced.
 const GRACE: Duration = Duration::from_secs(1);
@@ -79,7 +79,7 @@ impl Ballot<'_> {
         let can_lead = |alias: &&TabletAlias| {
             let mut after = ShardRecord { primary: Some((*alias).clone()), ..record.clone() };
             after.tablets.retain(|other, _| received.contains_key(other));
-            after.tablets.values_mut().for_each(|tablet| tablet.aside = None);
+            after.tablets.values_mut().for_each(|tablet| tablet.out_of_service = None);
             after.tablets.get(*alias).is_some_and(|tablet| tablet.kind == TabletType::Replica)
                 && after.can_meet(durability)
         };
@@ -110,12 +110,15 @@ impl Ballot<'_> {
     /// Leaves out a deposed primary that has more than the rest, since nobody acknowledged that;
     /// unless the rest never caught up with its successor, which then never opened.
     fn counted(&self, received: &BTreeMap<TabletAlias, GtidSet>) -> BTreeMap<TabletAlias, GtidSet> {
-        let regular = received.iter().filter(|(alias, _)| self.record.aside(alias).is_none());
+        let regular =
+            received.iter().filter(|(alias, _)| self.record.out_of_service(alias).is_none());
         let known = union(regular.map(|(_, set)| set));
         let mut counted = received.clone();
-        counted.retain(|alias, set| match self.record.aside(alias) {
+        counted.retain(|alias, set| match self.record.out_of_service(alias) {
             None => true,
-            Some(Aside::Deposed) => known.contains(set) || !known.contains(&self.record.inherited),
+            Some(OutOfService::Deposed) => {
+                known.contains(set) || !known.contains(&self.record.inherited)
+            }
             Some(_) => false,
         });
         counted
@@ -172,7 +175,11 @@ mod tests {
         let tablets = (0..4).map(|uid| {
             (
                 alias(uid),
-                TabletRecord { address: "db:1".parse().unwrap(), kind: kind(uid), aside: None },
+                TabletRecord {
+                    address: "db:1".parse().unwrap(),
+                    kind: kind(uid),
+                    out_of_service: None,
+                },
             )
         });
         let record = ShardRecord {

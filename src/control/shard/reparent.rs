@@ -6,15 +6,15 @@ use std::time::Duration;
 
 use anyhow::{Context, Error, Result, ensure};
 
-use super::arguments::EmergencyReparent;
-use super::crew::{Crew, Site};
 use super::decide::{Goal, Step, Steps, Survey, errant};
 use super::election::{Ballot, Elected};
+use super::reconciler::{ShardEnv, ShardReconciler};
 use crate::clock;
+use crate::control::arguments::EmergencyReparent;
 use crate::gtid::GtidSet;
 use crate::health::probe::Mode;
 use crate::topology::names::{Epoch, TabletAlias, TabletType};
-use crate::topology::records::{Aside, ShardRecord};
+use crate::topology::records::{OutOfService, ShardRecord};
 
 /// How long a candidate gets to catch up: before requests are held, and while they are.
 const CATCH_UP: Duration = Duration::from_secs(30);
@@ -36,15 +36,15 @@ pub struct Successor {
     replicas: Survey,
 }
 
-impl<S: Site> Crew<S> {
+impl<S: ShardEnv> ShardReconciler<S> {
     async fn hold_requests(&mut self) -> Result<u64> {
         let hold = rand::random::<u32>().into();
-        self.site.edit(&|record| record.reparent_hold = Some(hold)).await.map(|()| hold)
+        self.env.edit(&|record| record.reparent_hold = Some(hold)).await.map(|()| hold)
     }
 
     /// Leaves the old primary fenced, and `to` detached with all of its transactions.
     pub async fn hand_over(&mut self, to: &TabletAlias) -> Result<Successor> {
-        let goal = self.site.goal()?;
+        let goal = self.env.goal()?;
         let (old, address) = goal.primary().context("it has no primary")?;
         // No earlier controller may be left with a connection to any of them.
         let replicas = self.survey(&goal, &self.answering(&goal)).await;
@@ -61,7 +61,7 @@ impl<S: Site> Crew<S> {
 
         let hold = self.hold_requests().await?;
         let mut close = Step::SetMode(Mode::SuperReadOnly);
-        if !self.site.drain(hold).await {
+        if !self.env.drain(hold).await {
             self.apply(old, Step::EndTransactions).await?;
             // A commit that waits for an acknowledgement outlives its connection, and blocks read_only.
             if self.facts(old).await?.waiting_commits > 0 {
@@ -88,7 +88,7 @@ impl<S: Site> Crew<S> {
         command: &EmergencyReparent,
         mut asked: Vec<TabletAlias>,
     ) -> Result<Successor> {
-        let goal = self.site.goal()?;
+        let goal = self.env.goal()?;
         let Goal { record, durability, .. } = &goal;
         ensure!(record.primary.is_some(), "it has never had a primary; see `shardgate shard init`");
         for alias in command.to.iter().chain(&command.ignore_replicas) {
@@ -96,7 +96,7 @@ impl<S: Site> Crew<S> {
         }
         asked.retain(|alias| {
             record.type_of(alias) != TabletType::Drained
-                && matches!(record.aside(alias), None | Some(Aside::Deposed))
+                && matches!(record.out_of_service(alias), None | Some(OutOfService::Deposed))
                 && !command.ignore_replicas.contains(alias)
         });
         let before = self.survey(&goal, &asked).await;
@@ -160,14 +160,14 @@ impl<S: Site> Crew<S> {
             // A write that is repeated finds its work done.
             if record.reparent_hold.take().is_some() {
                 if let Some(old) = record.primary.clone() {
-                    record.set_aside(&old, Some(Aside::Deposed));
+                    record.set_out_of_service(&old, Some(OutOfService::Deposed));
                 }
-                compared.keys().for_each(|alias| record.set_aside(alias, None));
+                compared.keys().for_each(|alias| record.set_out_of_service(alias, None));
                 record.inherited = position.clone();
                 promote(record, &alias);
             }
         };
-        self.site
+        self.env
             .edit(&record_it)
             .await
             .context("see `shardgate status` for who is the primary now")?;

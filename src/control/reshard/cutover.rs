@@ -9,11 +9,11 @@ use futures_util::future::{join_all, try_join_all};
 use tokio::sync::OwnedMutexGuard;
 use tokio::time::{Instant, sleep};
 
-use super::arguments::SwitchTraffic;
-use super::crew::Site as _;
-use super::decide::Step;
-use super::runner::Named;
-use super::{Controller, INTERVAL, Work};
+use super::runner::WorkflowHandle;
+use crate::control::arguments::SwitchTraffic;
+use crate::control::shard::decide::Step;
+use crate::control::shard::reconciler::ShardEnv as _;
+use crate::control::{Controller, INTERVAL, ShardWork};
 use crate::gtid::GtidSet;
 use crate::health::probe::Mode;
 use crate::routing::range::ShardName;
@@ -24,18 +24,22 @@ use crate::vstream::source::Source;
 use crate::workflow::flow::Flow;
 use crate::workflow::sidecar::Entry;
 use crate::workflow::traffic::{Decision, Order, list};
-use crate::workflow::{Site, schema};
+use crate::workflow::{WorkflowContext, schema};
 
 /// How far behind the other side may be for a switch to begin.
 const MAX_LAG: Duration = Duration::from_secs(5);
 /// How long requests are held at most. It is within their default patience.
 const TIME_LIMIT: Duration = Duration::from_secs(7);
 
-type Crews = [OwnedMutexGuard<Work>];
+type Shards = [OwnedMutexGuard<ShardWork>];
 
 /// Waits until every tablet that could get these reads has all that its primary has now.
-async fn check_readers(site: &Site, name: &ShardName, kinds: &[TabletType]) -> Result<()> {
-    let (position, shard) = (site.primary(name).await?.visible().await?, site.shard(name)?);
+async fn check_readers(
+    context: &WorkflowContext,
+    name: &ShardName,
+    kinds: &[TabletType],
+) -> Result<()> {
+    let (position, shard) = (context.primary(name).await?.visible().await?, context.shard(name)?);
     let deadline = Instant::now() + MAX_LAG;
     for kind in kinds {
         loop {
@@ -60,24 +64,27 @@ async fn check_readers(site: &Site, name: &ShardName, kinds: &[TabletType]) -> R
 }
 
 /// Returns the last position of a shard's primary.
-async fn fence(work: &mut Work, is_drained: bool) -> Result<GtidSet> {
-    let primary = work.crew.site.goal()?.record.primary.context("a shard has no primary")?;
+async fn fence(work: &mut ShardWork, is_drained: bool) -> Result<GtidSet> {
+    let primary = work.reconciler.env.goal()?.record.primary.context("a shard has no primary")?;
     // One that has restarted is closed until a pass has checked that it has lost nothing.
-    ensure!(work.crew.facts(&primary).await?.seen.mode == Mode::Writable, "{primary} is not open");
+    ensure!(
+        work.reconciler.facts(&primary).await?.seen.mode == Mode::Writable,
+        "{primary} is not open"
+    );
     if !is_drained {
-        work.crew.apply(&primary, Step::EndTransactions).await?;
+        work.reconciler.apply(&primary, Step::EndTransactions).await?;
     }
-    work.crew.apply(&primary, Step::SetMode(Mode::ReadOnly)).await?;
-    Ok(work.crew.facts(&primary).await?.seen.executed)
+    work.reconciler.apply(&primary, Step::SetMode(Mode::ReadOnly)).await?;
+    Ok(work.reconciler.facts(&primary).await?.seen.executed)
 }
 
 /// Gives each primary the mode that the record implies, and has this gate see it.
-async fn open(site: &Site, crews: &mut Crews) {
+async fn open(context: &WorkflowContext, locked: &mut Shards) {
     let mut opening = Vec::new();
-    for work in crews {
+    for work in locked {
         opening.push(async {
-            work.crew.pass(None).await.ok();
-            if let Ok(shard) = site.shard(&work.crew.site.id.shard) {
+            work.reconciler.pass(None).await.ok();
+            if let Ok(shard) = context.shard(&work.reconciler.env.id.shard) {
                 shard.probe_now().await;
             }
         });
@@ -86,11 +93,7 @@ async fn open(site: &Site, crews: &mut Crews) {
 }
 
 impl Controller {
-    pub(super) async fn switch_traffic(
-        &self,
-        command: SwitchTraffic,
-        forward: bool,
-    ) -> Result<String> {
+    pub async fn switch_traffic(&self, command: SwitchTraffic, forward: bool) -> Result<String> {
         let SwitchTraffic { workflow, tablet_types, cells, force, dry_run, timeout } = &command;
         ensure!(
             timeout.is_none_or(|limit| limit.as_secs() <= 3600),
@@ -108,9 +111,9 @@ impl Controller {
         // Reads can always go to the side that takes the writes.
         if named.is_switched() != to_targets {
             flow.catch_up(MAX_LAG).await?;
-            schema::check_alike(&named.site, &named.workflow).await?;
+            schema::check_alike(&named.context, &named.workflow).await?;
             for shard in to {
-                check_readers(&named.site, shard, &decision.reads).await?;
+                check_readers(&named.context, shard, &decision.reads).await?;
             }
             // Those checks took their time.
             flow.catch_up(MAX_LAG).await?;
@@ -161,35 +164,35 @@ impl Controller {
     /// Returns how long requests were held.
     async fn cut_over(
         &self,
-        named: &Named,
+        named: &WorkflowHandle,
         flow: &Flow,
         decision: &Decision,
         limit: Duration,
     ) -> Result<Duration> {
-        let (site, (from, to)) = (&named.site, named.workflow.sides(!named.is_switched()));
+        let (context, (from, to)) = (&named.context, named.workflow.sides(!named.is_switched()));
         // No reparent or repair runs on either side meanwhile.
-        let (mut crews, mut arrivals) = (Vec::new(), Vec::new());
+        let (mut locked, mut arrivals) = (Vec::new(), Vec::new());
         for shard in from.iter().chain(to) {
-            let mut work = self.lock_shard(&site.id(shard)).await;
+            let mut work = self.lock_shard(&context.id(shard)).await;
             ensure!(
-                work.crew.pass(None).await?.primary_open,
+                work.reconciler.pass(None).await?.primary_open,
                 "shard {shard} has no open primary; see `shardgate status`"
             );
-            crews.push(work);
+            locked.push(work);
         }
         for shard in to {
-            arrivals.push((shard.clone(), site.primary(shard).await?));
+            arrivals.push((shard.clone(), context.primary(shard).await?));
         }
-        let ((leaving, arriving), began) = (crews.split_at_mut(from.len()), Instant::now());
+        let ((leaving, arriving), began) = (locked.split_at_mut(from.len()), Instant::now());
         let moved =
             self.move_writes(named, flow, decision, leaving, &mut arrivals, began + limit).await;
         if moved.is_ok() {
-            open(site, arriving).await;
+            open(context, arriving).await;
         }
         // This write also makes one fail that is still on its way to the store.
         let released = named.release().await;
         let pause = began.elapsed();
-        open(site, leaving).await;
+        open(context, leaving).await;
         released.context(
             "the controller finishes or undoes the switch; see `shardgate reshard status`",
         )?;
@@ -198,7 +201,7 @@ impl Controller {
         }
         metrics::counter!("shardgate_cutovers_total").increment(1);
         tracing::warn!(
-            keyspace = site.keyspace,
+            keyspace = context.keyspace,
             workflow = named.name,
             to = list(to),
             ?pause,
@@ -209,10 +212,10 @@ impl Controller {
 
     async fn move_writes(
         &self,
-        named: &Named,
+        named: &WorkflowHandle,
         flow: &Flow,
         decision: &Decision,
-        leaving: &mut Crews,
+        leaving: &mut Shards,
         arrivals: &mut [(ShardName, Source)],
         deadline: Instant,
     ) -> Result<()> {

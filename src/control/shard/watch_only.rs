@@ -2,8 +2,8 @@
 
 use anyhow::{Result, ensure};
 
-use super::Controller;
 use super::reparent::promote;
+use crate::control::Controller;
 use crate::health::probe::Mode;
 use crate::health::shard::{Shard, TabletHealth};
 use crate::topology::names::TabletType;
@@ -25,11 +25,11 @@ fn successor(tablets: &[TabletHealth]) -> Option<&TabletHealth> {
 }
 
 impl Controller {
-    pub(super) fn is_watch_only(&self, keyspace: &str) -> bool {
+    pub fn is_watch_only(&self, keyspace: &str) -> bool {
         self.term.snapshot().keyspaces.get(keyspace).is_some_and(|record| record.watch_only)
     }
 
-    pub(super) fn check_managed(&self, keyspace: &str) -> Result<()> {
+    pub fn check_managed(&self, keyspace: &str) -> Result<()> {
         ensure!(
             !self.is_watch_only(keyspace),
             "keyspace `{keyspace}` is watch-only; use the tools of whoever manages its servers"
@@ -37,7 +37,7 @@ impl Controller {
         Ok(())
     }
 
-    pub(super) async fn follow_primary(&self, shard: &Shard) {
+    pub async fn follow_primary(&self, shard: &Shard) {
         let tablets = shard.tablets();
         let Some(alias) =
             successor(&tablets).filter(|_| shard.is_probed()).map(|tablet| &tablet.pool.alias)

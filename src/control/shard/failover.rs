@@ -4,11 +4,11 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 
-use super::arguments::{EmergencyReparent, PlannedReparent};
-use super::crew::Site;
 use super::decide::Goal;
 use super::election::Watchdog;
-use super::{Controller, INTERVAL};
+use super::reconciler::ShardEnv;
+use crate::control::arguments::{EmergencyReparent, PlannedReparent};
+use crate::control::{Controller, INTERVAL};
 use crate::health::shard::{Shard, TabletHealth};
 use crate::topology::ShardId;
 use crate::topology::names::{Durability, TabletAlias, TabletType};
@@ -78,14 +78,15 @@ pub fn announce(id: &ShardId, winner: &TabletAlias, kind: &'static str) {
 }
 
 impl Controller {
-    pub(super) async fn reparent_planned(
+    pub async fn reparent_planned(
         &self,
         PlannedReparent { shard: id, to }: PlannedReparent,
     ) -> Result<String> {
         let shard = self.live_shard(&id)?;
         self.check_managed(&id.keyspace)?;
         let mut work = self.lock_shard(&id).await;
-        let (tablets, Goal { record, durability, .. }) = (shard.tablets(), work.crew.site.goal()?);
+        let (tablets, Goal { record, durability, .. }) =
+            (shard.tablets(), work.reconciler.env.goal()?);
         if let Some(alias) = to.as_ref().filter(|_| record.primary == to) {
             return Ok(format!("{alias} is the primary of {id} already"));
         }
@@ -95,23 +96,22 @@ impl Controller {
             shard.why_none(TabletType::Primary)
         );
         let new = choose(&tablets, &record, durability, to.as_ref())?;
-        let successor = work.crew.hand_over(&new.pool.alias).await;
-        let winner = work.crew.conclude(successor).await.with_context(|| format!("shard {id}"))?;
+        let successor = work.reconciler.hand_over(&new.pool.alias).await;
+        let winner =
+            work.reconciler.conclude(successor).await.with_context(|| format!("shard {id}"))?;
         drop(work);
         announce(&id, &winner, "planned");
         self.report(&id, &winner).await
     }
 
-    pub(super) async fn reparent_in_emergency(
-        &self,
-        command: &EmergencyReparent,
-    ) -> Result<String> {
+    pub async fn reparent_in_emergency(&self, command: &EmergencyReparent) -> Result<String> {
         let id = &self.live_shard(&command.shard)?.id.clone();
         self.check_managed(&id.keyspace)?;
         let mut work = self.lock_shard(id).await;
-        let everyone = work.crew.site.goal()?.record.tablets.into_keys().collect();
-        let successor = work.crew.take_over(command, everyone).await;
-        let winner = work.crew.conclude(successor).await.with_context(|| format!("shard {id}"))?;
+        let everyone = work.reconciler.env.goal()?.record.tablets.into_keys().collect();
+        let successor = work.reconciler.take_over(command, everyone).await;
+        let winner =
+            work.reconciler.conclude(successor).await.with_context(|| format!("shard {id}"))?;
         work.no_failover = None;
         drop(work);
         announce(id, &winner, "emergency");
@@ -129,9 +129,11 @@ impl Controller {
     }
 
     /// Promotes when the replicas too have lost the primary.
-    pub(super) async fn recover(&self, shard: &Shard, watchdog: &mut Watchdog) {
+    pub async fn recover(&self, shard: &Shard, watchdog: &mut Watchdog) {
         let mut work = self.lock_shard(&shard.id).await;
-        let (Ok(goal), lost) = (work.crew.site.goal(), is_lost(&shard.tablets())) else { return };
+        let (Ok(goal), lost) = (work.reconciler.env.goal(), is_lost(&shard.tablets())) else {
+            return;
+        };
         let has_replica = goal
             .record
             .tablets
@@ -145,15 +147,15 @@ impl Controller {
             () => None,
         };
         if watchdog.should_promote(Instant::now(), lost && obstacle.is_none()) {
-            let (shard, asked) = (shard.id.clone(), work.crew.answering(&goal));
+            let (shard, asked) = (shard.id.clone(), work.reconciler.answering(&goal));
             let command = EmergencyReparent {
                 shard,
                 to: None,
                 ignore_replicas: Vec::new(),
                 wait_replicas_timeout: None,
             };
-            let successor = work.crew.take_over(&command, asked).await;
-            work.no_failover = match work.crew.conclude(successor).await {
+            let successor = work.reconciler.take_over(&command, asked).await;
+            work.no_failover = match work.reconciler.conclude(successor).await {
                 Ok(winner) => {
                     watchdog.handle_promotion(Instant::now());
                     announce(&command.shard, &winner, "automatic");

@@ -8,8 +8,8 @@ use anyhow::{Context, Result, bail, ensure};
 use async_trait::async_trait;
 use mysql_async::Row;
 
-use super::crew::Server;
 use super::decide::{Facts, Step};
+use super::reconciler::Server;
 use crate::backend::access::{BackendSettings, Permission};
 use crate::backend::admin::{Admin, cell, error_code};
 use crate::gtid::GtidSet;
@@ -23,8 +23,8 @@ pub const DEADLINE: Duration = Duration::from_secs(10);
 const CLONE_DEADLINE: Duration = Duration::from_secs(7 * 86_400);
 /// Each control connection holds one of these named locks, by which its successor finds it. There are
 /// several, since a killed connection keeps its lock while its commit waits for an acknowledgement.
-const SEAT: &str = "shardgate controller";
-const SEATS: u8 = 16;
+const FENCING_LOCK: &str = "shardgate controller";
+const FENCING_LOCKS: u8 = 16;
 /// After this wait MySQL would acknowledge a commit that no replica has. It is 136 years.
 const ACK_TIMEOUT_MS: &str = "4294967295000";
 /// MySQL's default takes a minute to notice a dead source. A restart forgets this value, which
@@ -84,7 +84,7 @@ pub async fn require_clone_plugin(admin: &mut Admin) -> Result<()> {
 }
 
 /// The one connection through which a server is changed.
-pub struct Tablet {
+pub struct ControlConnection {
     address: Address,
     admin: Admin,
     backend: Arc<BackendSettings>,
@@ -92,7 +92,7 @@ pub struct Tablet {
 }
 
 #[async_trait]
-impl Server for Tablet {
+impl Server for ControlConnection {
     async fn facts(&mut self) -> Result<Facts> {
         facts(&mut self.admin).await
     }
@@ -103,7 +103,7 @@ impl Server for Tablet {
 
     async fn apply(&mut self, step: &Step) -> Result<()> {
         self.term.check_term()?;
-        super::fault::point();
+        crate::control::fault::point();
         let start =
             format!("SET GLOBAL replica_net_timeout = {NET_TIMEOUT_SECONDS}; START REPLICA");
         let reconnect = "STOP REPLICA IO_THREAD; START REPLICA IO_THREAD";
@@ -147,13 +147,13 @@ impl Server for Tablet {
             Step::Detach => {
                 "SET GLOBAL replica_net_timeout = DEFAULT; STOP REPLICA; RESET REPLICA ALL"
             }
-            Step::SetAside(_) => bail!("this is no step for a server"),
+            Step::SetOutOfService(_) => bail!("this is no step for a server"),
         };
         self.admin.run(sql).await
     }
 }
 
-impl Tablet {
+impl ControlConnection {
     /// Connects, and ends the control connection that was there before. The lease is confirmed
     /// after connecting, so a successor finds this connection or this controller finds its successor.
     pub async fn connect(
@@ -163,18 +163,20 @@ impl Tablet {
     ) -> Result<Self> {
         let mut admin = inspect(backend, address).await?;
         admin.run("SET lock_wait_timeout = 2").await?;
-        let holders: Vec<String> =
-            (0..SEATS).map(|seat| format!("IS_USED_LOCK('{SEAT} {seat}')")).collect();
-        let seats: Vec<String> =
-            (0..SEATS).map(|seat| format!("GET_LOCK('{SEAT} {seat}', 0)")).collect();
+        let holders: Vec<String> = (0..FENCING_LOCKS)
+            .map(|number| format!("IS_USED_LOCK('{FENCING_LOCK} {number}')"))
+            .collect();
+        let locks: Vec<String> = (0..FENCING_LOCKS)
+            .map(|number| format!("GET_LOCK('{FENCING_LOCK} {number}', 0)"))
+            .collect();
         let older: Option<String> =
             admin.row(format!("SELECT CONCAT_WS(',', {})", holders.join(","))).await?;
         term.confirm_term().await?;
         for id in older.unwrap_or_default().split_terminator(',') {
             kill(&mut admin, id.parse()?).await?;
         }
-        let seated: bool = admin.row(format!("SELECT {}", seats.join(" OR "))).await?;
-        ensure!(seated, "earlier control connections to it do not end");
+        let is_locked: bool = admin.row(format!("SELECT {}", locks.join(" OR "))).await?;
+        ensure!(is_locked, "earlier control connections to it do not end");
         term.confirm_term().await?;
         Ok(Self { address: address.clone(), admin, backend: backend.clone(), term: term.clone() })
     }

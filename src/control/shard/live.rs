@@ -5,11 +5,11 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use async_trait::async_trait;
 
-use super::crew::{Change, Site};
 use super::decide::Goal;
-use super::tablet::Tablet;
-use super::{Recovery, fault};
+use super::reconciler::{Change, ShardEnv};
+use super::server::ControlConnection;
 use crate::clock;
+use crate::control::{Recovery, fault};
 use crate::health::Monitor;
 use crate::health::probe::Mode;
 use crate::topology::live::DRAIN;
@@ -25,8 +25,8 @@ pub struct LiveShard {
 }
 
 #[async_trait]
-impl Site for LiveShard {
-    type Server = Tablet;
+impl ShardEnv for LiveShard {
+    type Server = ControlConnection;
 
     fn goal(&self) -> Result<Goal> {
         let (snapshot, id) = (self.monitor.sync(), &self.id);
@@ -49,8 +49,8 @@ impl Site for LiveShard {
         self.monitor.shard(&self.id).is_some_and(|shard| shard.answers(alias))
     }
 
-    async fn connect(&self, address: &Address) -> Result<Tablet> {
-        Tablet::connect(&self.term, &self.monitor.backend, address).await
+    async fn connect(&self, address: &Address) -> Result<ControlConnection> {
+        ControlConnection::connect(&self.term, &self.monitor.backend, address).await
     }
 
     async fn edit(&self, change: Change<'_>) -> Result<()> {

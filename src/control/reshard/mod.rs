@@ -1,13 +1,18 @@
 //! The commands that create, cancel and complete a workflow.
 
+pub mod cutover;
+pub mod runner;
+mod vdiff;
+
 use std::collections::BTreeSet;
 
 use anyhow::{Context, Error, Result, bail, ensure};
 use tokio::time::{Instant, sleep};
 
-use super::arguments::{CancelReshard, CompleteReshard, CreateReshard, NamedWorkflow};
-use super::runner::{Named, PATIENCE};
-use super::{Controller, INTERVAL, keyspaces};
+use self::runner::{PATIENCE, WorkflowHandle};
+use crate::control::arguments::{CancelReshard, CompleteReshard, CreateReshard, NamedWorkflow};
+use crate::control::commands::keyspaces;
+use crate::control::{Controller, INTERVAL};
 use crate::routing::range::ShardName;
 use crate::topology::names::{TabletType, is_plain};
 use crate::topology::workflow::{REVERSE, Stage, Workflow};
@@ -15,7 +20,7 @@ use crate::workflow::schema;
 use crate::workflow::traffic::{self, Order, list};
 
 impl Controller {
-    pub(super) async fn create_reshard(
+    pub async fn create_reshard(
         &self,
         CreateReshard { workflow: asked, source_shards, target_shards }: CreateReshard,
     ) -> Result<String> {
@@ -24,7 +29,7 @@ impl Controller {
             is_plain(name) && !name.ends_with(REVERSE),
             "`{name}` cannot name a workflow: use up to 64 letters, digits, `_` and `-`, and do not end it in {REVERSE}"
         );
-        let (snapshot, site) = (self.term.snapshot(), self.workflow_site(keyspace));
+        let (snapshot, context) = (self.term.snapshot(), self.workflow_context(keyspace));
         let record = snapshot.keyspace(keyspace)?;
         ensure!(record.vschema.sharded, "`{keyspace}` is unsharded; apply a sharded VSchema first");
         self.check_managed(keyspace)?;
@@ -34,7 +39,7 @@ impl Controller {
             for shard in asked {
                 let known = record.shards.keys().find(|known| known.same_range(shard));
                 let known = known.with_context(|| {
-                    format!("there is no shard {}; see `shardgate shard add`", site.id(shard))
+                    format!("there is no shard {}; see `shardgate shard add`", context.id(shard))
                 })?;
                 if let Some((other, _)) = record.workflow_on(known) {
                     bail!("shard {known} is part of workflow `{other}`");
@@ -69,7 +74,7 @@ impl Controller {
             last_switch: None,
         };
 
-        schema::check(&site, &workflow).await?;
+        schema::check(&context, &workflow).await?;
         let runner = self.runners.entry(workflow.id).or_default().clone();
         let _turn = runner.turn.lock().await;
         self.term
@@ -87,13 +92,13 @@ impl Controller {
     }
 
     /// Returns warnings.
-    async fn undo(&self, named: &Named, drops_data: bool) -> Result<String> {
+    async fn undo(&self, named: &WorkflowHandle, drops_data: bool) -> Result<String> {
         let order =
             Order { to_targets: false, kinds: &TabletType::SERVING, cells: &[], force: true };
         Ok(named.await_journal().await + &named.end(&named.decide(&order)?, drops_data).await?)
     }
 
-    pub(super) async fn cancel_reshard(
+    pub async fn cancel_reshard(
         &self,
         CancelReshard { workflow, keep_data }: CancelReshard,
     ) -> Result<String> {
@@ -108,7 +113,7 @@ impl Controller {
         Ok(format!("cancelled workflow {}; the tables on {targets} {fate}{warnings}", named.name))
     }
 
-    pub(super) async fn complete_reshard(
+    pub async fn complete_reshard(
         &self,
         CompleteReshard { workflow, keep_sources }: CompleteReshard,
     ) -> Result<String> {
@@ -135,7 +140,7 @@ impl Controller {
         );
         let (mut warnings, deadline) = (named.await_journal().await, Instant::now() + PATIENCE);
         let sources: Vec<_> =
-            named.workflow.sources.iter().map(|shard| named.site.id(shard)).collect();
+            named.workflow.sources.iter().map(|shard| named.context.id(shard)).collect();
         let is_read = || {
             self.engine
                 .status()

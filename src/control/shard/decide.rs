@@ -7,7 +7,7 @@ use std::fmt;
 use crate::gtid::GtidSet;
 use crate::health::probe::{Mode, Observation};
 use crate::topology::names::{Address, Durability, TabletAlias, TabletType};
-use crate::topology::records::{Aside, ShardRecord};
+use crate::topology::records::{OutOfService, ShardRecord};
 
 #[derive(Debug, Clone)]
 pub struct Facts {
@@ -50,7 +50,7 @@ pub enum Step {
     /// Ends replication for good, and discards the relay log.
     Detach,
     /// The one step that changes the shard's record and not the server.
-    SetAside(Option<Aside>),
+    SetOutOfService(Option<OutOfService>),
 }
 
 impl fmt::Display for Step {
@@ -69,7 +69,7 @@ impl fmt::Display for Step {
             Self::Follow(_) | Self::Start | Self::StartApplying | Self::Reconnect => {
                 "start replication"
             }
-            Self::SetAside(_) => "record its state",
+            Self::SetOutOfService(_) => "record its state",
         })
     }
 }
@@ -126,11 +126,12 @@ fn attach(
     steps: &mut Vec<Step>,
 ) -> Result<(), String> {
     let (record, replication) = (&goal.record, tablet.seen.replication.as_ref());
-    let (aside, drained) = (record.aside(alias), record.type_of(alias) == TabletType::Drained);
-    match aside {
-        Some(Aside::Cloning) => return Ok(()),
+    let (out_of_service, drained) =
+        (record.out_of_service(alias), record.type_of(alias) == TabletType::Drained);
+    match out_of_service {
+        Some(OutOfService::Cloning) => return Ok(()),
         // It has the copy only once it has restarted.
-        Some(Aside::Cloned) if tablet.started_by_controller => return Ok(()),
+        Some(OutOfService::Cloned) if tablet.started_by_controller => return Ok(()),
         _ => {}
     }
     if !drained {
@@ -152,8 +153,9 @@ fn attach(
     let by_hand = !goal.repair
         && tablet.started_by_controller
         && replication.is_none_or(|threads| !is_ours(&threads.source));
-    let strays = replication
-        .is_some_and(|threads| threads.receiving && (threads.source != *source || aside.is_some()));
+    let strays = replication.is_some_and(|threads| {
+        threads.receiving && (threads.source != *source || out_of_service.is_some())
+    });
     if strays && !(drained || by_hand) {
         // It may be acknowledging a former primary, and can be compared only at rest.
         steps.push(Step::StopReceiving);
@@ -162,10 +164,12 @@ fn attach(
     if tablet.acknowledges != acknowledges && (acknowledges || !still_needed) {
         steps.push(Step::Acknowledge(acknowledges));
     }
-    match (aside, replication) {
+    match (out_of_service, replication) {
         // A copy has its donor's replication settings, and none of its relay log.
-        (Some(Aside::Cloned), _) => steps.extend([Step::Detach, Step::SetAside(None)]),
-        (Some(Aside::Quarantined(_) | Aside::CloneFailed(_)), _) => {}
+        (Some(OutOfService::Cloned), _) => {
+            steps.extend([Step::Detach, Step::SetOutOfService(None)])
+        }
+        (Some(OutOfService::Quarantined(_) | OutOfService::CloneFailed(_)), _) => {}
         _ if drained || by_hand => {}
         (None, Some(threads)) if threads.source == *source => {
             let stopped = !(threads.receiving && threads.applying);
@@ -177,9 +181,11 @@ fn attach(
         }
         _ => {
             let errant = errant(tablet, primary.ok_or("waiting for the primary")?);
-            steps.push(match aside {
-                _ if !errant.is_empty() => Step::SetAside(Some(Aside::Quarantined(errant))),
-                Some(_) => Step::SetAside(None),
+            steps.push(match out_of_service {
+                _ if !errant.is_empty() => {
+                    Step::SetOutOfService(Some(OutOfService::Quarantined(errant)))
+                }
+                Some(_) => Step::SetOutOfService(None),
                 None => Step::Follow(source.clone()),
             });
         }
@@ -237,7 +243,9 @@ fn open_primary(
         if !lost.is_empty() {
             return Err(format!("it stays closed: it has lost transactions that it had ({lost})"));
         }
-        for (alias, tablet) in all.iter().filter(|(alias, _)| goal.record.aside(alias).is_none()) {
+        for (alias, tablet) in
+            all.iter().filter(|(alias, _)| goal.record.out_of_service(alias).is_none())
+        {
             let lost =
                 tablet.received().of_server(&primary.seen.uuid).minus(&primary.seen.executed);
             if !lost.is_empty() {
@@ -301,7 +309,7 @@ mod tests {
                 TabletRecord {
                     address: format!("db:{uid}").parse().unwrap(),
                     kind: TabletType::Replica,
-                    aside: None,
+                    out_of_service: None,
                 },
             )
         };

@@ -7,18 +7,18 @@ use anyhow::{Context, Error, Result};
 use tokio::sync::{Mutex, OwnedMutexGuard, watch};
 use tokio::time::{sleep, timeout};
 
-use super::arguments::NamedWorkflow;
-use super::{Controller, INTERVAL, fault};
+use crate::control::arguments::NamedWorkflow;
+use crate::control::{Controller, INTERVAL, fault};
 use crate::topology::records::KeyspaceRecord;
 use crate::topology::workflow::{REVERSE, Stage, Workflow};
 use crate::vstream::journal::Journal;
 use crate::workflow::flow::Flow;
 use crate::workflow::progress::{self, Meter, Progress};
 use crate::workflow::traffic::{self, Decision, Order};
-use crate::workflow::{Site, schema};
+use crate::workflow::{WorkflowContext, schema};
 
 /// How long a command waits for a workflow to start, and for this gate's streams to leave its sources.
-pub(super) const PATIENCE: Duration = Duration::from_secs(10);
+pub const PATIENCE: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 pub struct Runner {
@@ -28,8 +28,8 @@ pub struct Runner {
 }
 
 /// A workflow as a command named it, and as it was then.
-pub struct Named {
-    pub site: Site,
+pub struct WorkflowHandle {
+    pub context: WorkflowContext,
     /// Without the ending of its reverse.
     pub name: String,
     pub is_reverse: bool,
@@ -38,9 +38,9 @@ pub struct Named {
     pub runner: Arc<Runner>,
 }
 
-impl Named {
+impl WorkflowHandle {
     pub fn asked(&self) -> NamedWorkflow {
-        NamedWorkflow { keyspace: self.site.keyspace.clone(), workflow: self.name.clone() }
+        NamedWorkflow { keyspace: self.context.keyspace.clone(), workflow: self.name.clone() }
     }
 
     pub fn is_switched(&self) -> bool {
@@ -62,11 +62,11 @@ impl Named {
     }
 
     pub fn decide(&self, order: &Order<'_>) -> Result<Decision> {
-        let (snapshot, mut tablets) = (self.site.term.snapshot(), Vec::new());
+        let (snapshot, mut tablets) = (self.context.term.snapshot(), Vec::new());
         for shard in self.workflow.shards() {
             let record = snapshot
                 .shards
-                .get(&self.site.id(shard))
+                .get(&self.context.id(shard))
                 .context("a shard of the workflow is gone")?;
             tablets.extend(
                 record
@@ -91,8 +91,8 @@ impl Named {
             record.workflows.entry(self.name.clone()).and_modify(|stored| *stored = workflow);
             Ok(())
         };
-        self.site.term.edit_keyspace(&self.site.keyspace, edit).await?;
-        self.site.engine.directory.follow_topology();
+        self.context.term.edit_keyspace(&self.context.keyspace, edit).await?;
+        self.context.engine.directory.follow_topology();
         Ok(())
     }
 
@@ -107,7 +107,7 @@ impl Named {
     }
 
     /// Waits briefly for the last switch's journal, without which streams cannot follow it.
-    pub(super) async fn await_journal(&self) -> String {
+    pub async fn await_journal(&self) -> String {
         let written = async {
             for leg in &self.flow().await?.legs {
                 leg.wait(PATIENCE, |state| !state.checkpoints.is_empty()).await?;
@@ -125,8 +125,8 @@ impl Named {
     }
 
     /// Removes the workflow, and clears the side that serves nothing. Returns warnings.
-    pub(super) async fn end(&self, decision: &Decision, drops_data: bool) -> Result<String> {
-        let (keyspace, id) = (self.site.keyspace.clone(), self.record.switches + 1);
+    pub async fn end(&self, decision: &Decision, drops_data: bool) -> Result<String> {
+        let (keyspace, id) = (self.context.keyspace.clone(), self.record.switches + 1);
         self.edit(|record, workflow| {
             decision.apply(record, workflow);
             record.cutovers.retain(|shard, _| !workflow.shards().any(|own| own == shard));
@@ -136,7 +136,11 @@ impl Named {
         })
         .await?;
         self.runner.flow.send_replace(None);
-        self.site.term.publish::<Progress>(&progress::key(&keyspace, &self.name), None).await.ok();
+        self.context
+            .term
+            .publish::<Progress>(&progress::key(&keyspace, &self.name), None)
+            .await
+            .ok();
         if drops_data && !decision.reads.is_empty() {
             // Other gates' reads are on their way back.
             sleep(INTERVAL).await;
@@ -151,7 +155,7 @@ impl Named {
         };
         let mut warnings = String::new();
         for shard in self.workflow.sides(self.is_switched()).0 {
-            if let Err(error) = schema::clear(&self.site, shard, &notice, drops_data).await {
+            if let Err(error) = schema::clear(&self.context, shard, &notice, drops_data).await {
                 warnings += &format!("\nwarning: shard {shard} is not cleared ({error:#})");
             }
         }
@@ -160,14 +164,18 @@ impl Named {
 }
 
 impl Controller {
-    pub(super) fn workflow_site(&self, keyspace: &str) -> Site {
-        Site { engine: self.engine.clone(), term: self.term.clone(), keyspace: keyspace.into() }
+    pub fn workflow_context(&self, keyspace: &str) -> WorkflowContext {
+        WorkflowContext {
+            engine: self.engine.clone(),
+            term: self.term.clone(),
+            keyspace: keyspace.into(),
+        }
     }
 
-    pub(super) fn named(
+    pub fn named(
         &self,
         NamedWorkflow { keyspace, workflow: asked }: &NamedWorkflow,
-    ) -> Result<Named> {
+    ) -> Result<WorkflowHandle> {
         let snapshot = self.term.snapshot();
         let record = snapshot.keyspace(keyspace)?;
         let name = asked.strip_suffix(REVERSE).unwrap_or(asked);
@@ -177,8 +185,8 @@ impl Controller {
             .filter(|workflow| name == asked || workflow.last_switch.is_some());
         let workflow =
             workflow.with_context(|| format!("keyspace `{keyspace}` has no workflow `{asked}`"))?;
-        Ok(Named {
-            site: self.workflow_site(keyspace),
+        Ok(WorkflowHandle {
+            context: self.workflow_context(keyspace),
             name: name.into(),
             is_reverse: name != asked,
             record: record.clone(),
@@ -188,18 +196,18 @@ impl Controller {
     }
 
     /// Waits until nothing else changes the workflow, and reads it then.
-    pub(super) async fn take_turn(
+    pub async fn take_turn(
         &self,
         asked: &NamedWorkflow,
-    ) -> Result<(Named, OwnedMutexGuard<()>)> {
+    ) -> Result<(WorkflowHandle, OwnedMutexGuard<()>)> {
         let turn = self.named(asked)?.runner.turn.clone().lock_owned().await;
         Ok((self.named(asked)?, turn))
     }
 
     /// Runs for as long as the workflow exists.
-    pub(super) async fn supervise(self: Arc<Self>, asked: NamedWorkflow) {
+    pub async fn supervise(self: Arc<Self>, asked: NamedWorkflow) {
         let (mut changes, mut meter) = (self.term.subscribe(), Meter::default());
-        while let Ok(Named { runner, .. }) = self.named(&asked) {
+        while let Ok(WorkflowHandle { runner, .. }) = self.named(&asked) {
             let mut failure = None;
             if let Ok(_turn) = runner.turn.try_lock()
                 && let Ok(named) = self.named(&asked)
@@ -211,7 +219,7 @@ impl Controller {
             let flow = running.filter(|flow| flow.name == name).or_else(|| {
                 let start = || {
                     Flow::start(
-                        named.site.clone(),
+                        named.context.clone(),
                         &named.name,
                         &named.workflow,
                         named.is_switched(),
@@ -230,19 +238,19 @@ impl Controller {
     }
 
     /// Takes up what a command has left unfinished.
-    pub(super) async fn advance(&self, named: &Named) -> Result<()> {
-        let Named { record, workflow, .. } = named;
+    pub async fn advance(&self, named: &WorkflowHandle) -> Result<()> {
+        let WorkflowHandle { record, workflow, .. } = named;
         if workflow.stage == Stage::Creating {
-            schema::set_up(&named.site, workflow).await?;
+            schema::set_up(&named.context, workflow).await?;
         } else if workflow.stage == Stage::Running
             && !workflow.shards().any(|shard| record.cutovers.contains_key(shard))
         {
             return Ok(());
         }
         // A pass that began during the switch would fence a primary under the released requests.
-        let mut crews = Vec::new();
+        let mut locked = Vec::new();
         for shard in workflow.shards().filter(|_| workflow.stage == Stage::Switching) {
-            crews.push(self.lock_shard(&named.site.id(shard)).await);
+            locked.push(self.lock_shard(&named.context.id(shard)).await);
         }
         named.release().await
     }

@@ -32,7 +32,7 @@ pub type Change<'a> = &'a (dyn Fn(&mut ShardRecord) + Sync);
 
 /// A shard, as one controller sees it.
 #[async_trait]
-pub trait Site: Send + Sync {
+pub trait ShardEnv: Send + Sync {
     type Server: Server;
 
     fn goal(&self) -> Result<Goal>;
@@ -45,8 +45,8 @@ pub trait Site: Send + Sync {
     async fn drain(&self, hold: u64) -> bool;
 }
 
-pub struct Crew<S: Site> {
-    pub site: S,
+pub struct ShardReconciler<S: ShardEnv> {
+    pub env: S,
     servers: BTreeMap<TabletAlias, (Address, S::Server)>,
     /// As of the last pass.
     pub reasons: Reasons,
@@ -64,9 +64,9 @@ async fn promptly<T>(answer: impl Future<Output = Result<T>>) -> Result<T> {
     timeout(ANSWER_LIMIT, answer).await.ok().context("it does not answer")?
 }
 
-impl<S: Site> Crew<S> {
-    pub fn new(site: S) -> Self {
-        Self { site, servers: BTreeMap::new(), reasons: Reasons::new() }
+impl<S: ShardEnv> ShardReconciler<S> {
+    pub fn new(env: S) -> Self {
+        Self { env, servers: BTreeMap::new(), reasons: Reasons::new() }
     }
 
     pub fn server(&mut self, alias: &TabletAlias) -> Result<&mut S::Server> {
@@ -107,7 +107,7 @@ impl<S: Site> Crew<S> {
     pub fn answering(&self, goal: &Goal) -> Vec<TabletAlias> {
         let tablets = goal.record.tablets.keys();
         let busy = |alias| goal.record.is_cloning(alias);
-        tablets.filter(|alias| self.site.answers(alias) && !busy(alias)).cloned().collect()
+        tablets.filter(|alias| self.env.answers(alias) && !busy(alias)).cloned().collect()
     }
 
     /// Reads these tablets. Those that fail are left out, and get a reason.
@@ -117,12 +117,12 @@ impl<S: Site> Crew<S> {
             tablets.get(alias).is_some_and(|tablet| tablet.address == *address)
         });
         // All are connected before any is read, so no earlier controller can change what was read.
-        let (site, mut connecting) = (&self.site, Vec::new());
+        let (env, mut connecting) = (&self.env, Vec::new());
         for (alias, tablet) in tablets {
             if asked.contains(alias) && !self.servers.contains_key(alias) {
                 let address = &tablet.address;
                 connecting
-                    .push(async move { (alias, address, promptly(site.connect(address)).await) });
+                    .push(async move { (alias, address, promptly(env.connect(address)).await) });
             }
         }
         for (alias, address, server) in join_all(connecting).await {
@@ -150,11 +150,11 @@ impl<S: Site> Crew<S> {
 
     /// Each tablet takes its steps in order, up to the first that fails; none waits for another.
     pub async fn take(&mut self, steps: &Steps) {
-        let (site, mut working) = (&self.site, Vec::new());
+        let (env, mut working) = (&self.env, Vec::new());
         for (alias, (_, server)) in &mut self.servers {
             let Some(steps) = steps.get(alias) else { continue };
             working
-                .push(async move { (alias.clone(), take_steps(site, alias, server, steps).await) });
+                .push(async move { (alias.clone(), take_steps(env, alias, server, steps).await) });
         }
         for (alias, outcome) in join_all(working).await {
             self.check(&alias, outcome).ok();
@@ -163,12 +163,12 @@ impl<S: Site> Crew<S> {
 
     /// Brings the tablets, or `only` these, a step nearer to the record.
     pub async fn pass(&mut self, only: Option<&[TabletAlias]>) -> Result<Pass> {
-        let goal = self.site.goal()?;
+        let goal = self.env.goal()?;
         self.reasons.clear();
         // No reparent runs beside a pass, so this one was cut short. The write comes before any
         // step, because it makes a promotion that is still on its way to the store fail.
         if goal.record.reparent_hold.is_some() {
-            self.site.edit(&|record| record.reparent_hold = None).await?;
+            self.env.edit(&|record| record.reparent_hold = None).await?;
             return Ok(Pass { changed: true, primary_open: false });
         }
         let Some((primary, _)) = goal.primary() else { return Ok(Pass::default()) };
@@ -194,7 +194,7 @@ impl<S: Site> Crew<S> {
 
     /// Opens a new primary behind the replica that has the least to fetch, and leaves the rest for later.
     pub async fn open(&mut self, survey: &Survey) -> Result<()> {
-        let (goal, deadline) = (self.site.goal()?, Instant::now() + OPEN_LIMIT);
+        let (goal, deadline) = (self.env.goal()?, Instant::now() + OPEN_LIMIT);
         let acking =
             survey.iter().filter(|(alias, _)| goal.record.acknowledges(alias, goal.durability));
         // The old primary comes last: MySQL can take a second to turn its semi-sync off.
@@ -209,8 +209,8 @@ impl<S: Site> Crew<S> {
     }
 }
 
-async fn take_steps<S: Site>(
-    site: &S,
+async fn take_steps<S: ShardEnv>(
+    env: &S,
     alias: &TabletAlias,
     server: &mut S::Server,
     steps: &[Step],
@@ -218,8 +218,8 @@ async fn take_steps<S: Site>(
     for step in steps {
         tracing::debug!(tablet = %alias, ?step, "changing a tablet");
         match step {
-            Step::SetAside(aside) => {
-                site.edit(&|record| record.set_aside(alias, aside.clone())).await
+            Step::SetOutOfService(out_of_service) => {
+                env.edit(&|record| record.set_out_of_service(alias, out_of_service.clone())).await
             }
             _ => server.apply(step).await,
         }

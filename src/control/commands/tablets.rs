@@ -4,16 +4,17 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::arguments::AddTablet;
-use super::commands::Awaited;
-use super::crew::{Crew, Server, Site};
-use super::decide::{Facts, Goal, Step, errant};
-use super::site::LiveShard;
-use super::{Controller, tablet};
+use super::Awaited;
+use crate::control::Controller;
+use crate::control::arguments::AddTablet;
+use crate::control::shard::decide::{Facts, Goal, Step, errant};
+use crate::control::shard::live::LiveShard;
+use crate::control::shard::reconciler::{Server, ShardEnv, ShardReconciler};
+use crate::control::shard::server;
 use crate::gtid::GtidSet;
 use crate::topology::Topology;
 use crate::topology::names::{Address, TabletAlias, TabletType};
-use crate::topology::records::{Aside, ShardRecord, TabletRecord};
+use crate::topology::records::{OutOfService, ShardRecord, TabletRecord};
 
 /// How long another replica gets to apply what a leaving one has acknowledged.
 const RELIEF: Duration = Duration::from_secs(3);
@@ -21,7 +22,7 @@ const RELIEF: Duration = Duration::from_secs(3);
 pub async fn add_tablet(
     topology: &Topology,
     AddTablet { shard, alias, address, kind }: &AddTablet,
-    aside: Option<Aside>,
+    out_of_service: Option<OutOfService>,
 ) -> Result<()> {
     ensure!(
         *kind != TabletType::Primary,
@@ -41,7 +42,7 @@ pub async fn add_tablet(
             bail!("tablet {known} at {} is in shard {id} already", tablet.address);
         }
     }
-    let tablet = TabletRecord { address: address.clone(), kind: *kind, aside };
+    let tablet = TabletRecord { address: address.clone(), kind: *kind, out_of_service };
     topology
         .edit_shard(shard, |record| Ok(record.tablets.insert(alias.clone(), tablet.clone())))
         .await
@@ -51,11 +52,11 @@ pub async fn add_tablet(
 /// Makes a change after which a tablet no longer acknowledges. A failover will not look for writes
 /// on it any more, so one that stays must have them first.
 pub async fn retire(
-    crew: &mut Crew<LiveShard>,
+    reconciler: &mut ShardReconciler<LiveShard>,
     alias: &TabletAlias,
     change: impl Fn(&mut ShardRecord) + Sync,
 ) -> Result<()> {
-    let (goal, id) = (crew.site.goal()?, crew.site.id.clone());
+    let (goal, id) = (reconciler.env.goal()?, reconciler.env.id.clone());
     let Goal { record, durability, .. } = &goal;
     ensure!(record.tablets.contains_key(alias), "there is no tablet {alias}");
     ensure!(record.type_of(alias) != TabletType::Primary, "{alias} is the primary of shard {id}");
@@ -63,30 +64,30 @@ pub async fn retire(
     change(&mut after);
     let leaves = record.acknowledges(alias, *durability) && !after.acknowledges(alias, *durability);
     let Some(primary) = record.primary.as_ref().filter(|_| leaves) else {
-        return crew.site.edit(&change).await;
+        return reconciler.env.edit(&change).await;
     };
     ensure!(
         after.can_meet(*durability),
         "{alias} is the last replica of {id} that can acknowledge under {durability}"
     );
-    let survey = crew.survey(&goal, &crew.answering(&goal)).await;
+    let survey = reconciler.survey(&goal, &reconciler.answering(&goal)).await;
     ensure!(
         survey.contains_key(primary),
         "{alias} may hold the only copy of a write while the primary is down"
     );
     let mut writes = GtidSet::default();
     if survey.contains_key(alias) {
-        crew.apply(alias, Step::Acknowledge(false)).await?;
-        writes = crew.facts(alias).await?.received();
+        reconciler.apply(alias, Step::Acknowledge(false)).await?;
+        writes = reconciler.facts(alias).await?.received();
     }
     // Only the primary's own count: the tablet may be leaving because it has others.
-    let seen = crew.facts(primary).await?.seen;
+    let seen = reconciler.facts(primary).await?.seen;
     let writes = writes.of_server(&seen.uuid).union(&seen.executed);
     for other in survey.keys() {
         if after.acknowledges(other, *durability)
-            && crew.wait_for(other, &writes, RELIEF).await.is_ok()
+            && reconciler.wait_for(other, &writes, RELIEF).await.is_ok()
         {
-            return crew.site.edit(&change).await;
+            return reconciler.env.edit(&change).await;
         }
     }
     bail!(
@@ -95,19 +96,15 @@ pub async fn retire(
 }
 
 impl Controller {
-    pub(super) async fn inspect(&self, alias: &TabletAlias, address: &Address) -> Result<Facts> {
+    pub async fn inspect(&self, alias: &TabletAlias, address: &Address) -> Result<Facts> {
         let read = async {
-            tablet::facts(&mut tablet::inspect(&self.directory.monitor.backend, address).await?)
+            server::facts(&mut server::inspect(&self.directory.monitor.backend, address).await?)
                 .await
         };
         read.await.with_context(|| format!("tablet {alias} at {address}"))
     }
 
-    pub(super) async fn add_and_attach(
-        &self,
-        add: &AddTablet,
-        awaited: &mut Awaited,
-    ) -> Result<String> {
+    pub async fn add_and_attach(&self, add: &AddTablet, awaited: &mut Awaited) -> Result<String> {
         let AddTablet { shard, alias, address, kind } = add;
         let facts = self.inspect(alias, address).await?;
         let snapshot = self.directory.monitor.sync();
@@ -129,7 +126,7 @@ impl Controller {
             .shards
             .get(shard)
             .and_then(|record| record.tablets.get_key_value(record.primary.as_ref()?));
-        let (mut aside, mut how) = (None, String::new());
+        let (mut out_of_service, mut how) = (None, String::new());
         if let Some((name, primary)) = primary {
             let extra = errant(&facts, &self.inspect(name, &primary.address).await?);
             if *kind != TabletType::Drained
@@ -138,8 +135,10 @@ impl Controller {
             {
                 match self.check_clone(shard, alias, address).await {
                     Ok(()) => {
-                        (aside, how) =
-                            (Some(Aside::Cloning), ", with a copy of the shard's data".into())
+                        (out_of_service, how) = (
+                            Some(OutOfService::Cloning),
+                            ", with a copy of the shard's data".into(),
+                        )
                     }
                     Err(error) => {
                         self.check_binlogs(&primary.address, &facts)
@@ -150,18 +149,18 @@ impl Controller {
                 }
             }
             ensure!(
-                extra.is_empty() || aside.is_some(),
+                extra.is_empty() || out_of_service.is_some(),
                 "{address} has transactions that the primary lacks ({extra}); to discard its data, add it with \
                  `--type drained`, run `shardgate tablet rebuild`, and change its type"
             );
             awaited.push((shard.clone(), Some(alias.clone())));
         }
-        add_tablet(&self.term, add, aside).await.inspect_err(|_| awaited.clear())?;
+        add_tablet(&self.term, add, out_of_service).await.inspect_err(|_| awaited.clear())?;
         Ok(format!("added tablet {alias} to shard {shard}{how}"))
     }
 
     /// Changes a tablet's type, or with `None` removes it.
-    pub(super) async fn retype(
+    pub async fn retype(
         &self,
         alias: &TabletAlias,
         kind: Option<TabletType>,
@@ -177,10 +176,10 @@ impl Controller {
             }
             None => drop(record.tablets.remove(alias)),
         };
-        let crew = &mut self.lock_shard(id).await.crew;
-        retire(crew, alias, change).await?;
+        let reconciler = &mut self.lock_shard(id).await.reconciler;
+        retire(reconciler, alias, change).await?;
         if let Some(kind) = kind {
-            if before.primary.is_some() && before.aside(alias).is_none() {
+            if before.primary.is_some() && before.out_of_service(alias).is_none() {
                 awaited.push((id.clone(), Some(alias.clone())));
             }
             return Ok(format!("tablet {alias} is now {kind}"));
@@ -190,7 +189,8 @@ impl Controller {
         }
         // Outside the topology nobody would look for a write that only it had acknowledged.
         let address = &before.tablets.get(alias).context("the tablet is gone")?.address;
-        let stop = async { crew.site.connect(address).await?.apply(&Step::StopReceiving).await };
+        let stop =
+            async { reconciler.env.connect(address).await?.apply(&Step::StopReceiving).await };
         Ok(match tokio::time::timeout(RELIEF, stop).await {
             Ok(Ok(())) => format!("removed tablet {alias}; it no longer receives from the primary"),
             _ => {

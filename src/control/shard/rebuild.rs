@@ -8,16 +8,18 @@ use anyhow::{Context, Result, bail, ensure};
 use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::{Instant, sleep};
 
-use super::commands::Awaited;
-use super::crew::Site;
 use super::decide::Facts;
-use super::site::LiveShard;
-use super::{Controller, INTERVAL, tablet, tablets};
+use super::live::LiveShard;
+use super::reconciler::ShardEnv;
+use super::server;
+use crate::control::commands::Awaited;
+use crate::control::commands::tablets;
+use crate::control::{Controller, INTERVAL};
 use crate::gtid::GtidSet;
 use crate::health::shard::{Shard, TabletHealth};
 use crate::topology::ShardId;
 use crate::topology::names::{Address, TabletAlias, TabletType};
-use crate::topology::records::{Aside, ShardRecord};
+use crate::topology::records::{OutOfService, ShardRecord};
 
 /// How long a command waits for a server to come back on its copy.
 const RESTART_LIMIT: Duration = Duration::from_secs(120);
@@ -47,30 +49,31 @@ fn donor(shard: &Shard, recipient: &TabletAlias) -> Result<TabletHealth> {
     best.with_context(|| format!("shard {} has no healthy tablet to copy from", shard.id))
 }
 
-async fn copy(site: LiveShard, alias: TabletAlias, address: Address, donor: Result<TabletHealth>) {
+async fn copy(env: LiveShard, alias: TabletAlias, address: Address, donor: Result<TabletHealth>) {
     let cloned = async {
         let donor = donor?.pool;
-        tracing::warn!(shard = %site.id, tablet = %alias, donor = %donor.alias, "replacing a tablet's data");
-        site.connect(&address).await?.clone_from(&donor.address).await
+        tracing::warn!(shard = %env.id, tablet = %alias, donor = %donor.alias, "replacing a tablet's data");
+        env.connect(&address).await?.clone_from(&donor.address).await
     };
-    let aside = cloned
-        .await
-        .map_or_else(|error| Aside::CloneFailed(format!("{error:#}")), |()| Aside::Cloned);
+    let out_of_service = cloned.await.map_or_else(
+        |error| OutOfService::CloneFailed(format!("{error:#}")),
+        |()| OutOfService::Cloned,
+    );
     let record_it = |record: &mut ShardRecord| {
         if record.is_cloning(&alias) {
-            record.set_aside(&alias, Some(aside.clone()));
+            record.set_out_of_service(&alias, Some(out_of_service.clone()));
         }
     };
-    while site.edit(&record_it).await.is_err() {
+    while env.edit(&record_it).await.is_err() {
         sleep(INTERVAL).await;
     }
 }
 
 impl Controller {
     /// Starts the copies that the record asks for.
-    pub(super) fn rebuild(&self, shard: &Shard, Rebuilds { tasks, running }: &mut Rebuilds) {
-        let site = self.site(&shard.id);
-        let Ok(record) = site.goal().map(|goal| goal.record) else { return };
+    pub fn rebuild(&self, shard: &Shard, Rebuilds { tasks, running }: &mut Rebuilds) {
+        let env = self.env(&shard.id);
+        let Ok(record) = env.goal().map(|goal| goal.record) else { return };
         while tasks.try_join_next().is_some() {}
         running
             .iter()
@@ -82,7 +85,7 @@ impl Controller {
             if record.is_cloning(alias) && shard.is_probed() {
                 running.entry(alias.clone()).or_insert_with(|| {
                     tasks.spawn(copy(
-                        site.clone(),
+                        env.clone(),
                         alias.clone(),
                         tablet.address.clone(),
                         donor(shard, alias),
@@ -93,13 +96,13 @@ impl Controller {
     }
 
     /// Whether a server has no table or view of any user's.
-    pub(super) async fn is_empty(&self, address: &Address) -> Result<bool> {
+    pub async fn is_empty(&self, address: &Address) -> Result<bool> {
         let sql = "SELECT NOT EXISTS(SELECT 1 FROM information_schema.tables \
             WHERE table_schema NOT IN ('mysql', 'sys', 'information_schema', 'performance_schema'))";
-        tablet::inspect(&self.directory.monitor.backend, address).await?.row(sql).await
+        server::inspect(&self.directory.monitor.backend, address).await?.row(sql).await
     }
 
-    pub(super) async fn check_clone(
+    pub async fn check_clone(
         &self,
         id: &ShardId,
         alias: &TabletAlias,
@@ -109,8 +112,8 @@ impl Controller {
         let donor = donor(&*self.live_shard(id)?, alias)?.pool;
         for (alias, address) in [(alias, address), (&donor.alias, &donor.address)] {
             let check = async {
-                tablet::require_clone_plugin(
-                    &mut tablet::inspect(&self.directory.monitor.backend, address).await?,
+                server::require_clone_plugin(
+                    &mut server::inspect(&self.directory.monitor.backend, address).await?,
                 )
                 .await
             };
@@ -120,8 +123,8 @@ impl Controller {
     }
 
     /// Fails unless the primary's binary logs still have all that a server lacks.
-    pub(super) async fn check_binlogs(&self, primary: &Address, server: &Facts) -> Result<()> {
-        let mut primary = tablet::inspect(&self.directory.monitor.backend, primary).await?;
+    pub async fn check_binlogs(&self, primary: &Address, server: &Facts) -> Result<()> {
+        let mut primary = server::inspect(&self.directory.monitor.backend, primary).await?;
         let purged: GtidSet = primary.row::<String>("SELECT @@gtid_purged").await?.parse()?;
         ensure!(
             server.seen.executed.contains(&purged),
@@ -130,7 +133,7 @@ impl Controller {
         Ok(())
     }
 
-    pub(super) async fn order_rebuild(
+    pub async fn order_rebuild(
         &self,
         alias: &TabletAlias,
         awaited: &mut Awaited,
@@ -144,7 +147,7 @@ impl Controller {
         );
         let shard = self.live_shard(id)?;
         ensure!(
-            shard.healthy_primary().is_some() || !record.can_meet(self.site(id).goal()?.durability),
+            shard.healthy_primary().is_some() || !record.can_meet(self.env(id).goal()?.durability),
             "shard {id} has no open primary, so {alias} may hold writes that no other tablet has"
         );
         self.check_clone(
@@ -153,24 +156,30 @@ impl Controller {
             &record.tablets.get(alias).context("the tablet is gone")?.address,
         )
         .await?;
-        let crew = &mut self.lock_shard(id).await.crew;
-        tablets::retire(crew, alias, |record| record.set_aside(alias, Some(Aside::Cloning)))
-            .await?;
+        let reconciler = &mut self.lock_shard(id).await.reconciler;
+        tablets::retire(reconciler, alias, |record| {
+            record.set_out_of_service(alias, Some(OutOfService::Cloning))
+        })
+        .await?;
         awaited.push((id.clone(), Some(alias.clone())));
         Ok(format!("rebuilt tablet {alias}"))
     }
 
     /// Returns at once unless the tablet is being rebuilt.
-    pub(super) async fn wait_for_copy(&self, id: &ShardId, alias: &TabletAlias) -> Result<()> {
+    pub async fn wait_for_copy(&self, id: &ShardId, alias: &TabletAlias) -> Result<()> {
         let mut copied = None;
-        while let Some(aside) =
-            self.site(id).goal()?.record.aside(alias).filter(|aside| aside.is_rebuild())
+        while let Some(out_of_service) = self
+            .env(id)
+            .goal()?
+            .record
+            .out_of_service(alias)
+            .filter(|out_of_service| out_of_service.is_rebuild())
         {
-            match aside {
-                Aside::Cloning => {}
-                Aside::Cloned
+            match out_of_service {
+                OutOfService::Cloning => {}
+                OutOfService::Cloned
                     if copied.get_or_insert_with(Instant::now).elapsed() < RESTART_LIMIT => {}
-                _ => bail!("{alias}: {aside}"),
+                _ => bail!("{alias}: {out_of_service}"),
             }
             sleep(INTERVAL / 10).await;
         }

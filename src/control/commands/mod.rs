@@ -1,14 +1,17 @@
 //! Carries out operators' commands: checks, then one write of a record, then a wait for the servers.
 
+pub mod keyspaces;
+pub mod tablets;
+
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use serde::Serialize;
 
-use super::arguments::{ChangeType, Command, NamedShard, NamedTablet, PauseRecovery};
-use super::{Controller, declare, keyspaces};
 use crate::clock;
+use crate::control::arguments::{ChangeType, Command, NamedShard, NamedTablet, PauseRecovery};
+use crate::control::{Controller, declare};
 use crate::topology::ShardId;
 use crate::topology::names::TabletAlias;
 use crate::vstream::Task;
@@ -23,7 +26,7 @@ pub type Awaited = Vec<(ShardId, Option<TabletAlias>)>;
 
 impl Controller {
     /// Returns what to tell the operator.
-    pub(super) async fn execute(self: &Arc<Self>, command: Command) -> Result<String> {
+    pub async fn execute(self: &Arc<Self>, command: Command) -> Result<String> {
         self.term.sync().await?;
         // A reparent does not wait for the layout lock, and a diff may take days.
         let alone = matches!(
@@ -84,7 +87,7 @@ impl Controller {
     }
 
     /// Runs long work away from probes and control, and returns its result as JSON. It ends with the caller.
-    pub(super) async fn in_background<T: Serialize + Send + 'static>(
+    pub async fn in_background<T: Serialize + Send + 'static>(
         &self,
         work: impl Future<Output = Result<T>> + Send + 'static,
     ) -> Result<String> {

@@ -1,0 +1,12 @@
+//! One shard's servers: what to do to them, and the doing. The decisions are pure, and the
+//! reconciler reaches the world only through traits, so the simulation runs both.
+
+pub mod decide;
+pub mod election;
+pub mod failover;
+pub mod live;
+pub mod rebuild;
+pub mod reconciler;
+pub mod reparent;
+pub mod server;
+mod watch_only;
