@@ -1,5 +1,8 @@
 # Each target finds MySQL's mysqld by itself, or installs it; see the README.
-.PHONY: demo test test-all test-install lint bench chaos model sweep fuzz
+.PHONY: demo test test-all test-install lint bench chaos crashes simulation test-upgrade model sweep fuzz
+
+# Tests that fill disks mount small ones, which end with them.
+OWN_MOUNTS = unshare --map-root-user --mount
 
 demo:
 	exec cargo run --profile quick --locked -- demo $(ARGS)
@@ -12,7 +15,8 @@ test:
 # then Docker with Compose, mmdebstrap and micromamba.
 test-all: test
 	cargo test --locked --test drivers
-	cargo test --locked --test chaos
+	$(OWN_MOUNTS) cargo test --locked --test disks
+	$(OWN_MOUNTS) cargo test --locked --test chaos
 	cargo test --locked --test vitess
 	cargo test --locked --test containers
 
@@ -20,11 +24,15 @@ test-all: test
 test-install:
 	cargo test --locked --test install
 
+# Builds the first release from git, and upgrades two of its gates under writes.
+test-upgrade:
+	cargo test --locked --test rolling_upgrade
+
 # Needs ruff, rubocop, phpcs, shellcheck, biome and a C++ compiler.
 lint:
 	cargo fmt --check
 	cargo clippy --locked --all-targets -- -D warnings
-	cargo clippy --locked --test drivers --test vitess --test containers --test chaos --test install -- -D warnings
+	cargo clippy --locked --test drivers --test vitess --test containers --test chaos --test install --test disks --test rolling_upgrade -- -D warnings
 	cargo fmt --check --manifest-path fuzz/Cargo.toml
 	cargo clippy --locked --manifest-path fuzz/Cargo.toml --target-dir target -- -D warnings
 	biome lint --error-on-warnings src/admin/page
@@ -44,7 +52,16 @@ bench:
 # Ten minutes of faults; SEED chooses which.
 SEED ?= 1
 chaos:
-	CHAOS_SEED=$(SEED) CHAOS_SECONDS=600 cargo test --profile quick --locked --test chaos -- --nocapture
+	CHAOS_SEED=$(SEED) CHAOS_SECONDS=600 $(OWN_MOUNTS) cargo test --profile quick --locked --test chaos -- --nocapture
+
+# Twenty crashes of the primary in a row, under writes.
+crashes:
+	CRASHES=20 cargo test --locked --test gate crashes_again -- --nocapture
+
+# Schedules of faults for the controller, in simulated time.
+SIMULATION_SEEDS ?= 0..10000
+simulation:
+	SIMULATION_SEEDS=$(SIMULATION_SEEDS) cargo test --locked --lib simulation -- --nocapture
 
 # Random sessions with a fault at each exchange with MySQL; SEED is the first of a hundred.
 model:

@@ -32,6 +32,8 @@ x-gate: &gate
   image: ${GATE_IMAGE:-shardgate}
   pull_policy: never
   restart: unless-stopped
+  # Longer than limits.drain_timeout.
+  stop_grace_period: 45s
   read_only: true
   cap_drop: [ALL]
   volumes: ["./docker/shardgate.toml:/etc/shardgate/shardgate.toml:ro,z"]

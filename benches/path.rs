@@ -96,18 +96,9 @@ fn healthy_shard(name: &ShardName, backend: &Arc<BackendSettings>) -> Shard {
         let is_replica = kind == TabletType::Replica;
         let seen = Observation {
             uuid: pool.alias.to_string(),
-            executed: Default::default(),
             mode: if is_replica { Mode::SuperReadOnly } else { Mode::Writable },
-            offline: false,
-            replication: is_replica.then(|| Replication {
-                source: address(),
-                receiving: true,
-                connected: true,
-                applying: true,
-                retrieved: Default::default(),
-                reported_lag: Some(Duration::ZERO),
-                error: 0,
-            }),
+            replication: is_replica.then(|| Replication::running(address())),
+            ..Observation::default()
         };
         shard.handle_probe(&pool.alias, Instant::now(), Ok(seen));
     }

@@ -14,6 +14,48 @@ groups:
         labels: { severity: page }
         annotations:
           summary: "A shard has had no primary for longer than its buffer holds requests."
+      - alert: ShardgateNoPrimary
+        expr: 'max by (keyspace, shard, cause) (shardgate_problem{kind="no_primary"})'
+        for: 1m
+        labels: { severity: page }
+        annotations:
+          summary: "{{ $labels.keyspace }}/{{ $labels.shard }} takes no writes ({{ $labels.cause }}); `shardgate status` says what to do."
+      - alert: ShardgateShardAtRisk
+        expr: 'max by (keyspace, shard, cause) (shardgate_problem{kind="at_risk"})'
+        for: 10m
+        labels: { severity: page }
+        annotations:
+          summary: "{{ $labels.keyspace }}/{{ $labels.shard }} could not survive the next fault ({{ $labels.cause }}); `shardgate status` says what to do."
+      - alert: ShardgateStoreLost
+        expr: 'shardgate_problem{kind="store_lost"}'
+        for: 1m
+        labels: { severity: page }
+        annotations:
+          summary: "A gate has lost the topology store ({{ $labels.cause }}), so nothing may fail over; check etcd or the store's disk."
+      - alert: ShardgateNoController
+        expr: 'min(shardgate_problem{kind="no_controller"})'
+        for: 1m
+        labels: { severity: page }
+        annotations:
+          summary: "No gate is the controller, so nothing fails over; read the gates' logs."
+      - alert: ShardgateUnreadableRecord
+        expr: 'shardgate_problem{kind="unreadable_record"}'
+        for: 1m
+        labels: { severity: page }
+        annotations:
+          summary: "A topology record of {{ $labels.keyspace }} is {{ $labels.cause }}; restore it, or upgrade the gate."
+      - alert: ShardgateTransactionsSaved
+        expr: 'increase(shardgate_auto_rebuilds_total[1h]) > 0'
+        for: 0m
+        labels: { severity: ticket }
+        annotations:
+          summary: "A former primary was rebuilt; what nobody had acknowledged is in _shardgate.unacknowledged."
+      - alert: ShardgateTaskRestarted
+        expr: 'increase(shardgate_task_restarts_total[1h]) > 0'
+        for: 0m
+        labels: { severity: ticket }
+        annotations:
+          summary: "A task of the gate has panicked and was started again; report it, with the gate's log."
       - alert: ShardgateTabletUnhealthy
         expr: 'min by (keyspace, shard, tablet) (shardgate_tablet_healthy) == 0'
         for: 5m

@@ -28,6 +28,7 @@ mod routing;
 mod schema;
 mod serve;
 mod sql;
+mod task;
 mod topology;
 mod vstream;
 mod wire;
@@ -53,7 +54,8 @@ pub mod internals {
     pub use crate::gtid::GtidSet;
     pub use crate::health::HealthSettings;
     pub use crate::health::probe::{Mode, Observation, Replication};
-    pub use crate::health::shard::{Shard, ShardIntent};
+    pub use crate::health::shard::{Shard, TabletHealth};
+    pub use crate::health::state::ShardIntent;
     pub use crate::routing::cache::PlanCache;
     pub use crate::routing::key::Charsets;
     pub use crate::routing::op::Op;

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
 use arc_swap::ArcSwapOption;
+use futures_util::FutureExt;
 use metrics_exporter_prometheus::PrometheusBuilder;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::net::{TcpListener, TcpSocket};
@@ -24,6 +25,8 @@ use crate::gate::{Gate, listener, presence};
 use crate::grpc;
 use crate::health::Monitor;
 use crate::net::listener::{Certificate, TlsListener};
+use crate::schema::pending;
+use crate::task;
 use crate::topology::Topology;
 use crate::topology::etcd::EtcdStore;
 use crate::topology::file::FileStore;
@@ -42,6 +45,9 @@ const RARE_COUNTERS: &[&str] = &[
     "shardgate_reparents_total",
     "shardgate_pool_waits_total",
     "shardgate_pool_timeouts_total",
+    "shardgate_auto_rebuilds_total",
+    task::RESTARTS,
+    task::FAILURES,
 ];
 
 /// A gate that runs until this is dropped.
@@ -84,7 +90,7 @@ pub async fn open_topology(settings: StoreSettings) -> Result<Arc<Topology>> {
             Box::new(EtcdStore::open(etcd).await.context("cannot open the topology")?)
         }
     };
-    Topology::open(store)
+    Ok(Topology::open(store))
 }
 
 pub async fn run(config: &Config) -> Result<()> {
@@ -112,13 +118,15 @@ pub async fn start(settings: Settings) -> Result<Running> {
     for difference in declare(&topology, &settings.keyspaces).await? {
         tracing::warn!(difference, "the topology differs from the config file, and stays as it is");
     }
+    presence::announce(&topology).await?;
     let directory = Directory::new(
         topology.clone(),
         Monitor::new(topology.clone(), Arc::new(settings.backend), settings.health),
     );
     let mut tasks = JoinSet::new();
-    tasks.spawn(endless(topology.follow()));
-    tasks.spawn(endless(presence::report(directory.clone())));
+    tasks.spawn(endless("topology", &topology, Topology::follow));
+    tasks.spawn(endless("presence", &directory, presence::report));
+    tasks.spawn(endless("store", &directory, presence::watch_store));
     directory.warm_up().await;
     let runtime = Builder::new_multi_thread()
         .worker_threads(settings.gate.threads)
@@ -138,28 +146,34 @@ pub async fn start(settings: Settings) -> Result<Running> {
         gate: gate.clone(),
         directory: directory.clone(),
         engine: engine.clone(),
+        recovery: settings.recovery,
         metrics,
         token: token.clone(),
         is_private: settings.admin_listen.ip().is_loopback(),
     };
-    tasks.spawn(endless(directory.clone().follow()));
-    tasks.spawn(endless(leadership.clone().run()));
+    tasks.spawn(endless("catalog", &directory, Directory::follow));
+    tasks.spawn(endless("pending tables", &directory, pending::recover_forever));
+    tasks.spawn(endless("leadership", &leadership, Leadership::run));
     tracing::info!(mysql = %clients.local_addr()?, admin = %operators.local_addr()?, grpc = %consumers.local_addr()?, "listening");
     let service = grpc::Service { gate: gate.clone(), engine: engine.clone() };
     tasks.spawn_on(
         async { service.serve(consumers, grpc_tls).await.map_err(std::io::Error::other) },
         &engine.runtime,
     );
-    tasks.spawn(endless(gate.clone().sweep_each_second()));
-    tasks.spawn(endless(gate.clone().end_deadlocks()));
+    tasks.spawn(endless("sweep", &gate, Gate::sweep_each_second));
+    tasks.spawn(endless("deadlocks", &gate, Gate::end_deadlocks));
     tasks.spawn(listener::serve(gate.clone(), clients));
     tasks.spawn(axum::serve(TlsListener::new(operators, admin_tls), admin.router()).into_future());
     Ok(Running { directory, leadership, gate, token, certificates, tasks, _streams: streams })
 }
 
-async fn endless(task: impl Future<Output = ()>) -> std::io::Result<()> {
-    task.await;
-    Ok(())
+fn endless<T, F: Future<Output = ()>, W: Fn(Arc<T>) -> F>(
+    name: &str,
+    owner: &Arc<T>,
+    work: W,
+) -> impl Future<Output = std::io::Result<()>> + use<T, F, W> {
+    let owner = owner.clone();
+    task::supervise(name.into(), move || work(owner.clone())).map(Ok)
 }
 
 impl Running {

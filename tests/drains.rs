@@ -4,13 +4,14 @@
 
 mod support;
 
-use shardgate::internals::{BufferState, Cause, Config, Shard, ShardIntent, start};
+use shardgate::internals::{BufferState, Cause, Config, Shard, ShardIntent, TabletHealth, start};
 use tokio::runtime::Builder;
 
 use crate::support::demo::{Demo, PATIENT, wait_for};
 
 fn set_hold(shard: &Shard, hold: Option<Cause>) {
-    let tablets = shard.tablets().into_iter().map(|it| (it.pool, it.kind, it.aside)).collect();
+    let entry = |tablet: TabletHealth| (tablet.pool.clone(), tablet.kind, None);
+    let tablets = shard.tablets().into_iter().map(entry).collect();
     shard.set_tablets(tablets, ShardIntent { serves: true, hold, switches: 0 });
 }
 

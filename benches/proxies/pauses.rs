@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use crate::spread;
 use crate::support::client::{APP, Client};
 use crate::support::demo::{Demo, wait_for};
+use crate::support::harness::{FIRST, SECOND};
 
 pub const TABLE: &str = "create table beat (id bigint auto_increment primary key)";
 const SETTLE: Duration = Duration::from_secs(1);
@@ -99,11 +100,20 @@ pub fn run() {
     measure("Planned reparent", 10, &|beats| {
         beats.longest_gap(|| drop(demo.sh("reparent planned commerce/0")))
     });
-    measure("`kill -9` of the primary", 3, &|beats| {
+    let crash = |beats: &Beats| {
         let old = primary();
         let pause = beats.longest_gap(|| demo.tablet("kill", &old));
         demo.tablet("start", &old);
-        demo.sh(&format!("tablet rebuild {old}"));
+        demo.wait_for_tablet(&old, |tablet| tablet["healthy"] == true);
+        pause
+    };
+    measure("`kill -9` of the primary", 5, &crash);
+    measure("The same, with one replica delayed by an hour", 5, &|beats| {
+        let late = if primary() == FIRST { SECOND } else { FIRST };
+        demo.delay(late, 3600);
+        sleep(SETTLE * 3);
+        let pause = crash(beats);
+        demo.delay(late, 0);
         pause
     });
     demo.sh("recovery pause commerce/0");

@@ -2,6 +2,7 @@
 
 mod access;
 pub mod events;
+pub mod problems;
 pub mod status;
 
 use std::net::SocketAddr;
@@ -20,6 +21,7 @@ use serde_json::{Value, json};
 use self::status::Status;
 use crate::backend::access::Secret;
 use crate::catalog::Directory;
+use crate::control::Recovery;
 use crate::control::backup::Backup;
 use crate::control::queue;
 use crate::gate::Gate;
@@ -35,6 +37,7 @@ pub struct Admin {
     pub gate: Arc<Gate>,
     pub directory: Arc<Directory>,
     pub engine: Arc<Engine>,
+    pub recovery: Recovery,
     pub metrics: PrometheusHandle,
     pub token: Arc<ArcSwapOption<Secret>>,
     /// Whether it listens on loopback alone.
@@ -124,18 +127,19 @@ async fn finish(change: impl Future<Output = anyhow::Result<String>> + Send + 's
 }
 
 async fn metrics(State(admin): State<Arc<Admin>>) -> String {
-    Status::gather(&admin.engine).set_gauges();
+    let gauges = Status::gather(&admin.engine, admin.recovery).gauges();
     metrics::gauge!("shardgate_client_connections").set(admin.gate.clients() as f64);
     metrics::gauge!("shardgate_stream_binlog_readers").set(admin.engine.readers() as f64);
-    admin.metrics.render() + &admin.gate.metrics()
+    admin.metrics.render() + &gauges + &admin.gate.metrics()
 }
 
 async fn status(State(admin): State<Arc<Admin>>) -> Json<Status> {
-    Json(Status::gather(&admin.engine))
+    Json(Status::gather(&admin.engine, admin.recovery))
 }
 
-async fn export(State(admin): State<Arc<Admin>>) -> Json<Backup> {
-    Json(Backup::of(&admin.directory.topology))
+async fn export(State(admin): State<Arc<Admin>>) -> Answer<Backup> {
+    let backup = Backup::of(&admin.directory.topology);
+    backup.map(Json).map_err(|error| Refusal(StatusCode::CONFLICT, error.to_string()))
 }
 
 async fn show_vschema(

@@ -1,14 +1,26 @@
 //! The cluster's state as `shardgate status --json` prints it. Fields may be added, never renamed.
 
+use std::collections::BTreeSet;
+use std::time::Duration;
+
 use metrics::gauge;
+use metrics_exporter_prometheus::PrometheusBuilder;
 use serde::{Deserialize, Serialize};
 
-use crate::backend::pool::STALLED;
+use super::problems::{self, Problem};
+use crate::clock;
+use crate::control::Recovery;
+use crate::control::shard::unacknowledged;
+use crate::gtid::GtidSet;
 use crate::health::shard::TabletHealth;
 use crate::topology::live::{CONTROLLER, GATES, Holder, Notes, Presence, notes_key};
 use crate::topology::names::{Address, Durability, Epoch, TabletAlias, TabletType};
+use crate::topology::records::TabletRecord;
 use crate::vstream::{Engine, StreamStatus};
 use crate::workflow::progress::{self, State, WorkflowStatus};
+
+/// How long the status says where a rebuilt tablet's transactions are.
+const SAVED_NOTICE: Duration = Duration::from_secs(7 * 86_400);
 
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Status {
@@ -18,8 +30,10 @@ pub struct Status {
     pub streams: Vec<StreamStatus>,
     pub workflows: Vec<WorkflowStatus>,
     pub gates: Vec<Gate>,
-    /// False while this gate serves from the last topology that it saw.
+    /// False while this gate serves from the last topology that it saw, or cannot write to it.
     pub store_reachable: bool,
+    #[serde(default)]
+    pub problems: Vec<Problem>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -28,6 +42,9 @@ pub struct Gate {
     pub controller: bool,
     /// Whether it is the one that gave this status.
     pub answering: bool,
+    /// One that some gate lacks is off for all.
+    #[serde(default)]
+    pub features: BTreeSet<String>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -44,6 +61,22 @@ pub struct Tablet {
     pub reason: Option<String>,
     pub connections_in_use: usize,
     pub connections_idle: usize,
+    #[serde(default)]
+    pub saved_transactions: Option<Saved>,
+}
+
+/// What only a former primary had, and where it was put before the tablet was rebuilt.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Saved {
+    pub gtids: GtidSet,
+    pub table: String,
+}
+
+fn saved(record: &TabletRecord) -> Option<Saved> {
+    let saved = record.saved.as_ref()?;
+    let age = clock::since_epoch().saturating_sub(Duration::from_secs(saved.saved_at));
+    (age < SAVED_NOTICE)
+        .then(|| Saved { gtids: saved.gtids.clone(), table: unacknowledged::TABLE.into() })
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -64,36 +97,44 @@ pub struct Buffer {
     pub waiting: usize,
 }
 
-/// The controller's note says more than a probe, except about a server that does not answer.
-fn reason(tablet: &TabletHealth, note: Option<&String>) -> Option<String> {
-    match (&tablet.verdict, note) {
-        (Err(failure), Some(note))
-            if tablet.seen.is_none() && tablet.kind == TabletType::Primary =>
-        {
-            Some(format!("{failure}; {note}"))
-        }
-        (_, Some(note)) if tablet.seen.is_some() && tablet.out_of_service.is_none() => {
-            Some(note.clone())
-        }
-        (Err(failure), _) => Some(failure.to_string()),
-        _ => tablet.pool.is_stalled().then(|| STALLED.into()),
-    }
+/// What probes have found, what the controller says, and why a former primary was replaced.
+fn reason(
+    tablet: &TabletHealth,
+    record: Option<&TabletRecord>,
+    note: Option<&String>,
+) -> Option<String> {
+    let is_primary = tablet.kind == TabletType::Primary;
+    let note = note.filter(|_| tablet.seen.is_some() || is_primary).cloned();
+    // Of a tablet that is merely not ready, the note says more.
+    let is_plain =
+        tablet.seen.is_some() && tablet.out_of_service.is_none() && tablet.impairment().is_none();
+    let trouble =
+        tablet.trouble().filter(|_| !(is_plain && note.is_some()) || tablet.cannot_store());
+    let fault = record.and_then(|record| record.former_primary.as_ref()?.fault.as_ref());
+    let replaced = fault.map(|fault| format!("it was replaced as the primary since {fault}"));
+    let mut parts = Vec::from_iter([trouble, note, replaced].into_iter().flatten());
+    parts.dedup();
+    (!parts.is_empty()).then(|| parts.join("; "))
 }
 
 impl Status {
-    pub fn gather(engine: &Engine) -> Self {
+    pub fn gather(engine: &Engine, recovery: Recovery) -> Self {
         let directory = &engine.directory;
         let (snapshot, mut status) =
             (directory.monitor.sync(), Self { streams: engine.status(), ..Self::default() });
         let topology = &directory.topology;
         let controller = topology.peek::<Holder>(CONTROLLER).map(|holder| holder.gate);
         status.workflows = progress::gather(topology);
-        status.store_reachable = topology.is_reachable();
-        status.gates.extend(topology.peek_all::<Presence>(GATES).into_keys().map(|name| Gate {
-            controller: controller.as_ref() == Some(&name),
-            answering: name == topology.gate(),
-            name,
-        }));
+        status.store_reachable = topology.is_working();
+        status.problems = problems::gather(directory, &snapshot, recovery);
+        status.gates.extend(topology.peek_all::<Presence>(GATES).into_iter().map(
+            |(name, presence)| Gate {
+                features: presence.capabilities.features,
+                controller: controller.as_ref() == Some(&name),
+                answering: name == topology.gate(),
+                name,
+            },
+        ));
         for (keyspace, record) in &snapshot.keyspaces {
             for name in record.shards.keys() {
                 let id = snapshot.owner(keyspace, name);
@@ -133,18 +174,40 @@ impl Status {
                     cell: tablet.pool.alias.cell.clone(),
                     kind: tablet.kind,
                     address: tablet.pool.address.clone(),
-                    healthy: tablet.verdict.is_ok(),
+                    healthy: tablet.is_healthy(),
                     lag_seconds: tablet.lag.map(|lag| lag.as_millis() as f64 / 1000.0),
-                    reason: reason(&tablet, notes.get(&tablet.pool.alias)),
+                    reason: reason(
+                        &tablet,
+                        shard.tablets.get(&tablet.alias),
+                        notes.get(&tablet.pool.alias),
+                    ),
                     connections_in_use: tablet.pool.in_use(),
                     connections_idle: tablet.pool.idle(),
+                    saved_transactions: shard.tablets.get(&tablet.alias).and_then(saved),
                 }));
             }
         }
         status
     }
 
-    pub fn set_gauges(&self) {
+    /// Its gauges in Prometheus's format. They are made anew each time, so a series ends with its subject.
+    pub fn gauges(&self) -> String {
+        let recorder = PrometheusBuilder::new().build_recorder();
+        metrics::with_local_recorder(&recorder, || self.set_gauges());
+        recorder.handle().render()
+    }
+
+    fn set_gauges(&self) {
+        gauge!("shardgate_store_reachable").set(u8::from(self.store_reachable));
+        for Problem { kind, cause, keyspace, shard, .. } in &self.problems {
+            let labels = [
+                ("kind", kind.clone()),
+                ("cause", cause.clone()),
+                ("keyspace", keyspace.clone().unwrap_or_default()),
+                ("shard", shard.clone().unwrap_or_default()),
+            ];
+            gauge!("shardgate_problem", &labels).set(1);
+        }
         let lanes = self.streams.iter().flat_map(|stream| stream.shards.values());
         gauge!("shardgate_streams").set(self.streams.len() as f64);
         gauge!("shardgate_stream_shards_waiting")

@@ -8,7 +8,9 @@ use mysql_async::prelude::{FromRow, FromValue, Queryable};
 use mysql_async::{Conn, OptsBuilder, Row, SslOpts};
 
 use super::access::{BackendSettings, Credentials};
+use crate::net::tls::Verify;
 use crate::topology::names::Address;
+use crate::wire::error::ServerError;
 
 /// Fixes how the gate's own SQL is read, whatever the server's defaults.
 const ON_CONNECT: &str = "SET NAMES utf8mb4, sql_mode='', autocommit=1, lock_wait_timeout=5, information_schema_stats_expiry=0";
@@ -17,6 +19,33 @@ pub struct Admin {
     connection: Conn,
     pub deadline: Duration,
 }
+
+/// One of a server's threads.
+pub struct Process {
+    pub id: u64,
+    pub user: String,
+    pub state: String,
+    /// How long ago its statement began, in whole seconds.
+    pub running: Duration,
+}
+
+impl Process {
+    /// Whether it is past the point where its transaction could still wait for a lock.
+    pub fn is_committing(&self) -> bool {
+        self.state.eq_ignore_ascii_case("waiting for handler commit")
+    }
+
+    pub fn awaits_ack(&self) -> bool {
+        self.state.contains("semi-sync ACK")
+    }
+
+    pub fn awaits_disk_space(&self) -> bool {
+        self.state == WAITING_FOR_DISK
+    }
+}
+
+/// The state of a replica's receiver that cannot write its relay log.
+pub const WAITING_FOR_DISK: &str = "Waiting for disk space";
 
 async fn within<T>(
     deadline: Duration,
@@ -30,9 +59,10 @@ async fn within<T>(
     }
 }
 
-/// The number of the error, if it is MySQL's.
+/// The number of the error, if it is MySQL's, whichever kind of connection got it.
 pub fn error_code(error: &anyhow::Error) -> Option<u16> {
-    error.downcast_ref::<mysql_async::ServerError>().map(|error| error.code)
+    let own = || error.downcast_ref::<ServerError>().map(|error| error.code.0);
+    error.downcast_ref::<mysql_async::ServerError>().map(|error| error.code).or_else(own)
 }
 
 /// Fails for a server that is too old, or is not MySQL. `version` is as `@@version` gives it.
@@ -66,10 +96,17 @@ impl Admin {
         deadline: Duration,
     ) -> Result<Self> {
         let tls = settings.tls.as_ref().map(|tls| {
+            // mysql_async 0.37 skips a wrong name only if the error's text has this word. rustls
+            // has ceased to print it, but does print the name that was expected.
+            let name = match tls.verify {
+                Verify::Identity => tls.server_name.clone(),
+                Verify::Ca => Some("NotValidForName".into()),
+            };
             SslOpts::default()
                 .with_root_certs(vec![tls.ca.clone().into()])
+                .with_danger_skip_domain_validation(tls.verify == Verify::Ca)
                 .with_disable_built_in_roots(true)
-                .with_danger_tls_hostname_override(tls.server_name.clone())
+                .with_danger_tls_hostname_override(name)
         });
         let options = OptsBuilder::default()
             .ip_or_hostname(&address.host)
@@ -104,6 +141,18 @@ impl Admin {
 
     pub async fn row<T: FromRow + Send + 'static>(&mut self, sql: impl AsRef<str>) -> Result<T> {
         self.rows(sql).await?.into_iter().next().context("the server's answer has no row")
+    }
+
+    /// Unlike `information_schema.processlist` it needs no temporary table, so it works on a full disk.
+    pub async fn processes(&mut self) -> Result<Vec<Process>> {
+        let rows: Vec<Row> = self.rows("SHOW PROCESSLIST").await?;
+        let process = |row: &Row| Process {
+            id: cell(row, "Id").unwrap_or_default(),
+            user: cell(row, "User").unwrap_or_default(),
+            state: cell(row, "State").unwrap_or_default(),
+            running: Duration::from_secs(cell(row, "Time").unwrap_or_default()),
+        };
+        Ok(rows.iter().map(process).collect())
     }
 
     pub async fn run(&mut self, sql: impl AsRef<str>) -> Result<()> {

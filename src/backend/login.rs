@@ -72,7 +72,7 @@ pub async fn log_in(
                 let mut reader = Reader(switch);
                 let plugin = Plugin::named(reader.until_zero());
                 let plugin = plugin.context(
-                    "the account must use caching_sha2_password or mysql_native_password",
+                    "the account does not exist, or uses neither caching_sha2_password nor mysql_native_password",
                 )?;
                 nonce = reader.take(20)?.to_vec();
                 link.out.frame(&plugin.proof(&nonce, password));

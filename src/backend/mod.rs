@@ -6,5 +6,6 @@ pub mod connection;
 pub mod failure;
 mod login;
 pub mod pool;
+pub mod semi_sync;
 pub mod settings;
 pub mod statements;

@@ -11,6 +11,8 @@ use super::row::Change;
 use super::table::Table;
 use super::table_map::TableMaps;
 use crate::gtid::Gtid;
+use crate::sql::split::Lexed;
+use crate::sql::text::ObjectName;
 
 /// The header flag of an event that a reader need not understand.
 const IGNORABLE: u16 = 0x80;
@@ -167,7 +169,9 @@ impl Decoder {
             }
             (kind::ANONYMOUS_GTID, _) => return Err(Error::NoGtid),
             (kind::INCIDENT, _) => return Err(Error::Incident),
-            (kind::BEGIN_LOAD_QUERY, _) => return Err(Error::StatementFormat),
+            (kind::EXECUTE_LOAD_QUERY, Stage::Begun) => {
+                self.check_unwanted(&Query::parse(header.kind, body)?)?;
+            }
             (other, _) if kind::OF_NO_USE.contains(&other) || header.flags & IGNORABLE != 0 => {}
             (other, _) => return Err(Error::UnexpectedEvent(other)),
         }
@@ -177,7 +181,7 @@ impl Decoder {
     /// The server writes the statements that steer a transaction itself, always spelled alike.
     fn query(&mut self) -> Result<Option<Statement>, Error> {
         const CREATE_END: &[u8] = b" START TRANSACTION";
-        let query = Query::parse(self.frames.body())?;
+        let query = Query::parse(kind::QUERY, self.frames.body())?;
         let starts = |words: &str| query.sql.starts_with(words.as_bytes());
         if starts("ROLLBACK")
             && let Some(table) = &self.changed
@@ -199,8 +203,25 @@ impl Decoder {
             _ if ["SAVEPOINT ", "ROLLBACK TO ", "XA END ", "DROP TEMPORARY "]
                 .into_iter()
                 .any(starts) => {}
-            _ => return Err(Error::StatementFormat),
+            _ => self.check_unwanted(&query)?,
         }
         Ok(None)
+    }
+
+    /// A write that is logged as a statement can be skipped only if nothing in it can name a wanted table.
+    fn check_unwanted(&self, query: &Query<'_>) -> Result<(), Error> {
+        let Statement { database, sql, dialect, .. } = query.statement()?;
+        let lexed = Lexed::whole(sql, dialect).map_err(|_| Error::StatementFormat)?;
+        let is_wanted = |object: ObjectName| {
+            let database = object.database.as_ref().unwrap_or(&database);
+            // The server may ignore the case of names.
+            self.tables.is_wanted(database, &object.name)
+                || self.tables.is_wanted(&database.to_lowercase(), &object.name.to_lowercase())
+        };
+        if lexed.text().possible_objects().any(is_wanted) {
+            Err(Error::StatementFormat)
+        } else {
+            Ok(())
+        }
     }
 }

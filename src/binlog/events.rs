@@ -14,11 +14,14 @@ pub mod kind {
     pub const STOP: u8 = 3;
     pub const ROTATE: u8 = 4;
     pub const INTVAR: u8 = 5;
+    pub const APPEND_BLOCK: u8 = 9;
+    pub const DELETE_FILE: u8 = 11;
     pub const RAND: u8 = 13;
     pub const USER_VAR: u8 = 14;
     pub const FORMAT_DESCRIPTION: u8 = 15;
     pub const XID: u8 = 16;
     pub const BEGIN_LOAD_QUERY: u8 = 17;
+    pub const EXECUTE_LOAD_QUERY: u8 = 18;
     pub const TABLE_MAP: u8 = 19;
     pub const WRITE_ROWS_V1: u8 = 23;
     pub const UPDATE_ROWS_V1: u8 = 24;
@@ -41,7 +44,10 @@ pub mod kind {
     pub const TAGGED_GTID: u8 = 42;
 
     /// Events that tell a reader of rows nothing.
-    pub const OF_NO_USE: [u8; 10] = [
+    pub const OF_NO_USE: [u8; 13] = [
+        BEGIN_LOAD_QUERY,
+        APPEND_BLOCK,
+        DELETE_FILE,
         STOP,
         ROTATE,
         FORMAT_DESCRIPTION,
@@ -167,11 +173,15 @@ pub struct Query<'a> {
 }
 
 impl<'a> Query<'a> {
-    pub fn parse(body: &'a [u8]) -> Result<Self, Malformed> {
+    /// `kind` is that of a plain statement, or of a LOAD DATA.
+    pub fn parse(kind: u8, body: &'a [u8]) -> Result<Self, Malformed> {
         let mut reader = Reader(body);
         let _thread_and_duration = reader.take(8)?;
         let (database_length, _error, settings_length) =
             (reader.u8()?, reader.u16()?, reader.u16()?);
+        if kind == kind::EXECUTE_LOAD_QUERY {
+            let _file = reader.take(13)?;
+        }
         let settings = reader.take(settings_length.into())?;
         let database = reader.take(database_length.into())?;
         reader.u8()?;

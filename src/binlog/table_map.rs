@@ -65,6 +65,10 @@ impl TableMaps {
         Self { wanted, by_content, cache_bytes: 0, by_id, statement_bytes: 0 }
     }
 
+    pub fn is_wanted(&self, database: &str, table: &str) -> bool {
+        (self.wanted)(database, table)
+    }
+
     pub fn map(&mut self, body: &[u8]) -> Result<(), Error> {
         let mut reader = Reader(body);
         let (id, _flags) = (little_endian(&mut reader, 6)?, reader.u16()?);

@@ -14,6 +14,7 @@ use crate::catalog::{Directory, Keyspace};
 use crate::health::shard::Shard;
 use crate::routing::insert::IdColumn;
 use crate::sql::quote;
+use crate::task::log_failure;
 use crate::topology::live::RETRY;
 use crate::topology::names::TabletType;
 use crate::topology::records::{Counter, counter_key};
@@ -248,7 +249,7 @@ impl Sequence {
                     (counter.next.max(floor), counter.switches.max(switches));
                 Ok(())
             };
-            topology.edit(&self.key, raise).await.ok();
+            log_failure("raise an id counter", topology.edit(&self.key, raise).await);
         }
         Ok(floor)
     }
@@ -424,7 +425,7 @@ impl Ids {
             }
             // Such an id may lie in another gate's block.
             if lowest_given.is_some_and(|id| id < block.start) {
-                sequence.raise_floor(block.start).await.ok();
+                log_failure("raise an id counter", sequence.raise_floor(block.start).await);
             }
         }
         if pending.reserved.is_none()

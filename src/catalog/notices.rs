@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::Directory;
 use super::refresh::MAX_NAMED;
 use crate::routing::schema::ObjectNames;
+use crate::task::log_failure;
 use crate::topology::live::{Notice, schema_key};
 use crate::topology::records::Record;
 use crate::topology::store::Version;
@@ -79,8 +80,12 @@ impl Directory {
             recent.drain(..recent.len().saturating_sub(KEPT));
             Ok(())
         };
-        if self.topology.edit(&recent_key(keyspace), append).await.is_ok() {
-            self.topology.publish(&schema_key(keyspace), Some(Notice(announced.notice))).await.ok();
+        let appended = self.topology.edit(&recent_key(keyspace), append).await;
+        if log_failure("announce DDL", appended).is_some() {
+            log_failure(
+                "announce DDL",
+                self.topology.publish(&schema_key(keyspace), Some(Notice(announced.notice))).await,
+            );
         }
     }
 

@@ -15,6 +15,7 @@ use crate::routing::schema::Schema;
 use crate::topology::Snapshot;
 use crate::topology::names::TabletType;
 use crate::topology::records::KeyspaceRecord;
+use crate::wire::error::{Code, ServerError};
 
 /// What has been read from the servers of each keyspace.
 pub(super) type Schemas = HashMap<String, (Arc<Schema>, ServerDefaults)>;
@@ -115,6 +116,15 @@ impl View {
             Some((catalog, plans)) if kind == TabletType::Primary => (catalog, plans),
             _ => (&self.catalog, &self.plans),
         }
+    }
+
+    /// The error for a keyspace that exists, but that this gate cannot serve.
+    pub fn why_missing(&self, keyspace: &str) -> Option<ServerError> {
+        if self.keyspaces.contains_key(keyspace) {
+            return None;
+        }
+        let fault = self.snapshot.fault_of(keyspace)?;
+        Some(Code::GENERAL.with(format!("keyspace `{keyspace}` is unavailable: {fault}")))
     }
 
     /// The view of the newest topology and these schemas. A keyspace that is as it was keeps its

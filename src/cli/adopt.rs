@@ -11,14 +11,16 @@ use clap::Args;
 use mysql_async::Row;
 
 use super::doctor::describe;
-use crate::backend::access::{BackendSettings, Credentials, Secret};
+use crate::backend::access::{BackendSettings, Credentials, Permission, Secret};
 use crate::backend::admin::{Admin, cell, check_version};
+use crate::backend::semi_sync::SemiSync;
 use crate::config::Config;
-use crate::control::doctor::servers::{Role, examine};
-use crate::demo::layout::random_secret;
+use crate::control::doctor::servers::{Role, examine, examine_definers};
+use crate::demo::layout::{Ports, random_secret};
 use crate::health::probe::{Mode, observe};
-use crate::net::tls::ClientTls;
+use crate::net::tls::{ClientTls, Verify};
 use crate::topology::names::{Address, check_keyspace_name};
+use crate::workflow::schema::{DATABASES, other_databases};
 
 const DEADLINE: Duration = Duration::from_secs(5);
 
@@ -45,6 +47,11 @@ pub struct Arguments {
     /// Use TLS to MySQL, and trust the certificates in this PEM file
     #[arg(long, value_name = "FILE")]
     tls_ca: Option<PathBuf>,
+    /// What the servers' certificates must prove
+    #[arg(long, value_enum, default_value_t, requires = "tls_ca")]
+    tls_verify: Verify,
+    #[command(flatten)]
+    ports: Ports,
     /// It must not exist yet
     #[arg(long, value_name = "FILE", default_value = "shardgate.toml")]
     output: PathBuf,
@@ -98,6 +105,8 @@ pub async fn run(arguments: Arguments) -> Result<String> {
         mut replicas,
         watch_only,
         tls_ca,
+        tls_verify,
+        ports,
         output,
     } = arguments;
     let (admin, tls_ca) = (
@@ -108,7 +117,7 @@ pub async fn run(arguments: Arguments) -> Result<String> {
         admin: admin.clone(),
         replication: admin.clone(),
         keyspace_secret: Secret::default(),
-        tls: tls_ca.clone().map(|ca| ClientTls::new(ca, None)).transpose()?,
+        tls: tls_ca.clone().map(|ca| ClientTls::new(ca, None, tls_verify)).transpose()?,
         connect_timeout: DEADLINE,
         pool_size: 1,
         pool_timeout: DEADLINE,
@@ -149,11 +158,8 @@ pub async fn run(arguments: Arguments) -> Result<String> {
     if replicas.is_empty() {
         replicas = find_replicas(&mut primary, &backend, &mut notes).await?;
     }
-    let waits: Vec<(String, String)> = primary
-        .rows("SHOW GLOBAL VARIABLES LIKE 'rpl\\\\_semi\\\\_sync\\\\_source\\\\_enabled'")
-        .await?;
-    let semi_sync =
-        !(watch_only || replicas.is_empty()) && waits.iter().any(|(_, value)| value == "ON");
+    let semi_sync = !(watch_only || replicas.is_empty())
+        && SemiSync::read(&mut primary).await?.is_source_enabled();
     let role = Role {
         managed: !watch_only,
         semi_sync,
@@ -164,6 +170,11 @@ pub async fn run(arguments: Arguments) -> Result<String> {
         let mut server = Admin::connect(&backend, address, DEADLINE)
             .await
             .with_context(|| address.to_string())?;
+        let channels = server.rows::<Row>("SHOW REPLICA STATUS").await?.len();
+        ensure!(
+            watch_only || channels <= 1,
+            "{address} has several replication channels, and a tablet follows one primary; name the other replicas with --replicas"
+        );
         notes
             .extend(examine(&mut server, &address.to_string(), role).await?.0.iter().map(describe));
         let kind = if uid == 100 { "primary" } else { "replica" };
@@ -173,13 +184,30 @@ pub async fn run(arguments: Arguments) -> Result<String> {
             text(address)
         )?;
     }
+    for name in &databases {
+        let account = backend.keyspace_account(name, Permission::ReadWrite);
+        notes.extend(
+            examine_definers(&mut primary, name, &account.user).await?.iter().map(describe),
+        );
+    }
+    if let Some(others) =
+        other_databases(primary.rows(DATABASES).await?, role.keyspaces).filter(|_| !watch_only)
+    {
+        writeln!(
+            notes,
+            "warning: {address} has other databases: {others}. They fail over with it, and become read-only when a reshard moves `{owner}` away"
+        )?;
+    }
     if seen.mode != Mode::Writable && !watch_only {
         writeln!(notes, "warning: {address} is read-only now; the gate will open it")?;
     }
 
     let (app_password, tls) = (
         random_secret(),
-        tls_ca.map_or(String::new(), |ca| format!("tls.ca = {}\n", text(ca.display()))),
+        tls_ca.map_or(String::new(), |ca| {
+            let verify = if tls_verify == Verify::Ca { "tls.verify = \"ca\"\n" } else { "" };
+            format!("tls.ca = {}\n{verify}", text(ca.display()))
+        }),
     );
     let care = if watch_only {
         "watch_only = true"
@@ -190,6 +218,7 @@ pub async fn run(arguments: Arguments) -> Result<String> {
     };
     let mut config = format!(
         "[admin]\ntoken = \"{}\"\n\n[backend]\nuser = {}\npassword = {}\nkeyspace_secret = \"{}\"\n{tls}\n\
+         [recovery]\nrebuild_former_primary = true\n\n\
          [[accounts]]\nuser = \"app\"\npassword = \"{app_password}\"\nkeyspaces = {{ \"*\" = \"read_write\" }}\n\n\
          [[keyspaces]]\nname = \"{owner}\"\n{care}\n\n[[keyspaces.shards]]\nname = \"0\"\ntablets = [\n{tablets}]\n",
         random_secret(),
@@ -200,6 +229,7 @@ pub async fn run(arguments: Arguments) -> Result<String> {
     for name in sharers {
         write!(config, "\n[[keyspaces]]\nname = \"{name}\"\ntablets_of = \"{owner}\"\n")?;
     }
+    let config = ports.write_into(&config)?;
     let file = std::fs::File::options().write(true).create_new(true).mode(0o600).open(&output);
     file.and_then(|mut file| file.write_all(config.as_bytes()))
         .with_context(|| format!("cannot create {}; see --output", output.display()))?;

@@ -2,8 +2,9 @@
 
 use clap::Command;
 
-const EXAMPLES: [&str; 27] = [
+const EXAMPLES: [&str; 28] = [
     "demo --shards 4 --dir /tmp/shop",
+    "demo --port 3306 --server-ports 4000-4099",
     "demo kill zone1-100",
     "demo add-shards -40,40-80",
     "adopt db1:3306 --user shardgate --password secret --databases shop",

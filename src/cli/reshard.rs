@@ -8,7 +8,7 @@ use clap::{Args, Subcommand};
 
 use super::client::Client;
 use super::table::{table, word};
-use crate::control::arguments::{self, Command, NamedWorkflow};
+use crate::control::arguments::{self, Command, NamedWorkflow, SwitchTraffic};
 use crate::topology::workflow::REVERSE;
 use crate::workflow::diff::Report;
 use crate::workflow::progress::{ShardProgress, State, WorkflowStatus};
@@ -145,6 +145,28 @@ fn wait(client: &Client, named: &NamedWorkflow) -> Result<WorkflowStatus> {
     }
 }
 
+/// At a terminal, shows what a dry run warns of and asks whether to go on. A script is never asked.
+fn confirmed(
+    client: &Client,
+    switch: SwitchTraffic,
+    command: fn(SwitchTraffic) -> Command,
+) -> Result<Command> {
+    let is_attended = std::io::stdin().is_terminal() && std::io::stderr().is_terminal();
+    if is_attended && !(switch.dry_run || switch.strict || switch.force) {
+        let report = client.command(&command(SwitchTraffic { dry_run: true, ..switch.clone() }))?;
+        if let Some((_, warnings)) = report.split_once("\nwarning: ") {
+            write!(std::io::stderr(), "warning: {warnings}\nGo on? [y/N] ")?;
+            let mut answer = String::new();
+            std::io::stdin().read_line(&mut answer)?;
+            ensure!(
+                ["y", "yes"].contains(&answer.trim().to_lowercase().as_str()),
+                "nothing is changed"
+            );
+        }
+    }
+    Ok(command(switch))
+}
+
 pub fn run(client: &Client, command: Reshard) -> Result<String> {
     client.command(&match command {
         Reshard::Create { create, wait: true } => {
@@ -158,8 +180,10 @@ pub fn run(client: &Client, command: Reshard) -> Result<String> {
             return Ok(if json { serde_json::to_string(&status)? } else { describe(&status) });
         }
         Reshard::Create { create, .. } => Command::ReshardCreate(create),
-        Reshard::SwitchTraffic(switch) => Command::ReshardSwitchTraffic(switch),
-        Reshard::ReverseTraffic(switch) => Command::ReshardReverseTraffic(switch),
+        Reshard::SwitchTraffic(switch) => confirmed(client, switch, Command::ReshardSwitchTraffic)?,
+        Reshard::ReverseTraffic(switch) => {
+            confirmed(client, switch, Command::ReshardReverseTraffic)?
+        }
         Reshard::Complete(complete) => Command::ReshardComplete(complete),
         Reshard::Cancel(cancel) => Command::ReshardCancel(cancel),
     })

@@ -70,10 +70,23 @@ pub fn status(status: &Status) -> String {
         });
         parts.push(table(["GATE", "ROLE"], gates));
     }
-    if !status.store_reachable {
+    for tablet in &status.tablets {
+        parts.extend(tablet.saved_transactions.as_ref().map(|saved| {
+            format!(
+                "{} had transactions that nobody acknowledged ({}).\n    They are saved in the table {} on the servers of {}/{}.",
+                tablet.alias, saved.gtids, saved.table, tablet.keyspace, tablet.shard
+            )
+        }));
+    }
+    if status.gates.windows(2).any(|pair| pair[0].features != pair[1].features) {
         parts.push(
-            "The topology store is unreachable: queries go on, but nothing fails over.".into(),
+            "The gates are of different releases: what only some of them know is off.".into(),
         );
+    }
+    let problems =
+        status.problems.iter().map(|own| format!("{}\n    fix: {}", own.message, own.fix));
+    if !status.problems.is_empty() {
+        parts.push(Vec::from_iter(problems).join("\n"));
     }
     parts.join("\n\n")
 }

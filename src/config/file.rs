@@ -12,6 +12,7 @@ use toml::Spanned;
 use crate::backend::access::Permission;
 use crate::buffer::{DEFAULT_BYTES, DEFAULT_LIMITS};
 use crate::health::HealthSettings;
+use crate::net::tls::Verify;
 use crate::routing::range::ShardName;
 use crate::topology::names::{Address, Durability, TabletAlias, TabletType};
 
@@ -122,6 +123,8 @@ section!(Health {
     abandon_after: Duration = HealthSettings::default().abandon_after,
     #[serde(with = "humantime_serde")]
     ack_timeout: Duration = HealthSettings::default().ack_timeout,
+    #[serde(with = "humantime_serde")]
+    stall_timeout: Duration = HealthSettings::default().stall_timeout,
 });
 
 section!(Buffer {
@@ -139,7 +142,11 @@ section!(Routing {
     allow_scatter: bool = true,
 });
 
-section!(Recovery { enabled: bool = true, promote_without_semi_sync: bool = false });
+section!(Recovery {
+    enabled: bool = true,
+    promote_without_semi_sync: bool = false,
+    rebuild_former_primary: bool = false,
+});
 
 #[derive(Debug, Clone, Copy, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -186,6 +193,8 @@ pub struct KeyPair {
 #[serde(deny_unknown_fields)]
 pub struct BackendTls {
     pub ca: PathBuf,
+    #[serde(default)]
+    pub verify: Verify,
     pub server_name: Option<String>,
 }
 

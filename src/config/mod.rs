@@ -132,7 +132,14 @@ impl Config {
             health.low_lag <= health.high_lag,
             "health.low_lag must not be above health.high_lag"
         );
-        let file::Health { low_lag, high_lag, probe_timeout, abandon_after, ack_timeout } = *health;
+        let file::Health {
+            low_lag,
+            high_lag,
+            probe_timeout,
+            abandon_after,
+            ack_timeout,
+            stall_timeout,
+        } = *health;
         let (backend, limits) = (&self.file.backend, &self.file.limits);
         let file::Buffer { request_timeout, max_outage, max_requests, max_bytes } =
             self.file.buffer;
@@ -145,6 +152,7 @@ impl Config {
             ("buffer.max_outage", max_outage),
             ("health.probe_timeout", probe_timeout),
             ("health.ack_timeout", ack_timeout),
+            ("health.stall_timeout", stall_timeout),
             ("backend.connect_timeout", backend.connect_timeout),
             ("backend.pool_timeout", backend.pool_timeout),
             ("limits.login_timeout", limits.login_timeout),
@@ -187,11 +195,13 @@ impl Config {
                 probe_timeout,
                 abandon_after,
                 ack_timeout,
+                stall_timeout,
                 buffer,
             },
             recovery: Recovery {
                 enabled: recovery.enabled,
                 without_semi_sync: recovery.promote_without_semi_sync,
+                rebuilds: recovery.rebuild_former_primary,
             },
             keyspaces: self.keyspaces()?,
         })
@@ -317,7 +327,7 @@ impl Config {
         let tls = backend
             .tls
             .as_ref()
-            .map(|tls| ClientTls::new(self.beside(&tls.ca), tls.server_name.clone()));
+            .map(|tls| ClientTls::new(self.beside(&tls.ca), tls.server_name.clone(), tls.verify));
         Ok(BackendSettings {
             keyspace_secret: secret.unwrap_or(admin.password.clone()),
             admin,

@@ -126,7 +126,7 @@ pub struct PlannedReparent {
 pub struct EmergencyReparent {
     #[arg(value_name = "KEYSPACE/SHARD")]
     pub shard: ShardId,
-    /// The new primary [default: the most advanced replica]
+    /// The new primary [default: the replica that is ready first]
     #[arg(long, value_name = "ALIAS")]
     pub to: Option<TabletAlias>,
     /// Go on without these tablets, and without any write that only they have
@@ -181,7 +181,7 @@ pub struct CreateReshard {
     pub target_shards: Vec<ShardName>,
 }
 
-#[derive(Debug, Args, Serialize, Deserialize)]
+#[derive(Debug, Clone, Args, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct SwitchTraffic {
     #[command(flatten)]
@@ -203,6 +203,10 @@ pub struct SwitchTraffic {
     #[arg(long)]
     #[serde(default)]
     pub dry_run: bool,
+    /// Refuse if the switch would have anything to warn of
+    #[arg(long)]
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub strict: bool,
     /// How long requests may be held before the switch undoes itself [default: 7s]
     #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration)]
     #[serde(default, with = "humantime_serde")]

@@ -1,7 +1,7 @@
 //! The topology as one file, and its way back into a store. A backup may be older than a failover or
 //! a reshard, so MySQL is asked first.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use anyhow::{Context, Error, Result, bail, ensure};
@@ -11,6 +11,7 @@ use super::commands::LAYOUT;
 use super::shard::decide::errant;
 use super::shard::server::{facts, inspect};
 use crate::backend::access::BackendSettings;
+use crate::backend::semi_sync::SemiSync;
 use crate::document;
 use crate::health::probe::{Mode, last_switch};
 use crate::topology::live::{GATES, Presence};
@@ -34,20 +35,28 @@ pub struct Backup {
 }
 
 impl Backup {
-    pub fn of(topology: &Topology) -> Self {
+    /// A damaged record is exported as this gate last read it, and so can be restored.
+    pub fn of(topology: &Topology) -> Result<Self> {
         let snapshot = topology.snapshot();
+        let keyspaces = snapshot.keyspaces.keys().map(|name| keyspace_key(name));
+        let shards = snapshot.shards.keys().map(|id| shard_key(&id.keyspace, &id.shard));
+        let known: BTreeSet<String> = keyspaces.chain(shards).collect();
+        if let Some((_, fault)) = snapshot.unreadable.iter().find(|(key, _)| !known.contains(*key))
+        {
+            bail!("the export would not be whole: {fault}");
+        }
         let counters = snapshot.keyspaces.iter().map(|(name, record)| {
             let stored =
                 |number: &u64| Some((*number, topology.peek(&counter_key(name, *number))?));
             (name.clone(), record.counters.values().filter_map(stored).collect())
         });
-        Self {
+        Ok(Self {
             format: FORMAT,
             keyspaces: snapshot.keyspaces.clone(),
             shards: snapshot.shards.clone(),
             counters: counters.collect(),
             held: topology.peek(KNOWN_NAMES).unwrap_or_default(),
-        }
+        })
     }
 
     pub fn parse(file: &[u8]) -> Result<Self> {
@@ -105,10 +114,8 @@ impl Backup {
                 "{alias} has seen a reshard move traffic since the backup was made; use a later one"
             );
             if keyspace.durability != Durability::None {
-                let sql = "SHOW GLOBAL STATUS LIKE 'Rpl_semi_sync_source_clients'";
-                let acknowledging: Vec<(String, usize)> = admin.rows(sql).await?;
                 ensure!(
-                    acknowledging.iter().all(|(_, count)| *count < record.tablets.len()),
+                    SemiSync::read(admin).await?.acking_replicas() < record.tablets.len() as u64,
                     "more replicas acknowledge the writes of {alias} than the backup lists; add the others to the file"
                 );
             }
@@ -192,24 +199,26 @@ impl Backup {
                     stored.as_ref().map_or(record.epoch, |stored| stored.epoch.max(record.epoch));
                 Ok(stored.replace(ShardRecord { epoch, ..record.clone() }))
             };
-            topology.edit(&shard_key(&id.keyspace, &id.shard), put).await?;
+            topology.restore(&shard_key(&id.keyspace, &id.shard), put).await?;
         }
         for (name, counters) in &self.counters {
-            for (number, Counter { next, floor, .. }) in counters {
+            for (number, Counter { next, floor, unknown, .. }) in counters {
                 let raise = |stored: &mut Option<Counter>| {
                     let stored = stored.get_or_insert_default();
                     (stored.next, stored.floor) =
                         (stored.next.max(*next), stored.floor.max(*floor));
+                    stored.unknown.extend(unknown.clone());
                     Ok(())
                 };
-                topology.edit(&counter_key(name, *number), raise).await?;
+                topology.restore(&counter_key(name, *number), raise).await?;
             }
         }
         let remember = |stored: &mut Option<KnownNames>| {
-            stored.get_or_insert_default().names.extend(self.held.names.iter().cloned());
+            let stored = stored.get_or_insert_with(|| self.held.clone());
+            stored.names.extend(self.held.names.iter().cloned());
             Ok(())
         };
-        topology.edit(KNOWN_NAMES, remember).await?;
+        topology.restore(KNOWN_NAMES, remember).await?;
         for (name, record) in &self.keyspaces {
             let put = |stored: &mut Option<KeyspaceRecord>| {
                 let last_counter = stored
@@ -218,7 +227,7 @@ impl Backup {
                     .max(record.last_counter);
                 Ok(stored.replace(KeyspaceRecord { last_counter, ..KeyspaceRecord::clone(record) }))
             };
-            topology.edit(&keyspace_key(name), put).await?;
+            topology.restore(&keyspace_key(name), put).await?;
         }
         Ok(format!(
             "restored {} keyspaces and {} shards; start a gate, and run `shardgate doctor`",

@@ -13,7 +13,7 @@ use super::shard::reparent::promote;
 use crate::routing::vschema::VSchema;
 use crate::topology::names::TabletAlias;
 use crate::topology::records::{KNOWN_NAMES, KnownNames};
-use crate::topology::{ShardId, Snapshot, Topology};
+use crate::topology::{ShardId, Snapshot, Topology, Unreadable};
 
 #[derive(Debug, Clone)]
 pub struct Declared {
@@ -48,7 +48,12 @@ pub async fn remember(topology: &Topology) -> Result<BTreeSet<String>> {
 pub async fn declare(topology: &Topology, keyspaces: &[Declared]) -> Result<Vec<String>> {
     let _lock = topology.lock(LAYOUT).await?;
     topology.sync().await?;
-    let held = remember(topology).await?;
+    let held = match remember(topology).await {
+        Err(error) if error.is::<Unreadable>() => {
+            return Ok(vec![format!("nothing is added: {error}")]);
+        }
+        held => held?,
+    };
     let (present, mut differences) = (names(&topology.snapshot()), Vec::new());
     let mut is_new = |name: String| {
         let removed = held.contains(&name) && !present.contains(&name);
@@ -60,6 +65,11 @@ pub async fn declare(topology: &Topology, keyspaces: &[Declared]) -> Result<Vec<
     let (owners, sharers): (Vec<_>, Vec<_>) =
         keyspaces.iter().partition(|keyspace| keyspace.create.tablets_of.is_none());
     for Declared { create, vschema, shards, tablets } in owners.into_iter().chain(sharers) {
+        let snapshot = topology.snapshot();
+        let mut keyspaces = create.tablets_of.iter().chain([&create.keyspace]);
+        if keyspaces.any(|name| snapshot.fault_of(name).is_some()) {
+            continue;
+        }
         if is_new(format!("keyspace {}", create.keyspace)) {
             create_keyspace(topology, create, vschema.clone()).await?;
         }

@@ -1,6 +1,6 @@
-//! Lets this crate's tests kill or freeze a controller at a chosen step. It is in no other build.
+//! Lets this crate's tests kill, freeze or panic a controller at a chosen step. It is in no other build.
 
-/// `$SHARDGATE_FAULT` names a file. While that holds `kill N` or `stop N`, N more steps go by.
+/// `$SHARDGATE_FAULT` names a file. While that holds `kill N`, `stop N` or `panic N`, N more steps go by.
 #[cfg(feature = "internals")]
 pub fn point() {
     use rustix::process::{Signal, getpid, kill_process};
@@ -12,6 +12,7 @@ pub fn point() {
         Ok(left @ 1..) => drop(std::fs::write(path, format!("{fault} {}", left - 1))),
         _ => {
             drop(std::fs::remove_file(path));
+            assert_ne!(fault, "panic", "a test has asked for this");
             kill_process(getpid(), if fault == "kill" { Signal::KILL } else { Signal::STOP }).ok();
         }
     }

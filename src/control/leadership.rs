@@ -16,6 +16,15 @@ pub struct Leadership {
     controller: watch::Sender<Option<Arc<Controller>>>,
 }
 
+struct EndOfTerm<'a>(&'a Controller);
+
+impl Drop for EndOfTerm<'_> {
+    fn drop(&mut self) {
+        self.0.runners.clear();
+        self.0.work.clear();
+    }
+}
+
 impl Leadership {
     pub fn new(engine: Arc<Engine>, recovery: Recovery) -> Arc<Self> {
         Arc::new(Self {
@@ -52,12 +61,13 @@ impl Leadership {
                 runners: DashMap::new(),
             });
             self.controller.send_replace(Some(controller.clone()));
+            // The rebuilds in it hold the controller, and must end with the term even after a panic.
+            let _end_of_term = EndOfTerm(&controller);
             tokio::select! {
                 () = term.end_of_term() => {}
                 () = controller.clone().run() => {}
                 () = controller.clone().take_requests() => {}
             }
-            controller.runners.clear();
             self.controller.send_replace(None);
             tracing::warn!(gate = term.gate(), "this gate is no longer the controller");
         }

@@ -9,7 +9,7 @@ mod fault;
 pub mod leadership;
 pub mod queue;
 mod reshard;
-mod shard;
+pub mod shard;
 #[cfg(test)]
 mod simulation;
 
@@ -26,24 +26,29 @@ use tokio::time::{Instant, sleep, timeout};
 use self::arguments::NamedWorkflow;
 use self::reshard::runner::Runner;
 use self::shard::decide::Reasons;
+use self::shard::failover::announce;
 use self::shard::live::LiveShard;
+use self::shard::rebuild::Rebuilds;
 use self::shard::reconciler::{Pass, ShardEnv, ShardReconciler};
 use crate::catalog::Directory;
 use crate::health::probe::observe;
 use crate::health::shard::{Shard, TabletHealth};
-use crate::topology::live::{Notes, notes_key};
+use crate::task::{FailureLog, supervise};
+use crate::topology::live::{Notes, Notice, given_up_key, notes_key};
 use crate::topology::names::{TabletAlias, TabletType};
 use crate::topology::{ShardId, Topology};
 use crate::vstream::Engine;
 
 const INTERVAL: Duration = Duration::from_secs(1);
 
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, Default)]
 pub struct Recovery {
     /// Whether a lost primary is replaced, and a stopped replica started again.
     pub enabled: bool,
     /// Whether it is replaced under durability `none` too, which can lose writes.
     pub without_semi_sync: bool,
+    /// Whether a former primary with transactions that nobody acknowledged is rebuilt.
+    pub rebuilds: bool,
 }
 
 /// What the controller keeps for one shard. Its lock lets one pass or reparent run at a time.
@@ -51,9 +56,9 @@ struct ShardWork {
     reconciler: ShardReconciler<LiveShard>,
     /// The keyspaces whose database and accounts are known to be there.
     provisioned: BTreeSet<String>,
-    /// Why a lost primary has not been replaced.
-    no_failover: Option<String>,
+    rebuilds: Rebuilds,
     reported: Reasons,
+    failures: FailureLog,
 }
 
 /// One term of one gate as the controller.
@@ -81,9 +86,15 @@ impl Controller {
                 for (name, workflow) in &record.workflows {
                     let named =
                         NamedWorkflow { keyspace: keyspace.clone(), workflow: name.clone() };
+                    // One ends by itself while its keyspace's record cannot be read.
                     let task = ended
                         .remove(&workflow.id)
-                        .unwrap_or_else(|| tasks.spawn(self.clone().supervise(named)));
+                        .filter(|task| !task.is_finished())
+                        .unwrap_or_else(|| {
+                            let controller = self.clone();
+                            let run = move || controller.clone().run_workflow(named.clone());
+                            tasks.spawn(supervise(format!("workflow {keyspace}/{name}"), run))
+                        });
                     supervised.insert(workflow.id, task);
                 }
             }
@@ -97,9 +108,12 @@ impl Controller {
             });
             while tasks.try_join_next().is_some() {}
             for id in snapshot.shards.keys() {
-                running
-                    .entry(id.clone())
-                    .or_insert_with(|| tasks.spawn(self.clone().run_shard(id.clone())));
+                running.entry(id.clone()).or_insert_with(|| {
+                    let controller = self.clone();
+                    let own = id.clone();
+                    let run = move || controller.clone().run_shard(own.clone());
+                    tasks.spawn(supervise(format!("shard {id}"), run))
+                });
             }
             if topology.changed().await.is_err() {
                 return;
@@ -108,7 +122,8 @@ impl Controller {
     }
 
     async fn run_shard(self: Arc<Self>, id: ShardId) {
-        let (mut watchdog, mut rebuilds) = Default::default();
+        // After a panic, a connection may be in the middle of a call.
+        self.lock_shard(&id).await.reconciler.disconnect();
         loop {
             let Ok(shard) = self.live_shard(&id) else {
                 sleep(INTERVAL).await;
@@ -117,13 +132,29 @@ impl Controller {
             let mut health = shard.subscribe();
             match self.is_watch_only(&id.keyspace) {
                 true => self.follow_primary(&shard).await,
-                false => self.recover(&shard, &mut watchdog).await,
+                false => self.recover(&shard).await,
             }
             let changed = self.reconcile(&id).await.0.changed;
-            self.rebuild(&shard, &mut rebuilds);
             let awaited = shard.buffer.is_holding();
             let pause = if changed || awaited { INTERVAL / 50 } else { INTERVAL };
             timeout(pause, health.changed()).await.ok();
+        }
+    }
+
+    /// Replaces a primary that is lost, and keeps the rebuilds going.
+    async fn recover(self: &Arc<Self>, shard: &Arc<Shard>) {
+        let id = &shard.id;
+        let mut work = self.lock_shard(id).await;
+        let reported = work.reconciler.no_failover.clone();
+        match work.reconciler.recover().await {
+            Some(Ok(winner)) => announce(id, &winner, "automatic"),
+            Some(Err(error)) if work.reconciler.no_failover != reported => {
+                tracing::error!(shard = %id, error = format!("{error:#}"), "cannot replace a lost primary");
+            }
+            _ => {}
+        }
+        if let Ok(goal) = work.reconciler.env.goal() {
+            self.rebuild(shard, &goal, &mut work.rebuilds);
         }
     }
 
@@ -133,19 +164,19 @@ impl Controller {
     }
 
     fn live_shard(&self, id: &ShardId) -> Result<Arc<Shard>> {
-        self.directory.monitor.sync();
+        self.directory.monitor.sync().shard(id)?;
         let shard = self.directory.monitor.shard(id);
         shard.with_context(|| format!("there is no shard {id} with tablets of its own"))
     }
 
     async fn lock_shard(&self, id: &ShardId) -> OwnedMutexGuard<ShardWork> {
         let new = || {
-            let (provisioned, no_failover, reported) = Default::default();
             Arc::new(Mutex::new(ShardWork {
                 reconciler: ShardReconciler::new(self.env(id)),
-                provisioned,
-                no_failover,
-                reported,
+                provisioned: BTreeSet::new(),
+                rebuilds: Rebuilds::default(),
+                reported: Reasons::new(),
+                failures: FailureLog::default(),
             }))
         };
         // A statement of its own, so that the map's guard is gone before the wait.
@@ -156,13 +187,14 @@ impl Controller {
     /// One pass over a shard. Every gate's `status` gets the reasons for which tablets must wait.
     async fn reconcile(&self, id: &ShardId) -> (Pass, Reasons) {
         let mut work = self.lock_shard(id).await;
-        let pass = work.reconciler.pass(None).await.unwrap_or_default();
+        let pass = work.reconciler.pass(None).await;
         let primary = work.reconciler.env.goal().ok().and_then(|goal| goal.record.primary);
         if let Some(primary) = primary.as_ref().filter(|_| pass.primary_open) {
             self.provision(id, primary, &mut work).await;
         }
         let mut reasons = work.reconciler.reasons.clone();
-        reasons.extend(primary.zip(work.no_failover.clone()));
+        reasons.extend(primary.zip(work.reconciler.no_failover.clone()));
+        reasons.extend(work.rebuilds.reasons());
         for (alias, reason) in &reasons {
             if work.reported.get(alias) != Some(reason) {
                 tracing::info!(shard = %id, tablet = %alias, reason, "tablet is not ready");
@@ -170,7 +202,10 @@ impl Controller {
         }
         work.reported = reasons.clone();
         let notes = (!reasons.is_empty()).then(|| Notes(reasons.clone()));
-        self.term.publish(&notes_key(id), notes).await.ok();
+        let given_up = work.reconciler.has_given_up().then_some(Notice(0));
+        let published = self.term.publish(&notes_key(id), notes).await;
+        let published = published.and(self.term.publish(&given_up_key(id), given_up).await);
+        work.failures.check("publish a shard's state", published);
         (pass, reasons)
     }
 

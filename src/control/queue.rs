@@ -13,6 +13,7 @@ use tokio::time::{Instant, sleep, timeout};
 use super::Controller;
 use super::arguments::Command;
 use crate::catalog::Directory;
+use crate::task::{self, FailureLog, log_failure};
 use crate::topology::live::{CONTROLLER, RETRY};
 use crate::topology::records::Record;
 
@@ -48,7 +49,7 @@ pub async fn submit(directory: &Directory, command: &Command) -> Result<String> 
     }
     let known = topology.peek(&key);
     let last = topology.edit(&key, |request| Ok(request.take())).await;
-    directory.catch_up().await.ok();
+    log_failure("read the topology", directory.catch_up().await);
     match (known, last) {
         (Some(Request::Done(outcome)), _) | (_, Ok(Some(Request::Done(outcome)))) => {
             outcome.map_err(Error::msg)
@@ -69,7 +70,12 @@ impl Controller {
         let mut running = BTreeMap::new();
         loop {
             while let Some(ended) = tasks.try_join_next_with_id() {
-                let ended = ended.map_or_else(|error| error.id(), |(id, ())| id);
+                let ended = ended.map(|(id, ())| id).unwrap_or_else(|error| {
+                    // The task that takes its place tells the operator.
+                    metrics::counter!(task::RESTARTS).increment(1);
+                    tracing::error!(%error, "a command has panicked");
+                    error.id()
+                });
                 running.retain(|_, task| *task != ended);
             }
             for (name, request) in self.term.peek_all(REQUESTS) {
@@ -91,15 +97,18 @@ impl Controller {
                 Ok(open.map(|request| std::mem::replace(request, to.clone())))
             }
         };
-        let outcome = match self.term.edit(&key, advance(Request::Started)).await {
-            Ok(Some(Request::Waiting(command))) => match serde_json::from_value(command) {
+        let mut failures = FailureLog::default();
+        let started = self.term.edit(&key, advance(Request::Started)).await;
+        let outcome = match failures.check("start a command", started).flatten() {
+            Some(Request::Waiting(command)) => match serde_json::from_value(command) {
                 Ok(command) => self.execute(command).await.map_err(|error| format!("{error:#}")),
                 Err(error) => Err(format!("the controller is of another version: {error}")),
             },
-            Ok(Some(_)) => Err(CUT_SHORT.into()),
-            Ok(None) | Err(_) => return,
+            Some(_) => Err(CUT_SHORT.into()),
+            None => return,
         };
-        while self.term.edit(&key, advance(Request::Done(outcome.clone()))).await.is_err() {
+        let finish = || self.term.edit(&key, advance(Request::Done(outcome.clone())));
+        while failures.check("answer a command", finish().await).is_none() {
             sleep(RETRY).await;
         }
     }

@@ -55,7 +55,7 @@ pub async fn add_shards(dir: &Path, names: &[ShardName]) -> Result<()> {
         commands.push(Command::ShardAdd(NamedShard { shard: shard.clone() }));
         for (uid, tablet) in (number * 100..).zip(&pattern) {
             let (alias, port) =
-                (TabletAlias { cell: tablet.cell.clone(), uid }, layout::reserve_port()?);
+                (TabletAlias { cell: tablet.cell.clone(), uid }, layout::server_port(dir, &[])?);
             let server = Server { folder: dir.join(alias.to_string()) };
             server.create(&template, uid, port)?;
             servers.push(server);

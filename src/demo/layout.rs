@@ -3,10 +3,12 @@
 use std::fmt::Write;
 use std::fs::{self, File};
 use std::net::TcpListener;
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Error, Result};
+use clap::{Args, value_parser};
+use toml_edit::DocumentMut;
 
 use super::server::Server;
 use super::{KEYSPACE, Options, install};
@@ -14,6 +16,66 @@ use crate::routing::range::ShardName;
 use crate::topology::names::{Durability, TabletAlias, TabletType};
 
 pub const ADMIN_USER: &str = "shardgate";
+
+/// The file in which a demo keeps its `--server-ports`.
+pub const PORT_RANGE: &str = "server-ports";
+
+/// The ports that a gate listens on, on loopback.
+#[derive(Args)]
+pub struct Ports {
+    /// The port for MySQL clients [default: 15306]
+    #[arg(long, value_parser = value_parser!(u16).range(1..))]
+    port: Option<u16>,
+    /// The port for commands and metrics [default: 15000]
+    #[arg(long, value_parser = value_parser!(u16).range(1..))]
+    admin_port: Option<u16>,
+    /// The port for Vitess's VStream API [default: 15999]
+    #[arg(long, value_parser = value_parser!(u16).range(1..))]
+    grpc_port: Option<u16>,
+}
+
+impl Ports {
+    /// Returns the config with those that were given, and the rest as it is.
+    pub fn write_into(&self, config: &str) -> Result<String> {
+        let mut document: DocumentMut = config.parse()?;
+        for (table, port) in
+            [("mysql", self.port), ("admin", self.admin_port), ("grpc", self.grpc_port)]
+        {
+            if let Some(port) = port {
+                set(&mut document, table, "listen", format!("127.0.0.1:{port}").into());
+            }
+        }
+        Ok(document.to_string())
+    }
+}
+
+fn set(document: &mut DocumentMut, table: &str, key: &str, value: toml_edit::Value) {
+    if let Some(table) = document.entry(table).or_insert(toml_edit::table()).as_table_like_mut() {
+        table.insert(key, value.into());
+    }
+}
+
+#[derive(Clone)]
+pub struct PortRange(RangeInclusive<u16>);
+
+impl std::str::FromStr for PortRange {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let read = || {
+            let (first, last) = text.trim().split_once('-')?;
+            Some(first.parse().ok()?..=last.parse().ok()?)
+        };
+        let range = read().filter(|range| *range.start() > 0 && !range.is_empty());
+        range.map(Self).ok_or("write two ports with a hyphen, the lower first, as in 4000-4099")
+    }
+}
+
+impl std::fmt::Display for PortRange {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{}-{}", self.0.start(), self.0.end())
+    }
+}
 
 pub struct Layout {
     pub servers: Vec<Server>,
@@ -40,8 +102,27 @@ pub fn reserve_port() -> Result<u16> {
     Ok(port)
 }
 
+/// The port for one more server of the demo in `dir`. `avoided` are those that the gate is yet to bind.
+pub fn server_port(dir: &Path, avoided: &[Option<u16>]) -> Result<u16> {
+    let path = dir.join(PORT_RANGE);
+    if !path.exists() {
+        return reserve_port();
+    }
+    let range = fs::read_to_string(&path)?.parse::<PortRange>().map_err(Error::msg);
+    let range = range.with_context(|| path.display().to_string())?;
+    let taken = Vec::from_iter(Server::all(dir).iter().map(Server::port));
+    let is_free = |port: &u16| {
+        !(taken.contains(&Some(*port)) || avoided.contains(&Some(*port)))
+            && TcpListener::bind(("127.0.0.1", *port)).is_ok()
+    };
+    let port = range.0.clone().find(is_free);
+    port.with_context(|| format!("no port of {range} is left for another server; start the demo with wider --server-ports"))
+}
+
 pub fn create(dir: &Path, template: &Path, options: &Options) -> Result<Layout> {
     let Options { cells, replicas, rdonly, .. } = options;
+    let Ports { port, admin_port, grpc_port } = options.ports;
+    let gate_ports = [port.or(Some(15306)), admin_port.or(Some(15000)), grpc_port.or(Some(15999))];
     let (admin_password, mut servers) = (random_secret(), Vec::new());
     let durability = if *replicas >= 2 { Durability::SemiSync } else { Durability::None };
     let (cell, token) = (cells.first().context("--cells needs a cell")?, random_secret());
@@ -49,6 +130,7 @@ pub fn create(dir: &Path, template: &Path, options: &Options) -> Result<Layout> 
         "cell = \"{cell}\"\n\n\
          [admin]\ntoken = \"{token}\"\n\n\
          [backend]\nuser = \"{ADMIN_USER}\"\npassword = \"{admin_password}\"\n\n\
+         [recovery]\nrebuild_former_primary = true\n\n\
          [[accounts]]\nuser = \"app\"\npassword = \"app\"\nkeyspaces = {{ \"*\" = \"read_write\" }}\n\n\
          [[keyspaces]]\nname = \"{KEYSPACE}\"\nsharded = true\ndurability = \"{durability}\"\n"
     );
@@ -62,7 +144,8 @@ pub fn create(dir: &Path, template: &Path, options: &Options) -> Result<Layout> 
         let kinds =
             counts.into_iter().flat_map(|(kind, count)| std::iter::repeat_n(kind, count.into()));
         for ((uid, kind), cell) in (number * 100..).zip(kinds).zip(cells.iter().cycle()) {
-            let (alias, port) = (TabletAlias { cell: cell.clone(), uid }, reserve_port()?);
+            let (alias, port) =
+                (TabletAlias { cell: cell.clone(), uid }, server_port(dir, &gate_ports)?);
             let (server, address) =
                 (Server { folder: dir.join(alias.to_string()) }, format!("127.0.0.1:{port}"));
             server.create(template, uid, port)?;
@@ -79,21 +162,12 @@ pub fn create(dir: &Path, template: &Path, options: &Options) -> Result<Layout> 
 
 /// Writes the options that may change from run to run into a config, and leaves the rest as it is.
 pub fn with_options(config: &str, options: &Options) -> Result<String> {
-    let mut document: toml_edit::DocumentMut = config.parse()?;
-    let mut set = |table: &str, key: &str, value: toml_edit::Value| {
-        if let Some(table) = document.entry(table).or_insert(toml_edit::table()).as_table_like_mut()
-        {
-            table.insert(key, value.into());
-        }
-    };
-    for (table, port) in
-        [("mysql", options.port), ("admin", options.admin_port), ("grpc", options.grpc_port)]
-    {
-        port.into_iter().for_each(|port| set(table, "listen", format!("127.0.0.1:{port}").into()));
-    }
+    let mut document: DocumentMut = options.ports.write_into(config)?.parse()?;
     for (key, lag) in [("low_lag", options.low_lag), ("high_lag", options.high_lag)] {
-        lag.into_iter().for_each(|lag| set("health", key, lag.to_string().into()));
+        if let Some(lag) = lag {
+            set(&mut document, "health", key, lag.to_string().into());
+        }
     }
-    set("recovery", "enabled", (!options.no_recovery).into());
+    set(&mut document, "recovery", "enabled", (!options.no_recovery).into());
     Ok(document.to_string())
 }

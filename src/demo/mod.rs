@@ -20,6 +20,7 @@ use rustix::process::Signal;
 use tokio::signal::unix::{SignalKind, signal};
 
 use self::install::Mysqld;
+use self::layout::{PortRange, Ports};
 use self::server::Server;
 use crate::cli::stderr::Stderr;
 use crate::config::Config;
@@ -73,15 +74,11 @@ pub struct Options {
     /// Create no sample tables
     #[arg(long)]
     empty: bool,
-    /// The port for MySQL clients [default: 15306]
-    #[arg(long, value_parser = value_parser!(u16).range(1..))]
-    port: Option<u16>,
-    /// The port for commands and metrics [default: 15000]
-    #[arg(long, value_parser = value_parser!(u16).range(1..))]
-    admin_port: Option<u16>,
-    /// The port for Vitess's VStream API [default: 15999]
-    #[arg(long, value_parser = value_parser!(u16).range(1..))]
-    grpc_port: Option<u16>,
+    #[command(flatten)]
+    ports: Ports,
+    /// The ports that the MySQL servers take, also those that are added later [default: 20000-31999]
+    #[arg(long, value_name = "FIRST-LAST")]
+    server_ports: Option<PortRange>,
     /// Cells to spread each shard's tablets over; the gate is in the first
     #[arg(long, value_delimiter = ',', default_value = "zone1", value_parser = cell)]
     cells: Vec<String>,
@@ -166,6 +163,9 @@ fn save(path: &Path, text: &str) -> Result<()> {
 
 async fn bring_up(dir: &Path, options: &Options, stderr: &Stderr) -> Result<()> {
     let (mysqld, path) = (Mysqld::find().await?, dir.join(CONFIG));
+    if let Some(range) = &options.server_ports {
+        save(&dir.join(layout::PORT_RANGE), &range.to_string())?;
+    }
     if path.exists() {
         stderr.say(&format!(
             "resuming the demo in {} with the shards and data that it has",

@@ -84,6 +84,11 @@ impl Server {
         self.folder.join("my.cnf")
     }
 
+    pub fn port(&self) -> Option<u16> {
+        let options = fs::read_to_string(self.options()).ok()?;
+        options.lines().find_map(|line| line.strip_prefix("port = ")?.parse().ok())
+    }
+
     fn socket(&self) -> PathBuf {
         self.folder.join("mysql.sock")
     }

@@ -1,12 +1,15 @@
 //! Tells the controller that this gate exists, and when it has nothing left running under a hold.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use crate::catalog::Directory;
 use crate::health::shard::Shard;
+use crate::task::FailureLog;
+use crate::topology::Topology;
+use crate::topology::features::Capabilities;
 use crate::topology::live::{DRAIN, GATES, Presence, RETRY};
 
 const POLL: Duration = Duration::from_millis(2);
@@ -42,10 +45,27 @@ fn close(shards: &[Arc<Shard>]) -> bool {
     closed
 }
 
+fn key(topology: &Topology) -> String {
+    format!("{GATES}{}", topology.gate())
+}
+
+fn presence() -> Presence {
+    Presence { drained: BTreeSet::new(), capabilities: Capabilities::own() }
+}
+
+/// Comes before the gate serves, so that no other turns on what this one does not know.
+pub async fn announce(topology: &Topology) -> anyhow::Result<()> {
+    topology.publish(&key(topology), Some(presence())).await?;
+    topology.sync().await
+}
+
 pub async fn report(directory: Arc<Directory>) {
     let topology = &directory.topology;
-    let (key, mut changes) = (format!("{GATES}{}", topology.gate()), topology.subscribe());
-    let (mut presence, mut deadlines) = (Presence::default(), BTreeMap::new());
+    let key = key(topology);
+    let mut changes = topology.subscribe();
+    let mut presence = presence();
+    let mut deadlines = BTreeMap::new();
+    let mut failures = FailureLog::default();
     loop {
         let (holds, mut busy) = (holds(&directory), false);
         presence.drained.retain(|hold| holds.contains_key(hold));
@@ -68,7 +88,27 @@ pub async fn report(directory: Arc<Directory>) {
                 busy = true;
             }
         }
-        topology.publish(&key, Some(presence.clone())).await.ok();
+        let published = topology.publish(&key, Some(presence.clone())).await;
+        failures.check("announce this gate", published);
         tokio::time::timeout(if busy { POLL } else { RETRY }, changes.changed()).await.ok();
+    }
+}
+
+/// Finds out whether the store takes writes, after one has failed and while a hold lasts too long:
+/// a hold that the store cannot lift counts for nothing.
+pub async fn watch_store(directory: Arc<Directory>) {
+    let topology = &directory.topology;
+    let mut failures = FailureLog::default();
+    let mut earlier = BTreeMap::new();
+    loop {
+        tokio::time::sleep(RETRY * 2).await;
+        let current = holds(&directory);
+        if topology.write_failure().is_some()
+            || current.keys().any(|hold| earlier.contains_key(hold))
+        {
+            failures.check("write to the topology store", topology.check_writes().await);
+            directory.monitor.sync();
+        }
+        earlier = current;
     }
 }

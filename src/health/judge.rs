@@ -47,7 +47,14 @@ pub fn judge(
             _ => Ok(Rank::BEST),
         };
     }
+    let remote = cell != settings.cell;
+    if seen.shares_storage && seen.replication.is_none() {
+        return Ok(Rank { freshness: Freshness::Unknown, remote });
+    }
     let replication = seen.replication.as_ref().ok_or(Unhealthy::NoReplication)?;
+    if replication.awaits_disk_space {
+        return Err(Unhealthy::DiskFull);
+    }
     if !(replication.receiving && replication.applying) {
         return Err(match replication.error {
             0 => Unhealthy::ReplicationStopped,
@@ -60,7 +67,7 @@ pub fn judge(
         Some(lag) if lag <= settings.high_lag => Freshness::Lagging,
         Some(_) => return Err(Unhealthy::Lagging),
     };
-    Ok(Rank { freshness, remote: cell != settings.cell })
+    Ok(Rank { freshness, remote })
 }
 
 /// The least loaded of the best-ranked candidates, which must be sorted by rank.
@@ -86,22 +93,8 @@ mod tests {
     use crate::health::probe::Replication;
 
     fn rank(cell: &str, lag: Option<u64>, applying: bool) -> Result<Rank, Unhealthy> {
-        let replication = Replication {
-            source: "a:1".parse().unwrap(),
-            receiving: true,
-            connected: true,
-            applying,
-            retrieved: Default::default(),
-            reported_lag: None,
-            error: 0,
-        };
-        let seen = Observation {
-            uuid: String::new(),
-            executed: Default::default(),
-            mode: Mode::SuperReadOnly,
-            offline: false,
-            replication: Some(replication),
-        };
+        let replication = Replication { applying, ..Replication::running("a:1".parse().unwrap()) };
+        let seen = Observation { replication: Some(replication), ..Observation::default() };
         judge(
             TabletType::Replica,
             cell,

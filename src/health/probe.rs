@@ -5,22 +5,24 @@ use std::time::Duration;
 use anyhow::Result;
 use mysql_async::Row;
 
-use crate::backend::admin::{Admin, cell, error_code};
+use super::commits::{CommitSample, DiskError};
+use crate::backend::admin::{Admin, Process, WAITING_FOR_DISK, cell, error_code};
 use crate::gtid::GtidSet;
 use crate::sql::quote;
 use crate::topology::names::Address;
 use crate::wire::error::Code;
 
 /// The three modes of the fence.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub enum Mode {
+    #[default]
     Writable,
     /// Only administrators write.
     ReadOnly,
     SuperReadOnly,
 }
 
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, Default, PartialEq)]
 pub struct Observation {
     pub uuid: String,
     pub executed: GtidSet,
@@ -28,6 +30,30 @@ pub struct Observation {
     /// Whether only administrators can connect.
     pub offline: bool,
     pub replication: Option<Replication>,
+    pub lacks_gtids: bool,
+    /// Whether it has `innodb_read_only`: it then reads its primary's storage, as on Aurora.
+    pub shares_storage: bool,
+    /// Taken now and then, from a primary that has committed nothing since the last probe.
+    pub commits: Option<CommitSample>,
+}
+
+impl Observation {
+    /// What it has applied, or holds in its relay log.
+    pub fn received(&self) -> GtidSet {
+        match &self.replication {
+            Some(threads) => threads.retrieved.union(&self.executed),
+            None => self.executed.clone(),
+        }
+    }
+
+    /// Whether it applies transactions late on purpose, by `SOURCE_DELAY`.
+    pub fn is_delayed(&self) -> bool {
+        self.replication.as_ref().is_some_and(|threads| !threads.delay.is_zero())
+    }
+
+    pub fn awaits_disk_space(&self) -> bool {
+        self.replication.as_ref().is_some_and(|threads| threads.awaits_disk_space)
+    }
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -41,12 +67,42 @@ pub struct Replication {
     pub reported_lag: Option<Duration>,
     /// MySQL's number for the last error. Its text can hold users' values.
     pub error: u32,
+    pub delay: Duration,
+    /// How far the receiver has read in its source's current binlog file.
+    pub read_position: u64,
+    pub awaits_disk_space: bool,
+}
+
+impl Replication {
+    /// Replication that runs well, and has received nothing yet.
+    pub fn running(source: Address) -> Self {
+        Self {
+            source,
+            receiving: true,
+            connected: true,
+            applying: true,
+            retrieved: GtidSet::default(),
+            reported_lag: Some(Duration::ZERO),
+            error: 0,
+            delay: Duration::ZERO,
+            read_position: 0,
+            awaits_disk_space: false,
+        }
+    }
 }
 
 pub async fn observe(admin: &mut Admin) -> Result<Observation> {
-    let sql = "SELECT @@server_uuid, @@global.gtid_executed, @@global.read_only, @@global.super_read_only, @@global.offline_mode";
-    let (uuid, executed, read_only, super_read_only, offline): (String, String, bool, bool, bool) =
-        admin.row(sql).await?;
+    let sql = "SELECT @@server_uuid, @@global.gtid_executed, @@global.read_only, @@global.super_read_only, \
+        @@global.offline_mode, @@gtid_mode <> 'ON' OR NOT @@log_bin, @@innodb_read_only";
+    let (uuid, executed, read_only, super_read_only, offline, lacks_gtids, shares_storage): (
+        String,
+        String,
+        bool,
+        bool,
+        bool,
+        bool,
+        bool,
+    ) = admin.row(sql).await?;
     let channels: Vec<Row> = admin.rows("SHOW REPLICA STATUS").await?;
     let replication = channels.first().map(|row| -> Result<_> {
         let text = |name| cell::<String>(row, name).unwrap_or_default();
@@ -63,9 +119,12 @@ pub async fn observe(admin: &mut Admin) -> Result<Observation> {
             retrieved: text("Retrieved_Gtid_Set").parse()?,
             reported_lag: cell(row, "Seconds_Behind_Source").map(Duration::from_secs),
             error: errors.into_iter().find(|number| *number != 0).unwrap_or(0),
+            delay: Duration::from_secs(cell(row, "SQL_Delay").unwrap_or_default()),
+            read_position: cell(row, "Read_Source_Log_Pos").unwrap_or_default(),
+            awaits_disk_space: text("Replica_IO_State") == WAITING_FOR_DISK,
         })
     });
-    let mode = match (read_only, super_read_only) {
+    let mode = match (read_only, super_read_only || shares_storage) {
         (_, true) => Mode::SuperReadOnly,
         (true, _) => Mode::ReadOnly,
         _ => Mode::Writable,
@@ -76,14 +135,41 @@ pub async fn observe(admin: &mut Admin) -> Result<Observation> {
         mode,
         offline,
         replication: replication.transpose()?,
+        lacks_gtids,
+        shares_storage,
+        commits: None,
     })
 }
 
-/// Whether any commit is waiting for a replica's acknowledgement.
-pub async fn awaits_acks(admin: &mut Admin) -> Result<bool> {
-    let rows: Vec<(String, u64)> =
-        admin.rows("SHOW GLOBAL STATUS LIKE 'Rpl_semi_sync_source_wait_sessions'").await?;
-    Ok(rows.iter().any(|(_, sessions)| *sessions > 0))
+/// Finds out why a primary commits nothing. None of it needs a free byte of disk, or the binlog's lock.
+pub async fn sample_commits(admin: &mut Admin) -> Result<CommitSample> {
+    const BINLOG_BYTES: &str = "SELECT sum_number_of_bytes_write FROM performance_schema.file_summary_by_event_name \
+        WHERE event_name = 'wait/io/file/sql/binlog' AND count_star > 0";
+    // The server's message before it waits for space, and InnoDB's for ENOSPC and EDQUOT.
+    const DISK_ERROR: &str = "SELECT CAST(UNIX_TIMESTAMP(MAX(logged)) * 1000000 AS UNSIGNED), \
+        TIMESTAMPDIFF(SECOND, MAX(logged), NOW(6)) FROM performance_schema.error_log WHERE error_code = 'MY-000035' \
+        OR error_code = 'MY-012144' AND (data LIKE '%error number 28. %' OR data LIKE '%error number 122. %')";
+    let processes = admin.processes().await?;
+    let committing = processes.iter().filter(|process| process.is_committing());
+    let longest_commit = committing.map(|process| process.running).max();
+    let mut binlog_bytes = None;
+    if longest_commit.is_some() {
+        binlog_bytes = unless_refused(admin.rows(BINLOG_BYTES).await)?;
+    }
+    let logged: Option<(Option<u64>, Option<i64>)> = unless_refused(admin.rows(DISK_ERROR).await)?;
+    let disk_error = logged.and_then(|(id, age)| {
+        Some(DiskError { id: id?, age: Duration::from_secs(age?.try_into().ok()?) })
+    });
+    let awaits_acks = processes.iter().any(Process::awaits_ack);
+    Ok(CommitSample { awaits_acks, longest_commit, binlog_bytes, disk_error })
+}
+
+/// The first row of an answer that the server need not give, as when the account lacks the right.
+fn unless_refused<T>(rows: Result<Vec<T>>) -> Result<Option<T>> {
+    match rows {
+        Err(error) if error_code(&error).is_some() => Ok(None),
+        rows => Ok(rows?.into_iter().next()),
+    }
 }
 
 /// The number of the last switch that moved a keyspace's writes away from this tablet's shard.

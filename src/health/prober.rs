@@ -15,6 +15,8 @@ use crate::gtid::GtidSet;
 
 /// How often a primary is probed while requests wait for it.
 const EAGER_INTERVAL: Duration = Duration::from_millis(15);
+/// How often a primary that commits nothing is asked why.
+const SAMPLE_INTERVAL: Duration = Duration::from_millis(900);
 
 struct Prober {
     pool: Arc<Pool>,
@@ -22,13 +24,12 @@ struct Prober {
     settings: HealthSettings,
     connection: Option<Admin>,
     executed: GtidSet,
-    /// Since when commits have waited for acknowledgements with none getting through.
-    stalled_since: Option<Instant>,
+    /// When its commits were last sampled.
+    sampled: Option<Instant>,
 }
 
 impl Prober {
     async fn probe(&mut self, shard: &Shard, is_primary: bool) -> Result<Observation> {
-        let stalled_since = self.stalled_since.take();
         let mut admin = match self.connection.take() {
             Some(admin) => admin,
             None => {
@@ -36,15 +37,15 @@ impl Prober {
                     .await?
             }
         };
-        let seen = probe::observe(&mut admin).await?;
+        let mut seen = probe::observe(&mut admin).await?;
         if seen.executed != self.executed {
             shard.handle_journal(probe::last_switch(&mut admin, &shard.id.keyspace).await?);
             self.executed = seen.executed.clone();
         } else if is_primary
-            && (self.pool.in_use() > 0 || stalled_since.is_some())
-            && probe::awaits_acks(&mut admin).await?
+            && self.sampled.is_none_or(|sampled| sampled.elapsed() > SAMPLE_INTERVAL)
         {
-            self.stalled_since = stalled_since.or(Some(Instant::now()));
+            self.sampled = Some(Instant::now());
+            seen.commits = Some(probe::sample_commits(&mut admin).await?);
         }
         self.connection = Some(admin);
         Ok(seen)
@@ -57,10 +58,10 @@ pub async fn probe_forever(
     backend: Arc<BackendSettings>,
     settings: HealthSettings,
 ) {
-    let HealthSettings { abandon_after, ack_timeout, .. } = settings;
-    let (connection, executed, stalled_since) = Default::default();
+    let abandon_after = settings.abandon_after;
+    let executed = GtidSet::default();
     let mut prober =
-        Prober { pool: pool.clone(), backend, settings, connection, executed, stalled_since };
+        Prober { pool: pool.clone(), backend, settings, connection: None, executed, sampled: None };
     let (mut requests, mut last_answer) = (shard.probe_requests.subscribe(), Instant::now());
     let is_primary = || shard.primary().is_some_and(|primary| Arc::ptr_eq(&primary, &pool));
     loop {
@@ -73,7 +74,6 @@ pub async fn probe_forever(
             Err(_) if last_answer.elapsed() > abandon_after => pool.abandon(),
             Err(_) => pool.drop_idle(),
         }
-        pool.set_stalled(prober.stalled_since.is_some_and(|since| since.elapsed() > ack_timeout));
         shard.handle_probe(&pool.alias, began, probe.map_err(|error| format!("{error:#}")));
         shard.answered(&pool.alias, request);
         let awaited = shard.buffer.is_holding() && is_primary();

@@ -1,5 +1,6 @@
 //! Why a tablet is not used. Decisions match the variant; the words are only for people.
 
+use super::commits::CommitFault;
 use crate::topology::records::OutOfService;
 
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
@@ -26,6 +27,22 @@ pub enum Unhealthy {
     /// Replication stopped with this MySQL error number.
     #[error("replication stopped with error {0}; see SHOW REPLICA STATUS")]
     ReplicationFailed(u32),
+    #[error("its disk is full, so it cannot store what the primary sends")]
+    DiskFull,
+    #[error("it is connected, but has stored nothing from the primary for health.stall_timeout")]
+    NotReceiving,
     #[error("its lag is over health.high_lag")]
     Lagging,
 }
+
+/// Why a tablet is unhealthy although it still takes the queries that it can.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
+pub enum Impairment {
+    #[error("{0}")]
+    CannotCommit(CommitFault),
+    #[error("{NO_GTIDS}")]
+    NoGtids,
+}
+
+pub const NO_GTIDS: &str = "it needs log_bin and gtid_mode=ON, which can be turned on while it runs: \
+    `shardgate doctor` gives the steps";

@@ -3,6 +3,7 @@
 
 pub mod checks;
 pub mod objects;
+pub mod pending;
 pub mod record;
 pub mod turn;
 pub mod vschema;

@@ -8,7 +8,7 @@ use crate::catalog::{Directory, Keyspace};
 use crate::health::shard::Shard;
 use crate::routing::key::ShardKey;
 use crate::routing::model::Model;
-use crate::sql::ddl::{CreateTable, Ddl};
+use crate::sql::ddl::Ddl;
 use crate::topology::records::KeyspaceRecord;
 
 /// DDL that has run on a keyspace's shards, and that the view shows.
@@ -76,7 +76,8 @@ fn follow_ddl(record: &mut KeyspaceRecord, ddl: &Ddl, before: &Model, after: &Mo
     match ddl {
         // A table that was there before may have rows anywhere, so it gets no entry unasked.
         Ddl::CreateTable(create) if !existed(&create.table.name) => {
-            add_entry(record, create, after)
+            let like = create.like.as_ref().map(|like| like.name.as_str());
+            add_entry(record, &create.table.name, like, after)
         }
         Ddl::DropTables { tables, .. } => {
             for table in tables {
@@ -113,14 +114,19 @@ fn follow_ddl(record: &mut KeyspaceRecord, ddl: &Ddl, before: &Model, after: &Mo
 }
 
 /// Shards a new table like the one that it copies, or else by its primary key.
-fn add_entry(record: &mut KeyspaceRecord, create: &CreateTable, after: &Model) {
-    let found = after.schema.as_ref().and_then(|schema| schema.named_table(&create.table.name));
+pub(super) fn add_entry(
+    record: &mut KeyspaceRecord,
+    table: &str,
+    like: Option<&str>,
+    after: &Model,
+) {
+    let found = after.schema.as_ref().and_then(|schema| schema.named_table(table));
     let Some((name, table)) = found.filter(|(name, _)| !record.vschema.tables.contains_key(*name))
     else {
         return;
     };
     let vschema = Arc::make_mut(&mut record.vschema);
-    let like = create.like.as_ref().and_then(|like| vschema.tables.get(&like.name));
+    let like = like.and_then(|like| vschema.tables.get(like));
     match (like.cloned(), table.first_primary_column()) {
         (Some(spec), _) => drop(vschema.tables.insert(name.into(), spec)),
         (None, Some(key)) => {

@@ -11,6 +11,7 @@ use crate::routing::schema::ObjectNames;
 use crate::routing::vschema::{Layout, VSchema};
 use crate::sql::quote;
 use crate::sql::vschema::VSchemaChange;
+use crate::task::log_failure;
 use crate::topology::names::TabletType;
 use crate::topology::records::KeyspaceRecord;
 
@@ -108,7 +109,7 @@ async fn replace(
     directory.topology.edit_keyspace(name, replace).await?;
     directory.rebuild();
     // The next statement that needs them reads them if this fails.
-    directory.load_weights(name).await.ok();
+    log_failure("read collations", directory.load_weights(name).await);
     Ok(Report { lines, warnings })
 }
 

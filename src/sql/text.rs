@@ -232,6 +232,11 @@ impl<'a> Text<'a> {
         (0..self.len()).filter_map(|at| self.name(at))
     }
 
+    /// All that could name a table or a routine, whatever it does name.
+    pub fn possible_objects(&self) -> impl Iterator<Item = ObjectName> {
+        (0..self.len()).filter_map(|at| Some(self.object(at)?.0))
+    }
+
     /// Appends what all statements that differ from this one only in literals have in common.
     pub fn shape(&self, out: &mut Vec<u8>) {
         let (Some(first), Some(last)) = (self.tokens.first(), self.tokens.last()) else { return };

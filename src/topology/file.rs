@@ -7,12 +7,12 @@ use std::io::{self, Write as _};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use async_trait::async_trait;
 use parking_lot::Mutex;
 
 use super::mirror::Mirror;
-use super::store::{Entry, LIVE, Store, Swap, Version, Write};
+use super::store::{Entry, LIVE, NotSent, Store, Swap, Version, Write};
 
 #[derive(Debug, Clone)]
 pub struct FileStore(Arc<Folder>);
@@ -78,7 +78,7 @@ fn create_folder(folder: &Path) -> io::Result<()> {
 }
 
 impl Folder {
-    fn swap(&self, Write { key, expected, value, guard }: Write) -> io::Result<Swap> {
+    fn swap(&self, Write { key, expected, value, guard }: Write) -> Result<Swap> {
         let _writing = self.writing.lock();
         if self.mirror.version(&key) != expected
             || guard.is_some_and(|(key, version)| self.mirror.version(key) != Some(version))
@@ -86,7 +86,10 @@ impl Folder {
             return Ok(Swap::Conflict);
         }
         if !key.starts_with(LIVE) && (value.is_some() || expected.is_some()) {
-            save(&self.root.join(format!("{key}.json")), value.as_deref())?;
+            let path = self.root.join(format!("{key}.json"));
+            let place = || path.display().to_string();
+            replace(&path, value.as_deref()).with_context(place).context(NotSent)?;
+            sync_parent(&path).with_context(place)?;
         }
         self.mirror.apply([(self.mirror.revision() + 1, key, value)]);
         Ok(Swap::Done)
@@ -95,6 +98,12 @@ impl Folder {
 
 /// Durably replaces a file, or with `None` deletes it.
 pub fn save(path: &Path, content: Option<&[u8]>) -> io::Result<()> {
+    replace(path, content)?;
+    sync_parent(path)
+}
+
+/// After an error the file is as it was.
+fn replace(path: &Path, content: Option<&[u8]>) -> io::Result<()> {
     match content {
         Some(content) => {
             path.parent().map_or(Ok(()), create_folder)?;
@@ -103,11 +112,10 @@ pub fn save(path: &Path, content: Option<&[u8]>) -> io::Result<()> {
             let mut file = File::create(&draft)?;
             file.write_all(content)?;
             file.sync_all()?;
-            fs::rename(draft, path)?;
+            fs::rename(draft, path)
         }
-        None => fs::remove_file(path)?,
+        None => fs::remove_file(path),
     }
-    sync_parent(path)
 }
 
 #[async_trait]
@@ -126,7 +134,7 @@ impl Store for FileStore {
 
     async fn swap(&self, write: Write) -> Result<Swap> {
         let folder = self.0.clone();
-        Ok(tokio::task::spawn_blocking(move || folder.swap(write)).await??)
+        tokio::task::spawn_blocking(move || folder.swap(write)).await?
     }
 
     fn holds_lease(&self) -> bool {

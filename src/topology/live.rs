@@ -8,9 +8,11 @@ use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 use tokio::sync::OwnedMutexGuard;
 
+use super::features::Capabilities;
 use super::names::TabletAlias;
 use super::records::Record;
 use super::{ShardId, Topology};
+use crate::task::FailureLog;
 
 pub const CONTROLLER: &str = "live/controller";
 pub const GATES: &str = "live/gates/";
@@ -34,6 +36,8 @@ pub struct Holder {
 pub struct Presence {
     /// The holds under which this gate has nothing left running on the primary.
     pub drained: BTreeSet<u64>,
+    #[serde(default)]
+    pub capabilities: Capabilities,
 }
 
 /// Why each of a shard's tablets is not yet as its record says.
@@ -48,6 +52,11 @@ pub fn notes_key(shard: &ShardId) -> String {
     format!("live/notes/{shard}")
 }
 
+/// It exists while the controller would not replace the shard's primary again.
+pub fn given_up_key(shard: &ShardId) -> String {
+    format!("live/given-up/{shard}")
+}
+
 pub fn schema_key(keyspace: &str) -> String {
     format!("live/schemas/{keyspace}")
 }
@@ -59,12 +68,7 @@ impl Drop for Lock {
     fn drop(&mut self) {
         let Some((topology, key, turn)) = self.0.take() else { return };
         topology.shared.runtime.clone().spawn(async move {
-            let release = |holder: &mut Option<Holder>| {
-                Ok(holder.take_if(|holder| holder.gate == topology.gate()))
-            };
-            while topology.edit(&key, release).await.is_err() {
-                tokio::time::sleep(RETRY).await;
-            }
+            topology.release(&key).await;
             drop(turn);
             topology.shared.locks.remove_if(&key, |_, turn| Arc::strong_count(turn) == 1);
         });
@@ -76,6 +80,16 @@ impl Topology {
     async fn claim(&self, key: &str) -> Result<bool> {
         let mine = || Holder { gate: self.gate().into() };
         self.edit(key, |holder| Ok(holder.get_or_insert_with(mine).gate == self.gate())).await
+    }
+
+    /// Gives up the key, if this gate has it, however long the store takes to allow that.
+    async fn release(&self, key: &str) {
+        let release =
+            |holder: &mut Option<Holder>| Ok(holder.take_if(|holder| holder.gate == self.gate()));
+        let mut failures = FailureLog::default();
+        while failures.check("release a lock", self.edit(key, release).await).is_none() {
+            tokio::time::sleep(RETRY).await;
+        }
     }
 
     /// Whether any gate has a lock whose name starts so, as far as this one has heard.
@@ -109,22 +123,40 @@ impl Topology {
     /// Waits until this gate is the controller. What it returns writes only while that lasts.
     pub async fn campaign(&self) -> Arc<Self> {
         let mut changes = self.changes();
+        let mut failures = FailureLog::default();
         loop {
             let entry = self.shared.store.mirror().get(CONTROLLER);
-            match entry.map(|entry| (super::decode::<Holder>("", &entry.value), entry.version)) {
-                Some((Ok(holder), version)) if holder.gate == self.gate() => {
-                    self.reload().ok();
-                    return Arc::new(Self { shared: self.shared.clone(), term: Some(version) });
+            // After the entry, so that the view has all that the last controller wrote.
+            self.reload();
+            let is_mine = |value: &[u8]| {
+                super::decode::<Holder>("", value).is_ok_and(|holder| holder.gate == self.gate())
+            };
+            match entry {
+                Some(entry) if is_mine(&entry.value) => {
+                    if !self.is_outdated() {
+                        let term = Some(entry.version);
+                        return Arc::new(Self { shared: self.shared.clone(), term });
+                    }
+                    self.release(CONTROLLER).await;
                 }
-                None if self.claim(CONTROLLER).await.is_ok() => {}
-                _ => drop(tokio::time::timeout(RETRY, changes.changed()).await),
+                None if !self.is_outdated() => {
+                    let claimed = self.claim(CONTROLLER).await;
+                    if failures.check("become the controller", claimed).is_some() {
+                        continue;
+                    }
+                }
+                _ => {}
             }
+            tokio::time::timeout(RETRY, changes.changed()).await.ok();
         }
     }
 
+    /// Returns when the term is over, or should be since another gate reads more of the records.
     pub async fn end_of_term(&self) {
         let mut changes = self.changes();
-        while self.version(CONTROLLER) == self.term && changes.changed().await.is_ok() {}
+        while self.version(CONTROLLER) == self.term && !self.is_outdated() {
+            tokio::time::timeout(RETRY, changes.changed()).await.ok();
+        }
     }
 
     /// Fails if this gate's term as controller is over, or may be.

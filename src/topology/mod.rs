@@ -1,17 +1,21 @@
 //! The stored description of the cluster: keyspaces, shards, tablets and id counters.
 //! Readers use immutable snapshots; writers compare and swap.
 
+mod envelope;
 pub mod etcd;
+pub mod features;
 pub mod file;
 pub mod live;
 pub mod mirror;
 pub mod names;
 pub mod records;
+mod snapshot;
 pub mod store;
 pub mod workflow;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use dashmap::DashMap;
@@ -20,11 +24,18 @@ use serde::{Deserialize, Serialize};
 use tokio::runtime::Handle;
 use tokio::sync::watch;
 
-use self::names::TabletAlias;
+pub use self::envelope::Unreadable;
+use self::envelope::{decode, encode};
+use self::live::Notice;
 use self::records::{CLUSTER, KeyspaceRecord, Record, ShardRecord};
-use self::store::{Entry, Store, Swap, Version, Write};
-use crate::document;
+pub use self::snapshot::Snapshot;
+use self::store::{Entry, LIVE, NotSent, Store, Swap, Version, Write};
 use crate::routing::range::ShardName;
+
+/// Written only to see whether the store takes writes.
+const WRITE_CHECK: &str = "write-check";
+/// A write that keeps failing is tried again sooner than this, so other writes do not hide it.
+const FAILURE_MEMORY: Duration = Duration::from_secs(3);
 
 /// A shard of a keyspace.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -52,43 +63,16 @@ impl std::str::FromStr for ShardId {
     }
 }
 
-#[derive(Debug, Default, PartialEq)]
-pub struct Snapshot {
-    pub keyspaces: BTreeMap<String, Arc<KeyspaceRecord>>,
-    pub shards: BTreeMap<ShardId, ShardRecord>,
-}
+/// Marks the error of a write that the store may have taken, or may yet take.
+#[derive(Debug, thiserror::Error)]
+#[error("cannot tell whether the topology store took a write")]
+pub struct WriteInDoubt;
 
-impl Snapshot {
-    pub fn keyspace(&self, name: &str) -> Result<&KeyspaceRecord> {
-        let record = self.keyspaces.get(name).map(Arc::as_ref);
-        record.with_context(|| format!("there is no keyspace `{name}`"))
-    }
-
-    /// The shard whose tablets serve this one: itself, unless its keyspace shares another's.
-    pub fn owner(&self, keyspace: &str, shard: &ShardName) -> ShardId {
-        let owner = self.keyspaces.get(keyspace).and_then(|record| record.tablets_of.as_deref());
-        ShardId { keyspace: owner.unwrap_or(keyspace).into(), shard: shard.clone() }
-    }
-
-    pub fn shard_of(&self, alias: &TabletAlias) -> Option<(&ShardId, &ShardRecord)> {
-        self.shards.iter().find(|(_, shard)| shard.tablets.contains_key(alias))
-    }
-}
-
-#[derive(Serialize, Deserialize)]
-struct Envelope<T> {
-    format: u32,
-    record: T,
-}
-
-fn decode<R: Record>(key: &str, bytes: &[u8]) -> Result<R> {
-    document::versioned(bytes, R::FORMAT, "it is damaged; restore it from a backup")
-        .map(|envelope: Envelope<R>| envelope.record)
-        .map_err(|why| anyhow::anyhow!("topology record `{key}`: {why}"))
-}
-
-fn encode<R: Record>(record: &R) -> Result<Vec<u8>> {
-    Ok(serde_json::to_vec_pretty(&Envelope { format: R::FORMAT, record })?)
+/// The last write that the store has failed.
+struct WriteFailure {
+    key: String,
+    at: Instant,
+    error: String,
 }
 
 struct Shared {
@@ -100,6 +84,7 @@ struct Shared {
     loaded: Mutex<BTreeMap<String, Version>>,
     /// The keyspace record that this gate has encoded last, so that it need not decode it again.
     encoded: Mutex<Option<(Vec<u8>, Arc<KeyspaceRecord>)>>,
+    write_failure: Mutex<Option<WriteFailure>>,
     locks: DashMap<String, Arc<tokio::sync::Mutex<()>>>,
     runtime: Handle,
 }
@@ -111,7 +96,7 @@ pub struct Topology {
 }
 
 impl Topology {
-    pub fn open(store: Box<dyn Store>) -> Result<Arc<Self>> {
+    pub fn open(store: Box<dyn Store>) -> Arc<Self> {
         let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
         let shared = Arc::new(Shared {
             store,
@@ -119,12 +104,13 @@ impl Topology {
             snapshot: watch::Sender::default(),
             loaded: Mutex::default(),
             encoded: Mutex::default(),
+            write_failure: Mutex::default(),
             locks: DashMap::new(),
             runtime: Handle::current(),
         });
         let topology = Self { shared, term: None };
-        topology.reload()?;
-        Ok(Arc::new(topology))
+        topology.reload();
+        Arc::new(topology)
     }
 
     pub async fn close(&self) {
@@ -137,6 +123,21 @@ impl Topology {
 
     pub fn is_reachable(&self) -> bool {
         self.shared.store.holds_lease()
+    }
+
+    /// Whether the store both answers and takes writes.
+    pub fn is_working(&self) -> bool {
+        self.is_reachable() && self.shared.write_failure.lock().is_none()
+    }
+
+    /// Why the store has failed a write, until it takes writes again.
+    pub fn write_failure(&self) -> Option<String> {
+        self.shared.write_failure.lock().as_ref().map(|failure| failure.error.clone())
+    }
+
+    /// Makes [`Self::is_working`] current for a store that answers but may take no writes.
+    pub async fn check_writes(&self) -> Result<()> {
+        self.publish(WRITE_CHECK, Some(Notice(rand::random()))).await
     }
 
     pub fn snapshot(&self) -> Arc<Snapshot> {
@@ -154,66 +155,35 @@ impl Topology {
 
     /// Keeps the snapshot current. While the store cannot be read, the last one stays in force.
     pub async fn follow(self: Arc<Self>) {
-        let (mut changes, mut reported) = (self.changes(), None);
+        let mut changes = self.changes();
         changes.mark_changed();
         while changes.changed().await.is_ok() {
-            let error = self.reload().err().map(|error| format!("{error:#}"));
-            if error.is_some() && error != reported {
-                tracing::error!(error, "cannot read the topology");
-            }
-            reported = error;
+            self.reload();
         }
     }
 
     /// Makes the snapshot show what other gates have just written.
     pub async fn sync(&self) -> Result<()> {
-        self.shared.store.sync().await?;
-        self.reload()
+        self.shared.store.sync().await.map(|()| self.reload())
     }
 
-    /// Decodes only the records that have changed, since a keyspace's holds its whole VSchema.
-    fn reload(&self) -> Result<()> {
+    /// Applies the records that have changed, each by itself.
+    fn reload(&self) {
         let mut loaded = self.shared.loaded.lock();
         let entries = self.shared.store.mirror().scan(CLUSTER, |key, entry| {
             let is_new = loaded.get(key) != Some(&entry.version);
-            let is_needed = is_new || !key.ends_with("/keyspace");
-            (key.to_owned(), entry.version, is_needed.then(|| entry.value.clone()))
+            (key.to_owned(), entry.version, is_new.then(|| entry.value.clone()))
         });
         if entries.iter().map(|(key, version, _)| (key, version)).eq(loaded.iter()) {
-            return Ok(());
+            return;
         }
-        let previous = self.snapshot();
-        let mut snapshot = Snapshot::default();
-        for (key, _, value) in &entries {
-            match (key.split('/').collect::<Vec<_>>().as_slice(), value) {
-                ([_, name, "keyspace"], value) => {
-                    let record = match value {
-                        Some(value) => Some(self.decode_keyspace(key, value)?),
-                        None => previous.keyspaces.get(*name).cloned(),
-                    };
-                    snapshot.keyspaces.extend(record.map(|record| ((*name).into(), record)));
-                }
-                ([_, name, "shards", shard], Some(value)) => {
-                    let id = ShardId {
-                        keyspace: (*name).into(),
-                        shard: shard.parse().map_err(anyhow::Error::msg)?,
-                    };
-                    snapshot.shards.insert(id, decode(key, value)?);
-                }
-                _ => {}
-            }
-        }
-        // A shard exists from the moment that its keyspace lists it.
-        let keyspaces = &snapshot.keyspaces;
-        snapshot.shards.retain(|id, _| {
-            keyspaces.get(&id.keyspace).is_some_and(|record| record.shards.contains_key(&id.shard))
-        });
+        let records = entries.iter().map(|(key, _, changed)| (key.as_str(), changed.as_deref()));
+        let snapshot = self.snapshot().next(records, |key, value| self.decode_keyspace(key, value));
         *loaded = entries.into_iter().map(|(key, version, _)| (key, version)).collect();
         self.shared.snapshot.send_replace(Arc::new(snapshot));
-        Ok(())
     }
 
-    fn decode_keyspace(&self, key: &str, value: &[u8]) -> Result<Arc<KeyspaceRecord>> {
+    fn decode_keyspace(&self, key: &str, value: &[u8]) -> Result<Arc<KeyspaceRecord>, Unreadable> {
         let known = self.shared.encoded.lock().take_if(|(bytes, _)| bytes == value);
         known.map_or_else(|| decode(key, value), |(_, record)| Ok(record))
     }
@@ -221,8 +191,12 @@ impl Topology {
     /// The snapshot's record of a keyspace, if that is this version of its key.
     fn loaded_keyspace(&self, name: &str, version: Version) -> Option<Arc<KeyspaceRecord>> {
         let loaded = self.shared.loaded.lock();
-        let is_current = loaded.get(&records::keyspace_key(name)) == Some(&version);
-        self.snapshot().keyspaces.get(name).filter(|_| is_current).cloned()
+        let key = records::keyspace_key(name);
+        let snapshot = self.snapshot();
+        if loaded.get(&key) != Some(&version) || snapshot.unreadable.contains_key(&key) {
+            return None;
+        }
+        snapshot.keyspaces.get(name).cloned()
     }
 
     pub fn version(&self, key: &str) -> Option<Version> {
@@ -248,40 +222,75 @@ impl Topology {
         key: &str,
         edit: impl FnMut(&mut Option<R>) -> Result<T>,
     ) -> Result<T> {
-        self.edit_through(key, |entry| decode(key, &entry.value), encode, edit).await
+        self.edit_through(key, |entry| Ok(Some(decode(key, &entry.value)?)), encode, edit).await
+    }
+
+    /// As [`Self::edit`], but a damaged record counts as none, and so can be replaced.
+    pub async fn restore<R: Record, T>(
+        &self,
+        key: &str,
+        edit: impl FnMut(&mut Option<R>) -> Result<T>,
+    ) -> Result<T> {
+        let read = |entry: &Entry| match decode(key, &entry.value) {
+            Err(Unreadable::Damaged { .. }) => Ok(None),
+            record => Ok(Some(record?)),
+        };
+        self.edit_through(key, read, encode, edit).await
     }
 
     async fn edit_through<R: Record, T>(
         &self,
         key: &str,
-        decode: impl Fn(&Entry) -> Result<R>,
+        decode: impl Fn(&Entry) -> Result<Option<R>>,
         encode: impl Fn(&R) -> Result<Vec<u8>>,
         mut edit: impl FnMut(&mut Option<R>) -> Result<T>,
     ) -> Result<T> {
         for _ in 0..1000 {
             let entry = self.shared.store.get(key).await?;
-            let before = entry.as_ref().map(&decode).transpose()?;
+            let before = entry.as_ref().map_or(Ok(None), &decode)?;
             let mut record = before.clone();
             let outcome = edit(&mut record)?;
             let swap = if record == before {
                 Swap::Done
             } else {
                 let value = record.as_ref().map(&encode).transpose()?;
-                let (expected, guard) = (
-                    entry.map(|entry| entry.version),
-                    self.term.map(|term| (live::CONTROLLER, term)),
-                );
-                let write = Write { key: key.into(), expected, value, guard };
-                self.shared.store.swap(write).await.context("cannot write to the topology store")?
+                let expected = entry.map(|entry| entry.version);
+                let guard = self.term.map(|term| (live::CONTROLLER, term));
+                self.swap(Write { key: key.into(), expected, value, guard }).await?
             };
             match swap {
-                Swap::Done if key.starts_with(CLUSTER) => return self.reload().map(|()| outcome),
-                Swap::Done => return Ok(outcome),
+                Swap::Done => {
+                    if key.starts_with(CLUSTER) {
+                        self.reload();
+                    }
+                    return Ok(outcome);
+                }
                 Swap::Conflict if self.term.is_some() => self.confirm_term().await?,
                 Swap::Conflict => {}
             }
         }
         bail!("topology record `{key}` keeps changing; try again")
+    }
+
+    async fn swap(&self, write: Write) -> Result<Swap> {
+        let key = write.key.clone();
+        let outcome = self.shared.store.swap(write).await;
+        let mut failure = self.shared.write_failure.lock();
+        match &outcome {
+            Err(error) => {
+                let error = format!("{error:#}");
+                *failure = Some(WriteFailure { key, at: Instant::now(), error });
+            }
+            // A folder keeps live keys in memory, so they prove nothing.
+            Ok(Swap::Done) if !key.starts_with(LIVE) => {
+                failure.take_if(|last| last.key == key || last.at.elapsed() > FAILURE_MEMORY);
+            }
+            Ok(_) => {}
+        }
+        outcome.map_err(|error| match error.is::<NotSent>() {
+            true => error,
+            false => error.context(WriteInDoubt),
+        })
     }
 
     pub async fn edit_keyspace<T>(
@@ -293,8 +302,8 @@ impl Topology {
         names::check_keyspace_name(name).map_err(anyhow::Error::msg)?;
         let key = records::keyspace_key(name);
         let read = |entry: &Entry| match self.loaded_keyspace(name, entry.version) {
-            Some(record) => Ok(record),
-            None => decode(&key, &entry.value),
+            Some(record) => Ok(Some(record)),
+            None => Ok(Some(decode(&key, &entry.value)?)),
         };
         let write = |record: &Arc<KeyspaceRecord>| {
             let bytes = encode(record)?;
@@ -317,18 +326,5 @@ impl Topology {
             edit(record.as_mut().with_context(missing)?)
         })
         .await
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::records::Counter;
-    use super::*;
-
-    #[test]
-    fn a_newer_format_is_refused_rather_than_misread() {
-        assert_eq!(decode::<Counter>("k", br#"{"format":1,"record":{"next":7}}"#).unwrap().next, 7);
-        let error = decode::<Counter>("k", br#"{"format":2,"record":[]}"#).unwrap_err();
-        assert!(error.to_string().contains("needs a newer shardgate"));
     }
 }

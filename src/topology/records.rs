@@ -12,15 +12,15 @@ use crate::gtid::GtidSet;
 use crate::routing::range::{ShardMap, ShardName};
 use crate::routing::vschema::VSchema;
 
-pub trait Record: Serialize + DeserializeOwned + Clone + PartialEq {
-    /// Raised when old programs would misread the record. Every older format stays readable.
-    const FORMAT: u32 = 1;
-}
+/// Raised when older gates must not ignore what a record has. Every older format stays readable.
+pub const FORMAT: u32 = 1;
 
-impl<R: Record> Record for Arc<R> {
-    const FORMAT: u32 = R::FORMAT;
-}
+pub trait Record: Serialize + DeserializeOwned + Clone + PartialEq {}
 
+/// The fields of a later release, which a rewrite keeps.
+pub type UnknownFields = serde_json::Map<String, serde_json::Value>;
+
+impl<R: Record> Record for Arc<R> {}
 impl Record for KeyspaceRecord {}
 impl Record for ShardRecord {}
 impl Record for Counter {}
@@ -69,6 +69,8 @@ pub struct KeyspaceRecord {
     /// How often a workflow has moved primary traffic, or has ended.
     #[serde(default)]
     pub switches: u64,
+    #[serde(flatten)]
+    pub unknown: UnknownFields,
 }
 
 impl KeyspaceRecord {
@@ -87,7 +89,7 @@ impl KeyspaceRecord {
 pub struct ShardRecord {
     pub primary: Option<TabletAlias>,
     pub epoch: Epoch,
-    /// RFC 3339, for people to read. The epoch is what orders primaries.
+    /// RFC 3339, for people to read.
     pub primary_since: Option<String>,
     /// While this is set, gates hold the shard's requests and report that they have drained.
     pub reparent_hold: Option<u64>,
@@ -97,6 +99,8 @@ pub struct ShardRecord {
     /// In seconds since 1970.
     pub recovery_paused_until: Option<u64>,
     pub tablets: BTreeMap<TabletAlias, TabletRecord>,
+    #[serde(flatten)]
+    pub unknown: UnknownFields,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -107,6 +111,43 @@ pub struct TabletRecord {
     pub kind: TabletType,
     #[serde(rename = "aside")]
     pub out_of_service: Option<OutOfService>,
+    /// From when a failover leaves it out until it is in service again.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub former_primary: Option<FormerPrimary>,
+    /// What it alone had, when it was last rebuilt without being asked.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub saved: Option<SavedTransactions>,
+    #[serde(flatten)]
+    pub unknown: UnknownFields,
+}
+
+impl TabletRecord {
+    pub fn new(address: Address, kind: TabletType) -> Self {
+        let unknown = UnknownFields::new();
+        Self { address, kind, out_of_service: None, former_primary: None, saved: None, unknown }
+    }
+}
+
+/// How a tablet was replaced as the primary.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct FormerPrimary {
+    /// In milliseconds since 1970.
+    pub replaced_at: u64,
+    /// What was wrong with it, if it still answered.
+    pub fault: Option<String>,
+    /// Whether its successors are known to have every write that it acknowledged.
+    pub is_lossless: bool,
+    #[serde(flatten)]
+    pub unknown: UnknownFields,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct SavedTransactions {
+    pub gtids: GtidSet,
+    /// In seconds since 1970.
+    pub saved_at: u64,
+    #[serde(flatten)]
+    pub unknown: UnknownFields,
 }
 
 /// Why a tablet neither serves nor acknowledges, whatever its type.
@@ -169,6 +210,9 @@ impl ShardRecord {
         out_of_service: Option<OutOfService>,
     ) {
         if let Some(tablet) = self.tablets.get_mut(alias) {
+            if out_of_service.is_none() {
+                tablet.former_primary = None;
+            }
             tablet.out_of_service = out_of_service;
         }
     }
@@ -194,7 +238,7 @@ impl ShardRecord {
 }
 
 /// A table's AUTO_INCREMENT ids. Its numbers only rise.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Counter {
     /// The lowest id that no gate has reserved.
     pub next: u128,
@@ -204,10 +248,14 @@ pub struct Counter {
     /// The keyspace's `switches` when `next` was last raised above the rows of all shards.
     #[serde(default)]
     pub switches: u64,
+    #[serde(flatten)]
+    pub unknown: UnknownFields,
 }
 
 /// All that the topology has ever held, so that the config file never brings back what was removed.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct KnownNames {
     pub names: BTreeSet<String>,
+    #[serde(flatten)]
+    pub unknown: UnknownFields,
 }

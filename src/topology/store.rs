@@ -35,6 +35,11 @@ pub enum Swap {
     Conflict,
 }
 
+/// Marks the error of a write that has certainly not happened, and never will.
+#[derive(Debug, thiserror::Error)]
+#[error("cannot write to the topology store")]
+pub struct NotSent;
+
 #[async_trait]
 pub trait Store: Send + Sync {
     /// The last that is known of every key. It has all that this gate has read or written.
@@ -46,7 +51,7 @@ pub trait Store: Send + Sync {
     /// Makes the mirror show all that any gate wrote before this call.
     async fn sync(&self) -> Result<()>;
 
-    /// After an error the write may still have happened.
+    /// After any error but [`NotSent`] the write may still have happened.
     async fn swap(&self, write: Write) -> Result<Swap>;
 
     /// False once this gate's live keys may have expired.

@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 use serde::{Deserialize, Serialize};
 
 use super::names::TabletType;
-use super::records::KeyspaceRecord;
+use super::records::{KeyspaceRecord, UnknownFields};
 use crate::gtid::GtidSet;
 use crate::routing::range::ShardName;
 
@@ -21,6 +21,8 @@ pub struct Workflow {
     /// The cells whose reads of a type go to the other side than the keyspace's `shards` say.
     pub exceptions: BTreeSet<(TabletType, String)>,
     pub last_switch: Option<Switch>,
+    #[serde(flatten)]
+    pub unknown: UnknownFields,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -29,7 +31,8 @@ pub enum Stage {
     /// The targets are getting their schema.
     Creating,
     Running,
-    /// The shards that take writes may be fenced, and stay so until this stage is over.
+    /// The shards that take writes may be fenced. Only the controller that began this stage can
+    /// go on to move writes; any other undoes it.
     Switching,
 }
 
@@ -39,6 +42,8 @@ pub struct Switch {
     pub number: u64,
     /// Of the shards that it moved to, when they had all writes and had taken none themselves.
     pub positions: Vec<(ShardName, GtidSet)>,
+    #[serde(flatten)]
+    pub unknown: UnknownFields,
 }
 
 impl Workflow {
@@ -82,9 +87,8 @@ impl KeyspaceRecord {
         whole.chain(split.map(|(kind, _)| kind)).copied().collect()
     }
 
-    pub fn takes_writes(&self, shard: &ShardName) -> bool {
-        self.serves(shard, TabletType::Primary)
-            && self.workflow_on(shard).is_none_or(|(_, own)| own.stage != Stage::Switching)
+    pub fn is_switching(&self, shard: &ShardName) -> bool {
+        self.workflow_on(shard).is_some_and(|(_, own)| own.stage == Stage::Switching)
     }
 
     /// Fails while a workflow depends on the schema and the VSchema as they are.

@@ -15,7 +15,8 @@ use super::fitness::{bad_setting, check_not_discarded};
 use super::kept::Kept;
 use super::picker::Candidate;
 use super::position::TableCopy;
-use super::source::{Chunk, Source, server_code};
+use super::source::{Chunk, Source};
+use crate::backend::admin::error_code;
 use crate::binlog::{self, Definition};
 use crate::gtid::GtidSet;
 use crate::sql::quote;
@@ -38,6 +39,8 @@ pub struct Snapshot {
 pub struct Inventory {
     pub position: GtidSet,
     pub tables: Vec<String>,
+    /// A filter may name one, as Debezium's does. It has no rows of its own, so it is skipped.
+    pub views: Vec<String>,
     pub warnings: Vec<String>,
 }
 
@@ -137,6 +140,7 @@ impl Copier {
                         Err(Err(error)) => return Err(error),
                     }
                 }
+                let views = source.views(&keyspace).await?;
                 let mut cascading = source.cascading(&keyspace).await?;
                 cascading.retain(|table| tables.contains(table));
                 let warn = |table| {
@@ -150,7 +154,12 @@ impl Copier {
                     position
                 };
                 Ok(Ok((
-                    Inventory { position, tables, warnings: cascading.iter().map(warn).collect() },
+                    Inventory {
+                        position,
+                        tables,
+                        views,
+                        warnings: cascading.iter().map(warn).collect(),
+                    },
                     keyless,
                 )))
             };
@@ -184,7 +193,7 @@ impl Copier {
                     .query(format!("SELECT 1 FROM {} LIMIT 0", quote::table(&keyspace, name)))
                     .await;
                 let exists = locked.map(|_| true).or_else(|error| {
-                    if server_code(&error) == Some(Code::NO_SUCH_TABLE.0) {
+                    if error_code(&error) == Some(Code::NO_SUCH_TABLE.0) {
                         Ok(false)
                     } else {
                         Err(error)
@@ -215,7 +224,7 @@ impl Copier {
                 // The table may have changed; the next try reads its definition again.
                 Err(error)
                     if had_definition
-                        && (error.is::<binlog::Error>() || server_code(&error).is_some()) => {}
+                        && (error.is::<binlog::Error>() || error_code(&error).is_some()) => {}
                 Err(error) if error.is::<binlog::Error>() => {
                     return Err(Kind::Precondition.with(error));
                 }

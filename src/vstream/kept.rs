@@ -8,6 +8,7 @@ use anyhow::{Result, ensure};
 use super::TICK;
 use super::choice::Choice;
 use super::source::Source;
+use crate::backend::semi_sync::{self, SemiSync};
 use crate::gtid::GtidSet;
 use crate::topology::names::{Durability, TabletAlias};
 
@@ -41,9 +42,8 @@ impl Kept {
             shard.tablets().iter().filter(|tablet| Self::trusts(choice, &tablet.pool.alias))
         {
             if let Some(seen) = &tablet.seen {
-                let relayed = seen.replication.iter().map(|threads| &threads.retrieved);
-                self.known =
-                    relayed.fold(self.known.union(&seen.executed), |all, set| all.union(set));
+                // A failover may discard what is only in the relay log of a replica that is far behind.
+                self.known = self.known.union(&seen.executed);
             }
         }
         if self.known.contains(gtids) {
@@ -61,9 +61,15 @@ impl Kept {
             };
             let executed = source.executed_after(gtids, Duration::from_millis(200)).await?;
             // An open primary commits only what a replica has. A fence commits the rest, so this is read afterwards.
-            let sql = "SELECT NOT (@@super_read_only OR @@offline_mode) AND @@rpl_semi_sync_source_enabled, @@server_uuid";
+            let [variables, _] = semi_sync::QUERIES;
+            let semi_sync: SemiSync =
+                source.texts(variables).await?.into_iter().map(Into::into).collect();
+            let sql = "SELECT NOT (@@super_read_only OR @@offline_mode), @@server_uuid";
             let [is_open, uuid] = source.row(sql).await?;
-            Ok((source, (is_open == "1").then_some((executed, uuid))))
+            Ok((
+                source,
+                (is_open == "1" && semi_sync.is_source_enabled()).then_some((executed, uuid)),
+            ))
         };
         let Ok((source, answer)) =
             choice.while_healthy(&pool, ask).await.map(|(source, answer)| (Some(source), answer))

@@ -307,7 +307,7 @@ impl Lane {
                         && tablet.verdict.is_ok()
                 });
                 if primary
-                    .and_then(|primary| primary.seen)
+                    .and_then(|primary| primary.state.seen)
                     .is_some_and(|seen| self.has_reached(&seen.executed))
                 {
                     break;

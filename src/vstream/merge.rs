@@ -246,7 +246,7 @@ impl Stream {
             lane,
             position,
             copies,
-            tables: Some(inventory.tables),
+            tables: Some([inventory.tables, inventory.views].concat()),
             warnings: inventory.warnings,
         })
     }

@@ -6,7 +6,8 @@ use anyhow::Context;
 
 use super::choice::Choice;
 use super::error::{Kind, Result};
-use super::source::{Source, server_code};
+use super::source::Source;
+use crate::backend::admin::error_code;
 use crate::binlog::{Column, Row, Table, Type, put_literal};
 use crate::catalog::Directory;
 use crate::routing::key::{Charsets, Placement, Purpose, ShardKey};
@@ -54,7 +55,7 @@ impl Oracle {
                     answers.extend(rows.rows.into_iter().flatten());
                     (rest, self.source) = (later, Some(source));
                 }
-                Err(error) if server_code(&error).is_some() => {
+                Err(error) if error_code(&error).is_some() => {
                     return Err(Kind::Invalid.with(error));
                 }
                 Err(error) => self.choice.refuse(&pool.alias, error, false),

@@ -1,5 +1,6 @@
 //! The gate's own connection for reading a tablet's rows and binlog exactly.
 
+use std::num::NonZeroU32;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,7 +11,7 @@ use crate::backend::access::Identity;
 use crate::backend::connection::Connection;
 use crate::backend::failure::{Failure, Progress};
 use crate::backend::pool::Pool;
-use crate::binlog::{self, ChunkRows, Definition, Row, SESSION_SETTINGS};
+use crate::binlog::{self, AtEnd, ChunkRows, Definition, Row, SESSION_SETTINGS};
 use crate::gtid::GtidSet;
 use crate::sql::quote;
 use crate::wire::error::ServerError;
@@ -29,10 +30,6 @@ pub fn explain(failure: Failure) -> anyhow::Error {
         Progress::Rejected => failure.error.into(),
         _ => anyhow!("{}", failure.error),
     }
-}
-
-pub fn server_code(error: &anyhow::Error) -> Option<u16> {
-    error.downcast_ref::<ServerError>().map(|error| error.code.0)
 }
 
 pub fn text_of(cell: &Option<Vec<u8>>) -> String {
@@ -110,8 +107,16 @@ impl Source {
     }
 
     pub async fn tables(&mut self, database: &str) -> Result<Vec<String>> {
+        self.names(database, "BASE TABLE").await
+    }
+
+    pub async fn views(&mut self, database: &str) -> Result<Vec<String>> {
+        self.names(database, "VIEW").await
+    }
+
+    async fn names(&mut self, database: &str, table_type: &str) -> Result<Vec<String>> {
         let sql = format!(
-            "SELECT table_name FROM information_schema.tables WHERE table_schema = {} AND table_type = 'BASE TABLE'",
+            "SELECT table_name FROM information_schema.tables WHERE table_schema = {} AND table_type = '{table_type}'",
             quote::text(database)
         );
         let mut names: Vec<String> =
@@ -170,6 +175,21 @@ impl Source {
         let id = self.connection.prepare(sql.as_bytes()).await.map_err(explain)?.head.id;
         write_execute(id, 0, &[], &mut self.connection.link.out);
         self.connection.close_statement(id);
+        self.connection.send().await.map_err(explain)
+    }
+
+    /// Asks for the transactions that `position` lacks. Each event comes as a row would.
+    pub async fn start_dump(
+        &mut self,
+        position: &GtidSet,
+        at_end: AtEnd,
+        heartbeat: Duration,
+    ) -> Result<()> {
+        self.query(binlog::dump_settings(heartbeat)).await?;
+        // The upper half of the ids, where servers' own are rare.
+        let server_id = NonZeroU32::MIN.saturating_add(rand::random::<u32>() | 1 << 31);
+        let request = binlog::dump_request(position, server_id, at_end);
+        self.connection.link.out.command(binlog::DUMP_COMMAND, &request);
         self.connection.send().await.map_err(explain)
     }
 

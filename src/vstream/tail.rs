@@ -1,6 +1,5 @@
 //! Reads a shard's binlog from a position on, and changes tablet by GTID whenever it should.
 
-use std::num::NonZeroU32;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -14,11 +13,10 @@ use super::fitness::{check_not_discarded, purged_beyond, unfit};
 use super::journal::SIDECAR;
 use super::kept::Kept;
 use super::picker::{Candidate, Move};
-use super::source::{Source, explain, server_code};
+use super::source::Source;
+use crate::backend::admin::error_code;
 use crate::backend::pool::Pool;
-use crate::binlog::{
-    self, AtEnd, Change, DUMP_COMMAND, Decoder, Item, Statement, Table, dump_request, dump_settings,
-};
+use crate::binlog::{self, AtEnd, Change, Decoder, Item, Statement, Table};
 use crate::gtid::{Gtid, GtidSet};
 use crate::health::probe::Observation;
 use crate::topology::names::TabletAlias;
@@ -146,7 +144,7 @@ impl Tail {
                 Ok(Some((reason, detail))) => (reason, detail),
                 Err(error) => {
                     let lasting = error.is::<binlog::Error>()
-                        || (server_code(&error) == Some(CANNOT_SEND)
+                        || (error_code(&error) == Some(CANNOT_SEND)
                             && self.is_purged_on(&reader.source.pool).await);
                     self.choice.refuse(&reader.alias, &error, lasting);
                     (
@@ -330,15 +328,7 @@ impl Tail {
 }
 
 async fn dump(mut source: Source, position: &GtidSet, keyspace: &str) -> anyhow::Result<Reader> {
-    source.query(dump_settings(HEARTBEAT)).await?;
-    // The upper half of the ids, where servers' own are rare.
-    let server_id = NonZeroU32::MIN.saturating_add(rand::random::<u32>() | 1 << 31);
-    source
-        .connection
-        .link
-        .out
-        .command(DUMP_COMMAND, &dump_request(position, server_id, AtEnd::Wait));
-    source.connection.send().await.map_err(explain)?;
+    source.start_dump(position, AtEnd::Wait, HEARTBEAT).await?;
     let keyspace = keyspace.to_owned();
     let decoder = Decoder::new(move |database, table| {
         database == keyspace || (database, table) == (SIDECAR, "journal")

@@ -3,8 +3,9 @@
 
 use anyhow::{Context, Result};
 
+use crate::backend::admin::error_code;
 use crate::sql::quote;
-use crate::vstream::source::{Source, server_code, text_of};
+use crate::vstream::source::{Source, text_of};
 
 /// Cuts the text of SHOW CREATE TABLE into the table without them, and the clauses that add them.
 pub fn split(sql: &[u8]) -> Option<(String, String)> {
@@ -36,7 +37,7 @@ pub async fn build(server: &mut Source, keyspace: &str) -> Result<()> {
             .query(format!("ALTER TABLE {} {clauses}", quote::table(keyspace, &table)))
             .await
         {
-            Err(error) if server_code(&error) == Some(BUILT_ALREADY) => {}
+            Err(error) if error_code(&error) == Some(BUILT_ALREADY) => {}
             built => drop(built.with_context(|| format!("cannot build the indexes of `{table}`"))?),
         }
     }

@@ -17,6 +17,7 @@ use super::sidecar::Checkpoint;
 use super::stop::Obstacle;
 use super::writer::Writer;
 use super::{SOURCE_TYPES, WorkflowContext, indexes};
+use crate::backend::admin::error_code;
 use crate::backend::pool::Pool;
 use crate::binlog::{Change, Row, Table};
 use crate::gtid::{Gtid, GtidSet};
@@ -25,7 +26,6 @@ use crate::topology::names::TabletType;
 use crate::vstream::filter::Filter;
 use crate::vstream::lane::{Event, Lane};
 use crate::vstream::placer::Oracle;
-use crate::vstream::source::server_code;
 use crate::wire::error::Code;
 
 const TICK: Duration = Duration::from_millis(50);
@@ -149,7 +149,7 @@ fn classify(error: anyhow::Error, table: Option<&str>) -> anyhow::Error {
         Code::INTERRUPTED.0,
         Code::READ_ONLY_MODE.0,
     ];
-    match server_code(&error).filter(|code| !PASSING.contains(code)) {
+    match error_code(&error).filter(|code| !PASSING.contains(code)) {
         Some(code) => {
             let obstacle = Obstacle::Refused { code, table: table.map(str::to_owned) };
             obstacle.stop(format!("{error:#}")).into()

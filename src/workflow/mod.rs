@@ -19,6 +19,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 
+use crate::backend::admin::error_code;
 use crate::health::shard::Shard;
 use crate::routing::range::ShardName;
 use crate::topology::names::TabletType;
@@ -26,7 +27,7 @@ use crate::topology::{ShardId, Topology};
 use crate::vstream::Engine;
 use crate::vstream::choice::Choice;
 use crate::vstream::picker::Preference;
-use crate::vstream::source::{Source, server_code};
+use crate::vstream::source::Source;
 use crate::wire::error::Code;
 
 /// Where a flow reads: it spares the primary when it can.
@@ -35,7 +36,7 @@ pub const SOURCE_TYPES: [TabletType; 3] =
 
 /// Whether a statement failed only because others held locks, so that it may be tried again.
 pub fn is_lock_conflict(error: &anyhow::Error) -> bool {
-    server_code(error)
+    error_code(error)
         .is_some_and(|code| [Code::LOCK_WAIT_TIMEOUT.0, Code::DEADLOCK.0].contains(&code))
 }
 
@@ -76,7 +77,7 @@ impl WorkflowContext {
         self.term.confirm_term().await?;
         if let Ok(holder) = holder.parse::<u64>()
             && let Err(error) = server.query(format!("KILL {holder}")).await
-            && server_code(&error) != Some(Code::NO_SUCH_THREAD.0)
+            && error_code(&error) != Some(Code::NO_SUCH_THREAD.0)
         {
             return Err(error);
         }

@@ -1,8 +1,8 @@
 //! Why an attempt of a workflow failed, as data that can be compared with the next attempt's.
 
+use crate::backend::admin::error_code;
 use crate::binlog::Row;
 use crate::vstream::error::Kind;
-use crate::vstream::source::server_code;
 
 /// A failure that trying again will not mend by itself. Its text may hold users' values.
 #[derive(Debug, thiserror::Error)]
@@ -47,7 +47,7 @@ impl Obstacle {
     pub fn of(error: &anyhow::Error) -> Self {
         match error.downcast_ref::<Stop>() {
             Some(stop) => stop.obstacle.clone(),
-            None => Self::Passing(server_code(error)),
+            None => Self::Passing(error_code(error)),
         }
     }
 

@@ -174,6 +174,7 @@ mod tests {
             .flat_map(|shard| kinds.map(|(kind, cell)| (shard.clone(), kind, cell.into())))
             .collect();
         let workflow = Workflow {
+            unknown: Default::default(),
             id: 0,
             sources,
             targets,

@@ -13,11 +13,12 @@ use super::layout::Layout;
 use super::sidecar::{Checkpoint, Entry};
 use super::stop::Obstacle;
 use super::{SOURCE_TYPES, WorkflowContext};
+use crate::backend::admin::error_code;
 use crate::binlog::{Row, Type, put_literal};
 use crate::routing::range::ShardName;
 use crate::sql::quote;
 use crate::vstream::placer::Oracle;
-use crate::vstream::source::{Source, explain, server_code};
+use crate::vstream::source::{Source, explain};
 use crate::wire::error::Code;
 
 const STATEMENT_BYTES: usize = 512 << 10;
@@ -140,12 +141,10 @@ impl Writer {
             work.push(later);
             match (self.execute(&sql).await, contested, now) {
                 (Ok(_), ..) => {}
-                (Err(error), Some(key), [row])
-                    if server_code(&error) == Some(Code::DUPLICATE.0) =>
-                {
+                (Err(error), Some(key), [row]) if error_code(&error) == Some(Code::DUPLICATE.0) => {
                     work.extend(self.make_room(layout, key, row, sql, error).await?.then_some(now));
                 }
-                (Err(error), Some(_), _) if server_code(&error) == Some(Code::DUPLICATE.0) => {
+                (Err(error), Some(_), _) if error_code(&error) == Some(Code::DUPLICATE.0) => {
                     work.extend(now.chunks(count.div_ceil(8)));
                 }
                 (Err(error), ..) => return Err(error.context(format!("table `{}`", layout.name()))),

@@ -1,6 +1,7 @@
 //! Two gates, etcd and three shards, with a cable that can be cut in front of most of them.
 
 use std::collections::BTreeMap;
+use std::process::Command;
 use std::thread::sleep;
 use std::time::Duration;
 
@@ -11,12 +12,17 @@ use rustix::process::Signal;
 use serde_json::Value;
 
 use crate::support::client::Client;
-use crate::support::demo::{Demo, signal, wait_for, wait_within};
+use crate::support::demo::{BINARY, Demo, signal, wait_for, wait_within};
+use crate::support::disk::Disk;
 use crate::support::etcd::Etcd;
 use crate::support::gates::{Gate, store};
+use crate::support::process::Running;
 use crate::support::relay::Relay;
 
-pub const FAULTS: [&str; 10] = [
+pub const FAULTS: [&str; 13] = [
+    "fill a disk",
+    "block an applier",
+    "fail the store under a reparent",
     "kill a primary",
     "kill a replica",
     "freeze a tablet",
@@ -34,6 +40,7 @@ pub struct Cluster {
     pub gates: [Gate; 2],
     to_etcd: [Relay; 2],
     to_tablets: BTreeMap<String, Relay>,
+    disks: BTreeMap<String, Disk>,
     etcd: Etcd,
     demo: Demo,
 }
@@ -49,6 +56,7 @@ impl Cluster {
         let (status, mut topology, mut to_tablets) =
             (demo.status(), demo.sh("topology export"), BTreeMap::new());
         demo.kill_gate();
+        let mut disks = BTreeMap::new();
         for tablet in status["tablets"].as_array().unwrap() {
             let (alias, address) = (text(&tablet["alias"]), text(&tablet["address"]));
             let relay = Relay::to(address.rsplit(':').next().unwrap().parse().unwrap());
@@ -59,13 +67,14 @@ impl Cluster {
             let mut root = Client::root(&demo.socket(alias), crate::support::client::APP);
             root.ok("stop replica");
             root.ok("reset replica all");
+            disks.insert(alias.to_owned(), Disk::give(&demo, alias));
         }
         Gate::restore(&demo, &store(&etcd), &demo.file("topology.json", &topology));
         let to_etcd = [(); 2].map(|()| Relay::to(etcd.port));
         let gates = to_etcd.each_ref().map(|cable| {
             Gate::start(&demo, &format!("endpoints = ['127.0.0.1:{}']\nlease = '3s'", cable.port))
         });
-        let cluster = Self { gates, to_etcd, to_tablets, etcd, demo };
+        let cluster = Self { gates, to_etcd, to_tablets, disks, etcd, demo };
         cluster.heal();
         cluster
     }
@@ -79,15 +88,13 @@ impl Cluster {
         });
     }
 
-    /// Waits until all is well, and does the one thing that is an operator's to do.
+    /// Waits until all is well. It gives no command, but starts a mysqld that has ended, as systemd would.
     pub fn heal(&self) {
         wait_within(Duration::from_secs(300), "healthy tablets that have caught up", || {
             let status = self.gates[0].status();
             let tablets = status["tablets"].as_array()?;
-            for tablet in
-                tablets.iter().filter(|tablet| text(&tablet["reason"]).contains("tablet rebuild"))
-            {
-                self.gates[0].command(&["tablet", "rebuild", text(&tablet["alias"])]);
+            for tablet in tablets.iter().filter(|tablet| tablet["healthy"] == false) {
+                self.demo.revive(text(&tablet["alias"]));
             }
             tablets
                 .iter()
@@ -107,7 +114,7 @@ impl Cluster {
         let status = self.gates[0].status();
         let wanted = match fault {
             "kill a primary" => "primary",
-            "kill a replica" => "replica",
+            "kill a replica" | "block an applier" => "replica",
             _ => ["primary", "replica"].choose(random).unwrap(),
         };
         let tablets: Vec<&Value> = status["tablets"]
@@ -141,6 +148,36 @@ impl Cluster {
             }
             "freeze a tablet" => freeze(self.demo.mysqld_pid(alias)),
             "cut a tablet off" => cut(&self.to_tablets[alias]),
+            "fill a disk" => {
+                self.disks[alias].fill();
+                sleep(length);
+                self.disks[alias].free();
+            }
+            "block an applier" => {
+                let mut blocker = self.demo.root(alias);
+                blocker.ok("flush tables with read lock");
+                sleep(length / 2);
+                // Every other time, its primary dies meanwhile.
+                let primary = self.primary(shard);
+                if random.random() {
+                    self.demo.tablet("kill", &primary);
+                }
+                sleep(length / 2);
+                self.demo.tablet("start", &primary);
+            }
+            "fail the store under a reparent" => {
+                let mut reparent = Command::new(BINARY);
+                reparent.arg("--config").arg(&self.gates[0].config).args([
+                    "reparent",
+                    "planned",
+                    &format!("commerce/{shard}"),
+                ]);
+                let _reparent = Running(reparent.spawn().unwrap());
+                sleep(Duration::from_millis(random.random_range(20..300)));
+                self.etcd.kill();
+                sleep(length);
+                self.etcd.start();
+            }
             "planned reparent" => self.insist(&format!("reparent planned commerce/{shard}")),
             "emergency reparent" => self.insist(&format!("reparent emergency commerce/{shard}")),
             "restart etcd" => {
@@ -156,9 +193,13 @@ impl Cluster {
 
     /// Straight to a shard's primary, past the gates and the cables.
     pub fn primary_of(&self, shard: &str) -> Client {
+        self.demo.root(&self.primary(shard))
+    }
+
+    fn primary(&self, shard: &str) -> String {
         let status = self.gates[0].status();
         let mut entries = status["shards"].as_array().unwrap().iter();
-        self.demo.root(text(&entries.find(|entry| entry["shard"] == shard).unwrap()["primary"]))
+        text(&entries.find(|entry| entry["shard"] == shard).unwrap()["primary"]).into()
     }
 
     /// The first gate's resident memory in MiB, and its open files.

@@ -58,12 +58,9 @@ fn a_killed_primary_and_then_a_cut_off_one_lose_nothing_acknowledged() {
     let second = wait_for_successor(&stack, first);
     writers.iter().for_each(Writer::wait_for_progress);
     docker(&["start", &stack.container(first)]);
+    GATES.iter().for_each(|gate| wait_for_six_healthy_tablets(&stack, gate));
     stack.wait_for_health_check(first);
     assert_eq!(stack.sql(first, "select @@super_read_only"), "1");
-
-    // It may hold a write that nobody acknowledged.
-    stack.exec("gate", &["timeout", "3m", "shardgate", "tablet", "rebuild", first]);
-    GATES.iter().for_each(|gate| wait_for_six_healthy_tablets(&stack, gate));
 
     // This one lives on, and still takes itself for the primary when it is back.
     let (network, container) = (stack.network(), stack.container(&second));
@@ -72,7 +69,8 @@ fn a_killed_primary_and_then_a_cut_off_one_lose_nothing_acknowledged() {
     writers.iter().for_each(Writer::wait_for_progress);
     assert_eq!(stack.sql(&second, "select @@super_read_only"), "0");
     docker(&["network", "connect", "--alias", &second, &network, &container]);
-    wait_for("the fence", || (stack.sql(&second, "select @@super_read_only") == "1").then_some(()));
+    GATES.iter().for_each(|gate| wait_for_six_healthy_tablets(&stack, gate));
+    assert_eq!(stack.sql(&second, "select @@super_read_only"), "1");
 
     // Any gate takes the command, and Docker must restart the server on its copy.
     stack.exec("gate2", &["timeout", "3m", "shardgate", "tablet", "rebuild", &second]);

@@ -5,16 +5,16 @@ use std::process::{Command, Output};
 
 use serde_json::Value;
 
-use crate::ledger::{self, Ledger};
 use crate::support::client::{APP, Client, Login};
 use crate::support::consumer::Consumer;
 use crate::support::demo::{BINARY, Demo, PATIENT, wait_for};
 use crate::support::harness::{LEFT, RIGHT};
+use crate::support::ledger::{self, Ledger};
 
 const MANUAL: &str = include_str!("../../docs/servers.md");
 const REPLICA: &str = "zone1-0000000101";
 
-fn blocks(kind: &str) -> impl Iterator<Item = &'static str> {
+pub fn blocks(kind: &str) -> impl Iterator<Item = &'static str> {
     MANUAL.split("```").skip(1).step_by(2).filter_map(move |block| block.strip_prefix(kind))
 }
 
@@ -26,7 +26,7 @@ fn run(folder: &Path, line: &str) -> Output {
 }
 
 /// Stops the demo's gate and forgets its cluster. Returns each server's address.
-fn leave_servers_alone(demo: &mut Demo, grants: &str) -> Vec<String> {
+pub fn leave_servers_alone(demo: &mut Demo, grants: &str) -> Vec<String> {
     let status = demo.status();
     demo.kill_gate();
     std::fs::remove_dir_all(demo.dir.join("topology")).unwrap();
@@ -50,29 +50,24 @@ fn leave_servers_alone(demo: &mut Demo, grants: &str) -> Vec<String> {
     status["tablets"].as_array().unwrap().iter().map(prepare).collect()
 }
 
-/// Runs the gate with the config that `adopt` wrote, on the demo's ports.
-fn serve(demo: &mut Demo) {
+/// Runs `adopt` for the demo's ports.
+pub fn adopt(demo: &Demo, arguments: &str) -> Output {
     let ports = format!(
-        "[mysql]\nlisten = '127.0.0.1:{}'\n[grpc]\nlisten = '127.0.0.1:{}'",
-        demo.port, demo.grpc_port
+        "--port {} --admin-port {} --grpc-port {}",
+        demo.port, demo.admin_port, demo.grpc_port
     );
-    let admin = format!("[admin]\nlisten = '127.0.0.1:{}'", demo.admin_port);
+    run(&demo.dir, &format!("{arguments} --user least {ports}"))
+}
+
+/// Runs the gate with the config that `adopt` wrote.
+pub fn serve(demo: &mut Demo) {
     demo.restart_gate(|config| {
-        let password = config
-            .split("user = \"app\"\npassword = \"")
-            .nth(1)
-            .unwrap()
-            .split('"')
-            .next()
-            .unwrap();
-        format!(
-            "{}\n{ports}\n{PATIENT}",
-            config.replace(password, "app").replace("[admin]", &admin)
-        )
+        let (_, rest) = config.split_once("user = \"app\"\npassword = \"").unwrap();
+        format!("{}\n{PATIENT}", config.replace(rest.split('"').next().unwrap(), "app"))
     });
 }
 
-fn connect(demo: &Demo, database: &str) -> Client {
+pub fn connect(demo: &Demo, database: &str) -> Client {
     wait_for("the keyspace", || {
         let mut app = Client::connect(demo.port, Login { database, ..APP }).ok()?;
         app.query("show tables").error.is_none().then_some(app)
@@ -107,7 +102,7 @@ fn the_manual_leads_from_one_mysql_to_two_shards_with_the_least_privileges() {
         });
         match line.split(' ').next().unwrap() {
             "adopt" => {
-                let said = run(&demo.dir, &format!("{line} --user least"));
+                let said = adopt(&demo, &line);
                 assert!(String::from_utf8_lossy(&said.stdout).contains("replicas: 1"), "{said:?}");
                 assert!(
                     String::from_utf8_lossy(&said.stderr)
@@ -155,7 +150,7 @@ fn a_watch_only_gate_follows_a_failover_that_someone_else_makes() {
         &mut demo,
         &format!("{grants} GRANT ALL ON second.* TO shardgate WITH GRANT OPTION"),
     );
-    run(&demo.dir, &format!("adopt {} --user least --password secret --watch-only", addresses[0]));
+    adopt(&demo, &format!("adopt {} --password secret --watch-only", addresses[0]));
     serve(&mut demo);
     let (mut app, mut second) = (connect(&demo, "commerce"), connect(&demo, "second"));
     assert!(demo.sh("doctor").contains("problems: 0"));

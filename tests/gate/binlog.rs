@@ -186,11 +186,7 @@ fn a_setting_that_loses_data_is_named_unless_the_table_is_not_wanted() {
             Decoder::new(|database, table| (database, table) == ("commerce", "other")),
             &events,
         );
-        let expected = if bad == "STATEMENT" {
-            Err(Error::StatementFormat)
-        } else {
-            Ok("( ) ( other:+1 )".into())
-        };
+        let expected = Ok("( ) ( other:+1 )".into());
         assert_eq!(others.map(|items| story(&items)), expected);
     }
     let harmless = "set global binlog_checksum = NONE, session binlog_rows_query_log_events = ON; \

@@ -3,9 +3,9 @@
 use rustix::process::Signal;
 use serde_json::json;
 
-use crate::ledger::{self, Ledger};
 use crate::support::demo::{Demo, PATIENT, signal, wait_for};
 use crate::support::harness::{LEFT, RIGHT};
+use crate::support::ledger::{self, Ledger};
 
 fn wait_for_buffer(demo: &Demo, shard: usize, state: &str, waiting: usize) {
     let expected = json!({ "state": state, "cause": (state != "open").then_some("primary_down"), "waiting": waiting });
@@ -155,8 +155,10 @@ fn a_killed_or_frozen_primary_is_replaced_and_nothing_acknowledged_is_lost() {
         wait_for("a new primary", || (demo.primary() != old).then_some(()));
         if fault == Signal::STOP {
             signal(demo.mysqld_pid(&old), Signal::CONT);
-            let mut thawed = demo.root(&old);
-            wait_for("the fence", || (thawed.ok("select @@super_read_only") == "1").then_some(()));
+            demo.wait_for_tablet(&old, |tablet| {
+                tablet["healthy"] == true && tablet["type"] == "replica"
+            });
+            assert_eq!(demo.root(&old).ok("select @@super_read_only"), "1");
         }
         let errors = ledger.audit(&mut demo.app());
         assert!(errors.len() <= 2, "only what was in flight may fail: {errors:?}");

@@ -7,7 +7,7 @@ use regex_lite::Regex;
 
 const LAYERS: [&[&str]; 4] = [
     &["sql", "routing", "wire", "binlog", "gtid", "document", "cold", "proptests"],
-    &["buffer", "health", "backend", "topology", "net", "clock", "catalog"],
+    &["buffer", "health", "backend", "topology", "net", "clock", "task", "catalog"],
     &["gate", "schema", "control", "vstream", "workflow"],
     &["cli", "demo", "admin", "grpc", "config", "serve", "lib", "main"],
 ];

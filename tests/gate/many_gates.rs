@@ -5,11 +5,11 @@ use std::process::Command;
 use rustix::process::Signal;
 use serde_json::Value;
 
-use crate::ledger::{self, Ledger};
 use crate::support::demo::{BINARY, Demo, signal, wait_for};
 use crate::support::etcd::Etcd;
 use crate::support::gates::{Gate, by_role, store};
 use crate::support::harness::LEFT;
+use crate::support::ledger::{self, Ledger};
 
 fn cluster(options: &[&str]) -> (Demo, Etcd, [Gate; 2]) {
     let (mut demo, etcd) = (Demo::start(options), Etcd::new(&[]));

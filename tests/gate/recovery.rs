@@ -1,11 +1,8 @@
 //! What the controller puts right by itself, what it leaves alone, and each kind of durability.
 
-use crate::ledger::{self, Ledger};
 use crate::support::demo::{Demo, PATIENT, wait_for};
-use crate::support::harness::LEFT;
-
-const FIRST: &str = "zone1-0000000101";
-const SECOND: &str = "zone1-0000000102";
+use crate::support::harness::{FIRST, LEFT, SECOND};
+use crate::support::ledger::{self, Ledger};
 
 fn port_of(demo: &Demo, alias: &str) -> String {
     demo.root(alias).ok("select @@port")
@@ -24,6 +21,7 @@ fn writes_end_at_a_deadline_while_no_replica_acknowledges_and_semi_sync_stays_on
     assert!(app.fails(1105, "insert into t values (2)").contains("outcome unknown"));
     assert!(open.reply().message.contains("outcome unknown"));
     demo.wait_for_reason(LEFT, "acknowledge");
+    demo.wait_for_problem("no_primary", "no_acks");
     assert!(
         app.fails(1105, "insert into t values (3)")
             .contains("health.ack_timeout; the statement was not sent")
@@ -117,8 +115,10 @@ fn a_primary_that_only_the_gate_has_lost_is_not_replaced() {
 #[test]
 fn without_semi_sync_a_lost_primary_is_replaced_only_when_that_is_asked_for() {
     let mut demo = Demo::start(&["--shards=1", "--replicas=1", "--empty"]);
+    demo.wait_for_problem("at_risk", "durability_none");
     demo.tablet("kill", LEFT);
     demo.wait_for_reason(LEFT, "durability none");
+    demo.wait_for_problem("no_primary", "not replaced, since under durability none");
     demo.restart_gate(|config| {
         config.replace("[recovery]", "[recovery]\npromote_without_semi_sync = true") + PATIENT
     });

@@ -3,11 +3,11 @@
 use std::process::Command;
 
 use crate::churn::{self, Churn};
-use crate::ledger::{self, Ledger};
 use crate::support::client::integers;
 use crate::support::consumer::{Consumer, Replay};
 use crate::support::demo::{BINARY, Demo, PATIENT, wait_for};
 use crate::support::harness::LEFT;
+use crate::support::ledger::{self, Ledger};
 
 #[test]
 fn one_shard_becomes_two_then_three_then_one_and_clients_notice_nothing() {

@@ -1,10 +1,10 @@
 //! Cutovers that meet open transactions, dying controllers and gates that hear nothing of them.
 
-use crate::ledger::{self, Ledger};
 use crate::support::demo::{Demo, PATIENT, wait_for};
 use crate::support::etcd::Etcd;
 use crate::support::gates::{Gate, by_role, store};
 use crate::support::harness::{LEFT, RIGHT};
+use crate::support::ledger::{self, Ledger};
 use crate::support::relay::Relay;
 
 fn split(options: &[&str], from: &str, to: &str) -> Demo {

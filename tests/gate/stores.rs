@@ -18,7 +18,7 @@ fn write(key: &str, value: Option<&str>) -> Write {
 async fn increment(topology: &Topology) -> anyhow::Result<u128> {
     let add = |counter: &mut Option<Counter>| {
         counter.get_or_insert_default().next += 1;
-        Ok(counter.unwrap().next)
+        Ok(counter.as_ref().unwrap().next)
     };
     topology.edit("count", add).await
 }
@@ -63,7 +63,7 @@ async fn suite(open: impl AsyncFn() -> Box<dyn Store>) {
     let kept = store.mirror().scan("", |key, entry| (key.to_owned(), entry.value.clone()));
     assert_eq!(kept, [("a/kept".to_owned(), b"2".to_vec())], "live keys go with their gate");
 
-    let topology: Arc<Topology> = Topology::open(store).unwrap();
+    let topology: Arc<Topology> = Topology::open(store);
     let mut counts: Vec<u128> =
         join_all((0..10).map(|_| increment(&topology))).await.into_iter().flatten().collect();
     counts.sort_unstable();

@@ -138,6 +138,18 @@ impl Demo {
         self.run(&["demo", action, alias, "--dir", self.dir.to_str().unwrap()]);
     }
 
+    /// Starts a tablet's mysqld if it has ended, and its supervisor with it.
+    pub fn revive(&self, alias: &str) {
+        let options = self.dir.join(alias).join("my.cnf").display().to_string();
+        let is_its = |process: std::fs::DirEntry| {
+            std::fs::read_to_string(process.path().join("cmdline"))
+                .is_ok_and(|line| line.contains(&options))
+        };
+        if !std::fs::read_dir("/proc").unwrap().flatten().any(is_its) {
+            self.command(&["demo", "start", alias, "--dir", self.dir.to_str().unwrap()]);
+        }
+    }
+
     pub fn add_shards(&self, ranges: &str) {
         self.run(&["demo", "add-shards", ranges, "--dir", self.dir.to_str().unwrap()]);
     }

@@ -16,12 +16,12 @@ pub struct Etcd {
 }
 
 impl Etcd {
-    /// With `options` it speaks TLS to clients.
+    /// With a certificate among `options` it speaks TLS to clients.
     pub fn new(options: &[String]) -> Self {
         let program = block_on(shardgate::internals::find_etcd()).unwrap();
         let (folder, port) = (tempfile::tempdir().unwrap(), free_port());
-        let clients =
-            format!("{}://127.0.0.1:{port}", if options.is_empty() { "http" } else { "https" });
+        let has_tls = options.iter().any(|option| option.starts_with("--cert-file"));
+        let clients = format!("{}://127.0.0.1:{port}", if has_tls { "https" } else { "http" });
         let peers = format!("http://127.0.0.1:{}", free_port());
         let mut arguments = vec![
             format!("--data-dir={}", folder.path().display()),

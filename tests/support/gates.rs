@@ -1,6 +1,6 @@
 //! Gates of their own, on etcd, in front of a demo's servers.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Output};
 
 use serde_json::Value;
@@ -17,8 +17,12 @@ pub struct Gate {
 }
 
 impl Gate {
-    pub fn spawn(config: &PathBuf) -> Child {
-        let mut serve = Command::new(BINARY);
+    pub fn spawn(config: &Path) -> Child {
+        Self::spawn_by(Path::new(BINARY), config)
+    }
+
+    pub fn spawn_by(binary: &Path, config: &Path) -> Child {
+        let mut serve = Command::new(binary);
         serve
             .env("SHARDGATE_FAULT", config.with_extension("fault"))
             .env("SHARDGATE_LOG", "shardgate=warn");

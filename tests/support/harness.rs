@@ -8,6 +8,17 @@ use super::demo::{Demo, wait_for};
 /// The primaries of `-80` and `80-`. Under `hash`, keys 1, 2, 3 and 5 lie left; 4 and 6 lie right.
 pub const LEFT: &str = "zone1-0000000100";
 pub const RIGHT: &str = "zone1-0000000200";
+/// The first shard's replicas.
+pub const FIRST: &str = "zone1-0000000101";
+pub const SECOND: &str = "zone1-0000000102";
+
+/// The problem of this kind in a status, as `cause: message; fix`.
+pub fn problem(status: &serde_json::Value, kind: &str) -> Option<String> {
+    let found = status["problems"].as_array()?.iter().find(|problem| problem["kind"] == kind)?;
+    let [cause, message, fix] =
+        ["cause", "message", "fix"].map(|field| found[field].as_str().unwrap());
+    Some(format!("{cause}: {message}; {fix}"))
+}
 
 impl Demo {
     pub fn shards(count: u8) -> Self {
@@ -98,6 +109,56 @@ impl Demo {
         self.wait_for_tablet(alias, |tablet| {
             tablet["reason"].as_str().is_some_and(|reason| reason.contains(words))
         })
+    }
+
+    #[track_caller]
+    pub fn wait_for_problem(&self, kind: &str, words: &str) {
+        wait_for(words, || problem(&self.status(), kind).filter(|text| text.contains(words)));
+    }
+
+    /// Waits until every tablet is healthy and has caught up, and the shards could fail over.
+    #[track_caller]
+    pub fn wait_until_whole(&self) {
+        let is_well = |tablet: &serde_json::Value| {
+            tablet["reason"].is_null()
+                && tablet["lag_seconds"].as_f64().is_some_and(|lag| lag < 1.0)
+        };
+        wait_for("whole shards", || {
+            let status = self.status();
+            (status["tablets"].as_array()?.iter().all(is_well) && status["problems"][0].is_null())
+                .then_some(())
+        });
+    }
+
+    /// Waits until the first shard has another primary than `old`, and returns it.
+    #[track_caller]
+    pub fn wait_for_successor(&self, old: &str) -> String {
+        wait_for("a new primary", || Some(self.primary()).filter(|primary| primary != old))
+    }
+
+    /// Gives a replica a `SOURCE_DELAY`, while the controller may be starting its applier again.
+    pub fn delay(&self, alias: &str, seconds: u32) {
+        let mut root = self.root(alias);
+        let channel = root
+            .ok("select channel_name from performance_schema.replication_connection_configuration");
+        wait_for("the delay", || {
+            root.ok("stop replica sql_thread");
+            root.query(format!(
+                "change replication source to source_delay = {seconds} for channel '{channel}'"
+            ))
+            .error
+            .is_none()
+            .then_some(())
+        });
+        root.query("start replica sql_thread");
+    }
+
+    /// Restarts a tablet's mysqld with its options changed.
+    pub fn restart_with(&self, alias: &str, change: impl FnOnce(String) -> String) {
+        let options = self.dir.join(alias).join("my.cnf");
+        std::fs::write(&options, change(std::fs::read_to_string(&options).unwrap())).unwrap();
+        self.tablet("kill", alias);
+        self.tablet("start", alias);
     }
 
     /// Waits until so many of the gate's statements that contain `text` run on a tablet.

@@ -128,13 +128,24 @@ function events(all) {
   return table("Recent events", ["Time", "Event", "Details"], all.slice(0, SHOWN_EVENTS).map(cells));
 }
 
+function problems(status) {
+  const rows = status.problems.map(({ kind, message, fix }) => [element("div", kind === "at_risk" ? "warn" : "bad", message), element("div", "", fix)]);
+  for (const { alias, keyspace, shard, saved_transactions: saved } of status.tablets) {
+    if (saved) {
+      const what = `${alias} had transactions that nobody acknowledged (${saved.gtids})`;
+      rows.push([element("div", "dim", what), element("div", "", `read ${saved.table} on the servers of ${keyspace}/${shard}`)]);
+    }
+  }
+  return table("Needs attention", ["What", "What to do"], rows);
+}
+
 function summary(status, clients) {
   const held = status.shards.filter((shard) => shard.buffer.cause).length;
   const unhealthy = status.tablets.filter((tablet) => !tablet.healthy).length;
   const troubles = [
     held && `Shards that hold requests: ${held}`,
     unhealthy && `Unhealthy tablets: ${unhealthy}`,
-    !status.store_reachable && "The topology store is unreachable",
+    status.problems.length && `Problems: ${status.problems.length}`,
   ].filter(Boolean);
   const gate = status.gates.find((own) => own.answering);
   return [
@@ -153,6 +164,7 @@ async function refresh() {
     }
     parts = {
       summary: summary(status, activity.clients),
+      problems: problems(status),
       charts: charts(activity.seconds),
       keyspaces: keyspaces(status.shards),
       workflows: workflows(status.workflows),

@@ -29,8 +29,6 @@ use crate::net::Interrupt;
 use crate::topology::names::{Address, TabletAlias};
 use crate::wire::error::{Code, ServerError};
 
-pub const STALLED: &str = "no replica has acknowledged its writes for health.ack_timeout";
-
 /// How often a waiter that holds another connection asks whether it is in a deadlock.
 const LONG_WAIT: Duration = Duration::from_millis(500);
 const SERVER_FULL_PAUSE: Duration = Duration::from_millis(20);
@@ -52,6 +50,8 @@ pub struct Pool {
     parked: AtomicUsize,
     open: Mutex<Vec<Weak<Interrupt>>>,
     stalled: AtomicBool,
+    /// What probes have found wrong with the tablet, for the errors of requests that fail on it.
+    fault: Mutex<Option<String>>,
     statement_quota: StatementQuota,
     scratch: OnceLock<Arc<Pool>>,
 }
@@ -107,6 +107,7 @@ impl Pool {
             parked: AtomicUsize::new(0),
             open: Mutex::default(),
             stalled: AtomicBool::new(false),
+            fault: Mutex::default(),
             statement_quota: StatementQuota::new(backend.pool_size),
             scratch: OnceLock::new(),
             backend,
@@ -152,6 +153,14 @@ impl Pool {
 
     pub fn is_stalled(&self) -> bool {
         self.stalled.load(Ordering::Relaxed)
+    }
+
+    pub fn fault(&self) -> Option<String> {
+        self.fault.lock().clone()
+    }
+
+    pub fn set_fault(&self, fault: Option<String>) {
+        *self.fault.lock() = fault;
     }
 
     /// While the tablet can commit nothing, whoever has written there stops waiting for it.
@@ -335,7 +344,10 @@ impl Pool {
         let open = async {
             let logged_in = log_in(&self.address, identity, self.backend.tls.as_ref()).await;
             let (link, thread_id) = logged_in.map_err(|error| {
-                let failure = unreachable(&format!("cannot connect: {error:#}"));
+                let failure = unreachable(&match self.fault() {
+                    Some(fault) => format!("{fault} (cannot connect: {error:#})"),
+                    None => format!("cannot connect: {error:#}"),
+                });
                 match error.downcast_ref::<ServerError>() {
                     Some(error) if error.is(Code::TOO_MANY_CONNECTIONS) => {
                         failure.with_kind(FailureKind::ServerFull)

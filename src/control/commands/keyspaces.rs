@@ -36,6 +36,9 @@ pub async fn create_keyspace(
     let name = &create.keyspace;
     let snapshot = topology.snapshot();
     check_keyspace_name(name).map_err(Error::msg)?;
+    if let Some(fault) = snapshot.fault_of(name) {
+        bail!("keyspace `{name}` exists already, but {fault}");
+    }
     ensure!(
         !snapshot.keyspaces.keys().any(|known| known.eq_ignore_ascii_case(name)),
         "keyspace `{name}` exists already"

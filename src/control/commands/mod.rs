@@ -37,7 +37,10 @@ impl Controller {
                 | Command::Doctor(_)
         );
         let one_at_a_time = if alone { None } else { Some(self.term.lock(LAYOUT).await?) };
-        declare::remember(&self.term).await?;
+        // Only a command that changes the layout can remove what must be remembered.
+        if !alone {
+            declare::remember(&self.term).await?;
+        }
         let awaited = &mut Awaited::new();
         let outcome = match command {
             Command::KeyspaceCreate(create) => self.create_and_open(&create, awaited).await,

@@ -42,7 +42,7 @@ pub async fn add_tablet(
             bail!("tablet {known} at {} is in shard {id} already", tablet.address);
         }
     }
-    let tablet = TabletRecord { address: address.clone(), kind: *kind, out_of_service };
+    let tablet = TabletRecord { out_of_service, ..TabletRecord::new(address.clone(), *kind) };
     topology
         .edit_shard(shard, |record| Ok(record.tablets.insert(alias.clone(), tablet.clone())))
         .await

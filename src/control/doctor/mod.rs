@@ -61,6 +61,9 @@ impl Controller {
             for id in snapshot.shards.keys() {
                 findings.extend(controller.examine_servers(&snapshot, id, fix).await);
             }
+            for (name, fault) in snapshot.faults() {
+                findings.push(Level::Problem.at(name, fault, "see `shardgate status`"));
+            }
             for (name, record) in &snapshot.keyspaces {
                 let context = controller.workflow_context(name);
                 if let Err(error) =

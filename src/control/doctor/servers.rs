@@ -3,10 +3,13 @@
 use std::collections::{BTreeMap, HashMap};
 
 use anyhow::Result;
+use mysql_async::Row;
 
 use super::Finding;
 use super::Level::{self, Problem, Warning};
-use crate::backend::admin::Admin;
+use crate::backend::access::Permission;
+use crate::backend::admin::{Admin, cell, error_code};
+use crate::backend::semi_sync::newer_name;
 use crate::control::Controller;
 use crate::control::shard::decide::errant;
 use crate::control::shard::server::{DEADLINE, READ_WRITE, facts};
@@ -33,16 +36,40 @@ enum Needed {
 enum Change {
     /// With SET PERSIST, and no harm to what runs.
     Online,
+    /// While it runs, by these steps, which are an operator's to take.
+    Steps(&'static str),
     Restart,
 }
 
-use Change::{Online, Restart};
+const TURN_ON_GTIDS: &str = "with no restart, take each step on every server of the shard before the next: \
+    SET PERSIST enforce_gtid_consistency = WARN, and mend what the error log then warns of; \
+    SET PERSIST enforce_gtid_consistency = ON; SET PERSIST gtid_mode = OFF_PERMISSIVE; \
+    SET PERSIST gtid_mode = ON_PERMISSIVE; wait until the status Ongoing_anonymous_transaction_count is 0 and \
+    the replicas have caught up; SET PERSIST gtid_mode = ON";
+
+use Change::{Online, Restart, Steps};
 use Needed::{Always, Managed, SemiSync};
 
 const SETTINGS: [(&str, &str, Needed, Level, Change, &str); 15] = [
     ("log_bin", "ON", Always, Problem, Restart, "health, failover and streams follow the binlog"),
-    ("gtid_mode", "ON", Always, Problem, Restart, "health, failover and streams go by GTIDs"),
-    ("enforce_gtid_consistency", "ON", Always, Problem, Restart, "GTIDs need it"),
+    (
+        "gtid_mode",
+        "ON",
+        Always,
+        Problem,
+        Steps(TURN_ON_GTIDS),
+        "health, failover and streams go by GTIDs",
+    ),
+    (
+        "enforce_gtid_consistency",
+        "ON",
+        Always,
+        Problem,
+        Steps(
+            "SET PERSIST enforce_gtid_consistency = WARN, mend what the error log then warns of, and set it to ON",
+        ),
+        "GTIDs need it",
+    ),
     (
         "log_replica_updates",
         "ON",
@@ -75,7 +102,9 @@ const SETTINGS: [(&str, &str, Needed, Level, Change, &str); 15] = [
         "ON",
         Always,
         Problem,
-        Restart,
+        Steps(
+            "STOP REPLICA SQL_THREAD; SET PERSIST replica_preserve_commit_order = ON; START REPLICA SQL_THREAD",
+        ),
         "replicas could commit in different orders",
     ),
     (
@@ -83,7 +112,7 @@ const SETTINGS: [(&str, &str, Needed, Level, Change, &str); 15] = [
         "ON",
         Managed,
         Problem,
-        Restart,
+        Steps("SET PERSIST_ONLY skip_replica_start = ON, which counts from its next start"),
         "after a restart it could acknowledge a former primary",
     ),
     (
@@ -91,7 +120,7 @@ const SETTINGS: [(&str, &str, Needed, Level, Change, &str); 15] = [
         "OFF",
         SemiSync,
         Problem,
-        Restart,
+        Steps("SET PERSIST_ONLY relay_log_recovery = OFF, which counts from its next start"),
         "a restart discards what it has acknowledged",
     ),
     (
@@ -99,7 +128,7 @@ const SETTINGS: [(&str, &str, Needed, Level, Change, &str); 15] = [
         "AFTER_SYNC",
         SemiSync,
         Problem,
-        Restart,
+        Steps("SET PERSIST rpl_semi_sync_source_wait_point = AFTER_SYNC"),
         "clients could read writes that a failover discards",
     ),
     (
@@ -115,7 +144,7 @@ const SETTINGS: [(&str, &str, Needed, Level, Change, &str); 15] = [
         "ON",
         Managed,
         Warning,
-        Restart,
+        Steps("SET PERSIST log_bin_trust_function_creators = ON"),
         "clients cannot create functions or triggers",
     ),
 ];
@@ -142,14 +171,92 @@ fn lacking<'a>(grants: &[String], database: &str, wanted: &'a str) -> Vec<&'a st
     wanted.split(", ").filter(|right| !grants.iter().any(|line| gives(line, right))).collect()
 }
 
+async fn examine_replication(
+    admin: &mut Admin,
+    place: &str,
+    role: Role<'_>,
+) -> Result<Vec<Finding>> {
+    let channels: Vec<Row> = match admin.rows("SHOW REPLICA STATUS").await {
+        // The privileges are reported by themselves.
+        Err(error) if error_code(&error).is_some() => Vec::new(),
+        channels => channels?,
+    };
+    let mut findings = Vec::new();
+    if channels.len() > 1 && role.managed {
+        let names = channels
+            .iter()
+            .map(|row| quote::text(&cell::<String>(row, "Channel_Name").unwrap_or_default()));
+        findings.push(Problem.at(
+            place,
+            format!(
+                "it has several replication channels ({}), and a tablet follows one primary",
+                Vec::from_iter(names).join(", ")
+            ),
+            "leave it out of the shard, or remove the others with RESET REPLICA ALL FOR CHANNEL",
+        ));
+    }
+    if let Some(delay @ 1..) = channels.first().and_then(|row| cell::<u64>(row, "SQL_Delay")) {
+        findings.push(Warning.at(
+            place,
+            format!("it is delayed by {delay} s (SOURCE_DELAY): it never becomes the primary, and its reads are that old"),
+            "if that is meant, keep another replica to take over; `tablet change-type` to rdonly keeps replica reads from it",
+        ));
+    }
+    Ok(findings)
+}
+
+/// The views, routines, triggers and events that a dump could not replace through the gate.
+pub async fn examine_definers(
+    admin: &mut Admin,
+    keyspace: &str,
+    own_user: &str,
+) -> Result<Option<Finding>> {
+    const SHOWN: usize = 5;
+    let own = format!("{own_user}@%");
+    let mut foreign = Vec::new();
+    for (kind, table, prefix) in [
+        ("view", "views", "table"),
+        ("routine", "routines", "routine"),
+        ("trigger", "triggers", "trigger"),
+        ("event", "events", "event"),
+    ] {
+        let sql = format!(
+            "SELECT {prefix}_name, definer FROM information_schema.{table} WHERE {prefix}_schema = {} AND definer <> {}",
+            quote::text(keyspace),
+            quote::text(&own)
+        );
+        let found: Vec<(String, String)> = admin.rows(sql).await?;
+        foreign.extend(found.iter().map(|(name, definer)| format!("{kind} `{name}` of {definer}")));
+    }
+    let count = foreign.len();
+    foreign.truncate(SHOWN);
+    Ok((count > 0).then(|| {
+        Warning.at(
+            keyspace,
+            format!(
+                "objects that another account defines: {count}, such as {}. Through the gate, a dump cannot \
+                 replace them (error 1227) or read such routines",
+                foreign.join(", ")
+            ),
+            format!(
+                "create them again straight on each primary with DEFINER = {}@'%', once the gate has made that account",
+                quote::text(own_user)
+            ),
+        )
+    }))
+}
+
 /// One server's findings, and its variables.
 pub async fn examine(
     admin: &mut Admin,
     place: &str,
     role: Role<'_>,
 ) -> Result<(Vec<Finding>, HashMap<String, String>)> {
+    let variables: Vec<(String, String)> = admin.rows("SHOW GLOBAL VARIABLES").await?;
+    let has_older_plugins =
+        variables.iter().any(|(name, _)| name.starts_with("rpl_semi_sync_master"));
     let values: HashMap<String, String> =
-        admin.rows("SHOW GLOBAL VARIABLES").await?.into_iter().collect();
+        variables.into_iter().map(|(name, value)| (newer_name(&name), value)).collect();
     let (mut findings, applies) = (Vec::new(), |needed| match needed {
         Always => true,
         Managed => role.managed,
@@ -160,10 +267,14 @@ pub async fn examine(
     {
         if let Some(value) = values.get(name).filter(|value| *value != wanted) {
             let safe = change == Online && role.managed;
-            let fix = if safe {
-                format!("SET PERSIST {name} = {wanted}")
-            } else {
-                format!("set `{name} = {wanted}` in its options, and restart it")
+            let fix = match change {
+                Online if role.managed => format!("SET PERSIST {name} = {wanted}"),
+                Online => format!(
+                    "SET PERSIST {name} = {wanted}, or set it through whoever manages the server"
+                ),
+                Steps(steps) if has_older_plugins => steps.replace("_sync_source", "_sync_master"),
+                Steps(steps) => steps.into(),
+                Restart => format!("set `{name} = {wanted}` in its options, and restart it"),
             };
             findings.push(Finding {
                 safe,
@@ -195,10 +306,18 @@ pub async fn examine(
         ),
     ] {
         if applies(needed) && !values.contains_key(variable) {
-            let fix = format!("put `plugin-load-add = {plugin}.so` in its options, and restart it");
+            let name = match plugin.strip_prefix("semisync_") {
+                Some(side) => format!("rpl_semi_sync_{side}"),
+                None => "clone".into(),
+            };
+            let fix = format!(
+                "INSTALL PLUGIN {name} SONAME '{plugin}.so', with super_read_only off for that moment; \
+                 or put `plugin-load-add = {plugin}.so` in its options, and restart it"
+            );
             findings.push(level.at(place, format!("it lacks the plugin {plugin}: {why}"), fix));
         }
     }
+    findings.extend(examine_replication(admin, place, role).await?);
     // Its option file cannot be seen from here.
     let persisted = "SELECT EXISTS(SELECT 1 FROM performance_schema.persisted_variables \
         WHERE variable_name = 'super_read_only' AND variable_value = 'ON')";
@@ -291,6 +410,20 @@ impl Controller {
                     }
                 }
                 findings.extend(own);
+                for name in keyspaces.iter().filter(|_| tablet.kind == TabletType::Primary) {
+                    let account = self
+                        .directory
+                        .monitor
+                        .backend
+                        .keyspace_account(name, Permission::ReadWrite);
+                    let found = examine_definers(&mut admin, name, &account.user).await?;
+                    findings.extend(
+                        found.map(|found| Finding {
+                            place: format!("{name}/{}", id.shard),
+                            ..found
+                        }),
+                    );
+                }
                 anyhow::Ok((values, facts(&mut admin).await?))
             };
             let (values, facts) = match look.await {

@@ -2,6 +2,7 @@
 
 pub mod cutover;
 pub mod runner;
+mod switch;
 mod vdiff;
 
 use std::collections::BTreeSet;
@@ -72,9 +73,11 @@ impl Controller {
             stage: Stage::Creating,
             exceptions: BTreeSet::new(),
             last_switch: None,
+            unknown: Default::default(),
         };
 
         schema::check(&context, &workflow).await?;
+        let warnings = schema::warn_of_other_databases(&context, &workflow.sources).await?;
         let runner = self.runners.entry(workflow.id).or_default().clone();
         let _turn = runner.turn.lock().await;
         self.term
@@ -88,7 +91,7 @@ impl Controller {
             self.undo(&named, true).await?;
             return Err(error);
         }
-        Ok(done)
+        Ok(done + &warnings)
     }
 
     /// Returns warnings.

@@ -9,6 +9,7 @@ use tokio::time::{sleep, timeout};
 
 use crate::control::arguments::NamedWorkflow;
 use crate::control::{Controller, INTERVAL, fault};
+use crate::task::{FailureLog, log_failure};
 use crate::topology::records::KeyspaceRecord;
 use crate::topology::workflow::{REVERSE, Stage, Workflow};
 use crate::vstream::journal::Journal;
@@ -136,11 +137,11 @@ impl WorkflowHandle {
         })
         .await?;
         self.runner.flow.send_replace(None);
-        self.context
-            .term
-            .publish::<Progress>(&progress::key(&keyspace, &self.name), None)
-            .await
-            .ok();
+        let key = progress::key(&keyspace, &self.name);
+        log_failure(
+            "publish a workflow's end",
+            self.context.term.publish::<Progress>(&key, None).await,
+        );
         if drops_data && !decision.reads.is_empty() {
             // Other gates' reads are on their way back.
             sleep(INTERVAL).await;
@@ -205,8 +206,9 @@ impl Controller {
     }
 
     /// Runs for as long as the workflow exists.
-    pub async fn supervise(self: Arc<Self>, asked: NamedWorkflow) {
+    pub async fn run_workflow(self: Arc<Self>, asked: NamedWorkflow) {
         let (mut changes, mut meter) = (self.term.subscribe(), Meter::default());
+        let mut failures = FailureLog::default();
         while let Ok(WorkflowHandle { runner, .. }) = self.named(&asked) {
             let mut failure = None;
             if let Ok(_turn) = runner.turn.try_lock()
@@ -232,7 +234,8 @@ impl Controller {
                 .map_or(Progress { flow: name, ..Progress::default() }, |flow| meter.read(flow));
             runner.flow.send_replace(flow);
             let key = progress::key(&asked.keyspace, &asked.workflow);
-            self.term.publish(&key, Some(Progress { failure, ..progress })).await.ok();
+            let published = self.term.publish(&key, Some(Progress { failure, ..progress })).await;
+            failures.check("publish a workflow's progress", published);
             timeout(INTERVAL / 4, changes.changed()).await.ok();
         }
     }
@@ -247,7 +250,7 @@ impl Controller {
         {
             return Ok(());
         }
-        // A pass that began during the switch would fence a primary under the released requests.
+        // A pass that is in doubt about the switch would fence a primary under the released requests.
         let mut locked = Vec::new();
         for shard in workflow.shards().filter(|_| workflow.stage == Stage::Switching) {
             locked.push(self.lock_shard(&named.context.id(shard)).await);

@@ -3,18 +3,32 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::time::Duration;
 
+use crate::control::Recovery;
 use crate::gtid::GtidSet;
 use crate::health::probe::{Mode, Observation};
 use crate::topology::names::{Address, Durability, TabletAlias, TabletType};
 use crate::topology::records::{OutOfService, ShardRecord};
 
-#[derive(Debug, Clone)]
+/// A replica goes into reserve at the first lag, and comes out of it at the second.
+const FAR_BEHIND: Duration = Duration::from_secs(30);
+const CAUGHT_UP: Duration = Duration::from_secs(5);
+
+#[derive(Debug, Clone, Default)]
 pub struct Facts {
     pub seen: Observation,
     /// Whether the controller has started replication here since the server started.
     pub started_by_controller: bool,
+    /// Whether its source's heartbeats come too seldom for the timeout that the controller sets.
+    pub has_slow_heartbeat: bool,
+    /// Whether it is set to acknowledge, and whether its receiver may be doing so.
     pub acknowledges: bool,
+    pub may_acknowledge: bool,
+    /// What it had received when it stopped acknowledging, if this controller saw that.
+    pub acknowledged_at_most: Option<GtidSet>,
+    /// Whether probes have found that its receiver stores nothing.
+    pub is_stuck: bool,
     /// Whether commits wait for an acknowledgement, and would never give up.
     pub waits_for_acks: bool,
     pub waiting_commits: u64,
@@ -23,8 +37,19 @@ pub struct Facts {
 
 impl Facts {
     pub fn received(&self) -> GtidSet {
-        self.seen.replication.as_ref().map_or(self.seen.executed.clone(), |threads| {
-            threads.retrieved.union(&self.seen.executed)
+        self.seen.received()
+    }
+
+    /// Whether a failover would wait long for what is in its relay log.
+    pub fn is_far_behind(&self) -> bool {
+        let limit = if self.acknowledges { FAR_BEHIND } else { CAUGHT_UP };
+        let lag = self.seen.replication.as_ref().and_then(|threads| threads.reported_lag);
+        self.seen.is_delayed() || lag > Some(limit)
+    }
+
+    fn is_attached_to(&self, source: &Address) -> bool {
+        self.seen.replication.as_ref().is_some_and(|threads| {
+            threads.connected && threads.source == *source && !threads.awaits_disk_space
         })
     }
 }
@@ -47,6 +72,11 @@ pub enum Step {
     StopApplying,
     Reconnect,
     StopReceiving,
+    SetHeartbeat,
+    /// Ends the clients whose locks its applier waits for.
+    EndBlockers,
+    /// Stops replication, and keeps its settings.
+    DiscardRelayLog,
     /// Ends replication for good, and discards the relay log.
     Detach,
     /// The one step that changes the shard's record and not the server.
@@ -59,7 +89,11 @@ impl fmt::Display for Step {
             Self::SetMode(_) | Self::Fence => "set read_only",
             Self::Admit => "turn offline_mode off",
             Self::EndTransactions => "end open transactions",
-            Self::StopReceiving | Self::StopApplying | Self::Detach => "stop replication",
+            Self::EndBlockers => "end the clients that block replication",
+            Self::SetHeartbeat => "set the heartbeat of replication",
+            Self::StopReceiving | Self::StopApplying | Self::DiscardRelayLog | Self::Detach => {
+                "stop replication"
+            }
             Self::Acknowledge(_) => {
                 "set semi-sync on the replica (it needs the plugin semisync_replica.so)"
             }
@@ -74,16 +108,22 @@ impl fmt::Display for Step {
     }
 }
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Default)]
 pub struct Goal {
     pub record: ShardRecord,
     pub durability: Durability,
     /// The primary's mode once it is open.
     pub mode: Mode,
-    /// Whether replication that someone has stopped or changed is put right.
-    pub repair: bool,
+    /// Whether a cutover has begun, and has not moved writes as far as the record shows.
+    pub is_switching: bool,
+    /// It is not enabled while it is paused.
+    pub recovery: Recovery,
     /// If so, no step is ever taken.
     pub watch_only: bool,
+    /// Whether every gate knows that a replica which is far behind may be kept in reserve.
+    pub has_reserves: bool,
+    /// Whether every gate knows the record of a former primary.
+    pub records_former_primary: bool,
 }
 
 impl Goal {
@@ -111,7 +151,7 @@ pub fn steps(goal: &Goal, survey: &Survey, is_back: bool, reasons: &mut Reasons)
         let outcome = if alias == primary {
             open_primary(goal, address, tablet, survey, own)
         } else {
-            attach(goal, alias, tablet, (address, survey.get(primary), is_back), own)
+            attach(goal, alias, tablet, survey, (address, survey.get(primary), is_back), own)
         };
         reasons.extend(outcome.err().map(|reason| (alias.clone(), reason)));
     }
@@ -122,6 +162,7 @@ fn attach(
     goal: &Goal,
     alias: &TabletAlias,
     tablet: &Facts,
+    all: &Survey,
     (source, primary, is_back): (&Address, Option<&Facts>, bool),
     steps: &mut Vec<Step>,
 ) -> Result<(), String> {
@@ -147,10 +188,11 @@ fn attach(
     // A replica goes on acknowledging until the primary has stopped waiting for it.
     let still_needed =
         goal.durability == Durability::None && primary.is_none_or(|primary| primary.waits_for_acks);
-    let acknowledges = record.acknowledges(alias, goal.durability);
+    let acknowledges =
+        record.acknowledges(alias, goal.durability) && !is_in_reserve(goal, tablet, source, all);
     let is_ours =
         |address: &Address| record.tablets.values().any(|tablet| tablet.address == *address);
-    let by_hand = !goal.repair
+    let by_hand = !goal.recovery.enabled
         && tablet.started_by_controller
         && replication.is_none_or(|threads| !is_ours(&threads.source));
     let strays = replication.is_some_and(|threads| {
@@ -159,6 +201,10 @@ fn attach(
     if strays && !(drained || by_hand) {
         // It may be acknowledging a former primary, and can be compared only at rest.
         steps.push(Step::StopReceiving);
+        return Ok(());
+    }
+    if tablet.seen.awaits_disk_space() {
+        // Its receiver goes on by itself once there is space, and any change to it would hang.
         return Ok(());
     }
     if tablet.acknowledges != acknowledges && (acknowledges || !still_needed) {
@@ -173,10 +219,12 @@ fn attach(
         _ if drained || by_hand => {}
         (None, Some(threads)) if threads.source == *source => {
             let stopped = !(threads.receiving && threads.applying);
-            if (stopped && goal.repair) || !tablet.started_by_controller {
+            if (stopped && goal.recovery.enabled) || !tablet.started_by_controller {
                 steps.push(Step::Start);
             } else if is_back && threads.receiving && !threads.connected {
                 steps.push(Step::Reconnect);
+            } else if tablet.has_slow_heartbeat && !stopped && primary.is_some() {
+                steps.push(Step::SetHeartbeat);
             }
         }
         _ => {
@@ -191,6 +239,21 @@ fn attach(
         }
     }
     Ok(())
+}
+
+/// A replica that is far behind does not acknowledge while one that keeps up does. Otherwise the last
+/// write could be in its relay log alone, and a failover would wait until it had applied all before.
+fn is_in_reserve(goal: &Goal, tablet: &Facts, source: &Address, all: &Survey) -> bool {
+    // When the primary has just died, it matters most that the reserve stays as it is.
+    let is_lost = goal.record.primary.as_ref().is_none_or(|primary| !all.contains_key(primary));
+    let keeps_up = |(alias, other): (&TabletAlias, &Facts)| {
+        goal.record.acknowledges(alias, goal.durability)
+            && other.acknowledges
+            && (other.is_attached_to(source) || (is_lost && !tablet.acknowledges))
+            && !other.is_far_behind()
+            && !other.is_stuck
+    };
+    goal.has_reserves && tablet.is_far_behind() && all.iter().any(keeps_up)
 }
 
 /// What a tablet has and a primary lacks, whose facts were read later.
@@ -212,15 +275,10 @@ fn open_primary(
 ) -> Result<(), String> {
     let (semi_sync, closed) =
         (goal.durability != Durability::None, primary.seen.mode == Mode::SuperReadOnly);
-    let attached = |tablet: &Facts| {
-        tablet
-            .seen
-            .replication
-            .as_ref()
-            .is_some_and(|threads| threads.connected && threads.source == *address)
-    };
     let mut acking = all.iter().filter(|(alias, tablet)| {
-        goal.record.acknowledges(alias, goal.durability) && tablet.acknowledges && attached(tablet)
+        goal.record.acknowledges(alias, goal.durability)
+            && tablet.acknowledges
+            && tablet.is_attached_to(address)
     });
     let is_backed = primary.acking_replicas > 0
         && acking.any(|(_, tablet)| !closed || tablet.received().contains(&primary.seen.executed));
@@ -276,28 +334,19 @@ mod tests {
     use crate::topology::records::TabletRecord;
 
     fn server(executed: &str, following: bool) -> Facts {
-        let replication = following.then(|| Replication {
-            source: "db:1".parse().unwrap(),
-            receiving: true,
-            connected: true,
-            applying: true,
-            retrieved: GtidSet::default(),
-            reported_lag: None,
-            error: 0,
-        });
+        let replication = following.then(|| Replication::running("db:1".parse().unwrap()));
         Facts {
             seen: Observation {
                 uuid: "00000000-0000-0000-0000-00000000000a".into(),
                 executed: set(executed),
                 mode: Mode::SuperReadOnly,
-                offline: false,
                 replication,
+                ..Observation::default()
             },
             started_by_controller: following,
             acknowledges: following,
-            waits_for_acks: false,
-            waiting_commits: 0,
             acking_replicas: 1,
+            ..Facts::default()
         }
     }
 
@@ -306,11 +355,7 @@ mod tests {
         let tablet = |uid| {
             (
                 alias(uid),
-                TabletRecord {
-                    address: format!("db:{uid}").parse().unwrap(),
-                    kind: TabletType::Replica,
-                    out_of_service: None,
-                },
+                TabletRecord::new(format!("db:{uid}").parse().unwrap(), TabletType::Replica),
             )
         };
         let record = ShardRecord {
@@ -318,10 +363,8 @@ mod tests {
             tablets: [tablet(1), tablet(2)].into(),
             ..ShardRecord::default()
         };
-        let (goal, mut notes) = (
-            Goal { record, durability, mode: Mode::Writable, repair: false, watch_only: false },
-            BTreeMap::new(),
-        );
+        let goal = Goal { record, durability, ..Goal::default() };
+        let mut notes = BTreeMap::new();
         let steps =
             steps(&goal, &[(alias(1), primary), (alias(2), replica)].into(), false, &mut notes);
         format!("{:?} {:?}", steps.into_values().flatten().collect::<Vec<_>>(), notes.values())

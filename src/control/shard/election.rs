@@ -1,256 +1,338 @@
-//! Who takes over in an emergency, and when an emergency has come. Pure.
+//! Who can take over in an emergency, and what it must have first. Pure.
 //! It refuses rather than risk a write that was acknowledged.
 
 use std::collections::BTreeMap;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use super::decide::{Facts, Survey};
 use crate::gtid::GtidSet;
 use crate::topology::names::{Durability, TabletAlias, TabletType};
 use crate::topology::records::{OutOfService, ShardRecord};
 
-/// How long a primary must be unreachable before it is replaced.
-const GRACE: Duration = Duration::from_secs(1);
-const RETRY: Duration = Duration::from_secs(5);
-/// A shard that needs more promotions than this in that time needs a person.
-const MAX_PROMOTIONS: usize = 3;
-const PROMOTION_WINDOW: Duration = Duration::from_secs(600);
+/// How long a replica in another cell waits for one in the old primary's.
+const REMOTE_HANDICAP: Duration = Duration::from_millis(200);
+/// How long an old primary that answers waits for any replica.
+const INCUMBENT_HANDICAP: Duration = Duration::from_secs(5);
 
 pub struct Ballot<'a> {
     pub record: &'a ShardRecord,
     pub durability: Durability,
     pub wanted: Option<&'a TabletAlias>,
     pub ignored: &'a [TabletAlias],
-    /// Tablets whose applier is stopped. They are relied on only when no other will do.
-    pub stuck: &'a [TabletAlias],
+    /// Tablets whose receiver is stuck. They can neither lead nor acknowledge.
+    pub cannot_store: &'a [TabletAlias],
 }
 
+/// The first candidate to have applied `position`, once its handicap is over, becomes the primary.
 #[derive(Debug, PartialEq, Eq)]
-pub struct Elected {
-    pub primary: TabletAlias,
-    /// The tablet that has everything. If it is another, the new primary catches up from it first.
-    pub source: TabletAlias,
-    /// The tablets that have nothing more than the source has.
+pub struct Race {
+    /// Every transaction that may have been acknowledged.
+    pub position: GtidSet,
+    /// Those that have the least to apply come first.
+    pub candidates: Vec<Candidate>,
+    /// The tablets that have received all of it. A candidate that has not catches up from one.
+    pub sources: Vec<TabletAlias>,
+    /// Replicas in reserve whose relay log has more, which nobody acknowledged.
+    pub to_trim: Vec<TabletAlias>,
+    /// The tablets that have nothing more, once those are trimmed.
     pub compared: Vec<TabletAlias>,
 }
 
+#[derive(Debug, PartialEq, Eq)]
+pub struct Candidate {
+    pub alias: TabletAlias,
+    pub handicap: Duration,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+pub enum Refusal {
+    #[error(
+        "{0} does not answer and may hold the only copy of an acknowledged write; bring it back, or pass --ignore-replicas {0}"
+    )]
+    ReplicaDown(TabletAlias),
+    #[error(
+        "no tablet that answers has all that {0} was promoted with ({1}); bring it back, or pass --ignore-replicas {0}"
+    )]
+    InheritanceLost(TabletAlias, GtidSet),
+    #[error(
+        "no tablet has every transaction ({0}); leave the wrong one out with --ignore-replicas"
+    )]
+    Diverged(String),
+    #[error(
+        "{who} take over: it takes a replica that answers and has no SOURCE_DELAY, with the acknowledging replica that {durability} asks for{obstacles}"
+    )]
+    NoCandidate { who: String, durability: Durability, obstacles: String },
+}
+
+type Electorate<'a> = BTreeMap<&'a TabletAlias, &'a Facts>;
+
 impl Ballot<'_> {
-    /// `received` has what each tablet that answered has applied or holds in its relay log.
-    pub fn elect(&self, received: &BTreeMap<TabletAlias, GtidSet>) -> Result<Elected, String> {
-        let Self { record, durability, wanted, ignored, stuck } = *self;
-        let received = &self.counted(received);
-        // An old primary that answers has every acknowledged write, and is fenced.
-        if !record.primary.as_ref().is_some_and(|old| received.contains_key(old)) {
-            let is_missing = |alias: &&TabletAlias| {
-                record.acknowledges(alias, durability)
-                    && !received.contains_key(*alias)
-                    && !ignored.contains(alias)
-            };
-            if let Some(alias) = record.tablets.keys().find(is_missing) {
-                return Err(format!(
-                    "{alias} does not answer and may hold the only copy of an acknowledged write; bring it back, or pass --ignore-replicas {alias}"
-                ));
-            }
-        }
-        let all = union(received.values());
+    /// Refuses what would be refused whatever transactions the tablets have. Returns who could lead.
+    pub fn check(&self, survey: &Survey) -> Result<Vec<TabletAlias>, Refusal> {
+        let voters = survey.iter().collect();
+        self.check_quorum(&voters)?;
+        Ok(self.eligible(&voters)?.into_keys().cloned().collect())
+    }
+
+    /// The tablets must have stopped receiving before the survey.
+    pub fn elect(&self, survey: &Survey) -> Result<Race, Refusal> {
+        let Self { record, ignored, .. } = *self;
+        let voters = &self.counted(survey);
+        self.check_quorum(voters)?;
+        let all = union(voters.values().map(|facts| facts.received()));
         if let Some(old) = record.primary.as_ref().filter(|old| !ignored.contains(old))
             && !all.contains(&record.inherited)
         {
-            return Err(format!(
-                "no tablet that answers has all that {old} was promoted with ({}); bring it back, or pass --ignore-replicas {old}",
-                record.inherited.minus(&all)
-            ));
+            return Err(Refusal::InheritanceLost(old.clone(), record.inherited.minus(&all)));
         }
-        let is_complete =
-            |alias: &TabletAlias| received.get(alias).is_some_and(|set| set.contains(&all));
-        let Some(source) = received
-            .keys()
-            .filter(|alias| is_complete(alias))
-            .min_by_key(|alias| stuck.contains(alias))
-        else {
-            let lacks: Vec<String> = received
-                .iter()
-                .map(|(alias, set)| format!("{alias} lacks {}", all.minus(set)))
-                .collect();
-            return Err(format!(
-                "no tablet has every transaction ({}); leave the wrong one out with --ignore-replicas",
-                lacks.join("; ")
-            ));
+        let holders = |position: &GtidSet| -> Vec<TabletAlias> {
+            let exact = voters.iter().filter(|(_, facts)| facts.received() == *position);
+            exact.map(|(alias, _)| (*alias).clone()).collect()
         };
-        let can_lead = |alias: &&TabletAlias| {
-            let mut after = ShardRecord { primary: Some((*alias).clone()), ..record.clone() };
-            after.tablets.retain(|other, _| received.contains_key(other));
-            after.tablets.values_mut().for_each(|tablet| tablet.out_of_service = None);
-            after.tablets.get(*alias).is_some_and(|tablet| tablet.kind == TabletType::Replica)
-                && after.can_meet(durability)
-        };
-        let old = record.primary.as_ref();
-        let eligible = received
-            .keys()
-            .filter(can_lead)
-            .filter(|alias| wanted.is_none_or(|wanted| wanted == *alias));
-        let primary = eligible.min_by_key(|alias| {
-            (
-                stuck.contains(alias),
-                old == Some(alias),
-                !is_complete(alias),
-                old.is_some_and(|old| old.cell != alias.cell),
-            )
-        });
-        let primary = primary.ok_or_else(|| {
-            let who = wanted.map_or("no tablet can".into(), |alias| format!("{alias} cannot"));
-            format!("{who} take over: it takes a replica that answers, with the acknowledging replica that {durability} asks for")
-        })?;
-        Ok(Elected {
-            primary: primary.clone(),
-            source: if is_complete(primary) { primary } else { source }.clone(),
-            compared: received.keys().cloned().collect(),
+        let needed = union(voters.values().map(|facts| must_keep(facts)));
+        let is_enough = needed.contains(&record.inherited) && !holders(&needed).is_empty();
+        let position = if is_enough { needed } else { all };
+        let sources = holders(&position);
+        if sources.is_empty() {
+            let lacks = voters.iter().map(|(alias, facts)| {
+                format!("{alias} lacks {}", position.minus(&facts.received()))
+            });
+            return Err(Refusal::Diverged(Vec::from_iter(lacks).join("; ")));
+        }
+        let has_more = voters.iter().filter(|(_, facts)| !position.contains(&facts.received()));
+        let to_trim: Vec<TabletAlias> = has_more.map(|(alias, _)| (*alias).clone()).collect();
+        let mut eligible = self.eligible(voters)?;
+        if eligible.keys().all(|alias| to_trim.contains(alias)) {
+            // Whoever leads would have to apply that relay log in any case.
+            return self.elect(&without_reserves(survey));
+        }
+        eligible.retain(|alias, _| !to_trim.contains(alias));
+        Ok(Race {
+            candidates: self.rank(&eligible, &position),
+            position,
+            sources,
+            to_trim,
+            compared: voters.keys().map(|alias| (*alias).clone()).collect(),
         })
+    }
+
+    fn check_quorum(&self, voters: &Electorate<'_>) -> Result<(), Refusal> {
+        let Self { record, durability, ignored, .. } = *self;
+        // An old primary that answers has every acknowledged write, and is fenced.
+        if record.primary.as_ref().is_some_and(|old| voters.contains_key(old)) {
+            return Ok(());
+        }
+        let is_missing = |alias: &&TabletAlias| {
+            record.acknowledges(alias, durability)
+                && !voters.contains_key(alias)
+                && !ignored.contains(alias)
+        };
+        record
+            .tablets
+            .keys()
+            .find(is_missing)
+            .map_or(Ok(()), |alias| Err(Refusal::ReplicaDown(alias.clone())))
+    }
+
+    fn eligible<'a>(&self, voters: &Electorate<'a>) -> Result<Electorate<'a>, Refusal> {
+        let Self { record, durability, wanted, cannot_store, .. } = *self;
+        let mut after = record.clone();
+        after
+            .tablets
+            .retain(|alias, _| voters.contains_key(alias) && !cannot_store.contains(alias));
+        for tablet in after.tablets.values_mut() {
+            tablet.out_of_service = None;
+        }
+        let mut eligible = voters.clone();
+        eligible.retain(|alias, facts| {
+            after.primary = Some((*alias).clone());
+            after.tablets.get(alias).is_some_and(|tablet| tablet.kind == TabletType::Replica)
+                && after.can_meet(durability)
+                && !facts.seen.is_delayed()
+                && wanted.is_none_or(|wanted| wanted == *alias)
+        });
+        if !eligible.is_empty() {
+            return Ok(eligible);
+        }
+        let mut obstacles = String::new();
+        for (alias, facts) in voters {
+            if cannot_store.contains(alias) {
+                obstacles += &format!("; {alias} cannot store what it receives");
+            } else if facts.seen.is_delayed() {
+                obstacles += &format!("; {alias} is delayed");
+            }
+        }
+        let who = wanted.map_or("no tablet can".into(), |alias| format!("{alias} cannot"));
+        Err(Refusal::NoCandidate { who, durability, obstacles })
+    }
+
+    fn rank(&self, eligible: &Electorate<'_>, position: &GtidSet) -> Vec<Candidate> {
+        let old = self.record.primary.as_ref();
+        let is_local = |alias: &TabletAlias| old.is_some_and(|old| old.cell == alias.cell);
+        let is_stopped = |facts: &Facts| {
+            facts.seen.replication.as_ref().is_some_and(|threads| !threads.applying)
+        };
+        let mut rivals = eligible.clone();
+        rivals.retain(|alias, facts| Some(*alias) != old && !is_stopped(facts));
+        let handicap = |alias: &TabletAlias| {
+            if Some(alias) == old && !rivals.is_empty() {
+                INCUMBENT_HANDICAP
+            } else if !is_local(alias) && rivals.keys().any(|rival| is_local(rival)) {
+                REMOTE_HANDICAP
+            } else {
+                Duration::ZERO
+            }
+        };
+        let mut ranked = Vec::from_iter(eligible);
+        ranked.sort_by_key(|(alias, facts)| {
+            (is_stopped(facts), position.minus(&facts.seen.executed).count(), handicap(alias))
+        });
+        let candidate =
+            |alias: &TabletAlias| Candidate { alias: alias.clone(), handicap: handicap(alias) };
+        ranked.into_iter().map(|(alias, _)| candidate(alias)).collect()
     }
 
     /// Leaves out a deposed primary that has more than the rest, since nobody acknowledged that;
     /// unless the rest never caught up with its successor, which then never opened.
-    fn counted(&self, received: &BTreeMap<TabletAlias, GtidSet>) -> BTreeMap<TabletAlias, GtidSet> {
+    fn counted<'a>(&self, survey: &'a Survey) -> Electorate<'a> {
         let regular =
-            received.iter().filter(|(alias, _)| self.record.out_of_service(alias).is_none());
-        let known = union(regular.map(|(_, set)| set));
-        let mut counted = received.clone();
-        counted.retain(|alias, set| match self.record.out_of_service(alias) {
-            None => true,
-            Some(OutOfService::Deposed) => {
-                known.contains(set) || !known.contains(&self.record.inherited)
-            }
-            Some(_) => false,
-        });
-        counted
+            survey.iter().filter(|(alias, _)| self.record.out_of_service(alias).is_none());
+        let known = union(regular.map(|(_, facts)| facts.received()));
+        let counts =
+            |(alias, facts): &(&TabletAlias, &Facts)| match self.record.out_of_service(alias) {
+                None => true,
+                Some(OutOfService::Deposed) => {
+                    known.contains(&facts.received()) || !known.contains(&self.record.inherited)
+                }
+                Some(_) => false,
+            };
+        survey.iter().filter(counts).collect()
     }
 }
 
-fn union<'a>(sets: impl Iterator<Item = &'a GtidSet>) -> GtidSet {
-    sets.fold(GtidSet::default(), |all, set| all.union(set))
+/// All that a tablet has received, unless it is in reserve: then all that it has applied or acknowledged.
+fn must_keep(facts: &Facts) -> GtidSet {
+    match &facts.acknowledged_at_most {
+        Some(acknowledged) if facts.is_far_behind() => acknowledged.union(&facts.seen.executed),
+        _ => facts.received(),
+    }
 }
 
-/// Decides when the controller replaces a primary by itself.
-#[derive(Debug, Default)]
-pub struct Watchdog {
-    next_attempt: Option<Instant>,
-    promotions: Vec<Instant>,
+fn without_reserves(survey: &Survey) -> Survey {
+    let mut survey = survey.clone();
+    for facts in survey.values_mut() {
+        facts.acknowledged_at_most = None;
+    }
+    survey
 }
 
-impl Watchdog {
-    /// `lost` is whether neither the gate nor any replica is in touch with the primary.
-    pub fn should_promote(&mut self, now: Instant, lost: bool) -> bool {
-        self.promotions.retain(|then| now - *then < PROMOTION_WINDOW);
-        self.next_attempt = lost.then(|| self.next_attempt.unwrap_or(now + GRACE));
-        let due = self.next_attempt.is_some_and(|next| now >= next) && !self.has_given_up();
-        if due {
-            self.next_attempt = Some(now + RETRY);
-        }
-        due
-    }
-
-    pub fn has_given_up(&self) -> bool {
-        self.promotions.len() >= MAX_PROMOTIONS
-    }
-
-    pub fn handle_promotion(&mut self, now: Instant) {
-        self.promotions.push(now);
-        self.next_attempt = None;
-    }
+fn union(sets: impl Iterator<Item = GtidSet>) -> GtidSet {
+    sets.fold(GtidSet::default(), |all, set| all.union(&set))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
     use crate::gtid::tests::set;
+    use crate::health::probe::{Observation, Replication};
     use crate::topology::records::TabletRecord;
 
-    /// Tablet 0 was the primary, 1 and 2 are replicas, and 3 is rdonly. An empty set does not answer.
-    fn elect(
-        sets: [&str; 4],
-        wanted: Option<u32>,
-        ignored: Option<u32>,
-    ) -> Result<(u32, u32), String> {
-        let alias = |uid| TabletAlias { cell: "z".into(), uid };
+    fn alias(uid: u32) -> TabletAlias {
+        TabletAlias { cell: "z".into(), uid }
+    }
+
+    fn replica(executed: &str, retrieved: &str) -> Option<Facts> {
+        let threads = Replication {
+            retrieved: set(retrieved),
+            ..Replication::running("db:1".parse().unwrap())
+        };
+        let seen = Observation {
+            executed: set(executed),
+            replication: Some(threads),
+            ..Observation::default()
+        };
+        Some(Facts { seen, ..Facts::default() })
+    }
+
+    fn has(executed: &str) -> Option<Facts> {
+        replica(executed, "")
+    }
+
+    fn delayed(retrieved: &str, acknowledged: Option<&str>) -> Option<Facts> {
+        let mut facts = replica("A:1", retrieved)?;
+        facts.seen.replication.as_mut()?.delay = Duration::from_secs(3600);
+        Some(Facts { acknowledged_at_most: acknowledged.map(set), ..facts })
+    }
+
+    /// Tablet 0 was the primary, 1 and 2 are replicas, and 3 is rdonly. `options` is the one that is
+    /// wanted, the one that is ignored and the one that cannot store.
+    fn elect(tablets: [Option<Facts>; 4], options: [Option<u32>; 3]) -> String {
         let kind = |uid| if uid == 3 { TabletType::Rdonly } else { TabletType::Replica };
-        let tablets = (0..4).map(|uid| {
-            (
-                alias(uid),
-                TabletRecord {
-                    address: "db:1".parse().unwrap(),
-                    kind: kind(uid),
-                    out_of_service: None,
-                },
-            )
-        });
         let record = ShardRecord {
             primary: Some(alias(0)),
-            tablets: tablets.collect(),
+            tablets: (0..4)
+                .map(|uid| (alias(uid), TabletRecord::new("db:1".parse().unwrap(), kind(uid))))
+                .collect(),
             ..ShardRecord::default()
         };
-        let received = (0..)
-            .zip(sets)
-            .filter(|(_, text)| !text.is_empty())
-            .map(|(uid, text)| (alias(uid), set(text)));
-        let (wanted, ignored) = (wanted.map(alias), Vec::from_iter(ignored.map(alias)));
+        let survey = (0..).zip(tablets).filter_map(|(uid, facts)| Some((alias(uid), facts?)));
+        let [wanted, ignored, full] = options.map(|uid| uid.map(alias));
         let ballot = Ballot {
             record: &record,
             durability: Durability::SemiSync,
             wanted: wanted.as_ref(),
-            ignored: &ignored,
-            stuck: &[],
+            ignored: ignored.as_slice(),
+            cannot_store: full.as_slice(),
         };
-        ballot.elect(&received.collect()).map(|elected| (elected.primary.uid, elected.source.uid))
+        let uids = |aliases: &[TabletAlias]| Vec::from_iter(aliases.iter().map(|alias| alias.uid));
+        ballot.elect(&survey.collect()).map_or_else(
+            |refusal| refusal.to_string(),
+            |race| {
+                let candidates = Vec::from_iter(race.candidates.into_iter().map(|own| own.alias));
+                format!(
+                    "{:?} from {:?}, trim {:?}",
+                    uids(&candidates),
+                    uids(&race.sources),
+                    uids(&race.to_trim)
+                )
+            },
+        )
     }
 
     #[test]
     fn the_winner_gets_every_transaction_or_nobody_wins() {
-        assert_eq!(elect(["", "A:1-4", "A:1-5", ""], None, None), Ok((2, 2)));
-        assert_eq!(elect(["", "A:1-4", "A:1-5", ""], Some(1), None), Ok((1, 2)));
-        assert_eq!(
-            elect(["", "A:1-4", "A:1-4", "A:1-5"], None, None),
-            Ok((1, 3)),
-            "an rdonly only gives"
-        );
-        assert_eq!(elect(["A:1-6", "A:1-4", "", ""], None, None), Ok((1, 0)));
-        assert!(
-            elect(["", "A:1-4", "A:1-4", "A:1-5"], Some(3), None)
-                .unwrap_err()
-                .contains("cannot take over")
-        );
-        assert!(
-            elect(["", "A:1-4", "", "A:1-4"], None, None)
-                .unwrap_err()
-                .contains("--ignore-replicas z-0000000002")
-        );
-        assert!(
-            elect(["", "A:1-4", "", "A:1-4"], None, Some(2))
-                .unwrap_err()
-                .contains("acknowledging replica")
-        );
-        assert!(
-            elect(["", "A:1-4,B:1", "A:1-5", ""], None, None)
-                .unwrap_err()
-                .contains("no tablet has every")
-        );
+        let none = [None; 3];
+        let (four, five) = (|| has("A:1-4"), || has("A:1-5"));
+        for (tablets, options, expected) in [
+            ([None, four(), five(), None], none, "[2, 1] from [2], trim []"),
+            ([None, four(), five(), None], [Some(1), None, None], "[1] from [2]"),
+            ([None, four(), four(), five()], none, "[1, 2] from [3]"),
+            ([five(), four(), None, None], none, "[0, 1] from [0]"),
+            ([None, four(), four(), five()], [Some(3), None, None], "cannot take over"),
+            ([None, four(), None, four()], none, "--ignore-replicas z-0000000002"),
+            ([None, four(), None, four()], [None, Some(2), None], "acknowledging replica"),
+            ([None, four(), four(), None], [None, None, Some(2)], "z-0000000002 cannot store"),
+            ([None, has("A:1-4,B:1"), five(), None], none, "no tablet has every"),
+        ] {
+            let outcome = elect(tablets, options);
+            assert!(outcome.contains(expected), "{expected}: {outcome}");
+        }
     }
 
     #[test]
-    fn a_blip_is_sat_out_and_a_shard_that_keeps_failing_is_left_alone() {
-        let (start, mut watchdog) = (Instant::now(), Watchdog::default());
-        let at = |seconds| start + Duration::from_secs(seconds);
-        assert!(
-            [(0, true), (1, false), (2, true)]
-                .iter()
-                .all(|(time, lost)| !watchdog.should_promote(at(*time), *lost))
-        );
-        for time in [3, 10, 20] {
-            watchdog.should_promote(at(time - 1), true);
-            assert!(watchdog.should_promote(at(time), true));
-            watchdog.handle_promotion(at(time));
+    fn the_least_to_apply_comes_first_and_a_delayed_replica_never_leads() {
+        let none = [None; 3];
+        let four = || has("A:1-4");
+        for (tablets, options, expected) in [
+            ([None, replica("A:1", "A:1-5"), four(), None], none, "[2, 1] from [1], trim []"),
+            ([None, delayed("A:1-4", None), four(), None], none, "[2] from [1, 2], trim []"),
+            ([None, delayed("A:1-5", None), four(), None], none, "[2] from [1], trim []"),
+            ([None, delayed("A:1-5", Some("A:1-3")), four(), None], none, "[2] from [2], trim [1]"),
+            ([None, delayed("A:1-6", Some("A:1-5")), four(), None], none, "[2] from [1], trim []"),
+            ([None, delayed("A:1-4", None), four(), None], [Some(1), None, None], "is delayed"),
+        ] {
+            let outcome = elect(tablets, options);
+            assert!(outcome.contains(expected), "{expected}: {outcome}");
         }
-        assert_eq!(
-            [30, 40, 700].map(|time| watchdog.should_promote(at(time), true)),
-            [false, false, true]
-        );
     }
 }

@@ -1,15 +1,14 @@
-//! When a shard's primary is changed, and to which tablet: on command, or because it is lost.
-
-use std::time::Instant;
+//! The commands that change a shard's primary.
 
 use anyhow::{Context, Result, ensure};
 
 use super::decide::Goal;
-use super::election::Watchdog;
+use super::emergency::Orders;
 use super::reconciler::ShardEnv;
 use crate::control::arguments::{EmergencyReparent, PlannedReparent};
 use crate::control::{Controller, INTERVAL};
-use crate::health::shard::{Shard, TabletHealth};
+use crate::health::probe::Observation;
+use crate::health::shard::TabletHealth;
 use crate::topology::ShardId;
 use crate::topology::names::{Durability, TabletAlias, TabletType};
 use crate::topology::records::ShardRecord;
@@ -29,6 +28,10 @@ fn choose(
             tablet.kind
         );
         tablet.verdict.clone().with_context(|| format!("{alias} is unhealthy"))?;
+        ensure!(
+            !tablet.seen.as_ref().is_some_and(Observation::is_delayed),
+            "{alias} has a SOURCE_DELAY, so it never becomes the primary"
+        );
         let mut after = ShardRecord { primary: Some(alias.clone()), ..record.clone() };
         after.tablets.retain(|other, _| {
             tablets.iter().any(|tablet| tablet.pool.alias == *other && tablet.verdict.is_ok())
@@ -54,22 +57,6 @@ fn choose(
         .min_by_key(|tablet| (tablet.lag.map_or(u64::MAX, |lag| lag.as_secs()), is_remote(tablet)));
     best.cloned()
         .context("the shard has no healthy replica that can take over; see `shardgate status`")
-}
-
-/// Whether the gate cannot reach the primary, and no replica that it can reach does either.
-pub fn is_lost(tablets: &[TabletHealth]) -> bool {
-    let is_down = |tablet: &TabletHealth| {
-        tablet.kind == TabletType::Primary && tablet.seen.is_none() && tablet.is_probed()
-    };
-    let Some(primary) = tablets.iter().find(|tablet| is_down(tablet)) else { return false };
-    // Whether each tablet is connected to it. One whose receiver was stopped cannot tell.
-    let view = |tablet: &TabletHealth| match &tablet.seen.as_ref()?.replication {
-        Some(threads) if threads.source == primary.pool.address => {
-            threads.receiving.then_some(threads.connected)
-        }
-        _ => (tablet.kind != TabletType::Drained).then_some(false),
-    };
-    tablets.iter().filter_map(view).max() == Some(false)
 }
 
 pub fn announce(id: &ShardId, winner: &TabletAlias, kind: &'static str) {
@@ -108,11 +95,16 @@ impl Controller {
         let id = &self.live_shard(&command.shard)?.id.clone();
         self.check_managed(&id.keyspace)?;
         let mut work = self.lock_shard(id).await;
+        let orders = Orders {
+            wanted: command.to.as_ref(),
+            ignored: &command.ignore_replicas,
+            limit: command.wait_replicas_timeout,
+        };
         let everyone = work.reconciler.env.goal()?.record.tablets.into_keys().collect();
-        let successor = work.reconciler.take_over(command, everyone).await;
+        let successor = work.reconciler.take_over(&orders, everyone).await;
         let winner =
             work.reconciler.conclude(successor).await.with_context(|| format!("shard {id}"))?;
-        work.no_failover = None;
+        work.reconciler.no_failover = None;
         drop(work);
         announce(id, &winner, "emergency");
         self.report(id, &winner).await
@@ -126,53 +118,5 @@ impl Controller {
             Ok(()) => done,
             Err(late) => format!("{done}\nwarning: {late}"),
         })
-    }
-
-    /// Promotes when the replicas too have lost the primary.
-    pub async fn recover(&self, shard: &Shard, watchdog: &mut Watchdog) {
-        let mut work = self.lock_shard(&shard.id).await;
-        let (Ok(goal), lost) = (work.reconciler.env.goal(), is_lost(&shard.tablets())) else {
-            return;
-        };
-        let has_replica = goal
-            .record
-            .tablets
-            .keys()
-            .any(|alias| goal.record.type_of(alias) == TabletType::Replica);
-        let obstacle = match () {
-            () if !goal.repair => Some("recovery is off or paused"),
-            () if goal.durability == Durability::None && !self.recovery.without_semi_sync => {
-                Some("under durability none that can lose writes")
-            }
-            () => None,
-        };
-        if watchdog.should_promote(Instant::now(), lost && obstacle.is_none()) {
-            let (shard, asked) = (shard.id.clone(), work.reconciler.answering(&goal));
-            let command = EmergencyReparent {
-                shard,
-                to: None,
-                ignore_replicas: Vec::new(),
-                wait_replicas_timeout: None,
-            };
-            let successor = work.reconciler.take_over(&command, asked).await;
-            work.no_failover = match work.reconciler.conclude(successor).await {
-                Ok(winner) => {
-                    watchdog.handle_promotion(Instant::now());
-                    announce(&command.shard, &winner, "automatic");
-                    None
-                }
-                Err(error) => {
-                    tracing::error!(shard = %command.shard, error = format!("{error:#}"), "cannot replace a lost primary");
-                    Some(format!("not replaced: {}", error.root_cause()))
-                }
-            };
-        } else if !(lost && has_replica) {
-            work.no_failover = None;
-        } else if let Some(why) =
-            obstacle.or(watchdog.has_given_up().then_some("the shard keeps failing"))
-        {
-            work.no_failover =
-                Some(format!("not replaced, since {why}; see `shardgate reparent emergency`"));
-        }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use async_trait::async_trait;
 
 use super::decide::Goal;
@@ -12,9 +12,11 @@ use crate::clock;
 use crate::control::{Recovery, fault};
 use crate::health::Monitor;
 use crate::health::probe::Mode;
+use crate::health::state::TabletState;
+use crate::topology::features::Feature;
 use crate::topology::live::DRAIN;
-use crate::topology::names::{Address, TabletAlias};
-use crate::topology::{ShardId, Topology};
+use crate::topology::names::{Address, TabletType};
+use crate::topology::{ShardId, Snapshot, Topology};
 
 #[derive(Clone)]
 pub struct LiveShard {
@@ -24,29 +26,49 @@ pub struct LiveShard {
     pub recovery: Recovery,
 }
 
+/// What a controller with these settings makes of a shard's records.
+pub fn goal(
+    topology: &Topology,
+    snapshot: &Snapshot,
+    id: &ShardId,
+    recovery: Recovery,
+) -> Result<Goal> {
+    let (keyspace, record) = snapshot.shard(id)?;
+    let now = clock::since_epoch().as_secs();
+    let is_paused = record.recovery_paused_until.is_some_and(|until| now < until);
+    let serves = keyspace.serves(&id.shard, TabletType::Primary);
+    Ok(Goal {
+        record: record.clone(),
+        durability: keyspace.durability,
+        mode: if serves { Mode::Writable } else { Mode::ReadOnly },
+        is_switching: keyspace.is_switching(&id.shard),
+        recovery: Recovery { enabled: recovery.enabled && !is_paused, ..recovery },
+        watch_only: keyspace.watch_only,
+        has_reserves: topology.all_gates_know(Feature::ReserveReplicas),
+        records_former_primary: topology.all_gates_know(Feature::AutoRebuild),
+    })
+}
+
 #[async_trait]
 impl ShardEnv for LiveShard {
     type Server = ControlConnection;
 
     fn goal(&self) -> Result<Goal> {
-        let (snapshot, id) = (self.monitor.sync(), &self.id);
-        let found = snapshot.shards.get(id).zip(snapshot.keyspaces.get(&id.keyspace));
-        let (record, keyspace) =
-            found.with_context(|| format!("there is no shard {id} with tablets of its own"))?;
-        let paused = record
-            .recovery_paused_until
-            .is_some_and(|until| clock::since_epoch().as_secs() < until);
-        Ok(Goal {
-            record: record.clone(),
-            durability: keyspace.durability,
-            mode: if keyspace.takes_writes(&id.shard) { Mode::Writable } else { Mode::ReadOnly },
-            watch_only: keyspace.watch_only,
-            repair: self.recovery.enabled && !paused,
-        })
+        goal(&self.term, &self.monitor.sync(), &self.id, self.recovery)
     }
 
-    fn answers(&self, alias: &TabletAlias) -> bool {
-        self.monitor.shard(&self.id).is_some_and(|shard| shard.answers(alias))
+    fn health(&self) -> Vec<TabletState> {
+        self.monitor.shard(&self.id).map(|shard| shard.states()).unwrap_or_default()
+    }
+
+    async fn probe_now(&self) {
+        if let Some(shard) = self.monitor.shard(&self.id) {
+            shard.probe_now().await;
+        }
+    }
+
+    fn check_term(&self) -> Result<()> {
+        self.term.check_term()
     }
 
     async fn connect(&self, address: &Address) -> Result<ControlConnection> {

@@ -3,10 +3,14 @@
 
 pub mod decide;
 pub mod election;
+pub mod emergency;
 pub mod failover;
 pub mod live;
 pub mod rebuild;
 pub mod reconciler;
 pub mod reparent;
+pub mod risk;
 pub mod server;
+pub mod unacknowledged;
 mod watch_only;
+pub mod watchdog;

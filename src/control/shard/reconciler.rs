@@ -10,8 +10,13 @@ use futures_util::future::join_all;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::decide::{self, Facts, Goal, Reasons, Step, Steps, Survey};
+use super::watchdog::Watchdog;
 use crate::gtid::GtidSet;
-use crate::topology::names::{Address, TabletAlias};
+use crate::health::probe::Mode;
+use crate::health::state::TabletState;
+use crate::task::FailureLog;
+use crate::topology::WriteInDoubt;
+use crate::topology::names::{Address, Durability, TabletAlias, TabletType};
 use crate::topology::records::ShardRecord;
 
 /// A tablet that froze since its last probe holds up the others for no longer than this.
@@ -36,20 +41,44 @@ pub trait ShardEnv: Send + Sync {
     type Server: Server;
 
     fn goal(&self) -> Result<Goal>;
-    /// Whether the tablet answered its last probe.
-    fn answers(&self, alias: &TabletAlias) -> bool;
+    /// What the probes have found.
+    fn health(&self) -> Vec<TabletState>;
+    /// Returns when the primary's health is that of a probe which began after this call.
+    async fn probe_now(&self);
+    /// Fails if this controller's term is over, or may be.
+    fn check_term(&self) -> Result<()>;
     async fn connect(&self, address: &Address) -> Result<Self::Server>;
-    /// After an error the record may still have changed.
+    /// After an error with [`WriteInDoubt`] the record may have changed, or may yet.
     async fn edit(&self, change: Change<'_>) -> Result<()>;
     /// Waits a bounded time for every gate to have nothing running on the primary.
     async fn drain(&self, hold: u64) -> bool;
 }
 
+struct Connected<T> {
+    address: Address,
+    server: T,
+    /// See [`Facts`]. Only this connection can have the server acknowledge again, so it holds as
+    /// long as the connection does.
+    acknowledged_at_most: Option<GtidSet>,
+}
+
 pub struct ShardReconciler<S: ShardEnv> {
     pub env: S,
-    servers: BTreeMap<TabletAlias, (Address, S::Server)>,
+    servers: BTreeMap<TabletAlias, Connected<S::Server>>,
     /// As of the last pass.
     pub reasons: Reasons,
+    /// Whether the store may have a promotion or a move of writes that the record does not show.
+    pub is_in_doubt: bool,
+    pub(super) watchdog: Watchdog,
+    /// Why a lost primary has not been replaced.
+    pub no_failover: Option<String>,
+    failures: FailureLog,
+    hold_failures: FailureLog,
+}
+
+/// Whether the write that gave this outcome may have happened although it failed.
+pub fn is_in_doubt(outcome: &Result<()>) -> bool {
+    outcome.as_ref().is_err_and(|error| error.is::<WriteInDoubt>())
 }
 
 /// What a pass found.
@@ -66,13 +95,27 @@ async fn promptly<T>(answer: impl Future<Output = Result<T>>) -> Result<T> {
 
 impl<S: ShardEnv> ShardReconciler<S> {
     pub fn new(env: S) -> Self {
-        Self { env, servers: BTreeMap::new(), reasons: Reasons::new() }
+        Self {
+            env,
+            servers: BTreeMap::new(),
+            reasons: Reasons::new(),
+            is_in_doubt: false,
+            watchdog: Watchdog::default(),
+            no_failover: None,
+            failures: FailureLog::default(),
+            hold_failures: FailureLog::default(),
+        }
     }
 
     pub fn server(&mut self, alias: &TabletAlias) -> Result<&mut S::Server> {
         let reason = self.reasons.get(alias).map_or("it does not answer", String::as_str);
-        let found = self.servers.get_mut(alias).map(|(_, server)| server);
+        let found = self.servers.get_mut(alias).map(|connected| &mut connected.server);
         found.with_context(|| format!("{alias}: {reason}"))
+    }
+
+    /// For when a call was dropped before its answer came. The next connection to each server ends it.
+    pub fn disconnect(&mut self) {
+        self.servers.clear();
     }
 
     /// Closes a connection whose call has failed, and which may still be waiting for its answer.
@@ -89,6 +132,7 @@ impl<S: ShardEnv> ShardReconciler<S> {
     }
 
     pub async fn apply(&mut self, alias: &TabletAlias, step: Step) -> Result<()> {
+        self.env.check_term()?;
         let applied = self.server(alias)?.apply(&step).await;
         self.check(alias, applied).with_context(|| format!("cannot {step} on {alias}"))
     }
@@ -105,16 +149,19 @@ impl<S: ShardEnv> ShardReconciler<S> {
 
     /// Those of the shard's tablets that answer their probes and are not being copied to.
     pub fn answering(&self, goal: &Goal) -> Vec<TabletAlias> {
-        let tablets = goal.record.tablets.keys();
-        let busy = |alias| goal.record.is_cloning(alias);
-        tablets.filter(|alias| self.env.answers(alias) && !busy(alias)).cloned().collect()
+        let answering = self.env.health().into_iter().filter(|tablet| tablet.seen.is_some());
+        let mut aliases = Vec::from_iter(answering.map(|tablet| tablet.alias));
+        aliases.retain(|alias| {
+            goal.record.tablets.contains_key(alias) && !goal.record.is_cloning(alias)
+        });
+        aliases
     }
 
     /// Reads these tablets. Those that fail are left out, and get a reason.
     pub async fn survey(&mut self, goal: &Goal, asked: &[TabletAlias]) -> Survey {
         let tablets = &goal.record.tablets;
-        self.servers.retain(|alias, (address, _)| {
-            tablets.get(alias).is_some_and(|tablet| tablet.address == *address)
+        self.servers.retain(|alias, connected| {
+            tablets.get(alias).is_some_and(|tablet| tablet.address == connected.address)
         });
         // All are connected before any is read, so no earlier controller can change what was read.
         let (env, mut connecting) = (&self.env, Vec::new());
@@ -127,14 +174,17 @@ impl<S: ShardEnv> ShardReconciler<S> {
         }
         for (alias, address, server) in join_all(connecting).await {
             if let Ok(server) = self.check(alias, server) {
-                self.servers.insert(alias.clone(), (address.clone(), server));
+                self.servers.insert(
+                    alias.clone(),
+                    Connected { address: address.clone(), server, acknowledged_at_most: None },
+                );
             }
         }
         let mut survey = Survey::new();
         // The primary is read last, so that it has all that a replica can have got from it.
         for of_primary in [false, true] {
             let mut reading = Vec::new();
-            for (alias, (_, server)) in &mut self.servers {
+            for (alias, Connected { server, .. }) in &mut self.servers {
                 if asked.contains(alias)
                     && (goal.record.primary.as_ref() == Some(alias)) == of_primary
                 {
@@ -145,33 +195,81 @@ impl<S: ShardEnv> ShardReconciler<S> {
                 survey.extend(self.check(&alias, facts).ok().map(|facts| (alias, facts)));
             }
         }
+        self.complete(goal, &mut survey);
         survey
     }
 
+    /// Adds the facts that no server knows of itself.
+    fn complete(&mut self, goal: &Goal, survey: &mut Survey) {
+        let primary = goal.record.primary.as_ref().and_then(|primary| survey.get(primary));
+        let is_semi_sync = primary.is_some_and(|primary| primary.waits_for_acks);
+        let health = self.env.health();
+        for (alias, facts) in survey {
+            facts.is_stuck =
+                health.iter().any(|tablet| tablet.alias == *alias && tablet.cannot_store());
+            let Some(connected) = self.servers.get_mut(alias) else { continue };
+            if facts.may_acknowledge || goal.durability == Durability::None || !goal.has_reserves {
+                connected.acknowledged_at_most = None;
+            } else if is_semi_sync {
+                connected.acknowledged_at_most.get_or_insert_with(|| facts.received());
+            }
+            facts.acknowledged_at_most = connected.acknowledged_at_most.clone();
+        }
+    }
+
     /// Each tablet takes its steps in order, up to the first that fails; none waits for another.
-    pub async fn take(&mut self, steps: &Steps) {
-        let (env, mut working) = (&self.env, Vec::new());
-        for (alias, (_, server)) in &mut self.servers {
+    pub async fn take(&mut self, steps: &Steps) -> Result<()> {
+        if steps.values().any(|steps| !steps.is_empty()) {
+            self.env.check_term()?;
+        }
+        self.take_unchecked(steps).await;
+        Ok(())
+    }
+
+    async fn take_unchecked(&mut self, steps: &Steps) {
+        let mut working = Vec::new();
+        let env = &self.env;
+        for (alias, Connected { server, acknowledged_at_most, .. }) in &mut self.servers {
             let Some(steps) = steps.get(alias) else { continue };
+            if steps.contains(&Step::Acknowledge(true)) {
+                *acknowledged_at_most = None;
+            }
             working
                 .push(async move { (alias.clone(), take_steps(env, alias, server, steps).await) });
         }
         for (alias, outcome) in join_all(working).await {
-            self.check(&alias, outcome).ok();
+            // The failure becomes the tablet's reason.
+            drop(self.check(&alias, outcome));
         }
     }
 
-    /// Brings the tablets, or `only` these, a step nearer to the record.
-    pub async fn pass(&mut self, only: Option<&[TabletAlias]>) -> Result<Pass> {
-        let goal = self.env.goal()?;
+    /// Brings the tablets, or `only` these, a step nearer to the record. A failure is logged.
+    pub async fn pass(&mut self, only: Option<&[TabletAlias]>) -> Pass {
         self.reasons.clear();
-        // No reparent runs beside a pass, so this one was cut short. The write comes before any
-        // step, because it makes a promotion that is still on its way to the store fail.
-        if goal.record.reparent_hold.is_some() {
-            self.env.edit(&|record| record.reparent_hold = None).await?;
-            return Ok(Pass { changed: true, primary_open: false });
+        let pass = self.try_pass(only).await;
+        self.failures.check("reconcile a shard", pass).unwrap_or_default()
+    }
+
+    async fn try_pass(&mut self, only: Option<&[TabletAlias]>) -> Result<Pass> {
+        let mut goal = self.env.goal()?;
+        let Some(primary) = &goal.record.primary.clone() else { return Ok(Pass::default()) };
+        // No reparent or cutover runs beside a pass, so this one was cut short.
+        let is_cut_short = goal.record.reparent_hold.is_some() || goal.is_switching;
+        self.is_in_doubt &= is_cut_short;
+        if self.is_in_doubt {
+            let reason = "it stays closed until the topology store works again and shows whether it has been replaced";
+            self.reasons.insert(primary.clone(), reason.into());
+            goal.mode = Mode::ReadOnly;
         }
-        let Some((primary, _)) = goal.primary() else { return Ok(Pass::default()) };
+        // The write comes before any step, because it makes a promotion that is still on its way to
+        // the store fail. If none is, the old primary can be opened without it.
+        if goal.record.reparent_hold.is_some() {
+            match self.env.edit(&|record| record.reparent_hold = None).await {
+                Ok(()) => return Ok(Pass { changed: true, primary_open: false }),
+                Err(error) if self.is_in_doubt => return Err(error),
+                failed => drop(self.hold_failures.check("lift a hold", failed)),
+            }
+        }
         let mut asked = self.answering(&goal);
         self.servers.retain(|alias, _| asked.contains(alias));
         asked.retain(|alias| only.is_none_or(|only| only.contains(alias)));
@@ -179,7 +277,11 @@ impl<S: ShardEnv> ShardReconciler<S> {
         let survey = self.survey(&goal, &asked).await;
         let is_back = was_away && survey.contains_key(primary);
         let steps = decide::steps(&goal, &survey, is_back, &mut self.reasons);
-        self.take(&steps).await;
+        if is_cut_short && !self.is_in_doubt && is_undisputed(&goal, &survey) {
+            self.take_unchecked(&steps).await;
+        } else {
+            self.take(&steps).await?;
+        }
         // A replica that stops again at once must not keep the controller busy.
         let taken = steps.iter().filter(|(alias, _)| self.servers.contains_key(alias));
         let changed = taken.flat_map(|(_, steps)| steps).any(|step| *step != Step::Start);
@@ -195,18 +297,32 @@ impl<S: ShardEnv> ShardReconciler<S> {
     /// Opens a new primary behind the replica that has the least to fetch, and leaves the rest for later.
     pub async fn open(&mut self, survey: &Survey) -> Result<()> {
         let (goal, deadline) = (self.env.goal()?, Instant::now() + OPEN_LIMIT);
-        let acking =
-            survey.iter().filter(|(alias, _)| goal.record.acknowledges(alias, goal.durability));
+        let acking = survey.iter().filter(|(alias, facts)| {
+            goal.record.acknowledges(alias, goal.durability) && !facts.is_stuck
+        });
         // The old primary comes last: MySQL can take a second to turn its semi-sync off.
-        let nearest =
-            acking.max_by_key(|(_, facts)| (!facts.waits_for_acks, facts.received().count()));
+        let nearest = acking.max_by_key(|(_, facts)| {
+            (!facts.waits_for_acks, !facts.is_far_behind(), facts.received().count())
+        });
         let pair: Vec<TabletAlias> =
             goal.record.primary.iter().chain(nearest.map(|(alias, _)| alias)).cloned().collect();
-        while !self.pass(Some(&pair)).await?.primary_open && Instant::now() < deadline {
+        while !self.pass(Some(&pair)).await.primary_open && Instant::now() < deadline {
             sleep(Duration::from_millis(2)).await;
         }
         Ok(())
     }
+}
+
+/// Whether no other controller can have replaced the primary, whatever has become of this one's lease.
+/// It would have ended this one's connection to the primary, or else to the replica that it promoted
+/// and to all that acknowledge; and without one of those, a semi-sync primary commits nothing.
+fn is_undisputed(goal: &Goal, survey: &Survey) -> bool {
+    let Goal { record, durability, .. } = goal;
+    record.tablets.keys().all(|alias| match record.type_of(alias) {
+        TabletType::Primary => survey.contains_key(alias),
+        TabletType::Replica if *durability == Durability::None => survey.contains_key(alias),
+        _ => true,
+    })
 }
 
 async fn take_steps<S: ShardEnv>(

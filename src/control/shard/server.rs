@@ -1,6 +1,5 @@
 //! The SQL with which the controller reads and changes one server. Every step can be repeated.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -11,9 +10,11 @@ use mysql_async::Row;
 use super::decide::{Facts, Step};
 use super::reconciler::Server;
 use crate::backend::access::{BackendSettings, Permission};
-use crate::backend::admin::{Admin, cell, error_code};
+use crate::backend::admin::{Admin, Process, cell, error_code};
+use crate::backend::semi_sync::{ENDLESS_TIMEOUT_MS, SemiSync};
 use crate::gtid::GtidSet;
 use crate::health::probe::{Mode, observe};
+use crate::health::unhealthy::NO_GTIDS;
 use crate::sql::quote;
 use crate::topology::Topology;
 use crate::topology::names::Address;
@@ -25,11 +26,28 @@ const CLONE_DEADLINE: Duration = Duration::from_secs(7 * 86_400);
 /// several, since a killed connection keeps its lock while its commit waits for an acknowledgement.
 const FENCING_LOCK: &str = "shardgate controller";
 const FENCING_LOCKS: u8 = 16;
-/// After this wait MySQL would acknowledge a commit that no replica has. It is 136 years.
-const ACK_TIMEOUT_MS: &str = "4294967295000";
 /// MySQL's default takes a minute to notice a dead source. A restart forgets this value, which
 /// tells a restarted replica from one that an operator has stopped.
 const NET_TIMEOUT_SECONDS: &str = "3";
+/// What goes with that timeout. Unlike it, these outlast a restart.
+const TIMING: &str =
+    "SOURCE_HEARTBEAT_PERIOD = 1, SOURCE_CONNECT_RETRY = 1, SOURCE_RETRY_COUNT = 1000000000";
+/// MySQL keeps the relay log only if the applier runs while the source is changed.
+const PAUSE: &str = "STOP REPLICA IO_THREAD; START REPLICA SQL_THREAD";
+/// The clients that hold a lock for which one of the server's own threads waits.
+const BLOCKERS: [&str; 2] = [
+    "SELECT holder.processlist_id FROM performance_schema.metadata_locks wanted \
+     JOIN performance_schema.threads waiter ON waiter.thread_id = wanted.owner_thread_id \
+     JOIN performance_schema.metadata_locks held ON held.object_type = wanted.object_type \
+       AND held.object_schema <=> wanted.object_schema AND held.object_name <=> wanted.object_name \
+     JOIN performance_schema.threads holder ON holder.thread_id = held.owner_thread_id \
+     WHERE wanted.lock_status = 'PENDING' AND held.lock_status = 'GRANTED' \
+       AND waiter.name LIKE 'thread/sql/replica%' AND holder.name = 'thread/sql/one_connection'",
+    "SELECT holder.processlist_id FROM performance_schema.data_lock_waits \
+     JOIN performance_schema.threads waiter ON waiter.thread_id = requesting_thread_id \
+     JOIN performance_schema.threads holder ON holder.thread_id = blocking_thread_id \
+     WHERE waiter.name LIKE 'thread/sql/replica%' AND holder.name = 'thread/sql/one_connection'",
+];
 
 pub const READ_WRITE: &str = "SELECT, INSERT, UPDATE, DELETE, CREATE, DROP, REFERENCES, INDEX, ALTER, CREATE TEMPORARY TABLES, \
     LOCK TABLES, EXECUTE, CREATE VIEW, SHOW VIEW, CREATE ROUTINE, ALTER ROUTINE, EVENT, TRIGGER";
@@ -41,28 +59,30 @@ const READ_ONLY: &str = "SELECT, SHOW VIEW, CREATE TEMPORARY TABLES";
 pub async fn inspect(backend: &BackendSettings, address: &Address) -> Result<Admin> {
     let mut admin = Admin::connect(backend, address, DEADLINE).await?;
     let gtids: bool = admin.row("SELECT @@gtid_mode = 'ON' AND @@log_bin").await?;
-    ensure!(gtids, "it needs gtid_mode=ON, enforce_gtid_consistency=ON and log_bin");
+    ensure!(gtids, NO_GTIDS);
     Ok(admin)
 }
 
 pub async fn facts(admin: &mut Admin) -> Result<Facts> {
+    // In this order, a replica that is seen not to acknowledge shows all that it ever did.
+    let semi_sync = SemiSync::read(admin).await?;
     let seen = observe(admin).await?;
-    let mut values = HashMap::<String, String>::new();
-    for question in [
-        "SHOW GLOBAL VARIABLES WHERE variable_name = 'replica_net_timeout' OR variable_name LIKE 'rpl_semi_sync%'",
-        "SHOW GLOBAL STATUS LIKE 'Rpl_semi_sync_source%'",
-    ] {
-        values.extend(admin.rows::<(String, String)>(question).await?);
-    }
-    let get = |name| values.get(name).map_or("", String::as_str);
+    let timeout: String = admin.row("SELECT @@replica_net_timeout").await?;
+    let heartbeats = "SELECT heartbeat_interval <> 1 FROM performance_schema.replication_connection_configuration";
+    let heartbeats: Vec<bool> = match admin.rows(heartbeats).await {
+        Err(error) if error_code(&error) == Some(Code::COMMAND_DENIED.0) => Vec::new(),
+        rows => rows?,
+    };
     Ok(Facts {
         seen,
-        started_by_controller: get("replica_net_timeout") == NET_TIMEOUT_SECONDS,
-        acknowledges: get("rpl_semi_sync_replica_enabled") == "ON",
-        waits_for_acks: get("rpl_semi_sync_source_enabled") == "ON"
-            && get("rpl_semi_sync_source_timeout").len() >= 10,
-        waiting_commits: get("Rpl_semi_sync_source_wait_sessions").parse().unwrap_or(0),
-        acking_replicas: get("Rpl_semi_sync_source_clients").parse().unwrap_or(0),
+        started_by_controller: timeout == NET_TIMEOUT_SECONDS,
+        has_slow_heartbeat: heartbeats.first() == Some(&true),
+        acknowledges: semi_sync.is_replica_enabled(),
+        may_acknowledge: semi_sync.may_acknowledge(),
+        waits_for_acks: semi_sync.is_source_enabled() && semi_sync.has_endless_timeout(),
+        waiting_commits: semi_sync.waiting_commits(),
+        acking_replicas: semi_sync.acking_replicas(),
+        ..Facts::default()
     })
 }
 
@@ -102,8 +122,11 @@ impl Server for ControlConnection {
     }
 
     async fn apply(&mut self, step: &Step) -> Result<()> {
-        self.term.check_term()?;
         crate::control::fault::point();
+        if matches!(step, Step::StopReceiving | Step::Detach) {
+            // STOP REPLICA would wait with it, and hold up every question about replication.
+            self.end(Process::awaits_disk_space).await?;
+        }
         let start =
             format!("SET GLOBAL replica_net_timeout = {NET_TIMEOUT_SECONDS}; START REPLICA");
         let reconnect = "STOP REPLICA IO_THREAD; START REPLICA IO_THREAD";
@@ -118,11 +141,18 @@ impl Server for ControlConnection {
             Step::Fence => return self.fence().await,
             Step::Admit => "SET GLOBAL offline_mode = OFF",
             Step::EndTransactions => return self.end_transactions().await,
-            Step::WaitForAcks(false) => "SET GLOBAL rpl_semi_sync_source_enabled = OFF",
-            Step::WaitForAcks(true) => &format!(
-                "SET GLOBAL rpl_semi_sync_source_timeout = {ACK_TIMEOUT_MS}, \
-                 GLOBAL rpl_semi_sync_source_wait_no_replica = ON, GLOBAL rpl_semi_sync_source_enabled = ON"
-            ),
+            Step::EndBlockers => return self.end_blockers().await,
+            Step::WaitForAcks(false) => &self.set_semi_sync(&[("source_enabled", "OFF")]).await?,
+            Step::WaitForAcks(true) => {
+                let timeout = ("source_timeout", ENDLESS_TIMEOUT_MS);
+                &self
+                    .set_semi_sync(&[
+                        timeout,
+                        ("source_wait_no_replica", "ON"),
+                        ("source_enabled", "ON"),
+                    ])
+                    .await?
+            }
             Step::Acknowledge(on) => {
                 // The receiver reads the setting when it connects.
                 let replication = observe(&mut self.admin).await?.replication;
@@ -131,9 +161,20 @@ impl Server for ControlConnection {
                 } else {
                     "DO 0"
                 };
-                &format!("SET GLOBAL rpl_semi_sync_replica_enabled = {on}; {then}")
+                let set = self.set_semi_sync(&[("replica_enabled", &on.to_string())]).await?;
+                &format!("{set}; {then}")
             }
             Step::Follow(source) => &format!("{}; {start}", self.change_source(source).await?),
+            Step::SetHeartbeat => {
+                let channel = for_channel(self.channel().await?.as_ref());
+                &format!("{PAUSE}; CHANGE REPLICATION SOURCE TO {TIMING}{channel}; START REPLICA")
+            }
+            // MySQL discards it on any change that is made while both threads are stopped.
+            Step::DiscardRelayLog => {
+                let channel = for_channel(self.channel().await?.as_ref());
+                self.end_blockers().await?;
+                &format!("STOP REPLICA; CHANGE REPLICATION SOURCE TO {TIMING}{channel}")
+            }
             Step::Start => &start,
             Step::StartApplying => "START REPLICA SQL_THREAD",
             Step::Reconnect => reconnect,
@@ -181,21 +222,34 @@ impl ControlConnection {
         Ok(Self { address: address.clone(), admin, backend: backend.clone(), term: term.clone() })
     }
 
-    /// MySQL keeps the relay log only if the applier runs while the source is changed.
+    /// The statement that sets these `rpl_semi_sync_*` variables, whichever plugins the server has.
+    async fn set_semi_sync(&mut self, values: &[(&str, &str)]) -> Result<String> {
+        let names = SemiSync::read(&mut self.admin).await?;
+        let assignments = values.iter().map(|(ending, value)| names.assignment(ending, value));
+        Ok(format!("SET {}", Vec::from_iter(assignments).join(", ")))
+    }
+
+    /// The status of its one replication channel, if it has any.
+    async fn channel(&mut self) -> Result<Option<Row>> {
+        let mut channels: Vec<Row> = self.admin.rows("SHOW REPLICA STATUS").await?;
+        ensure!(channels.len() <= 1, "it has several replication channels; see `shardgate doctor`");
+        Ok(channels.pop())
+    }
+
     async fn change_source(&mut self, source: &Address) -> Result<String> {
-        let channels: Vec<Row> = self.admin.rows("SHOW REPLICA STATUS").await?;
-        let (stop, position) = match channels.first().and_then(|row| cell(row, "Auto_Position")) {
-            Some(true) => ("STOP REPLICA IO_THREAD; START REPLICA SQL_THREAD", ""),
+        let status = self.channel().await?;
+        let (stop, position) = match status.as_ref().and_then(|row| cell(row, "Auto_Position")) {
+            Some(true) => (PAUSE, ""),
             _ => ("STOP REPLICA", ", SOURCE_AUTO_POSITION = 1"),
         };
+        let channel = for_channel(status.as_ref());
         let account = &self.backend.replication;
         let [host, user, password] =
             [&source.host, &account.user, &account.password.0].map(|text| quote::text(text));
         let (port, tls) = (source.port, u8::from(self.backend.tls.is_some()));
         Ok(format!(
             "{stop}; CHANGE REPLICATION SOURCE TO SOURCE_HOST = {host}, SOURCE_PORT = {port}, SOURCE_USER = {user}, \
-             SOURCE_PASSWORD = {password}, SOURCE_SSL = {tls}, GET_SOURCE_PUBLIC_KEY = 1, SOURCE_HEARTBEAT_PERIOD = 1, \
-             SOURCE_CONNECT_RETRY = 1, SOURCE_RETRY_COUNT = 1000000000{position}"
+             SOURCE_PASSWORD = {password}, SOURCE_SSL = {tls}, GET_SOURCE_PUBLIC_KEY = 1, {TIMING}{position}{channel}"
         ))
     }
 
@@ -209,30 +263,50 @@ impl ControlConnection {
         }
         self.admin.run("SET GLOBAL offline_mode = ON").await?;
         // Administrators' connections are left, and some of them wait too.
-        self.end("state LIKE '%semi-sync ACK%' OR state LIKE 'waiting for handler commit'").await?;
+        let is_client = |process: &Process| {
+            !["system user", "event_scheduler"].contains(&process.user.as_str())
+        };
+        self.end(|process| is_client(process) && (process.awaits_ack() || process.is_committing()))
+            .await?;
         if waits_for_acks {
-            self.admin.run("SET GLOBAL rpl_semi_sync_source_enabled = OFF").await?;
+            let sql = self.set_semi_sync(&[("source_enabled", "OFF")]).await?;
+            self.admin.run(sql).await?;
         }
         self.admin.run("SET GLOBAL super_read_only = ON; SET GLOBAL offline_mode = OFF").await
     }
 
     async fn end_transactions(&mut self) -> Result<()> {
-        let condition = format!(
-            "user <> {} AND id IN (SELECT trx_mysql_thread_id FROM information_schema.innodb_trx UNION \
+        let sql = format!(
+            "SELECT id FROM information_schema.processlist WHERE user NOT IN ('system user', 'event_scheduler', {}) \
+             AND id IN (SELECT trx_mysql_thread_id FROM information_schema.innodb_trx UNION \
              SELECT processlist_id FROM performance_schema.threads JOIN performance_schema.metadata_locks \
              ON thread_id = owner_thread_id WHERE lock_type = 'SHARED_NO_READ_WRITE')",
             quote::text(&self.backend.admin.user)
         );
-        self.end(&condition).await
+        self.end_listed(&sql).await
     }
 
-    /// Ends the clients' connections that meet a condition.
-    async fn end(&mut self, condition: &str) -> Result<()> {
-        let sql = format!(
-            "SELECT id FROM information_schema.processlist WHERE user NOT IN ('system user', 'event_scheduler') AND ({condition})"
-        );
+    async fn end_blockers(&mut self) -> Result<()> {
+        for sql in BLOCKERS {
+            self.end_listed(sql).await?;
+        }
+        Ok(())
+    }
+
+    /// Ends the connections whose ids a query gives.
+    async fn end_listed(&mut self, sql: &str) -> Result<()> {
         for id in self.admin.rows(sql).await? {
             kill(&mut self.admin, id).await?;
+        }
+        Ok(())
+    }
+
+    /// Ends the threads that meet a condition.
+    async fn end(&mut self, condition: impl Fn(&Process) -> bool) -> Result<()> {
+        for process in self.admin.processes().await? {
+            if condition(&process) {
+                kill(&mut self.admin, process.id).await?;
+            }
         }
         Ok(())
     }
@@ -242,6 +316,7 @@ impl ControlConnection {
         const NOT_SUPERVISED: u16 = 3707;
         require_clone_plugin(&mut self.admin).await?;
         for step in [Step::Fence, Step::Detach, Step::SetMode(Mode::ReadOnly)] {
+            self.term.check_term()?;
             self.apply(&step).await.with_context(|| format!("cannot {step}"))?;
         }
         let account = &self.backend.admin;
@@ -311,6 +386,12 @@ impl ControlConnection {
         }
         Ok(())
     }
+}
+
+/// The clause that names the channel of this row of `SHOW REPLICA STATUS`.
+fn for_channel(status: Option<&Row>) -> String {
+    let name: String = status.and_then(|row| cell(row, "Channel_Name")).unwrap_or_default();
+    format!(" FOR CHANNEL {}", quote::text(&name))
 }
 
 async fn kill(admin: &mut Admin, id: u64) -> Result<()> {

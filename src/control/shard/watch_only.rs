@@ -6,6 +6,7 @@ use super::reparent::promote;
 use crate::control::Controller;
 use crate::health::probe::Mode;
 use crate::health::shard::{Shard, TabletHealth};
+use crate::task::log_failure;
 use crate::topology::names::TabletType;
 
 /// The one tablet that is open and replicates from none, while the recorded primary is not.
@@ -48,7 +49,9 @@ impl Controller {
             promote(record, alias);
             Ok(())
         };
-        if self.term.edit_shard(&shard.id, follow).await.is_ok() {
+        if log_failure("follow a new primary", self.term.edit_shard(&shard.id, follow).await)
+            .is_some()
+        {
             super::failover::announce(&shard.id, alias, "observed");
         }
     }

@@ -1,6 +1,7 @@
 //! One shard's MySQL servers, reduced to what a failover depends on.
 
 use std::collections::HashMap;
+use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use rand::RngExt;
@@ -8,42 +9,76 @@ use rand::rngs::StdRng;
 
 use crate::control::shard::decide::{Facts, Step};
 use crate::gtid::GtidSet;
+use crate::health::commits::{CommitSample, DiskError};
 use crate::health::probe::{Mode, Observation, Replication};
-use crate::topology::names::{Address, TabletAlias, TabletType};
-use crate::topology::records::{ShardRecord, TabletRecord};
+use crate::topology::names::{Address, TabletAlias};
 
-/// A set of transactions, with this many bits for each server's own.
+/// A set of transactions, with [`OWN`] bits for each server's own.
 pub type Bits = u128;
-const OWN: usize = 25;
+pub const OWN: usize = 25;
+const HOUR: Duration = Duration::from_secs(3600);
 
+/// What the schedule does to a server.
 #[derive(Debug, Clone, Default)]
-pub struct Node {
+pub struct Faults {
     pub down: bool,
     /// Cut off from the controller, and from the other servers.
     pub hidden: bool,
     pub isolated: bool,
-    pub writable: bool,
+    pub disk_full: bool,
+    /// A client's lock holds up its applier.
+    pub blocked: bool,
+    /// Its applier is an hour behind, and nothing speeds it up.
+    pub slow: bool,
+}
+
+#[derive(Debug, Clone, Default)]
+pub struct Node {
+    pub faults: Faults,
+    /// Whether it has a `SOURCE_DELAY`.
+    pub delayed: bool,
+    pub mode: Mode,
+    offline: bool,
     /// The control connection that it listens to.
-    pub seat: u64,
+    pub control: u64,
     pub executed: Bits,
+    /// Commits that wait for disk space, and so are not in its binary log.
+    unlogged: Bits,
     /// In its binary log and waiting for an acknowledgement; and those whose client is still there.
-    waiting: Bits,
+    pub waiting: Bits,
     awaited: Bits,
     relay_log: Bits,
     source: Option<usize>,
     receiving: bool,
+    awaits_disk_space: bool,
     applying: bool,
     started: bool,
     acknowledges: bool,
     waits_for_acks: bool,
 }
 
+impl Node {
+    /// As it starts: closed and idle.
+    pub fn new(executed: Bits, delayed: bool) -> Self {
+        Self {
+            executed,
+            delayed,
+            source: delayed.then_some(0),
+            mode: Mode::SuperReadOnly,
+            ..Self::default()
+        }
+    }
+
+    pub fn answers(&self) -> bool {
+        !(self.faults.down || self.faults.hidden)
+    }
+}
+
 pub struct Model {
     pub nodes: Vec<Node>,
-    pub record: ShardRecord,
     pub acknowledged: Bits,
-    /// The first promise that did not hold.
-    pub broken: Option<&'static str>,
+    /// Who has acknowledged what, since the world last looked.
+    pub told: Vec<(usize, Bits)>,
     written: [usize; 5],
     sets: HashMap<Bits, GtidSet>,
 }
@@ -56,34 +91,17 @@ pub fn address(index: usize) -> Address {
     Address { host: "db".into(), port: index as u16 }
 }
 
-fn uuid(index: usize) -> String {
+pub fn uuid(index: usize) -> String {
     format!("00000000-0000-0000-0000-00000000000{index}")
 }
 
 impl Model {
-    /// A fifth server is rdonly.
     pub fn new(count: usize) -> Self {
-        let tablet = |index| {
-            let kind = if index == 4 { TabletType::Rdonly } else { TabletType::Replica };
-            (alias(index), TabletRecord { address: address(index), kind, out_of_service: None })
-        };
-        let tablets = (0..count).map(tablet).collect();
-        let record = ShardRecord { primary: Some(alias(0)), tablets, ..ShardRecord::default() };
-        Self {
-            nodes: vec![Node::default(); count],
-            record,
-            acknowledged: 0,
-            broken: None,
-            written: [0; 5],
-            sets: HashMap::new(),
-        }
+        let nodes = vec![Node::new(0, false); count];
+        Self { nodes, acknowledged: 0, told: Vec::new(), written: [0; 5], sets: HashMap::new() }
     }
 
-    pub fn primary(&self) -> usize {
-        self.record.primary.as_ref().unwrap().uid as usize
-    }
-
-    fn set(&mut self, bits: Bits) -> GtidSet {
+    pub fn set(&mut self, bits: Bits) -> GtidSet {
         let text = || {
             (0..5 * OWN)
                 .filter(|bit| bits >> bit & 1 == 1)
@@ -92,67 +110,83 @@ impl Model {
         self.sets.entry(bits).or_insert_with(|| text().collect::<String>().parse().unwrap()).clone()
     }
 
-    pub fn has(&mut self, index: usize, position: &GtidSet) -> bool {
-        self.set(self.nodes[index].executed).contains(position)
-    }
-
     fn connected_to(&self, index: usize) -> Option<usize> {
         let node = &self.nodes[index];
         node.source.filter(|source| {
-            let source = &self.nodes[*source];
-            node.receiving && !(node.isolated || source.isolated || source.down)
+            let source = &self.nodes[*source].faults;
+            node.receiving && !(node.faults.isolated || source.isolated || source.down)
         })
     }
 
     fn commit(&mut self, index: usize) {
         let node = &mut self.nodes[index];
-        node.executed |= std::mem::take(&mut node.waiting);
-        let told = std::mem::take(&mut node.awaited);
-        if told != 0 && index != self.primary() {
-            self.broken.get_or_insert("a server that is not the primary acknowledged a write");
-        }
+        let committed = std::mem::take(&mut node.waiting);
+        let told = node.awaited & committed;
+        node.executed |= committed;
         self.acknowledged |= told;
+        self.told.extend((told != 0).then_some((index, told)));
     }
 
-    /// Any server gets writes, as from a gate that has missed every change.
-    pub fn write(&mut self, index: usize) {
+    /// Starts a transaction, unless the server refuses it or has made `limit`. Returns its bit.
+    pub fn write(&mut self, index: usize, is_admin: bool, limit: usize) -> Option<usize> {
         let node = &mut self.nodes[index];
-        if node.writable && self.written[index] < OWN {
-            let bit = 1 << (index * OWN + self.written[index]);
-            self.written[index] += 1;
-            (node.waiting, node.awaited) = (node.waiting | bit, node.awaited | bit);
-            if !node.waits_for_acks {
-                self.commit(index);
-            }
+        let is_open = match is_admin {
+            true => node.mode != Mode::SuperReadOnly && !node.offline,
+            false => node.mode == Mode::Writable && !node.offline,
+        };
+        if !is_open || self.written[index] >= limit {
+            return None;
+        }
+        let bit = index * OWN + self.written[index];
+        self.written[index] += 1;
+        node.unlogged |= 1 << bit;
+        node.awaited |= 1 << bit;
+        self.flush(index);
+        Some(bit)
+    }
+
+    fn flush(&mut self, index: usize) {
+        let node = &mut self.nodes[index];
+        if !node.faults.disk_full {
+            node.waiting |= std::mem::take(&mut node.unlogged);
+            node.awaits_disk_space = false;
+        }
+        if !node.waits_for_acks {
+            self.commit(index);
         }
     }
 
     /// Each receiver and each applier makes progress with this chance.
     pub fn replicate(&mut self, random: &mut StdRng, chance: f64) {
         for index in 0..self.nodes.len() {
+            self.flush(index);
             if let Some(source) = self.connected_to(index).filter(|_| random.random_bool(chance)) {
-                self.nodes[index].relay_log |=
-                    self.nodes[source].executed | self.nodes[source].waiting;
-                if self.nodes[index].acknowledges {
-                    self.commit(source);
+                let sent = self.nodes[source].executed | self.nodes[source].waiting;
+                let node = &mut self.nodes[index];
+                if node.faults.disk_full {
+                    node.awaits_disk_space |= sent & !(node.relay_log | node.executed) != 0;
+                } else {
+                    node.relay_log |= sent;
+                    if node.acknowledges {
+                        self.commit(source);
+                    }
                 }
             }
             let node = &mut self.nodes[index];
-            if node.applying && !node.waits_for_acks && random.random_bool(chance) {
+            let Faults { disk_full, blocked, slow, .. } = node.faults;
+            let is_held_up = node.waits_for_acks || disk_full || blocked || slow;
+            if node.applying && !is_held_up && random.random_bool(chance) {
                 node.executed |= node.relay_log;
             }
         }
-        let primary = &self.nodes[self.primary()];
-        if primary.writable && self.acknowledged & !primary.executed != 0 {
-            self.broken.get_or_insert("an acknowledged write is lost");
-        }
     }
 
-    /// Crash recovery commits what was waiting, and the server will start closed and idle.
+    /// Crash recovery commits what was waiting.
     pub fn crash(&mut self, index: usize) {
-        let Node { executed, waiting, relay_log, source, .. } = self.nodes[index];
+        let Node { executed, waiting, relay_log, source, delayed, .. } = self.nodes[index];
+        let faults = Faults { down: true, ..Faults::default() };
         self.nodes[index] =
-            Node { down: true, executed: executed | waiting, relay_log, source, ..Node::default() };
+            Node { faults, relay_log, source, ..Node::new(executed | waiting, delayed) };
     }
 
     pub fn facts(&mut self, index: usize) -> Facts {
@@ -162,28 +196,39 @@ impl Model {
         };
         let acking_replicas = (0..self.nodes.len()).filter(is_acking).count() as u64;
         let replication = node.source.map(|source| Replication {
-            source: address(source),
             receiving: node.receiving,
-            connected: self.connected_to(index).is_some(),
+            connected: self.connected_to(index).is_some() || node.awaits_disk_space,
             applying: node.applying,
             retrieved: self.set(node.relay_log),
-            reported_lag: None,
-            error: 0,
+            reported_lag: Some(if node.faults.slow { HOUR } else { Duration::ZERO }),
+            delay: if node.delayed { HOUR } else { Duration::ZERO },
+            awaits_disk_space: node.awaits_disk_space,
+            ..Replication::running(address(source))
         });
-        let mode = if node.writable { Mode::Writable } else { Mode::SuperReadOnly };
+        let hangs = node.unlogged != 0;
+        let commits = CommitSample {
+            awaits_acks: node.waiting != 0,
+            longest_commit: hangs.then_some(HOUR),
+            binlog_bytes: None,
+            disk_error: hangs.then_some(DiskError { id: 1, age: HOUR }),
+        };
         Facts {
             seen: Observation {
                 uuid: uuid(index),
                 executed: self.set(node.executed),
-                mode,
-                offline: false,
+                mode: node.mode,
+                offline: node.offline,
                 replication,
+                commits: Some(commits),
+                ..Observation::default()
             },
             started_by_controller: node.started,
             acknowledges: node.acknowledges,
+            may_acknowledge: node.acknowledges,
             waits_for_acks: node.waits_for_acks,
             waiting_commits: node.waiting.count_ones().into(),
             acking_replicas,
+            ..Facts::default()
         }
     }
 
@@ -191,19 +236,24 @@ impl Model {
         let node = &mut self.nodes[index];
         match step {
             Step::SetMode(mode) => {
-                ensure!(node.waiting == 0 || *mode == Mode::Writable, "lock wait timeout");
-                node.writable = *mode == Mode::Writable;
+                let closes = *mode != Mode::Writable && *mode != node.mode;
+                ensure!(!closes || node.waiting | node.unlogged == 0, "lock wait timeout");
+                node.mode = *mode;
+                node.offline &= *mode == Mode::SuperReadOnly;
             }
-            Step::Fence if node.writable => {
-                (node.awaited, node.writable, node.waits_for_acks) = (0, false, false);
+            Step::Fence if node.mode != Mode::SuperReadOnly => {
+                (node.offline, node.awaited, node.waits_for_acks) = (true, 0, false);
                 self.commit(index);
+                self.apply(index, &Step::SetMode(Mode::SuperReadOnly))?;
+                self.nodes[index].offline = false;
             }
+            Step::Admit => node.offline = false,
             Step::EndTransactions => node.awaited = 0,
+            Step::EndBlockers => node.faults.blocked = false,
             Step::Acknowledge(on) => node.acknowledges = *on,
-            Step::WaitForAcks(true) => node.waits_for_acks = true,
-            Step::WaitForAcks(false) => {
-                node.waits_for_acks = false;
-                self.commit(index);
+            Step::WaitForAcks(on) => {
+                node.waits_for_acks = *on;
+                self.flush(index);
             }
             Step::Follow(source) => {
                 node.source = Some(source.port.into());
@@ -213,12 +263,18 @@ impl Model {
             Step::StartApplying => node.applying = true,
             Step::StopApplying => (node.applying, node.started) = (false, false),
             Step::Reconnect => node.receiving = true,
-            Step::StopReceiving => (node.receiving, node.started) = (false, false),
-            Step::Detach => {
-                (node.receiving, node.applying, node.started) = (false, false, false);
-                (node.source, node.relay_log) = (None, 0);
+            Step::StopReceiving => {
+                (node.receiving, node.awaits_disk_space, node.started) = (false, false, false)
             }
-            Step::Fence | Step::Admit => {}
+            Step::DiscardRelayLog => {
+                (node.receiving, node.applying, node.relay_log) = (false, false, 0)
+            }
+            Step::Detach => {
+                self.apply(index, &Step::StopReceiving)?;
+                self.apply(index, &Step::DiscardRelayLog)?;
+                self.nodes[index].source = None;
+            }
+            Step::Fence | Step::SetHeartbeat => {}
             Step::SetOutOfService(_) => bail!("this is no step for a server"),
         }
         Ok(())

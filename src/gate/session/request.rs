@@ -96,7 +96,11 @@ impl<'a> Request<'a> {
         let target = &vars.target;
         let keyspace = match plan.keyspace.as_ref().and_then(|name| view.keyspaces.get(name)) {
             Some(keyspace) => keyspace,
-            None => caller.default_keyspace(view, target.tablet_type)?,
+            None => {
+                let selected = target.database.as_deref();
+                selected.and_then(|name| view.why_missing(name)).map_or(Ok(()), Err)?;
+                caller.default_keyspace(view, target.tablet_type)?
+            }
         };
         let identity = caller.identity(keyspace)?;
         let targeted = match &target.shard {

@@ -57,7 +57,10 @@ impl Target {
             .rsplit_once([':', '/'])
             .map_or((place, None), |(name, shard)| (name, Some(shard)));
         account.require(database)?;
-        let keyspace = view.keyspaces.get(database).ok_or_else(|| unknown(""))?;
+        let keyspace = view
+            .keyspaces
+            .get(database)
+            .ok_or_else(|| view.why_missing(database).unwrap_or_else(|| unknown("")))?;
         let find = |shard: &str| {
             let wanted: ShardName = shard.parse().ok()?;
             keyspace.record.shards.keys().find(|known| known.same_range(&wanted)).cloned()

@@ -14,9 +14,11 @@ use crate::gate::session::request::{Membership, Request};
 use crate::health::shard::Shard;
 use crate::routing::op::Tier;
 use crate::routing::schema::ObjectNames;
+use crate::schema::pending::{self, PendingTable};
 use crate::schema::record::AppliedDdl;
 use crate::schema::{checks, objects, record, turn};
 use crate::sql::ddl::{Action, Ddl, only_switches_keys};
+use crate::task::log_failure;
 use crate::topology::live::Lock;
 use crate::wire::error::Code;
 
@@ -84,8 +86,19 @@ async fn change_schema(exec: &mut Executor<'_>, request: &Request<'_>, ddl: &Ddl
         // A new column's default fills the rows of every copy of a reference table.
         request = with_one_clock(exec, &request).await?;
     }
+    let new_table =
+        if is_managed { PendingTable::begin(directory, &before, &ddl).await? } else { None };
     let pending = directory.begin_ddl(&keyspace.name);
-    let Sent { mut outcome, only_on } = on_shards(exec, &request, &shards).await?;
+    let sent = on_shards(exec, &request, &shards).await;
+    let end_note = async || {
+        if let Some(table) = &new_table {
+            log_failure("end a CREATE TABLE", table.end(directory).await);
+        }
+    };
+    if sent.as_ref().is_err_and(|failure| failure.progress != Progress::OutcomeUnknown) {
+        end_note().await;
+    }
+    let Sent { mut outcome, only_on } = sent?;
     let changed = objects::changed_by(&ddl, &before);
     let refreshed = refresh(directory, &keyspace.name, changed.as_ref()).await;
     let is_everywhere = outcome.is_ok() && shards.len() == request.serving().shards.len();
@@ -105,6 +118,7 @@ async fn change_schema(exec: &mut Executor<'_>, request: &Request<'_>, ddl: &Ddl
             "the DDL ran, but the VSchema is not updated ({error:#}); check it with `shardgate vschema show`"
         ))
     })?;
+    end_note().await;
     let mut unused = ResultEnd::default();
     for warning in warnings {
         let end = outcome.as_mut().unwrap_or(&mut unused);
@@ -131,6 +145,9 @@ async fn take_turn(
     let snapshot = directory.topology.snapshot();
     let record = snapshot.keyspace(&keyspace.name)?;
     record.check_no_workflow("DDL").map_err(|why| Code::GENERAL.with(why))?;
+    if !exec.has_locked_tables() {
+        pending::finish_earlier(directory, &keyspace.name, ddl).await?;
+    }
     let checked = objects::checked_for(request.text, ddl, &directory.model(&keyspace.name)?);
     directory.refresh_named(&keyspace.name, &checked).await?;
     Ok(locks)

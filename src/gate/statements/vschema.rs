@@ -9,6 +9,7 @@ use crate::routing::planner::no_database;
 use crate::schema::vschema;
 use crate::sql::text::{ObjectName, Text};
 use crate::sql::vschema::AlterVSchema;
+use crate::task::log_failure;
 use crate::wire::error::{Code, ServerError};
 
 /// The keyspace of an object that the caller wants to change.
@@ -35,7 +36,7 @@ pub(super) async fn alter_vschema(
     let directory = &session.caller.gate.directory;
     let warnings = vschema::alter(directory, keyspace, &object.name, &change).await?;
     // The next statement reads the table if this fails.
-    directory.refresh_objects(keyspace, &[&object.name]).await.ok();
+    log_failure("read the schema", directory.refresh_objects(keyspace, &[&object.name]).await);
     let mut end = ResultEnd::default();
     for warning in warnings {
         session.vars.diagnostics.warn(&Code::GENERAL.with(warning), &mut end);

@@ -37,6 +37,13 @@ async fn within<T>(call: impl Future<Output = Result<T, Status>>) -> Result<T, S
     answer.unwrap_or_else(|_| Err(Status::deadline_exceeded("no answer")))
 }
 
+/// etcd calls the argument invalid if there is no token, or if users or roles have changed since
+/// it was made. Early 3.4 releases give the latter no code, so only its words tell.
+fn is_about_token(status: &Status) -> bool {
+    matches!(status.code(), Code::Unauthenticated | Code::InvalidArgument)
+        || status.message() == "auth: revision in header is old"
+}
+
 pub fn explain(status: Status) -> anyhow::Error {
     match std::error::Error::source(&status) {
         Some(_) => anyhow!("{}", anyhow::Error::from(status).root_cause()),
@@ -59,7 +66,11 @@ impl Client {
         let Some(Credentials { user, password }) = self.login.clone() else { return Ok(()) };
         let mut auth = AuthClient::new(self.channel.clone());
         let answer = within(auth.authenticate(Login { name: user, password: password.0 })).await;
-        *self.token.lock() = Some(answer.map_err(explain)?.into_inner().token.parse()?);
+        *self.token.lock() = match answer {
+            // Authentication is off. If it is turned on, a call is refused and logs in again.
+            Err(status) if status.code() == Code::FailedPrecondition => None,
+            answer => Some(answer.map_err(explain)?.into_inner().token.parse()?),
+        };
         Ok(())
     }
 
@@ -73,13 +84,13 @@ impl Client {
         request
     }
 
-    /// A call that is refused for an expired token has done nothing, and is made again.
+    /// A call that is refused for its token has done nothing, and is made again.
     async fn call<T, F>(&self, call: impl Fn(Channel) -> F) -> Result<T>
     where
         F: Future<Output = Result<Response<T>, Status>>,
     {
         let mut answer = within(call(self.channel.clone())).await;
-        if answer.as_ref().is_err_and(|status| status.code() == Code::Unauthenticated) {
+        if answer.as_ref().is_err_and(is_about_token) {
             self.log_in().await?;
             answer = within(call(self.channel.clone())).await;
         }

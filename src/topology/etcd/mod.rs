@@ -9,16 +9,17 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 use async_trait::async_trait;
 use parking_lot::Mutex;
-use tokio::sync::watch;
-use tokio::task::AbortHandle;
+use tokio::sync::{oneshot, watch};
+use tokio_util::sync::CancellationToken;
 use tonic::transport::Endpoint;
 
 use self::client::api::comparison::Target;
 use self::client::api::{Change, Comparison, Keys, NewWatch, Operation, Pair, Put, Transaction};
 use self::client::{Client, DEADLINE};
 use super::mirror::Mirror;
-use super::store::{Entry, LIVE, Store, Swap, Version, Write};
+use super::store::{Entry, LIVE, NotSent, Store, Swap, Version, Write};
 use crate::backend::access::Credentials;
+use crate::task::{log_failure, supervise};
 
 /// How long a gate that starts waits for etcd.
 const START_LIMIT: Duration = Duration::from_secs(15);
@@ -50,13 +51,10 @@ struct Shared {
 
 pub struct EtcdStore {
     shared: Arc<Shared>,
-    task: AbortHandle,
-}
-
-impl Drop for EtcdStore {
-    fn drop(&mut self) {
-        self.task.abort();
-    }
+    /// Ends the watch and the renewals.
+    closed: CancellationToken,
+    /// Ends their thread, which also carries the connection.
+    _dropped: oneshot::Sender<()>,
 }
 
 fn entry(pair: Pair) -> Entry {
@@ -72,7 +70,18 @@ impl EtcdStore {
             link: watch::Sender::new(Link::Down(Instant::now() + START_LIMIT, String::new())),
             lease: Mutex::default(),
         });
-        let store = Self { task: tokio::spawn(shared.clone().run()).abort_handle(), shared };
+        let closed = CancellationToken::new();
+        let (_dropped, dropped) = oneshot::channel();
+        let own = shared.clone();
+        let work = supervise("etcd".into(), move || own.clone().run());
+        let work = closed.clone().run_until_cancelled_owned(work);
+        // On a thread of its own, no slow probe or command can cost the gate its lease.
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        std::thread::Builder::new().name("lease".into()).spawn(move || {
+            runtime.spawn(work);
+            drop(runtime.block_on(dropped));
+        })?;
+        let store = Self { shared, closed, _dropped };
         store.shared.client().await?;
         Ok(store)
     }
@@ -213,7 +222,7 @@ impl Store for EtcdStore {
     }
 
     async fn swap(&self, Write { key, expected, value, guard }: Write) -> Result<Swap> {
-        let (shared, client) = (&self.shared, self.shared.client().await?);
+        let (shared, client) = (&self.shared, self.shared.client().await.context(NotSent)?);
         let is_at = |key: &str, version: Option<Version>| Comparison {
             target: Target::ModRevision.into(),
             key: shared.key(key),
@@ -223,7 +232,9 @@ impl Store for EtcdStore {
         comparisons.extend(guard.map(|(key, version)| is_at(key, Some(version))));
         let (is_live, changes) = (key.starts_with(LIVE), value.is_some() || expected.is_some());
         let lease = match is_live && expected.is_none() {
-            true => shared.lease.lock().context("this gate's lease has expired")?.0,
+            true => {
+                shared.lease.lock().context("this gate's lease has expired").context(NotSent)?.0
+            }
             false => 0,
         };
         let (key, mut operation) = (shared.key(&key), Operation::default());
@@ -253,10 +264,10 @@ impl Store for EtcdStore {
     }
 
     async fn close(&self) {
-        self.task.abort();
+        self.closed.cancel();
         let lease = self.shared.lease.lock().take();
         if let (Some((id, _)), Ok(client)) = (lease, self.shared.client().await) {
-            client.revoke(id).await.ok();
+            log_failure("give up the lease", client.revoke(id).await);
         }
     }
 }

@@ -6,10 +6,11 @@ use anyhow::{Result, bail};
 use super::compare::Difference;
 use super::locks::{Primaries, Transactions};
 use super::refusal;
+use crate::backend::admin::error_code;
 use crate::binlog::{Definition, Row, put_literal};
 use crate::sql::expr::same_name;
 use crate::sql::quote;
-use crate::vstream::source::{Source, server_code};
+use crate::vstream::source::Source;
 use crate::wire::error::Code;
 use crate::workflow::{WorkflowContext, is_lock_conflict};
 
@@ -137,7 +138,7 @@ impl<'a> Mender<'a> {
             return Ok(Err(blocker));
         }
         if let Err(error) = server.query(sql).await {
-            let is_about_row = server_code(&error).is_some_and(|code| code != Code::READ_ONLY.0)
+            let is_about_row = error_code(&error).is_some_and(|code| code != Code::READ_ONLY.0)
                 && !is_lock_conflict(&error);
             return if is_about_row {
                 Ok(Err(Blocker::Refused(error.to_string())))

@@ -6,7 +6,7 @@ use smallvec::SmallVec;
 
 use super::{Executor, attempt};
 use crate::backend::failure::{Failure, FailureKind};
-use crate::backend::pool::{Lease, STALLED};
+use crate::backend::pool::Lease;
 use crate::backend::statements::Arguments;
 use crate::cold::cold;
 use crate::gate::client::{ExecResult, Mark};
@@ -189,7 +189,8 @@ impl Executor<'_> {
             let lease = &self.conns.get(id)?.lease;
             // Each commit that is given up on keeps a thread of MySQL's, so no more are sent.
             if lease.pool().is_stalled() {
-                return Err(Failure::not_sent(FailureKind::Unavailable, &lease.label, STALLED));
+                let fault = lease.pool().fault().unwrap_or("it cannot commit".into());
+                return Err(Failure::not_sent(FailureKind::Unavailable, &lease.label, &fault));
             }
             lease.link.interrupt.set_abort_on_stall(true);
             self.conns.note_write();

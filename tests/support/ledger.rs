@@ -3,9 +3,10 @@
 use std::sync::Arc;
 use std::thread::JoinHandle;
 
-use crate::support::book::Book;
-pub use crate::support::book::TABLE;
-use crate::support::client::{APP, Client};
+use super::book::Book;
+use super::client::{APP, Client};
+
+pub const TABLE: &str = super::book::TABLE;
 
 pub struct Ledger {
     book: Arc<Book>,

@@ -1,0 +1,87 @@
+//! What each gate knows, so that gates of different releases can share a cluster.
+//!
+//! The first release announces nothing, drops the fields that it does not know when it rewrites a
+//! record, and may join at any time. So a new field must be safe both to ignore and to lose. What
+//! a gate must not ignore takes a higher [`FORMAT`], which shuts older gates out of that keyspace.
+
+use std::collections::BTreeSet;
+
+use serde::{Deserialize, Serialize};
+
+use super::live::{GATES, Presence};
+use super::records::FORMAT;
+use super::{Topology, Unreadable};
+
+/// Something that is written or turned on only while every live gate knows it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Feature {
+    /// A tablet's record says how it was replaced as the primary, so that it can be rebuilt unasked.
+    AutoRebuild,
+    /// A CREATE TABLE is recorded before it runs, so that any gate can finish it.
+    PendingTables,
+    /// A replica that is far behind acknowledges only when no other can, and a failover may empty
+    /// its relay log. Older gates' streams take all that is in that log for durable.
+    ReserveReplicas,
+}
+
+impl Feature {
+    pub const ALL: [Self; 3] = [Self::AutoRebuild, Self::PendingTables, Self::ReserveReplicas];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::AutoRebuild => "auto_rebuild",
+            Self::PendingTables => "pending_tables",
+            Self::ReserveReplicas => "reserve_replicas",
+        }
+    }
+}
+
+/// The default is what the first release knows.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Capabilities {
+    /// The newest format of records that it reads.
+    pub format: u32,
+    /// By name, since a later release has more.
+    pub features: BTreeSet<String>,
+}
+
+impl Default for Capabilities {
+    fn default() -> Self {
+        Self { format: 1, features: BTreeSet::new() }
+    }
+}
+
+impl Capabilities {
+    pub fn own() -> Self {
+        Self { format: FORMAT, features: Feature::ALL.map(|feature| feature.name().into()).into() }
+    }
+
+    pub fn knows(&self, feature: Feature) -> bool {
+        self.features.contains(feature.name())
+    }
+}
+
+impl Topology {
+    /// A gate whose presence cannot be read counts as one of the first release.
+    fn live_capabilities(&self) -> Vec<Capabilities> {
+        self.shared.store.mirror().scan(GATES, |key, entry| {
+            let presence = super::decode::<Presence>(key, &entry.value);
+            presence.map(|presence| presence.capabilities).unwrap_or_default()
+        })
+    }
+
+    pub fn all_gates_know(&self, feature: Feature) -> bool {
+        self.live_capabilities().iter().all(|gate| gate.knows(feature))
+    }
+
+    /// Whether a live gate reads a record that is too new for this one, and so should be the controller.
+    pub(super) fn is_outdated(&self) -> bool {
+        self.snapshot().unreadable.values().any(|fault| match fault {
+            Unreadable::Newer { format, .. } => {
+                self.live_capabilities().iter().any(|gate| gate.format >= *format)
+            }
+            Unreadable::Damaged { .. } => false,
+        })
+    }
+}
