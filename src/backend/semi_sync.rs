@@ -10,8 +10,10 @@ use super::admin::Admin;
 /// A variable's name as the newer plugins have it, in lower case.
 pub fn newer_name(name: &str) -> String {
     let name = name.to_lowercase();
-    name.replace("rpl_semi_sync_master", "rpl_semi_sync_source")
-        .replace("rpl_semi_sync_slave", "rpl_semi_sync_replica")
+    match name.starts_with("rpl_semi_sync") {
+        true => name.replace("master", "source").replace("slave", "replica"),
+        false => name,
+    }
 }
 
 /// Reads a server's semi-sync variables and counters.
@@ -20,6 +22,10 @@ pub const QUERIES: [&str; 2] =
 
 /// After this wait MySQL would acknowledge a commit that no replica has. It is 136 years.
 pub const ENDLESS_TIMEOUT_MS: &str = "4294967295000";
+
+/// The controller marks a replica in reserve with a bit of this variable that MySQL does not use.
+pub const MARK: &str = "replica_trace_level";
+pub const MARKED: &str = "4128";
 
 /// Each value, with its name on this server, by its newer name.
 #[derive(Debug)]
@@ -66,6 +72,10 @@ impl SemiSync {
     /// The receiver reads its setting only when it connects, so it may go on after that is turned off.
     pub fn may_acknowledge(&self) -> bool {
         self.is_replica_enabled() || self.get("replica_status") == "ON"
+    }
+
+    pub fn is_marked(&self) -> bool {
+        self.get(MARK) == MARKED
     }
 
     pub fn waiting_commits(&self) -> u64 {

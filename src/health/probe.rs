@@ -145,10 +145,13 @@ pub async fn observe(admin: &mut Admin) -> Result<Observation> {
 pub async fn sample_commits(admin: &mut Admin) -> Result<CommitSample> {
     const BINLOG_BYTES: &str = "SELECT sum_number_of_bytes_write FROM performance_schema.file_summary_by_event_name \
         WHERE event_name = 'wait/io/file/sql/binlog' AND count_star > 0";
-    // The server's message before it waits for space, and InnoDB's for ENOSPC and EDQUOT.
+    // The server's message before it waits for space, and InnoDB's for ENOSPC and EDQUOT; but not
+    // for a temporary file, with which one statement could fill the disk of every primary in turn.
     const DISK_ERROR: &str = "SELECT CAST(UNIX_TIMESTAMP(MAX(logged)) * 1000000 AS UNSIGNED), \
-        TIMESTAMPDIFF(SECOND, MAX(logged), NOW(6)) FROM performance_schema.error_log WHERE error_code = 'MY-000035' \
-        OR error_code = 'MY-012144' AND (data LIKE '%error number 28. %' OR data LIKE '%error number 122. %')";
+        TIMESTAMPDIFF(SECOND, MAX(logged), NOW(6)) FROM performance_schema.error_log \
+        WHERE (error_code = 'MY-000035' \
+          OR error_code = 'MY-012144' AND (data LIKE '%error number 28. %' OR data LIKE '%error number 122. %')) \
+        AND NOT (data LIKE '%#innodb_temp%' OR data LIKE '%ibtmp%' OR data LIKE '%#sql%' OR data LIKE '%fd=%')";
     let processes = admin.processes().await?;
     let committing = processes.iter().filter(|process| process.is_committing());
     let longest_commit = committing.map(|process| process.running).max();

@@ -3,6 +3,7 @@
 //! The first release announces nothing, drops the fields that it does not know when it rewrites a
 //! record, and may join at any time. So a new field must be safe both to ignore and to lose. What
 //! a gate must not ignore takes a higher [`FORMAT`], which shuts older gates out of that keyspace.
+//! So does any new field of a VSchema, since gates refuse one that they cannot wholly read.
 
 use std::collections::BTreeSet;
 

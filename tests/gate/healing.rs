@@ -131,13 +131,17 @@ fn a_former_primary_stays_quarantined_unless_that_is_asked_for_and_proved_harmle
 
 #[test]
 fn a_delayed_replica_never_leads_and_never_holds_up_a_failover() {
-    let demo = cluster(&[], "");
+    let mut demo = cluster(&[], "");
     demo.delay(FIRST, 3600);
     assert!(demo.sh("doctor").contains("zone1-0000000101: it is delayed by 3600 s"));
     wait_for_acknowledging(&demo, FIRST, "OFF");
     demo.refuses("reparent planned commerce/0 --to zone1-101", "SOURCE_DELAY");
     demo.refuses("reparent emergency commerce/0 --to zone1-101", "is delayed");
-    let ledger = Ledger::start(&[demo.port]);
+    assert_eq!(Ledger::start(&[demo.port]).audit(&mut demo.app()), [""; 0]);
+    let entries = demo.app().ok("select entry from ledger");
+    wait_for("the mark", || {
+        (demo.root(FIRST).ok("select @@rpl_semi_sync_replica_trace_level") != "32").then_some(())
+    });
 
     // It alone receives the last writes, which therefore nobody acknowledges.
     demo.sh("recovery pause commerce/0");
@@ -145,7 +149,7 @@ fn a_delayed_replica_never_leads_and_never_holds_up_a_failover() {
     let mut delayed = demo.root(FIRST);
     let received =
         "select received_transaction_set from performance_schema.replication_connection_status";
-    signal(demo.pid(), Signal::STOP);
+    demo.kill_gate();
     fresh.ok("stop replica io_thread");
     let mut primary = demo.root(LEFT);
     primary.send(0x03, b"insert into ledger (entry) values (-1)");
@@ -153,11 +157,13 @@ fn a_delayed_replica_never_leads_and_never_holds_up_a_failover() {
     wait_for("the write", || (last(delayed.ok(received)) > last(fresh.ok(received))).then_some(()));
     demo.tablet("kill", LEFT);
     fresh.ok("start replica io_thread");
-    signal(demo.pid(), Signal::CONT);
+    // The next controller knows of the reserve only from the server.
+    demo.restart_gate(|config| config);
     demo.sh("recovery resume commerce/0");
 
     assert_eq!(demo.wait_for_successor(LEFT), SECOND);
-    ledger.audit(&mut demo.app());
+    assert_eq!(demo.app().ok("select entry from ledger"), entries);
+    demo.app().ok("insert into ledger (entry) values (-2)");
     let state = "select desired_delay, (select count(*) from ledger) from performance_schema.replication_applier_configuration";
     assert_eq!(delayed.ok(state), "3600,0");
     demo.tablet("start", LEFT);

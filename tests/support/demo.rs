@@ -235,6 +235,9 @@ impl Demo {
 
 impl Drop for Demo {
     fn drop(&mut self) {
+        if std::thread::panicking() {
+            eprintln!("{}", String::from_utf8_lossy(&self.command(&["status"]).stdout));
+        }
         self.gate.kill().ok();
         self.gate.wait().ok();
         for tablet in std::fs::read_dir(&self.dir).into_iter().flatten().flatten() {

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use crate::control::Recovery;
 use crate::gtid::GtidSet;
-use crate::health::probe::{Mode, Observation};
+use crate::health::probe::{Mode, Observation, Replication};
 use crate::topology::names::{Address, Durability, TabletAlias, TabletType};
 use crate::topology::records::{OutOfService, ShardRecord};
 
@@ -25,7 +25,9 @@ pub struct Facts {
     /// Whether it is set to acknowledge, and whether its receiver may be doing so.
     pub acknowledges: bool,
     pub may_acknowledge: bool,
-    /// What it had received when it stopped acknowledging, if this controller saw that.
+    /// Whether it bears the mark of [`Step::MarkReserve`].
+    pub is_marked: bool,
+    /// All that it may have acknowledged and no other replica is known to have. `None` if not known.
     pub acknowledged_at_most: Option<GtidSet>,
     /// Whether probes have found that its receiver stores nothing.
     pub is_stuck: bool,
@@ -33,6 +35,8 @@ pub struct Facts {
     pub waits_for_acks: bool,
     pub waiting_commits: u64,
     pub acking_replicas: u64,
+    /// What its binlog no longer has, or after a clone never had.
+    pub purged: GtidSet,
 }
 
 impl Facts {
@@ -43,8 +47,10 @@ impl Facts {
     /// Whether a failover would wait long for what is in its relay log.
     pub fn is_far_behind(&self) -> bool {
         let limit = if self.acknowledges { FAR_BEHIND } else { CAUGHT_UP };
-        let lag = self.seen.replication.as_ref().and_then(|threads| threads.reported_lag);
-        self.seen.is_delayed() || lag > Some(limit)
+        let is_behind = |threads: &Replication| {
+            threads.reported_lag > Some(limit) || (!threads.applying && threads.error != 0)
+        };
+        self.seen.is_delayed() || self.seen.replication.as_ref().is_some_and(is_behind)
     }
 
     fn is_attached_to(&self, source: &Address) -> bool {
@@ -62,7 +68,11 @@ pub enum Step {
     /// Lets clients in again after a fence that was cut short.
     Admit,
     EndTransactions,
+    /// It also takes away the mark below.
     Acknowledge(bool),
+    /// Notes on a replica, for any controller, that others have all that it has acknowledged.
+    /// A restart forgets that.
+    MarkReserve,
     WaitForAcks(bool),
     /// It keeps its relay log.
     Follow(Address),
@@ -94,7 +104,7 @@ impl fmt::Display for Step {
             Self::StopReceiving | Self::StopApplying | Self::DiscardRelayLog | Self::Detach => {
                 "stop replication"
             }
-            Self::Acknowledge(_) => {
+            Self::Acknowledge(_) | Self::MarkReserve => {
                 "set semi-sync on the replica (it needs the plugin semisync_replica.so)"
             }
             Self::WaitForAcks(_) => {
@@ -209,6 +219,16 @@ fn attach(
     }
     if tablet.acknowledges != acknowledges && (acknowledges || !still_needed) {
         steps.push(Step::Acknowledge(acknowledges));
+    } else if let Some(acknowledged) = &tablet.acknowledged_at_most
+        && !tablet.is_marked
+        && tablet.is_far_behind()
+        && all.iter().any(|(other, facts)| {
+            record.acknowledges(other, goal.durability)
+                && facts.acknowledges
+                && facts.received().contains(acknowledged)
+        })
+    {
+        steps.push(Step::MarkReserve);
     }
     match (out_of_service, replication) {
         // A copy has its donor's replication settings, and none of its relay log.
@@ -330,7 +350,6 @@ fn open_primary(
 mod tests {
     use super::*;
     use crate::gtid::tests::set;
-    use crate::health::probe::Replication;
     use crate::topology::records::TabletRecord;
 
     fn server(executed: &str, following: bool) -> Facts {

@@ -11,8 +11,6 @@ use crate::topology::records::{OutOfService, ShardRecord};
 
 /// How long a replica in another cell waits for one in the old primary's.
 const REMOTE_HANDICAP: Duration = Duration::from_millis(200);
-/// How long an old primary that answers waits for any replica.
-const INCUMBENT_HANDICAP: Duration = Duration::from_secs(5);
 
 pub struct Ballot<'a> {
     pub record: &'a ShardRecord,
@@ -90,7 +88,10 @@ impl Ballot<'_> {
             exact.map(|(alias, _)| (*alias).clone()).collect()
         };
         let needed = union(voters.values().map(|facts| must_keep(facts)));
-        let is_enough = needed.contains(&record.inherited) && !holders(&needed).is_empty();
+        // A replica in reserve may have the only copy of a write that an ignored one acknowledged.
+        let is_enough = ignored.is_empty()
+            && needed.contains(&record.inherited)
+            && !holders(&needed).is_empty();
         let position = if is_enough { needed } else { all };
         let sources = holders(&position);
         if sources.is_empty() {
@@ -102,11 +103,24 @@ impl Ballot<'_> {
         let has_more = voters.iter().filter(|(_, facts)| !position.contains(&facts.received()));
         let to_trim: Vec<TabletAlias> = has_more.map(|(alias, _)| (*alias).clone()).collect();
         let mut eligible = self.eligible(voters)?;
-        if eligible.keys().all(|alias| to_trim.contains(alias)) {
-            // Whoever leads would have to apply that relay log in any case.
+        let can_resupply = |leader: &Facts| {
+            to_trim
+                .iter()
+                .filter_map(|alias| voters.get(alias))
+                .all(|trimmed| trimmed.seen.executed.contains(&leader.purged))
+        };
+        let spares = |leader: &TabletAlias| {
+            let mut after = ShardRecord { primary: Some(leader.clone()), ..record.clone() };
+            after.tablets.retain(|alias, _| voters.contains_key(alias) && !to_trim.contains(alias));
+            after.can_meet(self.durability)
+        };
+        eligible.retain(|alias, facts| {
+            !to_trim.contains(alias) && (can_resupply(facts) || spares(alias))
+        });
+        if eligible.is_empty() {
+            // No primary could open until that relay log is applied.
             return self.elect(&without_reserves(survey));
         }
-        eligible.retain(|alias, _| !to_trim.contains(alias));
         Ok(Race {
             candidates: self.rank(&eligible, &position),
             position,
@@ -175,15 +189,15 @@ impl Ballot<'_> {
         let mut rivals = eligible.clone();
         rivals.retain(|alias, facts| Some(*alias) != old && !is_stopped(facts));
         let handicap = |alias: &TabletAlias| {
-            if Some(alias) == old && !rivals.is_empty() {
-                INCUMBENT_HANDICAP
-            } else if !is_local(alias) && rivals.keys().any(|rival| is_local(rival)) {
+            if !is_local(alias) && rivals.keys().any(|rival| is_local(rival)) {
                 REMOTE_HANDICAP
             } else {
                 Duration::ZERO
             }
         };
+        // An old primary that answers would always be first.
         let mut ranked = Vec::from_iter(eligible);
+        ranked.retain(|(alias, _)| Some(**alias) != old || rivals.is_empty());
         ranked.sort_by_key(|(alias, facts)| {
             (is_stopped(facts), position.minus(&facts.seen.executed).count(), handicap(alias))
         });
@@ -307,7 +321,7 @@ mod tests {
             ([None, four(), five(), None], none, "[2, 1] from [2], trim []"),
             ([None, four(), five(), None], [Some(1), None, None], "[1] from [2]"),
             ([None, four(), four(), five()], none, "[1, 2] from [3]"),
-            ([five(), four(), None, None], none, "[0, 1] from [0]"),
+            ([five(), four(), None, None], none, "[1] from [0]"),
             ([None, four(), four(), five()], [Some(3), None, None], "cannot take over"),
             ([None, four(), None, four()], none, "--ignore-replicas z-0000000002"),
             ([None, four(), None, four()], [None, Some(2), None], "acknowledging replica"),
@@ -323,11 +337,22 @@ mod tests {
     fn the_least_to_apply_comes_first_and_a_delayed_replica_never_leads() {
         let none = [None; 3];
         let four = || has("A:1-4");
+        let cloned = || Some(Facts { purged: set("A:1-2"), ..four()? });
         for (tablets, options, expected) in [
             ([None, replica("A:1", "A:1-5"), four(), None], none, "[2, 1] from [1], trim []"),
             ([None, delayed("A:1-4", None), four(), None], none, "[2] from [1, 2], trim []"),
             ([None, delayed("A:1-5", None), four(), None], none, "[2] from [1], trim []"),
             ([None, delayed("A:1-5", Some("A:1-3")), four(), None], none, "[2] from [2], trim [1]"),
+            (
+                [None, delayed("A:1-5", Some("A:1-3")), cloned(), None],
+                none,
+                "[2] from [1], trim []",
+            ),
+            (
+                [None, delayed("A:1-5", Some("A:1-3")), four(), None],
+                [None, Some(3), None],
+                "[2] from [1], trim []",
+            ),
             ([None, delayed("A:1-6", Some("A:1-5")), four(), None], none, "[2] from [1], trim []"),
             ([None, delayed("A:1-4", None), four(), None], [Some(1), None, None], "is delayed"),
         ] {

@@ -10,8 +10,9 @@ use super::election::{Ballot, Race};
 use super::reconciler::{ShardEnv, ShardReconciler};
 use super::reparent::Successor;
 use super::watchdog::{commit_fault, is_lost, is_whole};
+use crate::gtid::GtidSet;
 use crate::topology::names::{Durability, TabletAlias, TabletType};
-use crate::topology::records::OutOfService;
+use crate::topology::records::{OutOfService, ShardRecord};
 
 const WAIT_FOR_REPLICAS: Duration = Duration::from_secs(15);
 /// How long a candidate gets before the next is tried beside it, and appliers before they count as blocked.
@@ -118,16 +119,25 @@ impl<S: ShardEnv> ShardReconciler<S> {
         self.take(&cut_off.collect()).await?;
         asked.retain(|alias| before.contains_key(alias) && self.server(alias).is_ok());
         let mut survey = self.survey(&goal, &asked).await;
-        let race = ballot.elect(&survey)?;
+        let mut race = ballot.elect(&survey)?;
         survey.retain(|alias, _| race.compared.contains(alias));
 
         let winner =
             self.run(&goal, &race, survey.clone(), limit.unwrap_or(WAIT_FOR_REPLICAS)).await?;
+        let mut after = ShardRecord { primary: Some(winner.clone()), ..record.clone() };
+        after
+            .tablets
+            .retain(|alias, _| survey.contains_key(alias) && !cannot_store.contains(alias));
+        let purged = survey.get(&winner).map(|facts| facts.purged.clone()).unwrap_or_default();
         for alias in &race.to_trim {
-            // Only now: until the winner had applied it, some of that log was a write's second copy.
-            self.apply(alias, Step::DiscardRelayLog).await?;
-            let kept = self.facts(alias).await?.received();
-            ensure!(race.position.contains(&kept), "{alias} has gone on applying meanwhile");
+            if let Err(error) = self.trim(alias, &race.position, &purged).await {
+                // The next pass quarantines it, which is better than no primary if another can acknowledge.
+                after.tablets.remove(alias);
+                survey.remove(alias);
+                race.compared.retain(|other| other != alias);
+                ensure!(after.can_meet(*durability), error);
+                tracing::warn!(tablet = %alias, error = format!("{error:#}"), "a failover leaves a replica behind");
+            }
         }
         self.apply(&winner, Step::Detach).await?;
         for alias in cannot_store {
@@ -138,9 +148,29 @@ impl<S: ShardEnv> ShardReconciler<S> {
             position: race.position,
             compared: race.compared,
             replicas: survey,
-            is_lossless: *durability != Durability::None && ignored.is_empty(),
+            is_lossless: *durability != Durability::None
+                && ignored.is_empty()
+                && self.asynchronous_writes.is_none(),
             fault: fault.map(|fault| fault.to_string()),
         })
+    }
+
+    /// Empties the relay log of a replica in reserve. The winner must have applied `position`, since
+    /// until then some of that log is a write's second copy. `purged` is what it cannot send again.
+    async fn trim(
+        &mut self,
+        alias: &TabletAlias,
+        position: &GtidSet,
+        purged: &GtidSet,
+    ) -> Result<()> {
+        ensure!(
+            self.facts(alias).await?.seen.executed.contains(purged),
+            "{alias} has received more than the new primary, whose binlog does not go back to where {alias} stands"
+        );
+        self.apply(alias, Step::DiscardRelayLog).await?;
+        let kept = self.facts(alias).await?.received();
+        ensure!(position.contains(&kept), "{alias} has gone on applying meanwhile");
+        Ok(())
     }
 
     /// Lets the tablets apply side by side, and returns the first candidate that has all.

@@ -16,6 +16,8 @@ use super::reconciler::ShardEnv;
 use super::server;
 use super::unacknowledged::{self, Unproven};
 use crate::backend::pool::Pool;
+use crate::binlog;
+use crate::clock;
 use crate::control::commands::Awaited;
 use crate::control::commands::tablets;
 use crate::control::{Controller, INTERVAL};
@@ -26,7 +28,6 @@ use crate::task::{FailureLog, supervise};
 use crate::topology::ShardId;
 use crate::topology::names::{Address, TabletAlias, TabletType};
 use crate::topology::records::{FormerPrimary, OutOfService, SavedTransactions, TabletRecord};
-use crate::{binlog, clock};
 
 /// How long a command waits for a server to come back on its copy.
 const RESTART_LIMIT: Duration = Duration::from_secs(120);
@@ -272,8 +273,10 @@ impl Controller {
 
     /// Fails unless the primary's binary logs still have all that a server lacks.
     pub async fn check_binlogs(&self, primary: &Address, server: &Facts) -> Result<()> {
-        let mut primary = server::inspect(&self.directory.monitor.backend, primary).await?;
-        let purged: GtidSet = primary.row::<String>("SELECT @@gtid_purged").await?.parse()?;
+        let purged =
+            server::facts(&mut server::inspect(&self.directory.monitor.backend, primary).await?)
+                .await?
+                .purged;
         ensure!(
             server.seen.executed.contains(&purged),
             "the primary's binary logs no longer have all of its data"

@@ -69,6 +69,8 @@ pub struct ShardReconciler<S: ShardEnv> {
     pub reasons: Reasons,
     /// Whether the store may have a promotion or a move of writes that the record does not show.
     pub is_in_doubt: bool,
+    /// What the primary has acknowledged with no semi-sync, until a replica is seen to have it.
+    pub(super) asynchronous_writes: Option<GtidSet>,
     pub(super) watchdog: Watchdog,
     /// Why a lost primary has not been replaced.
     pub no_failover: Option<String>,
@@ -100,6 +102,7 @@ impl<S: ShardEnv> ShardReconciler<S> {
             servers: BTreeMap::new(),
             reasons: Reasons::new(),
             is_in_doubt: false,
+            asynchronous_writes: None,
             watchdog: Watchdog::default(),
             no_failover: None,
             failures: FailureLog::default(),
@@ -203,6 +206,17 @@ impl<S: ShardEnv> ShardReconciler<S> {
     fn complete(&mut self, goal: &Goal, survey: &mut Survey) {
         let primary = goal.record.primary.as_ref().and_then(|primary| survey.get(primary));
         let is_semi_sync = primary.is_some_and(|primary| primary.waits_for_acks);
+        if let Some(primary) = primary.filter(|primary| primary.seen.mode != Mode::SuperReadOnly) {
+            if is_semi_sync {
+                self.asynchronous_writes.take_if(|writes| {
+                    survey
+                        .values()
+                        .any(|facts| facts.acknowledges && facts.received().contains(writes))
+                });
+            } else {
+                self.asynchronous_writes = Some(primary.seen.executed.clone());
+            }
+        }
         let health = self.env.health();
         for (alias, facts) in survey {
             facts.is_stuck =
@@ -210,6 +224,8 @@ impl<S: ShardEnv> ShardReconciler<S> {
             let Some(connected) = self.servers.get_mut(alias) else { continue };
             if facts.may_acknowledge || goal.durability == Durability::None || !goal.has_reserves {
                 connected.acknowledged_at_most = None;
+            } else if facts.is_marked {
+                connected.acknowledged_at_most = Some(GtidSet::default());
             } else if is_semi_sync {
                 connected.acknowledged_at_most.get_or_insert_with(|| facts.received());
             }

@@ -11,7 +11,7 @@ use super::decide::{Facts, Step};
 use super::reconciler::Server;
 use crate::backend::access::{BackendSettings, Permission};
 use crate::backend::admin::{Admin, Process, cell, error_code};
-use crate::backend::semi_sync::{ENDLESS_TIMEOUT_MS, SemiSync};
+use crate::backend::semi_sync::{ENDLESS_TIMEOUT_MS, MARK, MARKED, SemiSync};
 use crate::gtid::GtidSet;
 use crate::health::probe::{Mode, observe};
 use crate::health::unhealthy::NO_GTIDS;
@@ -67,7 +67,8 @@ pub async fn facts(admin: &mut Admin) -> Result<Facts> {
     // In this order, a replica that is seen not to acknowledge shows all that it ever did.
     let semi_sync = SemiSync::read(admin).await?;
     let seen = observe(admin).await?;
-    let timeout: String = admin.row("SELECT @@replica_net_timeout").await?;
+    let (timeout, purged): (String, String) =
+        admin.row("SELECT @@replica_net_timeout, @@global.gtid_purged").await?;
     let heartbeats = "SELECT heartbeat_interval <> 1 FROM performance_schema.replication_connection_configuration";
     let heartbeats: Vec<bool> = match admin.rows(heartbeats).await {
         Err(error) if error_code(&error) == Some(Code::COMMAND_DENIED.0) => Vec::new(),
@@ -78,6 +79,8 @@ pub async fn facts(admin: &mut Admin) -> Result<Facts> {
         started_by_controller: timeout == NET_TIMEOUT_SECONDS,
         has_slow_heartbeat: heartbeats.first() == Some(&true),
         acknowledges: semi_sync.is_replica_enabled(),
+        purged: purged.parse()?,
+        is_marked: semi_sync.is_marked(),
         may_acknowledge: semi_sync.may_acknowledge(),
         waits_for_acks: semi_sync.is_source_enabled() && semi_sync.has_endless_timeout(),
         waiting_commits: semi_sync.waiting_commits(),
@@ -153,6 +156,7 @@ impl Server for ControlConnection {
                     ])
                     .await?
             }
+            Step::MarkReserve => &self.set_semi_sync(&[(MARK, MARKED)]).await?,
             Step::Acknowledge(on) => {
                 // The receiver reads the setting when it connects.
                 let replication = observe(&mut self.admin).await?.replication;
@@ -161,7 +165,9 @@ impl Server for ControlConnection {
                 } else {
                     "DO 0"
                 };
-                let set = self.set_semi_sync(&[("replica_enabled", &on.to_string())]).await?;
+                let set = self
+                    .set_semi_sync(&[(MARK, "DEFAULT"), ("replica_enabled", &on.to_string())])
+                    .await?;
                 &format!("{set}; {then}")
             }
             Step::Follow(source) => &format!("{}; {start}", self.change_source(source).await?),

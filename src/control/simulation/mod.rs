@@ -73,8 +73,9 @@ async fn lose_primary(world: &Shared) {
         (old, world.records.shards[0].epoch)
     };
     // The controller notices that lag.
-    sleep(TICK * 2).await;
+    sleep(TICK * 3).await;
     {
+        let shared = world.clone();
         let world = &mut *world.lock();
         let is_full = world.random.random();
         for _ in 0..3 {
@@ -84,6 +85,11 @@ async fn lose_primary(world: &Shared) {
         world.shards[0].nodes[old].faults.disk_full = is_full;
         if world.shards[0].write(old, true, OWN).is_none() || !is_full {
             world.shards[0].crash(old);
+        }
+        // The controller may have run on the same host.
+        if world.random.random() {
+            world.term += 1;
+            tokio::spawn(controller::control(shared, world.term));
         }
     }
     let is_replaced = |world: &mut World| {

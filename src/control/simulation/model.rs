@@ -54,6 +54,7 @@ pub struct Node {
     applying: bool,
     started: bool,
     acknowledges: bool,
+    is_marked: bool,
     waits_for_acks: bool,
 }
 
@@ -224,6 +225,7 @@ impl Model {
             },
             started_by_controller: node.started,
             acknowledges: node.acknowledges,
+            is_marked: node.is_marked,
             may_acknowledge: node.acknowledges,
             waits_for_acks: node.waits_for_acks,
             waiting_commits: node.waiting.count_ones().into(),
@@ -250,7 +252,8 @@ impl Model {
             Step::Admit => node.offline = false,
             Step::EndTransactions => node.awaited = 0,
             Step::EndBlockers => node.faults.blocked = false,
-            Step::Acknowledge(on) => node.acknowledges = *on,
+            Step::Acknowledge(on) => (node.acknowledges, node.is_marked) = (*on, false),
+            Step::MarkReserve => node.is_marked = true,
             Step::WaitForAcks(on) => {
                 node.waits_for_acks = *on;
                 self.flush(index);
