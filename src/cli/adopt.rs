@@ -109,6 +109,7 @@ pub async fn run(arguments: Arguments) -> Result<String> {
         ports,
         output,
     } = arguments;
+    let gate_ports = ports.all()?;
     let (admin, tls_ca) = (
         Credentials { user, password: Secret(password) },
         tls_ca.map(std::path::absolute).transpose()?,
@@ -123,7 +124,14 @@ pub async fn run(arguments: Arguments) -> Result<String> {
         pool_timeout: DEADLINE,
     };
     let (mut primary, mut notes) = (
-        Admin::connect(&backend, &address, DEADLINE).await.with_context(|| address.to_string())?,
+        Admin::connect(&backend, &address, DEADLINE).await.with_context(|| {
+            match tls_ca.is_some() && tls_verify == Verify::Identity {
+                true => {
+                    format!("{address} (if its certificate names no host, add `--tls-verify ca`)")
+                }
+                false => address.to_string(),
+            }
+        })?,
         String::new(),
     );
     let version: String = primary.row("SELECT @@version").await?;
@@ -167,6 +175,11 @@ pub async fn run(arguments: Arguments) -> Result<String> {
     };
     let mut tablets = String::new();
     for (uid, address) in (100..).zip(std::iter::once(&address).chain(&replicas)) {
+        let is_local = address.host == "localhost" || address.host == "127.0.0.1";
+        ensure!(
+            !(is_local && gate_ports.contains(&address.port)),
+            "the gate cannot listen on the port of {address}"
+        );
         let mut server = Admin::connect(&backend, address, DEADLINE)
             .await
             .with_context(|| address.to_string())?;

@@ -6,7 +6,7 @@ use std::net::TcpListener;
 use std::ops::{Range, RangeInclusive};
 use std::path::Path;
 
-use anyhow::{Context, Error, Result};
+use anyhow::{Context, Error, Result, ensure};
 use clap::{Args, value_parser};
 use toml_edit::DocumentMut;
 
@@ -35,6 +35,18 @@ pub struct Ports {
 }
 
 impl Ports {
+    /// Each, or its default. Fails if two are the same.
+    pub fn all(&self) -> Result<[u16; 3]> {
+        let [mysql, admin, grpc] =
+            [(self.port, 15306), (self.admin_port, 15000), (self.grpc_port, 15999)]
+                .map(|(given, default)| given.unwrap_or(default));
+        ensure!(
+            mysql != admin && mysql != grpc && admin != grpc,
+            "--port, --admin-port and --grpc-port must differ"
+        );
+        Ok([mysql, admin, grpc])
+    }
+
     /// Returns the config with those that were given, and the rest as it is.
     pub fn write_into(&self, config: &str) -> Result<String> {
         let mut document: DocumentMut = config.parse()?;
@@ -103,7 +115,7 @@ pub fn reserve_port() -> Result<u16> {
 }
 
 /// The port for one more server of the demo in `dir`. `avoided` are those that the gate is yet to bind.
-pub fn server_port(dir: &Path, avoided: &[Option<u16>]) -> Result<u16> {
+pub fn server_port(dir: &Path, avoided: &[u16]) -> Result<u16> {
     let path = dir.join(PORT_RANGE);
     if !path.exists() {
         return reserve_port();
@@ -112,7 +124,7 @@ pub fn server_port(dir: &Path, avoided: &[Option<u16>]) -> Result<u16> {
     let range = range.with_context(|| path.display().to_string())?;
     let taken = Vec::from_iter(Server::all(dir).iter().map(Server::port));
     let is_free = |port: &u16| {
-        !(taken.contains(&Some(*port)) || avoided.contains(&Some(*port)))
+        !(taken.contains(&Some(*port)) || avoided.contains(port))
             && TcpListener::bind(("127.0.0.1", *port)).is_ok()
     };
     let port = range.0.clone().find(is_free);
@@ -121,8 +133,7 @@ pub fn server_port(dir: &Path, avoided: &[Option<u16>]) -> Result<u16> {
 
 pub fn create(dir: &Path, template: &Path, options: &Options) -> Result<Layout> {
     let Options { cells, replicas, rdonly, .. } = options;
-    let Ports { port, admin_port, grpc_port } = options.ports;
-    let gate_ports = [port.or(Some(15306)), admin_port.or(Some(15000)), grpc_port.or(Some(15999))];
+    let gate_ports = options.ports.all()?;
     let (admin_password, mut servers) = (random_secret(), Vec::new());
     let durability = if *replicas >= 2 { Durability::SemiSync } else { Durability::None };
     let (cell, token) = (cells.first().context("--cells needs a cell")?, random_secret());

@@ -46,6 +46,12 @@ impl Observation {
         }
     }
 
+    /// What it has applied and its primary lacks. The two may have been probed in any order.
+    pub fn errant(&self, primary: &Self) -> GtidSet {
+        let extra = self.executed.minus(&primary.executed);
+        extra.minus(&extra.of_server(&primary.uuid))
+    }
+
     /// Whether it applies transactions late on purpose, by `SOURCE_DELAY`.
     pub fn is_delayed(&self) -> bool {
         self.replication.as_ref().is_some_and(|threads| !threads.delay.is_zero())

@@ -193,6 +193,10 @@ fn doctor_passes_on_the_demo_and_finds_what_is_planted() {
     demo.root(LEFT).ok("insert into customer values (4000, 'x', null), (4, 'x', null)");
     demo.root(RIGHT).ok("alter table orders add key (quantity)");
     demo.wait_for_replicas(&[REPLICA]);
+    // That fence would end doctor's connection while it logs in.
+    wait_for("the fence", || {
+        (replica.ok("select @@super_read_only, @@offline_mode") == "1,0").then_some(())
+    });
     let findings = |options: &[&str]| {
         let output = demo.command(&[&["doctor"], options].concat());
         assert_eq!(output.status.code(), Some(1));

@@ -208,3 +208,49 @@ fn a_primary_that_is_slow_or_locked_is_not_replaced() {
     root.ok("unlock tables");
     assert_eq!((ledger.audit(&mut demo.app()), demo.primary()), (vec![], LEFT.into()));
 }
+
+#[test]
+fn nobody_is_promoted_once_a_relay_log_has_lost_an_acknowledged_write() {
+    let demo = cluster(&[], "");
+    demo.delay(SECOND, 3600);
+    demo.tablet("kill", FIRST);
+    demo.app().ok("insert into ledger (entry) values (1)");
+    demo.tablet("kill", LEFT);
+    demo.tablet("start", FIRST);
+    demo.wait_for_problem("no_primary", "waits for its SOURCE_DELAY");
+    let mut delayed = demo.root(SECOND);
+    wait_for("the purge", || {
+        delayed.ok("stop replica");
+        delayed.query("change replication source to source_delay = 0");
+        delayed.ok("select received_transaction_set from performance_schema.replication_connection_status").is_empty().then_some(())
+    });
+    demo.wait_for_problem("no_primary", "has lost transactions that it had received");
+    demo.tablet("start", LEFT);
+    assert_eq!(
+        (demo.app().ok("select entry from ledger"), demo.primary()),
+        ("1".into(), LEFT.into())
+    );
+}
+
+#[test]
+fn a_replica_with_an_errant_write_is_reported_and_never_copied() {
+    let demo = cluster(&[], "");
+    for alias in [FIRST, SECOND] {
+        let mut root = demo.root(alias);
+        // The controller closes it again within a second.
+        wait_for("the write", || {
+            root.ok("set global super_read_only = off");
+            root.query("insert into ledger (entry) values (1)").error.is_none().then_some(())
+        });
+    }
+    for alias in [FIRST, SECOND] {
+        demo.wait_for_problem(
+            "at_risk",
+            &format!(
+                "errant_transactions: Shard commerce/0 could not survive the next fault: {alias}"
+            ),
+        );
+        demo.run(&["tablet", "rebuild", alias]);
+    }
+    demo.wait_until_whole();
+}

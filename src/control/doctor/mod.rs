@@ -61,6 +61,14 @@ impl Controller {
             for id in snapshot.shards.keys() {
                 findings.extend(controller.examine_servers(&snapshot, id, fix).await);
             }
+            if let Some(error) = controller.term.write_failure() {
+                let finding = format!("it takes no writes ({error}), so nothing fails over");
+                findings.push(Level::Problem.at(
+                    "topology store",
+                    finding,
+                    "check its disk, or etcd's alarms",
+                ));
+            }
             for (name, fault) in snapshot.faults() {
                 findings.push(Level::Problem.at(name, fault, "see `shardgate status`"));
             }

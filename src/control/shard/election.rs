@@ -57,7 +57,11 @@ pub enum Refusal {
     )]
     Diverged(String),
     #[error(
-        "{who} take over: it takes a replica that answers and has no SOURCE_DELAY, with the acknowledging replica that {durability} asks for{obstacles}"
+        "a replica has lost transactions that it had received, and may have acknowledged ({1}); bring {0} back, or pass --ignore-replicas {0}"
+    )]
+    RelayLogLost(TabletAlias, GtidSet),
+    #[error(
+        "{who} take over: under {durability} that takes a replica that answers{}{obstacles}", if *durability == Durability::None { "" } else { ", and an acknowledging replica for it" }
     )]
     NoCandidate { who: String, durability: Durability, obstacles: String },
 }
@@ -130,6 +134,22 @@ impl Ballot<'_> {
         })
     }
 
+    /// All that the replicas in this survey may have acknowledged. `before` is that of an earlier try
+    /// at the same failover, which they must still have: MySQL empties a relay log on slight cause.
+    pub fn acknowledged(&self, survey: &Survey, before: &GtidSet) -> Result<GtidSet, Refusal> {
+        let lost = before.minus(&union(survey.values().map(Facts::received)));
+        if let Some(old) = &self.record.primary
+            && !lost.is_empty()
+            && self.ignored.is_empty()
+            && !survey.contains_key(old)
+        {
+            return Err(Refusal::RelayLogLost(old.clone(), lost));
+        }
+        let acking =
+            survey.iter().filter(|(alias, _)| self.record.acknowledges(alias, self.durability));
+        Ok(union(acking.map(|(_, facts)| must_keep(facts))))
+    }
+
     fn check_quorum(&self, voters: &Electorate<'_>) -> Result<(), Refusal> {
         let Self { record, durability, ignored, .. } = *self;
         // An old primary that answers has every acknowledged write, and is fenced.
@@ -173,7 +193,7 @@ impl Ballot<'_> {
             if cannot_store.contains(alias) {
                 obstacles += &format!("; {alias} cannot store what it receives");
             } else if facts.seen.is_delayed() {
-                obstacles += &format!("; {alias} is delayed");
+                obstacles += &format!("; {alias} is delayed, and so never leads");
             }
         }
         let who = wanted.map_or("no tablet can".into(), |alias| format!("{alias} cannot"));

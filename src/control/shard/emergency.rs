@@ -11,6 +11,7 @@ use super::reconciler::{ShardEnv, ShardReconciler};
 use super::reparent::Successor;
 use super::watchdog::{commit_fault, is_lost, is_whole};
 use crate::gtid::GtidSet;
+use crate::health::state::TabletState;
 use crate::topology::names::{Durability, TabletAlias, TabletType};
 use crate::topology::records::{OutOfService, ShardRecord};
 
@@ -52,9 +53,15 @@ impl<S: ShardEnv> ShardReconciler<S> {
         if !self.watchdog.should_promote(Instant::now().into_std(), is_lost && obstacle.is_none()) {
             let has_replica = tablets.iter().any(|tablet| tablet.kind == TabletType::Replica);
             let given_up = self.has_given_up().then_some("the shard keeps failing");
-            if !(is_lost && has_replica) {
+            // Just after a try the replicas are being started again, and cannot tell that it is lost.
+            let is_back = |tablet: &TabletState| {
+                tablet.kind == TabletType::Primary
+                    && tablet.seen.is_some()
+                    && commit_fault(tablet).is_none()
+            };
+            if !has_replica || tablets.iter().any(is_back) {
                 self.no_failover = None;
-            } else if let Some(why) = obstacle.or(given_up) {
+            } else if let Some(why) = obstacle.or(given_up).filter(|_| is_lost) {
                 self.no_failover =
                     Some(format!("not replaced, since {why}; see `shardgate reparent emergency`"));
             }
@@ -67,8 +74,11 @@ impl<S: ShardEnv> ShardReconciler<S> {
             Ok(_) => self.watchdog.handle_promotion(now),
             Err(_) => self.watchdog.handle_failure(now),
         }
-        self.no_failover =
-            outcome.as_ref().err().map(|error| format!("not replaced: {}", error.root_cause()));
+        self.no_failover = outcome.as_ref().err().map(|error| {
+            // The first link says only that the primary is unchanged.
+            let causes = Vec::from_iter(error.chain().skip(1).map(ToString::to_string));
+            format!("not replaced: {}", causes.join(": "))
+        });
         Some(outcome)
     }
 
@@ -120,6 +130,7 @@ impl<S: ShardEnv> ShardReconciler<S> {
         asked.retain(|alias| before.contains_key(alias) && self.server(alias).is_ok());
         let mut survey = self.survey(&goal, &asked).await;
         let mut race = ballot.elect(&survey)?;
+        self.acknowledged = ballot.acknowledged(&survey, &self.acknowledged)?;
         survey.retain(|alias, _| race.compared.contains(alias));
 
         let winner =
@@ -241,7 +252,7 @@ fn explain(race: &Race, survey: &Survey, limit: Duration) -> String {
         let Some(facts) = survey.get(alias) else { return format!("{alias} does not answer") };
         let left = race.position.minus(&facts.seen.executed).count();
         let why = match &facts.seen.replication {
-            _ if facts.seen.is_delayed() => ", and waits for its SOURCE_DELAY".into(),
+            _ if facts.seen.is_delayed() => ", and waits for its SOURCE_DELAY (changing that now would empty its relay log; see docs/failover.md)".into(),
             Some(threads) if !threads.applying => {
                 format!(", and has stopped with error {}", threads.error)
             }

@@ -76,7 +76,21 @@ impl Rebuilds {
 
 /// A healthy tablet to copy from: up to date, near and not the primary, where there is a choice.
 fn donor(shard: &Shard, recipient: &TabletAlias) -> Result<TabletHealth> {
-    let fit = shard.tablets().into_iter().filter(|tablet| {
+    let tablets = shard.tablets();
+    let primary = tablets
+        .iter()
+        .find(|tablet| tablet.kind == TabletType::Primary)
+        .and_then(|tablet| tablet.seen.clone());
+    let fit = tablets.into_iter().filter(|tablet| {
+        // A copy of errant transactions would be quarantined.
+        if tablet
+            .seen
+            .as_ref()
+            .zip(primary.as_ref())
+            .is_some_and(|(seen, primary)| !seen.errant(primary).is_empty())
+        {
+            return false;
+        }
         // A primary stays closed for want of the very replica that is being rebuilt.
         let is_fit =
             tablet.verdict.is_ok() || (tablet.kind == TabletType::Primary && tablet.seen.is_some());
@@ -201,6 +215,7 @@ impl Rebuild {
     }
 
     async fn retry(&self) -> Result<()> {
+        *self.obstacle.lock() = Some("that is tried by itself too".into());
         sleep(RETRY).await;
         let Self { controller, shard, alias, .. } = self;
         controller.check_clone(&shard.id, alias, &self.pool()?.address).await?;

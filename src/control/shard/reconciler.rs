@@ -71,6 +71,8 @@ pub struct ShardReconciler<S: ShardEnv> {
     pub is_in_doubt: bool,
     /// What the primary has acknowledged with no semi-sync, until a replica is seen to have it.
     pub(super) asynchronous_writes: Option<GtidSet>,
+    /// What the replicas may have acknowledged, as of the last try at a failover that is not over.
+    pub(super) acknowledged: GtidSet,
     pub(super) watchdog: Watchdog,
     /// Why a lost primary has not been replaced.
     pub no_failover: Option<String>,
@@ -103,6 +105,7 @@ impl<S: ShardEnv> ShardReconciler<S> {
             reasons: Reasons::new(),
             is_in_doubt: false,
             asynchronous_writes: None,
+            acknowledged: GtidSet::default(),
             watchdog: Watchdog::default(),
             no_failover: None,
             failures: FailureLog::default(),
@@ -291,6 +294,10 @@ impl<S: ShardEnv> ShardReconciler<S> {
         asked.retain(|alias| only.is_none_or(|only| only.contains(alias)));
         let was_away = !self.servers.contains_key(primary);
         let survey = self.survey(&goal, &asked).await;
+        if survey.get(primary).is_some_and(|facts| facts.seen.executed.contains(&self.acknowledged))
+        {
+            self.acknowledged = GtidSet::default();
+        }
         let is_back = was_away && survey.contains_key(primary);
         let steps = decide::steps(&goal, &survey, is_back, &mut self.reasons);
         if is_cut_short && !self.is_in_doubt && is_undisputed(&goal, &survey) {

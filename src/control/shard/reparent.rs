@@ -122,6 +122,7 @@ impl<S: ShardEnv> ShardReconciler<S> {
         };
         match recorded {
             Ok(Successor { alias, replicas, .. }) => {
+                self.acknowledged = GtidSet::default();
                 log_failure("open a new primary", self.open(&replicas).await);
                 Ok(alias)
             }

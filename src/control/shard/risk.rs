@@ -7,6 +7,9 @@ use crate::health::probe::Mode;
 use crate::health::state::TabletState;
 use crate::health::unhealthy::Impairment;
 use crate::topology::names::{Durability, TabletType};
+use crate::topology::records::OutOfService;
+
+const BRING_BACK: &str = "bring back a replica that can acknowledge";
 
 /// Something that an operator should know, and what to do about it.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -34,9 +37,7 @@ pub fn no_primary(goal: &Goal, tablets: &[TabletState], note: Option<&str>) -> O
     let (cause, fix) = match (&primary.seen, primary.impairment()) {
         _ if !primary.is_probed() => return None,
         (None, _) => ("primary_down", format!("start {alias} again, or {replace}")),
-        (_, Some(Impairment::CannotCommit(CommitFault::NoAcks))) => {
-            ("no_acks", "bring back a replica that can acknowledge".into())
-        }
+        (_, Some(Impairment::CannotCommit(CommitFault::NoAcks))) => ("no_acks", BRING_BACK.into()),
         (_, Some(Impairment::CannotCommit(CommitFault::Stuck))) => {
             ("commits_stuck", format!("check the disk of {alias}, or {replace}"))
         }
@@ -49,11 +50,53 @@ pub fn no_primary(goal: &Goal, tablets: &[TabletState], note: Option<&str>) -> O
         {
             ("primary_closed", "if it lasts, mend what the tablets' reasons name".into())
         }
-        _ => return None,
+        _ => return no_acknowledger(goal, tablets),
     };
     let trouble = primary.trouble().unwrap_or("not open for writes".into());
     let note = note.map(|note| format!("; {note}")).unwrap_or_default();
     finding(cause, format!("{alias}: {trouble}{note}"), fix)
+}
+
+/// It tells of writes that wait before `health.ack_timeout` does, and when there are none.
+fn no_acknowledger(goal: &Goal, tablets: &[TabletState]) -> Option<Finding> {
+    let could = |tablet: &TabletState| {
+        goal.record.acknowledges(&tablet.alias, goal.durability)
+            && (tablet.seen.is_some() || !tablet.is_probed())
+            && !tablet.cannot_store()
+    };
+    if goal.durability == Durability::None || tablets.iter().any(could) {
+        return None;
+    }
+    finding(
+        "no_acks",
+        format!("no replica that can acknowledge is up{}", troubles(tablets)),
+        BRING_BACK,
+    )
+}
+
+/// What is wrong with each replica, to go after a sentence.
+fn troubles(tablets: &[TabletState]) -> String {
+    let replicas = tablets.iter().filter(|tablet| tablet.kind == TabletType::Replica);
+    replicas
+        .filter_map(|tablet| Some(format!("; {}: {}", tablet.alias, tablet.trouble()?)))
+        .collect()
+}
+
+/// An election cannot tell a replica's errant transaction from an acknowledged one, so it would spread.
+fn errant(tablets: &[TabletState]) -> Option<Finding> {
+    let primary =
+        tablets.iter().find(|tablet| tablet.kind == TabletType::Primary)?.seen.as_ref()?;
+    let mut voters = tablets
+        .iter()
+        .filter(|tablet| tablet.out_of_service.is_none() && tablet.kind != TabletType::Drained);
+    let (alias, extra) = voters.find_map(|tablet| {
+        Some((&tablet.alias, tablet.seen.as_ref()?.errant(primary)))
+            .filter(|(_, extra)| !extra.is_empty())
+    })?;
+    let why = format!(
+        "{alias} has transactions that the primary lacks ({extra}), which a failover would spread or stop at"
+    );
+    finding("errant_transactions", why, format!("run `shardgate tablet rebuild {alias}`"))
 }
 
 /// Why the loss of one server would stop the shard's writes until a person acts.
@@ -95,10 +138,19 @@ pub fn at_risk(goal: &Goal, tablets: &[TabletState], has_given_up: bool) -> Opti
         let why = "it has failed over three times in ten minutes without becoming whole";
         return finding("promotion_limit", why, "bring back or remove its unhealthy tablets");
     }
-    let troubles =
-        replicas().filter_map(|tablet| Some(format!("; {}: {}", tablet.alias, tablet.trouble()?)));
-    let troubles: String = troubles.collect();
-    let mend = "mend or remove those tablets, or run `shardgate tablet add`";
+    if let Some(finding) = errant(tablets) {
+        return Some(finding);
+    }
+    let troubles = troubles(tablets);
+    let is_mending = |tablet: &TabletState| {
+        matches!(tablet.out_of_service, Some(OutOfService::Cloning | OutOfService::Cloned))
+    };
+    let mend = match tablets.iter().any(is_mending) {
+        true => "wait for the rebuild, and start its mysqld again if nothing else does",
+        false => {
+            "start those tablets or mend them as their reasons say, or run `shardgate tablet add`"
+        }
+    };
     let cannot_store = tablets.iter().filter(|tablet| tablet.cannot_store());
     let cannot_store = &Vec::from_iter(cannot_store.map(|tablet| tablet.alias.clone()));
     let ballot =
@@ -113,7 +165,9 @@ pub fn at_risk(goal: &Goal, tablets: &[TabletState], has_given_up: bool) -> Opti
             finding(
                 "replica_down",
                 why,
-                format!("start it again, or run `shardgate tablet remove {alias}`"),
+                format!(
+                    "start it again; if it is gone for good, run `shardgate tablet remove {alias}` while the primary is up"
+                ),
             )
         }
         Err(refusal) => finding("no_successor", format!("{refusal}{troubles}"), mend),
