@@ -10,7 +10,7 @@ use tokio::runtime::Builder;
 use crate::support::demo::{Demo, PATIENT, wait_for};
 
 fn set_hold(shard: &Shard, hold: Option<Cause>) {
-    let entry = |tablet: TabletHealth| (tablet.pool.clone(), tablet.kind, None);
+    let entry = |tablet: TabletHealth| (tablet.pool.clone(), tablet.tablet_type, None);
     let tablets = shard.tablets().into_iter().map(entry).collect();
     shard.set_tablets(tablets, ShardIntent { serves: true, hold, switches: 0 });
 }

@@ -86,6 +86,7 @@ pub fn wait_until_healthy(demo: &Demo) {
 pub fn run() {
     let demo = Demo::start(&["--shards=1", "--empty"]);
     demo.app().ok(TABLE);
+    demo.app().ok("create table backlog (id int primary key, body mediumtext)");
     let primary = || demo.status()["shards"][0]["primary"].as_str().unwrap().to_owned();
     println!("## Pauses\n\n| Event | Times | Longest pause, ms | Errors |\n|---|--:|--:|--:|");
     let measure = |event: &str, times: usize, round: &dyn Fn(&Beats) -> f64| {
@@ -111,6 +112,10 @@ pub fn run() {
     measure("The same, with one replica delayed by an hour", 5, &|beats| {
         let late = if primary() == FIRST { SECOND } else { FIRST };
         demo.delay(late, 3600);
+        // It has 100 MB that it has not applied.
+        for _ in 0..100 {
+            demo.app().ok("replace into backlog values (1, repeat(uuid(), 14000))");
+        }
         sleep(SETTLE * 3);
         let pause = crash(beats);
         demo.delay(late, 0);

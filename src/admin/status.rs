@@ -103,7 +103,7 @@ fn reason(
     record: Option<&TabletRecord>,
     note: Option<&String>,
 ) -> Option<String> {
-    let is_primary = tablet.kind == TabletType::Primary;
+    let is_primary = tablet.tablet_type == TabletType::Primary;
     let note = note.filter(|_| tablet.seen.is_some() || is_primary).cloned();
     // Of a tablet that is merely not ready, the note says more.
     let is_plain =
@@ -172,7 +172,7 @@ impl Status {
                     keyspace: keyspace.clone(),
                     shard: name.to_string(),
                     cell: tablet.pool.alias.cell.clone(),
-                    kind: tablet.kind,
+                    kind: tablet.tablet_type,
                     address: tablet.pool.address.clone(),
                     healthy: tablet.is_healthy(),
                     lag_seconds: tablet.lag.map(|lag| lag.as_millis() as f64 / 1000.0),

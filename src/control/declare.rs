@@ -142,11 +142,11 @@ fn compare(
     for AddTablet { shard, alias, address, kind } in tablets {
         if let Some((id, stored)) =
             snapshot.shard_of(alias).and_then(|(id, record)| Some((id, record.tablets.get(alias)?)))
-            && (id, &stored.address, stored.kind) != (shard, address, *kind)
+            && (id, &stored.address, stored.tablet_type) != (shard, address, *kind)
         {
             differences.push(format!(
                 "tablet {alias} is a {} of shard {id} at {}",
-                stored.kind, stored.address
+                stored.tablet_type, stored.address
             ));
         }
     }

@@ -230,7 +230,7 @@ impl Controller {
         let (pass, reasons) = self.reconcile(id).await;
         let tablets = self.directory.monitor.shard(id)?.tablets();
         let mut concerned = tablets.iter().filter(|tablet| {
-            tablet.kind != TabletType::Drained
+            tablet.tablet_type != TabletType::Drained
                 && only.is_none_or(|alias| *alias == tablet.pool.alias)
         });
         let reason = concerned.find_map(|tablet| {

@@ -209,7 +209,7 @@ impl Shard {
 
     /// Why [`Self::pick`] finds nothing.
     pub fn why_none(&self, kind: TabletType) -> String {
-        let of_kind = self.tablets().into_iter().filter(|tablet| tablet.kind == kind);
+        let of_kind = self.tablets().into_iter().filter(|tablet| tablet.tablet_type == kind);
         let reason = |tablet: TabletHealth| {
             format!(
                 "{}: {}",
@@ -296,7 +296,7 @@ impl Shard {
 
     fn publish(&self, state: &State) {
         self.candidates.store(Arc::new(TabletType::SERVING.map(|kind| {
-            let of_kind = state.tablets().filter(|(tablet, _)| tablet.kind == kind);
+            let of_kind = state.tablets().filter(|(tablet, _)| tablet.tablet_type == kind);
             let mut healthy: Vec<_> = of_kind
                 .filter_map(|(tablet, pool)| Some((*tablet.verdict.as_ref().ok()?, pool.clone())))
                 .collect();

@@ -32,7 +32,7 @@ pub struct ShardIntent {
 pub struct TabletState {
     pub alias: TabletAlias,
     pub address: Address,
-    pub kind: TabletType,
+    pub tablet_type: TabletType,
     pub out_of_service: Option<OutOfService>,
     /// `None` when the last probe failed.
     pub seen: Option<Observation>,
@@ -49,13 +49,13 @@ impl TabletState {
     pub fn new(
         alias: TabletAlias,
         address: Address,
-        kind: TabletType,
+        tablet_type: TabletType,
         out_of_service: Option<OutOfService>,
     ) -> Self {
         Self {
             alias,
             address,
-            kind,
+            tablet_type,
             out_of_service,
             seen: None,
             lag: None,
@@ -103,7 +103,7 @@ impl TabletState {
 
     /// Whether it has every write that was acknowledged by that moment.
     pub fn is_fresh_at(&self, moment: Instant) -> bool {
-        self.kind == TabletType::Primary || self.freshness.as_of >= Some(moment)
+        self.tablet_type == TabletType::Primary || self.freshness.as_of >= Some(moment)
     }
 
     fn is_writable(&self) -> bool {
@@ -148,7 +148,7 @@ impl ShardState {
     }
 
     pub fn primary(&self) -> Option<&TabletState> {
-        self.tablets().find(|tablet| tablet.kind == TabletType::Primary)
+        self.tablets().find(|tablet| tablet.tablet_type == TabletType::Primary)
     }
 
     pub fn intent(&self) -> ShardIntent {
@@ -191,7 +191,7 @@ impl ShardState {
             match known {
                 Some(known) if known.seen.is_none() => tablet.verdict = known.verdict,
                 Some(known)
-                    if known.kind == tablet.kind
+                    if known.tablet_type == tablet.tablet_type
                         && known.out_of_service == tablet.out_of_service =>
                 {
                     tablet = known;
@@ -201,7 +201,8 @@ impl ShardState {
                     let has_handed_over = tablet.out_of_service.is_none()
                         && known.as_ref().is_some_and(|known| {
                             let mode = known.seen.as_ref().map(|seen| seen.mode);
-                            known.kind == TabletType::Primary && mode == Some(Mode::SuperReadOnly)
+                            known.tablet_type == TabletType::Primary
+                                && mode == Some(Mode::SuperReadOnly)
                         });
                     if has_handed_over {
                         tablet.verdict = Ok(Rank::LAST);
@@ -228,7 +229,7 @@ impl ShardState {
         let before = tablet.standing();
         tablet.verdict = match (&probe, tablet.out_of_service.clone()) {
             (Ok(seen), out_of_service) => {
-                let verdict = match tablet.kind {
+                let verdict = match tablet.tablet_type {
                     TabletType::Primary => self.judge_primary(&mut tablet, began, seen, settings),
                     _ => self.judge_replica(&mut tablet, began, seen, settings),
                 };
@@ -267,7 +268,7 @@ impl ShardState {
             tablet.commits.handle_sample(began, sample, settings);
         }
         tablet.lag = Some(Duration::ZERO);
-        judge(tablet.kind, &tablet.alias.cell, seen, tablet.lag, settings)
+        judge(tablet.tablet_type, &tablet.alias.cell, seen, tablet.lag, settings)
     }
 
     fn judge_replica(
@@ -304,7 +305,7 @@ impl ShardState {
         if is_repointed && tablet.verdict.is_ok() {
             return tablet.verdict.clone();
         }
-        judge(tablet.kind, &tablet.alias.cell, seen, tablet.lag, settings)
+        judge(tablet.tablet_type, &tablet.alias.cell, seen, tablet.lag, settings)
     }
 }
 
@@ -318,9 +319,9 @@ mod tests {
     /// in the binlog at each second.
     fn verdict(written: fn(u64) -> u64, read: fn(u64) -> u64) -> Result<Rank, Unhealthy> {
         let [primary, replica] =
-            [(1, TabletType::Primary), (2, TabletType::Replica)].map(|(uid, kind)| {
+            [(1, TabletType::Primary), (2, TabletType::Replica)].map(|(uid, tablet_type)| {
                 let alias = TabletAlias { cell: "zone1".into(), uid };
-                TabletState::new(alias, format!("db:{uid}").parse().unwrap(), kind, None)
+                TabletState::new(alias, format!("db:{uid}").parse().unwrap(), tablet_type, None)
             });
         let start = Instant::now();
         let settings = HealthSettings::default();

@@ -74,13 +74,13 @@ pub struct KeyspaceRecord {
 }
 
 impl KeyspaceRecord {
-    pub fn serves(&self, shard: &ShardName, kind: TabletType) -> bool {
-        self.shards.get(shard).is_some_and(|kinds| kinds.contains(&kind))
+    pub fn serves(&self, shard: &ShardName, tablet_type: TabletType) -> bool {
+        self.shards.get(shard).is_some_and(|kinds| kinds.contains(&tablet_type))
     }
 
     /// The shards that serve this type of traffic to the gates of a cell.
-    pub fn serving(&self, kind: TabletType, cell: &str) -> Result<ShardMap, String> {
-        let shards = self.shards.keys().filter(|shard| self.serves_in(shard, kind, cell));
+    pub fn serving(&self, tablet_type: TabletType, cell: &str) -> Result<ShardMap, String> {
+        let shards = self.shards.keys().filter(|shard| self.serves_in(shard, tablet_type, cell));
         ShardMap::new(shards.cloned().collect())
     }
 }
@@ -108,7 +108,7 @@ pub struct TabletRecord {
     pub address: Address,
     /// What the tablet is while it is not the primary.
     #[serde(rename = "type")]
-    pub kind: TabletType,
+    pub tablet_type: TabletType,
     #[serde(rename = "aside")]
     pub out_of_service: Option<OutOfService>,
     /// From when a failover leaves it out until it is in service again.
@@ -122,9 +122,16 @@ pub struct TabletRecord {
 }
 
 impl TabletRecord {
-    pub fn new(address: Address, kind: TabletType) -> Self {
+    pub fn new(address: Address, tablet_type: TabletType) -> Self {
         let unknown = UnknownFields::new();
-        Self { address, kind, out_of_service: None, former_primary: None, saved: None, unknown }
+        Self {
+            address,
+            tablet_type,
+            out_of_service: None,
+            former_primary: None,
+            saved: None,
+            unknown,
+        }
     }
 }
 
@@ -191,7 +198,7 @@ impl ShardRecord {
     pub fn type_of(&self, alias: &TabletAlias) -> TabletType {
         match self.tablets.get(alias) {
             _ if self.primary.as_ref() == Some(alias) => TabletType::Primary,
-            Some(tablet) => tablet.kind,
+            Some(tablet) => tablet.tablet_type,
             None => TabletType::Drained,
         }
     }

@@ -59,7 +59,7 @@ pub(super) async fn unfit(
 pub async fn check_not_discarded(choice: &Choice, position: &GtidSet) -> Result<()> {
     let (shard, directory) = (choice.shard()?, &choice.engine.directory);
     let has_it = |tablet: &crate::health::shard::TabletHealth| {
-        tablet.kind == TabletType::Primary
+        tablet.tablet_type == TabletType::Primary
             && tablet.seen.as_ref().is_some_and(|seen| seen.executed.contains(position))
     };
     let Some(pool) = shard.healthy_primary().filter(|_| !shard.tablets().iter().any(has_it)) else {

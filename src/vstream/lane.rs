@@ -303,7 +303,7 @@ impl Lane {
             if began.elapsed() > TICK * 30 {
                 let shard = self.copier.choice.shard()?;
                 let primary = shard.tablets().into_iter().find(|tablet| {
-                    tablet.kind == crate::topology::names::TabletType::Primary
+                    tablet.tablet_type == crate::topology::names::TabletType::Primary
                         && tablet.verdict.is_ok()
                 });
                 if primary

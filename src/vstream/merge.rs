@@ -195,8 +195,11 @@ impl Stream {
         let mut choice =
             Choice::new(self.engine.clone(), id.clone(), self.request.preference.clone());
         if choice.preference.kinds.is_empty() {
-            let has_replica =
-                choice.shard()?.tablets().iter().any(|tablet| tablet.kind == TabletType::Replica);
+            let has_replica = choice
+                .shard()?
+                .tablets()
+                .iter()
+                .any(|tablet| tablet.tablet_type == TabletType::Replica);
             choice.preference.kinds.push(if has_replica {
                 TabletType::Replica
             } else {

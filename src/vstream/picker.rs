@@ -31,7 +31,7 @@ impl From<&TabletHealth> for Candidate {
     fn from(tablet: &TabletHealth) -> Self {
         Self {
             alias: tablet.pool.alias.clone(),
-            kind: tablet.kind,
+            kind: tablet.tablet_type,
             verdict: tablet.verdict.clone(),
             lag: tablet.lag,
         }

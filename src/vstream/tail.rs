@@ -286,7 +286,7 @@ impl Tail {
                 current.verdict.as_ref().err().map(ToString::to_string).unwrap_or_else(|| {
                     format!(
                         "it is a {} with lag {:?}",
-                        current.kind,
+                        current.tablet_type,
                         current.lag.unwrap_or_default()
                     )
                 }),

@@ -278,7 +278,7 @@ impl Router<'_> {
         let began = Instant::now();
         loop {
             let tablets = self.outlets.iter().flat_map(|outlet| outlet.shard.tablets());
-            let mut replicas = tablets.filter(|tablet| tablet.kind == TabletType::Replica);
+            let mut replicas = tablets.filter(|tablet| tablet.tablet_type == TabletType::Replica);
             let lagging = replicas.find(|tablet| tablet.lag.is_some_and(|lag| lag > REPLICA_LAG));
             let slowed_by = lagging.map(|tablet| tablet.pool.alias.clone());
             self.leg.state.send_modify(|state| state.slowed_by.clone_from(&slowed_by));

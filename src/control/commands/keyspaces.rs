@@ -197,9 +197,9 @@ impl Controller {
             .get(&primary)
             .with_context(|| format!("shard {id} has no tablet {primary}; add it first"))?;
         ensure!(
-            tablet.kind == TabletType::Replica,
+            tablet.tablet_type == TabletType::Replica,
             "{primary} is {}; only a replica can become primary",
-            tablet.kind
+            tablet.tablet_type
         );
         if record.primary.is_none() {
             let Observation { executed, replication, .. } =
@@ -208,11 +208,9 @@ impl Controller {
                 replication.is_none(),
                 "{primary} is set up as another server's replica; run STOP REPLICA and RESET REPLICA ALL on it"
             );
-            for (alias, other) in record
-                .tablets
-                .iter()
-                .filter(|(alias, tablet)| **alias != primary && tablet.kind != TabletType::Drained)
-            {
+            for (alias, other) in record.tablets.iter().filter(|(alias, tablet)| {
+                **alias != primary && tablet.tablet_type != TabletType::Drained
+            }) {
                 let extra = self.inspect(alias, &other.address).await?.received().minus(&executed);
                 ensure!(
                     extra.is_empty(),

@@ -171,9 +171,11 @@ impl Controller {
         let (id, before) =
             snapshot.shard_of(alias).with_context(|| format!("there is no tablet {alias}"))?;
         let change = |record: &mut ShardRecord| match kind {
-            Some(kind) => {
-                record.tablets.get_mut(alias).into_iter().for_each(|tablet| tablet.kind = kind)
-            }
+            Some(kind) => record
+                .tablets
+                .get_mut(alias)
+                .into_iter()
+                .for_each(|tablet| tablet.tablet_type = kind),
             None => drop(record.tablets.remove(alias)),
         };
         let reconciler = &mut self.lock_shard(id).await.reconciler;

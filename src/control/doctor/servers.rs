@@ -392,9 +392,9 @@ impl Controller {
         let health =
             self.directory.monitor.shard(id).map(|shard| shard.tablets()).unwrap_or_default();
         let mut tablets: Vec<_> =
-            health.iter().filter(|tablet| tablet.kind != TabletType::Drained).collect();
+            health.iter().filter(|tablet| tablet.tablet_type != TabletType::Drained).collect();
         // The primary is read last, so that it has all that a replica can have got from it.
-        tablets.sort_by_key(|tablet| tablet.kind == TabletType::Primary);
+        tablets.sort_by_key(|tablet| tablet.tablet_type == TabletType::Primary);
         for tablet in tablets {
             let alias = &tablet.pool.alias;
             let look = async {
@@ -410,7 +410,7 @@ impl Controller {
                     }
                 }
                 findings.extend(own);
-                for name in keyspaces.iter().filter(|_| tablet.kind == TabletType::Primary) {
+                for name in keyspaces.iter().filter(|_| tablet.tablet_type == TabletType::Primary) {
                     let account = self
                         .directory
                         .monitor

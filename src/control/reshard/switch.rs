@@ -37,7 +37,7 @@ async fn check_readers(
     for kind in kinds {
         loop {
             let tablets: Vec<_> =
-                shard.tablets().into_iter().filter(|tablet| tablet.kind == *kind).collect();
+                shard.tablets().into_iter().filter(|tablet| tablet.tablet_type == *kind).collect();
             let mut healthy = tablets.iter().filter(|tablet| tablet.verdict.is_ok());
             let is_down = !tablets.is_empty() && healthy.clone().next().is_none();
             match healthy.find(|tablet| {

@@ -180,7 +180,7 @@ impl Ballot<'_> {
         let mut eligible = voters.clone();
         eligible.retain(|alias, facts| {
             after.primary = Some((*alias).clone());
-            after.tablets.get(alias).is_some_and(|tablet| tablet.kind == TabletType::Replica)
+            after.tablets.get(alias).is_some_and(|tablet| tablet.tablet_type == TabletType::Replica)
                 && after.can_meet(durability)
                 && !facts.seen.is_delayed()
                 && wanted.is_none_or(|wanted| wanted == *alias)

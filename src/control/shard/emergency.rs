@@ -51,11 +51,12 @@ impl<S: ShardEnv> ShardReconciler<S> {
         let is_lost = is_lost(&tablets);
         let obstacle = obstacle(&goal);
         if !self.watchdog.should_promote(Instant::now().into_std(), is_lost && obstacle.is_none()) {
-            let has_replica = tablets.iter().any(|tablet| tablet.kind == TabletType::Replica);
+            let has_replica =
+                tablets.iter().any(|tablet| tablet.tablet_type == TabletType::Replica);
             let given_up = self.has_given_up().then_some("the shard keeps failing");
             // Just after a try the replicas are being started again, and cannot tell that it is lost.
             let is_back = |tablet: &TabletState| {
-                tablet.kind == TabletType::Primary
+                tablet.tablet_type == TabletType::Primary
                     && tablet.seen.is_some()
                     && commit_fault(tablet).is_none()
             };

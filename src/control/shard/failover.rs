@@ -23,9 +23,9 @@ fn choose(
     let fitness = |tablet: &TabletHealth| {
         let alias = &tablet.pool.alias;
         ensure!(
-            tablet.kind == TabletType::Replica,
+            tablet.tablet_type == TabletType::Replica,
             "{alias} is {}; only a replica can become primary",
-            tablet.kind
+            tablet.tablet_type
         );
         tablet.verdict.clone().with_context(|| format!("{alias} is unhealthy"))?;
         ensure!(

@@ -50,7 +50,7 @@ pub fn job(goal: &Goal, tablet: &TabletRecord) -> Option<Job> {
     let is_allowed = goal.recovery.enabled
         && goal.recovery.rebuilds
         && goal.records_former_primary
-        && tablet.kind != TabletType::Drained;
+        && tablet.tablet_type != TabletType::Drained;
     let former = tablet.former_primary.as_ref().filter(|former| former.is_lossless && is_allowed);
     match tablet.out_of_service.as_ref()? {
         OutOfService::Cloning => Some(Job::Copy),
@@ -79,7 +79,7 @@ fn donor(shard: &Shard, recipient: &TabletAlias) -> Result<TabletHealth> {
     let tablets = shard.tablets();
     let primary = tablets
         .iter()
-        .find(|tablet| tablet.kind == TabletType::Primary)
+        .find(|tablet| tablet.tablet_type == TabletType::Primary)
         .and_then(|tablet| tablet.seen.clone());
     let fit = tablets.into_iter().filter(|tablet| {
         // A copy of errant transactions would be quarantined.
@@ -92,14 +92,14 @@ fn donor(shard: &Shard, recipient: &TabletAlias) -> Result<TabletHealth> {
             return false;
         }
         // A primary stays closed for want of the very replica that is being rebuilt.
-        let is_fit =
-            tablet.verdict.is_ok() || (tablet.kind == TabletType::Primary && tablet.seen.is_some());
-        is_fit && tablet.kind != TabletType::Drained && tablet.pool.alias != *recipient
+        let is_fit = tablet.verdict.is_ok()
+            || (tablet.tablet_type == TabletType::Primary && tablet.seen.is_some());
+        is_fit && tablet.tablet_type != TabletType::Drained && tablet.pool.alias != *recipient
     });
     let best = fit.min_by_key(|tablet| {
         (
             tablet.seen.as_ref().is_some_and(Observation::is_delayed),
-            tablet.kind == TabletType::Primary,
+            tablet.tablet_type == TabletType::Primary,
             tablet.pool.alias.cell != recipient.cell,
             tablet.lag.is_none(),
         )

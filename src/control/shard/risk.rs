@@ -26,7 +26,8 @@ fn finding(cause: &'static str, why: impl ToString, fix: impl ToString) -> Optio
 
 /// Why the shard has no primary that can commit. `note` is what the controller says of its primary.
 pub fn no_primary(goal: &Goal, tablets: &[TabletState], note: Option<&str>) -> Option<Finding> {
-    let Some(primary) = tablets.iter().find(|tablet| tablet.kind == TabletType::Primary) else {
+    let Some(primary) = tablets.iter().find(|tablet| tablet.tablet_type == TabletType::Primary)
+    else {
         return finding("not_initialised", "it has never had one", "run `shardgate shard init`");
     };
     let alias = &primary.alias;
@@ -76,7 +77,7 @@ fn no_acknowledger(goal: &Goal, tablets: &[TabletState]) -> Option<Finding> {
 
 /// What is wrong with each replica, to go after a sentence.
 fn troubles(tablets: &[TabletState]) -> String {
-    let replicas = tablets.iter().filter(|tablet| tablet.kind == TabletType::Replica);
+    let replicas = tablets.iter().filter(|tablet| tablet.tablet_type == TabletType::Replica);
     replicas
         .filter_map(|tablet| Some(format!("; {}: {}", tablet.alias, tablet.trouble()?)))
         .collect()
@@ -85,10 +86,10 @@ fn troubles(tablets: &[TabletState]) -> String {
 /// An election cannot tell a replica's errant transaction from an acknowledged one, so it would spread.
 fn errant(tablets: &[TabletState]) -> Option<Finding> {
     let primary =
-        tablets.iter().find(|tablet| tablet.kind == TabletType::Primary)?.seen.as_ref()?;
-    let mut voters = tablets
-        .iter()
-        .filter(|tablet| tablet.out_of_service.is_none() && tablet.kind != TabletType::Drained);
+        tablets.iter().find(|tablet| tablet.tablet_type == TabletType::Primary)?.seen.as_ref()?;
+    let mut voters = tablets.iter().filter(|tablet| {
+        tablet.out_of_service.is_none() && tablet.tablet_type != TabletType::Drained
+    });
     let (alias, extra) = voters.find_map(|tablet| {
         Some((&tablet.alias, tablet.seen.as_ref()?.errant(primary)))
             .filter(|(_, extra)| !extra.is_empty())
@@ -112,7 +113,7 @@ pub fn at_risk(goal: &Goal, tablets: &[TabletState], has_given_up: bool) -> Opti
             "run `shardgate doctor`",
         );
     }
-    let replicas = || tablets.iter().filter(|tablet| tablet.kind == TabletType::Replica);
+    let replicas = || tablets.iter().filter(|tablet| tablet.tablet_type == TabletType::Replica);
     let (needed, words) =
         if *durability == Durability::None { (1, "a replica") } else { (2, "two replicas") };
     if replicas().count() < needed {
@@ -193,7 +194,7 @@ pub fn at_risk(goal: &Goal, tablets: &[TabletState], has_given_up: bool) -> Opti
 /// The tablets that an election would ask if the primary died now.
 fn survivors(tablets: &[TabletState]) -> Survey {
     let asked = tablets.iter().filter(|tablet| {
-        matches!(tablet.kind, TabletType::Replica | TabletType::Rdonly)
+        matches!(tablet.tablet_type, TabletType::Replica | TabletType::Rdonly)
             && tablet.out_of_service.is_none()
     });
     let facts =

@@ -17,11 +17,12 @@ fn successor(tablets: &[TabletHealth]) -> Option<&TabletHealth> {
                 .replication
                 .as_ref()
                 .is_some_and(|threads| threads.receiving || threads.applying);
-            seen.mode == Mode::Writable && (tablet.kind == TabletType::Primary || !follows)
+            seen.mode == Mode::Writable && (tablet.tablet_type == TabletType::Primary || !follows)
         })
     });
     open.next().filter(|only| {
-        open.next().is_none() && matches!(only.kind, TabletType::Replica | TabletType::Rdonly)
+        open.next().is_none()
+            && matches!(only.tablet_type, TabletType::Replica | TabletType::Rdonly)
     })
 }
 

@@ -25,7 +25,8 @@ pub fn commit_fault(tablet: &TabletState) -> Option<CommitFault> {
 /// Whether the primary cannot commit; or the gate cannot reach it, and no replica that the gate
 /// can reach does either.
 pub fn is_lost(tablets: &[TabletState]) -> bool {
-    let Some(primary) = tablets.iter().find(|tablet| tablet.kind == TabletType::Primary) else {
+    let Some(primary) = tablets.iter().find(|tablet| tablet.tablet_type == TabletType::Primary)
+    else {
         return false;
     };
     if primary.seen.is_some() || !primary.is_probed() {
@@ -36,13 +37,13 @@ pub fn is_lost(tablets: &[TabletState]) -> bool {
         Some(threads) if threads.source == primary.address => {
             (threads.receiving && !tablet.cannot_store()).then_some(threads.connected)
         }
-        _ => (tablet.kind != TabletType::Drained).then_some(false),
+        _ => (tablet.tablet_type != TabletType::Drained).then_some(false),
     };
     tablets.iter().filter_map(view).max() == Some(false)
 }
 
 pub fn is_whole(tablets: &[TabletState]) -> bool {
-    tablets.iter().all(|tablet| tablet.is_healthy() || tablet.kind == TabletType::Drained)
+    tablets.iter().all(|tablet| tablet.is_healthy() || tablet.tablet_type == TabletType::Drained)
 }
 
 #[derive(Debug, Default)]

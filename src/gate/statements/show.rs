@@ -141,10 +141,10 @@ fn show_tablets(session: &Session, view: &View) -> Rows {
                     .record
                     .shards
                     .get(name)
-                    .is_some_and(|kinds| kinds.contains(&tablet.kind));
+                    .is_some_and(|kinds| kinds.contains(&tablet.tablet_type));
                 let state =
                     if serves && tablet.verdict.is_ok() { "SERVING" } else { "NOT_SERVING" };
-                let (alias, kind) = (&tablet.pool.alias, tablet.kind.name().to_uppercase());
+                let (alias, kind) = (&tablet.pool.alias, tablet.tablet_type.name().to_uppercase());
                 let record = view
                     .snapshot
                     .shards
