@@ -59,8 +59,16 @@ fn a_primary_that_crashes_again_and_again_is_replaced_each_time() {
     let demo = cluster(&[], "");
     let ledger = Ledger::start(&[demo.port]);
     let crashes = setting("CRASHES", 5);
-    for _ in 0..crashes {
+    for round in 0..crashes {
         let old = demo.primary();
+        if round % 2 == 0 {
+            // As on a slow disk, it dies with writes in its binlog that it has not sent.
+            let mut root = demo.root(&old);
+            root.ok("set global binlog_group_commit_sync_delay = 1000000");
+            wait_for("a commit", || {
+                (!root.ok("select @@global.gtid_owned").is_empty()).then_some(())
+            });
+        }
         demo.tablet("kill", &old);
         demo.wait_for_successor(&old);
         ledger.wait_for_progress();
@@ -68,6 +76,7 @@ fn a_primary_that_crashes_again_and_again_is_replaced_each_time() {
         demo.wait_until_whole();
     }
     let errors = ledger.audit(&mut demo.app());
+    assert!(demo.counter("auto_rebuilds_total") > 0, "no crash has left a write behind");
     assert!(errors.len() <= 2 * crashes, "only what was in flight may fail: {errors:?}");
     eprintln!(
         "{crashes} crashes, {} rebuilds, {} errors",
