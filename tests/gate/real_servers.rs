@@ -194,7 +194,9 @@ fn a_server_without_gtids_is_told_how_to_turn_them_on_while_it_runs() {
     let mut demo = Demo::shards(1);
     let addresses = leave_alone(&mut demo);
     demo.restart_with(LEFT, |options| {
-        options.replace("gtid-mode = ON", "").replace("enforce-gtid-consistency = ON", "")
+        options
+            .replace("gtid-mode = ON", "gtid-mode = OFF")
+            .replace("consistency = ON", "consistency = OFF")
     });
     let mut root = demo.root(LEFT);
     root.ok("set global read_only = off");
