@@ -295,6 +295,10 @@ impl Shard {
     }
 
     fn publish(&self, state: &State) {
+        // The buffer closes first and opens last, or a request could find neither it nor a primary.
+        if state.health.cause_to_hold(self.buffer.is_closed()).is_some() {
+            self.update_buffer(state, Instant::now());
+        }
         self.candidates.store(Arc::new(TabletType::SERVING.map(|kind| {
             let of_kind = state.tablets().filter(|(tablet, _)| tablet.tablet_type == kind);
             let mut healthy: Vec<_> = of_kind
