@@ -58,10 +58,10 @@ chaos:
 crashes:
 	CRASHES=20 cargo test --locked --test gate crashes_again -- --nocapture
 
-# Schedules of faults for the controller, in simulated time.
+# Schedules of faults for the controller and for atomic commits, in simulated time.
 SIMULATION_SEEDS ?= 0..10000
 simulation:
-	SIMULATION_SEEDS=$(SIMULATION_SEEDS) cargo test --locked --lib simulation -- --nocapture
+	SIMULATION_SEEDS=$(SIMULATION_SEEDS) cargo test --profile quick --locked --lib simulation -- --nocapture
 
 # Random sessions with a fault at each exchange with MySQL; SEED is the first of a hundred.
 model:

@@ -8,6 +8,18 @@ groups:
         labels: { severity: page }
         annotations:
           summary: "A transaction committed on only some of its shards; the gate's log names them."
+      - alert: ShardgateTransactionInDoubt
+        expr: 'max by (keyspace, shard, cause) (shardgate_problem{kind="in_doubt"})'
+        for: 1m
+        labels: { severity: page }
+        annotations:
+          summary: "{{ $labels.keyspace }}/{{ $labels.shard }} has a prepared transaction that keeps its locks; `shardgate transactions list` names the shard that it waits for."
+      - alert: ShardgateCommitsInTurn
+        expr: 'sum by (reason) (increase(shardgate_commits_in_turn_total[1h])) > 0'
+        for: 0m
+        labels: { severity: ticket }
+        annotations:
+          summary: "Transactions over several shards are not atomic ({{ $labels.reason }}); see `shardgate doctor`."
       - alert: ShardgateRequestsFailInBuffer
         expr: 'sum(increase(shardgate_buffer_requests_total{end!~"released|client_gone"}[5m])) > 0'
         for: 0m

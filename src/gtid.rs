@@ -91,6 +91,17 @@ impl GtidSet {
         self.sources.iter().map(|(source, intervals)| (source.as_str(), intervals.as_slice()))
     }
 
+    /// The last `count` numbers of each source.
+    pub fn latest(&self, count: u64) -> Self {
+        let mut earlier = Self::default();
+        for (source, intervals) in &self.sources {
+            if let Some((_, last)) = intervals.last().filter(|(_, last)| *last > count) {
+                earlier.add(source, (1, last - count));
+            }
+        }
+        self.minus(&earlier)
+    }
+
     pub fn insert(&mut self, gtid: &Gtid) {
         self.add(&gtid.source, (gtid.number, gtid.number));
     }
@@ -198,6 +209,7 @@ pub mod tests {
         assert_eq!(set("B:4:1-3,\nA:7:x:1"), set("A:7,A:x:1,B:1-4"));
         assert!(!set("A:1").contains(&set("A:x:1")));
         assert_eq!(set(&set("A:1-3:5:x:2").to_string()), set("A:1-3:5:x:2"));
+        assert_eq!(set("A:1-5:9,B:1-2").latest(6), set("A:4-5:9,B:1-2"));
         assert!("nonsense".parse::<GtidSet>().is_err());
     }
 

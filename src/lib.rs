@@ -17,6 +17,7 @@ mod config;
 mod control;
 mod demo;
 mod document;
+mod fault;
 mod gate;
 mod grpc;
 mod gtid;
@@ -33,6 +34,7 @@ mod topology;
 mod vstream;
 mod wire;
 mod workflow;
+mod xa;
 
 /// Runs the `shardgate` command with this process's arguments.
 pub fn main() -> std::process::ExitCode {

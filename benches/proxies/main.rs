@@ -14,6 +14,7 @@
 mod capacity;
 mod clients;
 mod cluster;
+mod commits;
 mod copy;
 mod pauses;
 mod speed;
@@ -28,8 +29,8 @@ use std::env;
 
 use crate::support::process::setting;
 
-const SECTIONS: [&str; 8] =
-    ["speed", "split", "clients", "transfers", "capacity", "pauses", "streams", "copy"];
+const SECTIONS: [&str; 9] =
+    ["speed", "split", "clients", "transfers", "commits", "capacity", "pauses", "streams", "copy"];
 
 struct Spread {
     min: f64,
@@ -100,6 +101,9 @@ fn main() {
     }
     if wanted("transfers") {
         transfers::run(many_rounds, seconds);
+    }
+    if wanted("commits") {
+        commits::run(many_rounds);
     }
     if wanted("capacity") {
         support::process::block_on(capacity::run(setting("BENCH_CLIENTS", 5000), megabytes));

@@ -12,7 +12,7 @@ use crate::topology::{ShardId, Snapshot, Topology, Unreadable};
 /// Fields may be added, never renamed.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Problem {
-    /// `store_lost`, `no_controller`, `unreadable_record`, `no_primary` or `at_risk`.
+    /// `store_lost`, `no_controller`, `unreadable_record`, `no_primary`, `at_risk` or `in_doubt`.
     pub kind: String,
     pub cause: String,
     pub keyspace: Option<String>,
@@ -99,10 +99,36 @@ fn of_shard(
     Some(Problem::of_shard("at_risk", id, "could not survive the next fault", finding))
 }
 
+fn of_branches(topology: &Topology, id: &ShardId) -> Option<Problem> {
+    let oldest = topology.in_doubt(id).into_iter().next()?;
+    let finding = match &oldest.waits_for {
+        Some(decider) => Finding {
+            cause: "decider_down",
+            why: format!("it waits for shard {decider} ({})", oldest.reason),
+            fix: format!(
+                "give {decider} a primary that takes writes; see `shardgate transactions list`"
+            ),
+        },
+        None => Finding {
+            cause: "decider_unknown",
+            why: oldest.reason,
+            fix: "end it by hand; see `shardgate transactions list` and docs/transactions.md"
+                .into(),
+        },
+    };
+    Some(Problem::of_shard(
+        "in_doubt",
+        id,
+        "has a transaction in doubt, which keeps its locks",
+        finding,
+    ))
+}
+
 /// Those that matter to all shards come first.
 pub fn gather(directory: &Directory, snapshot: &Snapshot, recovery: Recovery) -> Vec<Problem> {
     let records = snapshot.faults().map(|(keyspace, fault)| of_record(keyspace, fault));
     let shards =
         snapshot.shards.keys().filter_map(|id| of_shard(directory, snapshot, id, recovery));
-    of_store(&directory.topology).into_iter().chain(records).chain(shards).collect()
+    let branches = snapshot.shards.keys().filter_map(|id| of_branches(&directory.topology, id));
+    of_store(&directory.topology).into_iter().chain(records).chain(shards).chain(branches).collect()
 }

@@ -13,7 +13,7 @@ use crate::control::Recovery;
 use crate::control::shard::unacknowledged;
 use crate::gtid::GtidSet;
 use crate::health::shard::TabletHealth;
-use crate::topology::live::{CONTROLLER, GATES, Holder, Notes, Presence, notes_key};
+use crate::topology::live::{CONTROLLER, GATES, Holder, InDoubt, Notes, Presence, notes_key};
 use crate::topology::names::{Address, Durability, Epoch, TabletAlias, TabletType};
 use crate::topology::records::TabletRecord;
 use crate::vstream::{Engine, StreamStatus};
@@ -34,6 +34,9 @@ pub struct Status {
     pub store_reachable: bool,
     #[serde(default)]
     pub problems: Vec<Problem>,
+    /// The prepared branches that the resolver could not end.
+    #[serde(default)]
+    pub transactions: Vec<InDoubt>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -127,6 +130,7 @@ impl Status {
         status.workflows = progress::gather(topology);
         status.store_reachable = topology.is_working();
         status.problems = problems::gather(directory, &snapshot, recovery);
+        status.transactions = snapshot.shards.keys().flat_map(|id| topology.in_doubt(id)).collect();
         status.gates.extend(topology.peek_all::<Presence>(GATES).into_iter().map(
             |(name, presence)| Gate {
                 features: presence.capabilities.features,
@@ -208,6 +212,7 @@ impl Status {
             ];
             gauge!("shardgate_problem", &labels).set(1);
         }
+        gauge!("shardgate_branches_in_doubt").set(self.transactions.len() as f64);
         let lanes = self.streams.iter().flat_map(|stream| stream.shards.values());
         gauge!("shardgate_streams").set(self.streams.len() as f64);
         gauge!("shardgate_stream_shards_waiting")

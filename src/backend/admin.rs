@@ -10,7 +10,7 @@ use mysql_async::{Conn, OptsBuilder, Row, SslOpts};
 use super::access::{BackendSettings, Credentials};
 use crate::net::tls::Verify;
 use crate::topology::names::Address;
-use crate::wire::error::ServerError;
+use crate::wire::error::{Code, ServerError};
 
 /// Fixes how the gate's own SQL is read, whatever the server's defaults.
 const ON_CONNECT: &str = "SET NAMES utf8mb4, sql_mode='', autocommit=1, lock_wait_timeout=5, information_schema_stats_expiry=0";
@@ -24,8 +24,9 @@ pub struct Admin {
 pub struct Process {
     pub id: u64,
     pub user: String,
+    pub command: String,
     pub state: String,
-    /// How long ago its statement began, in whole seconds.
+    /// How long ago its statement began, or ended if it is idle, in whole seconds.
     pub running: Duration,
 }
 
@@ -33,6 +34,12 @@ impl Process {
     /// Whether it is past the point where its transaction could still wait for a lock.
     pub fn is_committing(&self) -> bool {
         self.state.eq_ignore_ascii_case("waiting for handler commit")
+    }
+
+    /// Whether it is neither the server's own, nor a replica's, nor that of the gate's account.
+    pub fn is_client(&self, own_user: &str) -> bool {
+        !["system user", "event_scheduler", own_user].contains(&self.user.as_str())
+            && !self.command.starts_with("Binlog Dump")
     }
 
     pub fn awaits_ack(&self) -> bool {
@@ -65,11 +72,15 @@ pub fn error_code(error: &anyhow::Error) -> Option<u16> {
     error.downcast_ref::<mysql_async::ServerError>().map(|error| error.code).or_else(own)
 }
 
-/// Fails for a server that is too old, or is not MySQL. `version` is as `@@version` gives it.
+/// `version` is as `@@version` gives it.
+pub fn version_numbers(version: &str) -> impl Iterator<Item = u32> {
+    version.split(['.', '-']).map_while(|part| part.parse().ok())
+}
+
+/// Fails for a server that is too old, or is not MySQL.
 pub fn check_version(version: &str) -> Result<()> {
-    let numbers = version.split(['.', '-']).map_while(|part| part.parse::<u32>().ok());
     anyhow::ensure!(
-        numbers.ge([8, 0, 26]) && !version.contains("MariaDB"),
+        version_numbers(version).ge([8, 0, 26]) && !version.contains("MariaDB"),
         "it is version {version}; shardgate needs MySQL 8.0.26 or later"
     );
     Ok(())
@@ -149,10 +160,19 @@ impl Admin {
         let process = |row: &Row| Process {
             id: cell(row, "Id").unwrap_or_default(),
             user: cell(row, "User").unwrap_or_default(),
+            command: cell(row, "Command").unwrap_or_default(),
             state: cell(row, "State").unwrap_or_default(),
             running: Duration::from_secs(cell(row, "Time").unwrap_or_default()),
         };
         Ok(rows.iter().map(process).collect())
+    }
+
+    /// Ends a connection, if it is still there.
+    pub async fn kill(&mut self, id: u64) -> Result<()> {
+        match self.run(format!("KILL {id}")).await {
+            Err(error) if error_code(&error) != Some(Code::NO_SUCH_THREAD.0) => Err(error),
+            _ => Ok(()),
+        }
     }
 
     pub async fn run(&mut self, sql: impl AsRef<str>) -> Result<()> {

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use super::access::Identity;
-use super::failure::{Failure, FailureKind};
+use super::failure::{Failure, FailureKind, Progress};
 use super::settings::{NET_WRITE_TIMEOUT, Settings, Undo};
 use super::statements::{Arguments, StatementCache};
 use crate::net::Link;
@@ -58,6 +58,8 @@ pub struct Connection {
     pub identity: Arc<Identity>,
     /// The session whose variables or other leftovers it holds. Any other must reset it first.
     pub dirty_owner: Option<u64>,
+    /// Whether its account has been seen to have the rights for an atomic commit.
+    pub may_decide: bool,
     /// What a procedure has reported with its results so far. MySQL says it only once, so it waits
     /// here for the reply's end, which may be an error.
     pub earlier_changes: Option<Box<Tracked>>,
@@ -88,6 +90,7 @@ impl Connection {
             thread_id,
             identity,
             dirty_owner: None,
+            may_decide: false,
             earlier_changes: None,
             scratch_tables: Vec::new(),
             queued: VecDeque::new(),
@@ -267,6 +270,24 @@ impl Connection {
 
     pub async fn execute(&mut self, sql: impl AsRef<[u8]>) -> Result<OkPacket, Failure> {
         Ok(self.query(sql).await?.1)
+    }
+
+    /// Sends statements in one write, and returns the last one's rows or the first failure. MySQL
+    /// runs each of them even if an earlier one has failed.
+    pub async fn query_together(&mut self, statements: &[&str]) -> Result<Rows, Failure> {
+        for sql in statements {
+            self.link.out.command(command::QUERY, sql.as_bytes());
+        }
+        let mut outcome = Ok(Rows::default());
+        for _ in statements {
+            let answer = self.answer().await.map(|(rows, _)| rows);
+            if self.is_broken() {
+                // A write that has failed may have delivered the first statements.
+                return answer.map_err(|failure| failure.with_progress(Progress::OutcomeUnknown));
+            }
+            outcome = outcome.and(answer);
+        }
+        outcome
     }
 
     /// The value of an expression, whatever the session's settings are.

@@ -3,6 +3,7 @@
 pub mod access;
 pub mod admin;
 pub mod connection;
+pub mod decisions;
 pub mod failure;
 mod login;
 pub mod pool;

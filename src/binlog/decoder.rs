@@ -32,9 +32,35 @@ pub enum Item {
     },
     /// Alone in its transaction, except that rows follow the CREATE of a `CREATE TABLE … SELECT`.
     Statement(Statement),
+    Xa(Xa),
     Commit,
     /// The server is idle, or is skipping what the position has. Never inside a transaction.
     Heartbeat,
+}
+
+/// A step of an XA transaction. A prepared one has two GTIDs: the first brings its rows, and a later
+/// one says whether they count. Its xid is in the spelling that the server always gives it.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Xa {
+    /// It comes before the rows, and one of the next two after them.
+    Start(String),
+    Prepare,
+    CommitOnePhase,
+    /// Each of these is alone in its transaction.
+    Commit(String),
+    RollBack(String),
+}
+
+impl std::fmt::Display for Xa {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Start(xid) => write!(f, "XA START {xid}"),
+            Self::Prepare => f.write_str("XA PREPARE"),
+            Self::CommitOnePhase => f.write_str("XA COMMIT ONE PHASE"),
+            Self::Commit(xid) => write!(f, "XA COMMIT {xid}"),
+            Self::RollBack(xid) => write!(f, "XA ROLLBACK {xid}"),
+        }
+    }
 }
 
 /// Where in a transaction the decoder is.
@@ -138,9 +164,7 @@ impl Decoder {
                 self.stage = Stage::Identified;
                 return Ok(Some(Item::Begin { gtid, committed_micros }));
             }
-            (kind::QUERY, Stage::Identified | Stage::Begun) => {
-                return Ok(self.query()?.map(Item::Statement));
-            }
+            (kind::QUERY, Stage::Identified | Stage::Begun) => return self.query(),
             (kind::TABLE_MAP, Stage::Begun) => self.tables.map(body)?,
             (
                 kind::WRITE_ROWS_V1..=kind::DELETE_ROWS_V1
@@ -158,11 +182,9 @@ impl Decoder {
             }
             (kind::XID, Stage::Begun) => self.stage = Stage::Ended,
             (kind::XA_PREPARE, Stage::Begun) => {
-                let one_phase = body.first() == Some(&1);
-                if !one_phase && let Some(table) = &self.changed {
-                    return Err(Error::PreparedXa { table: table.to_string() });
-                }
+                let step = if body.first() == Some(&1) { Xa::CommitOnePhase } else { Xa::Prepare };
                 self.stage = Stage::Ended;
+                return Ok(Some(Item::Xa(step)));
             }
             (kind::HEARTBEAT | kind::HEARTBEAT_V2, stage) => {
                 return Ok((stage == Stage::Between).then_some(Item::Heartbeat));
@@ -179,7 +201,7 @@ impl Decoder {
     }
 
     /// The server writes the statements that steer a transaction itself, always spelled alike.
-    fn query(&mut self) -> Result<Option<Statement>, Error> {
+    fn query(&mut self) -> Result<Option<Item>, Error> {
         const CREATE_END: &[u8] = b" START TRANSACTION";
         let query = Query::parse(kind::QUERY, self.frames.body())?;
         let starts = |words: &str| query.sql.starts_with(words.as_bytes());
@@ -188,17 +210,29 @@ impl Decoder {
         {
             return Err(Error::LoggedRollback { table: table.to_string() });
         }
+        let xid = |verb: &str| {
+            let xid = query.sql.strip_prefix(verb.as_bytes())?;
+            Some(String::from_utf8_lossy(xid).into_owned())
+        };
+        if let Some(xid) = xid("XA START ") {
+            self.stage = Stage::Begun;
+            return Ok(Some(Item::Xa(Xa::Start(xid))));
+        }
+        let end = xid("XA COMMIT ").map(Xa::Commit).or(xid("XA ROLLBACK ").map(Xa::RollBack));
+        if let Some(end) = end.filter(|_| self.stage == Stage::Identified) {
+            self.stage = Stage::Ended;
+            return Ok(Some(Item::Xa(end)));
+        }
         match query.sql {
             b"BEGIN" => self.stage = Stage::Begun,
-            _ if starts("XA START ") => self.stage = Stage::Begun,
             b"COMMIT" | b"ROLLBACK" => self.stage = Stage::Ended,
             _ if self.stage == Stage::Identified => {
                 self.stage = Stage::Ended;
-                return Ok(Some(query.statement()?));
+                return Ok(Some(Item::Statement(query.statement()?)));
             }
             sql if starts("CREATE TABLE ") && sql.ends_with(CREATE_END) => {
                 let create = sql.strip_suffix(CREATE_END).unwrap_or(sql);
-                return Ok(Some(query.with_utf8_text(create)?));
+                return Ok(Some(Item::Statement(query.with_utf8_text(create)?)));
             }
             _ if ["SAVEPOINT ", "ROLLBACK TO ", "XA END ", "DROP TEMPORARY "]
                 .into_iter()

@@ -29,10 +29,9 @@ pub enum Error {
     )]
     StatementFormat,
     #[error(
-        "a prepared XA transaction changed {table}, and may yet be rolled back; \
-         only XA COMMIT ... ONE PHASE can be streamed"
+        "the binlog commits an XA transaction whose rows it no longer has; start again with a copy"
     )]
-    PreparedXa { table: String },
+    PrepareMissing,
     #[error(
         "the binlog has changes to {table} and then a rollback; MySQL logs that only when a \
          transaction also writes to a non-transactional table; set enforce_gtid_consistency=ON"

@@ -24,7 +24,7 @@ mod temporal;
 
 pub use charset::Charset;
 pub use chunk::ChunkRows;
-pub use decoder::{Decoder, Item};
+pub use decoder::{Decoder, Item, Xa};
 pub use definition::{Definition, Key, KeyPart};
 pub use dump::{AtEnd, DUMP_COMMAND, dump_request, dump_settings};
 pub use error::Error;

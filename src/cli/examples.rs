@@ -2,7 +2,7 @@
 
 use clap::Command;
 
-const EXAMPLES: [&str; 28] = [
+const EXAMPLES: [&str; 29] = [
     "demo --shards 4 --dir /tmp/shop",
     "demo --port 3306 --server-ports 4000-4099",
     "demo kill zone1-100",
@@ -23,6 +23,7 @@ const EXAMPLES: [&str; 28] = [
     "reparent planned commerce/-80 --to zone1-101",
     "reparent emergency commerce/-80 --ignore-replicas zone1-102",
     "recovery pause commerce/-80 --for 30m",
+    "transactions list --json",
     "stream commerce --tables orders --checkpoint orders.position",
     "reshard create commerce split --source-shards -80 --target-shards -40,40-80 --wait",
     "reshard switch-traffic commerce split --dry-run",

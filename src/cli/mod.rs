@@ -22,6 +22,7 @@ use ureq::http::Method;
 
 use self::client::Client;
 use self::stderr::Stderr;
+use crate::admin::status::Status;
 use crate::config::Config;
 use crate::control::arguments::{self, Command as Change};
 use crate::control::backup::Backup;
@@ -76,6 +77,9 @@ enum Command {
     /// Pause or resume automatic failover and repair
     #[command(subcommand)]
     Recovery(Recovery),
+    /// Show transactions over several shards that are in doubt
+    #[command(subcommand)]
+    Transactions(Transactions),
     /// Print a keyspace's rows and their changes as JSON lines
     Stream(stream::Arguments),
     /// Split or merge shards while they serve
@@ -153,6 +157,15 @@ enum Recovery {
     Pause(arguments::PauseRecovery),
     /// End a pause
     Resume(arguments::NamedShard),
+}
+
+#[derive(Subcommand)]
+enum Transactions {
+    /// List the prepared branches that wait for a shard's decision
+    List {
+        #[arg(long)]
+        json: bool,
+    },
 }
 
 #[derive(Subcommand)]
@@ -254,6 +267,14 @@ fn run(Cli { config, command, .. }: Cli, stderr: &Stderr) -> Result<Option<Strin
                 status
             } else {
                 table::status(&serde_json::from_str(&status)?)
+            }));
+        }
+        Command::Transactions(Transactions::List { json }) => {
+            let status: Status =
+                serde_json::from_str(&client()?.call(Method::GET, "status", b"")?)?;
+            return Ok(Some(match json {
+                true => serde_json::json!({ "transactions": status.transactions }).to_string(),
+                false => table::transactions(&status),
             }));
         }
         Command::Vschema(Vschema::Show { keyspace }) => {

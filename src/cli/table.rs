@@ -1,6 +1,7 @@
 //! `shardgate status` for people.
 
 use crate::admin::status::Status;
+use crate::clock;
 
 /// The name that a plain enumeration has in JSON.
 pub fn word(value: &impl serde::Serialize) -> String {
@@ -17,6 +18,26 @@ pub fn table<const N: usize>(header: [&str; N], rows: impl Iterator<Item = [Stri
         cells.join("  ").trim_end().to_owned()
     };
     rows.iter().map(line).collect::<Vec<_>>().join("\n")
+}
+
+pub fn transactions(status: &Status) -> String {
+    if !status.gates.iter().any(|gate| gate.controller) {
+        return "No gate is the controller, so nobody resolves or lists transactions in doubt."
+            .into();
+    } else if status.transactions.is_empty() {
+        return "No transaction is in doubt.".into();
+    }
+    let rows = status.transactions.iter().map(|branch| {
+        let age = clock::since_epoch().as_secs().saturating_sub(branch.began_at);
+        [
+            branch.id.clone(),
+            branch.shard.to_string(),
+            format!("{age}s"),
+            branch.waits_for.as_ref().map_or("?".into(), ToString::to_string),
+            branch.reason.clone(),
+        ]
+    });
+    table(["TRANSACTION", "PREPARED ON", "AGE", "WAITS FOR", "REASON"], rows)
 }
 
 pub fn status(status: &Status) -> String {

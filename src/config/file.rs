@@ -14,6 +14,7 @@ use crate::buffer::{DEFAULT_BYTES, DEFAULT_LIMITS};
 use crate::health::HealthSettings;
 use crate::net::tls::Verify;
 use crate::routing::range::ShardName;
+use crate::sql::options::TransactionMode;
 use crate::topology::names::{Address, Durability, TabletAlias, TabletType};
 
 /// Declares a table of optional keys with their defaults.
@@ -140,6 +141,8 @@ section!(Routing {
     read_fallback: Vec<TabletType> = Vec::new(),
     cross_shard_transactions: bool = true,
     allow_scatter: bool = true,
+    transaction_mode: TransactionMode = TransactionMode::Auto,
+    consistent_reads: bool = false,
 });
 
 section!(Recovery {
@@ -223,6 +226,8 @@ pub struct Account {
     pub backend: Option<Login>,
     #[serde(default)]
     pub read_your_writes: bool,
+    pub transaction_mode: Option<TransactionMode>,
+    pub consistent_reads: Option<bool>,
     pub max_connections: Option<usize>,
 }
 

@@ -236,6 +236,8 @@ impl Config {
                 keyspaces,
                 backend,
                 read_your_writes,
+                transaction_mode,
+                consistent_reads,
                 max_connections,
             } = entry.get_ref();
             let read = || {
@@ -257,6 +259,8 @@ impl Config {
                     keyspaces: keyspaces.clone(),
                     backend,
                     read_your_writes: *read_your_writes,
+                    transaction_mode: transaction_mode.unwrap_or(routing.transaction_mode),
+                    consistent_reads: consistent_reads.unwrap_or(routing.consistent_reads),
                     max_connections: *max_connections,
                 })
             };

@@ -1,11 +1,11 @@
 //! The controller: makes each shard's servers match its record, and carries out operators' commands.
 
 pub mod arguments;
+mod atomic;
 pub mod backup;
 pub mod commands;
 pub mod declare;
 pub mod doctor;
-mod fault;
 pub mod leadership;
 pub mod queue;
 mod reshard;
@@ -56,6 +56,8 @@ struct ShardWork {
     reconciler: ShardReconciler<LiveShard>,
     /// The keyspaces whose database and accounts are known to be there.
     provisioned: BTreeSet<String>,
+    xa: Option<atomic::set_up::Checked>,
+    xa_failures: FailureLog,
     rebuilds: Rebuilds,
     reported: Reasons,
     failures: FailureLog,
@@ -79,6 +81,8 @@ impl Controller {
         let (mut topology, mut tasks) = (self.term.subscribe(), JoinSet::new());
         let mut running = HashMap::<ShardId, AbortHandle>::new();
         let mut supervised = HashMap::<u32, AbortHandle>::new();
+        let controller = self.clone();
+        tasks.spawn(supervise("decisions".into(), move || controller.clone().forget_decisions()));
         loop {
             let snapshot = self.directory.monitor.sync();
             let mut ended = std::mem::take(&mut supervised);
@@ -174,6 +178,8 @@ impl Controller {
             Arc::new(Mutex::new(ShardWork {
                 reconciler: ShardReconciler::new(self.env(id)),
                 provisioned: BTreeSet::new(),
+                xa: None,
+                xa_failures: FailureLog::default(),
                 rebuilds: Rebuilds::default(),
                 reported: Reasons::new(),
                 failures: FailureLog::default(),
@@ -191,6 +197,8 @@ impl Controller {
         let primary = work.reconciler.env.goal().ok().and_then(|goal| goal.record.primary);
         if let Some(primary) = primary.as_ref().filter(|_| pass.primary_open) {
             self.provision(id, primary, &mut work).await;
+            let outcome = self.set_up_xa(id, &mut work).await;
+            work.xa_failures.check("set a shard up for atomic commits", outcome);
         }
         let mut reasons = work.reconciler.reasons.clone();
         reasons.extend(primary.zip(work.reconciler.no_failover.clone()));
@@ -205,6 +213,7 @@ impl Controller {
         let given_up = work.reconciler.has_given_up().then_some(Notice(0));
         let published = self.term.publish(&notes_key(id), notes).await;
         let published = published.and(self.term.publish(&given_up_key(id), given_up).await);
+        let published = published.and(self.publish_in_doubt(id, &work.reconciler.resolver).await);
         work.failures.check("publish a shard's state", published);
         (pass, reasons)
     }

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use crate::backend::access::{Credentials, Permission};
+use crate::sql::options::TransactionMode;
 use crate::wire::error::{Code, ServerError};
 
 #[derive(Debug, Clone)]
@@ -12,8 +13,10 @@ pub struct Account {
     pub keyspaces: BTreeMap<String, Permission>,
     /// The MySQL account for its statements, in place of the keyspace's own.
     pub backend: Option<Credentials>,
-    /// What `SET read_your_writes` starts as.
+    /// What the session variables of these three names start as.
     pub read_your_writes: bool,
+    pub transaction_mode: TransactionMode,
+    pub consistent_reads: bool,
     pub max_connections: Option<usize>,
 }
 

@@ -2,6 +2,7 @@
 
 pub mod accounts;
 pub mod activity;
+mod barrier;
 mod budget;
 mod client;
 mod conns;
@@ -72,6 +73,7 @@ pub struct Gate {
     directory: Arc<Directory>,
     ids: Ids,
     budget: Budget,
+    barrier: barrier::Barrier,
     registry: Registry,
     counted: Mutex<Counted>,
     started: Instant,
@@ -83,6 +85,10 @@ pub struct Gate {
 
 impl Gate {
     pub fn new(settings: GateSettings, directory: Arc<Directory>) -> Arc<Self> {
+        // They are shown from the start, so that an alert sees their first rise.
+        for obstacle in txn::Obstacle::ALL {
+            obstacle.counter().increment(0);
+        }
         Arc::new(Self {
             settings: ArcSwap::from_pointee(settings),
             shapes: Shapes::default(),
@@ -91,6 +97,7 @@ impl Gate {
             ids: Ids::new(directory.clone()),
             directory,
             budget: Budget::default(),
+            barrier: barrier::Barrier::default(),
             registry: Registry::default(),
             counted: Mutex::default(),
             started: Instant::now(),

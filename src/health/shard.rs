@@ -173,6 +173,11 @@ impl Shard {
         self.changes.subscribe()
     }
 
+    /// Has the controller look at the shard now, if this gate is the controller.
+    pub fn wake_controller(&self) {
+        self.changes.send_replace(());
+    }
+
     /// Returns when the primary's health is that of a probe which began after this call.
     pub async fn probe_now(&self) {
         let mut request = 0;

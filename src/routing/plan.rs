@@ -36,6 +36,8 @@ pub struct Plan {
     /// Whether it calls a stored function that reads a table, and one that writes.
     pub routine_reads: bool,
     pub routine_writes: bool,
+    /// Whether it may write a table that has no key.
+    pub writes_keyless: bool,
     /// Whether it calls a function that the gate does not know.
     pub calls_unknown: bool,
     /// Whether it leaves a `HANDLER` open on its connection.
@@ -65,6 +67,7 @@ impl Plan {
             reads_metadata: false,
             routine_reads: false,
             routine_writes: false,
+            writes_keyless: false,
             calls_unknown: false,
             opens_handler: false,
             keyspaces: Vec::new(),

@@ -161,6 +161,11 @@ impl Table {
         keys.into_iter().find_map(|key| self.identifying(key))
     }
 
+    /// Whether a replica must search it for the rows that it is to change.
+    pub fn is_keyless(&self) -> bool {
+        !self.unique_keys.contains_key("PRIMARY") && self.identity().is_none()
+    }
+
     /// Whether no two rows agree in all of these columns.
     pub fn is_unique_in(&self, columns: &[&Column]) -> bool {
         let is_among =

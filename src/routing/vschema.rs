@@ -287,6 +287,23 @@ impl VSchema {
         new.check().map(|()| new)
     }
 
+    /// A VSchema with only this table's entry, as JSON.
+    pub fn export_table(&self, table: &str) -> Option<String> {
+        let mut only = Self::empty(true);
+        only.copy_table(table, self);
+        serde_json::to_string(&only).ok().filter(|_| self.sharded && !only.tables.is_empty())
+    }
+
+    /// Reads what [`Self::export_table`] gave, as the entry of a table of this name.
+    pub fn import_table(json: &str, table: &str) -> Result<Self, String> {
+        let mut only = Self::parse(json.as_bytes())?;
+        let (_, spec) = (only.tables.pop_first())
+            .filter(|_| only.sharded && only.tables.is_empty())
+            .ok_or("it must be sharded, and have exactly one table")?;
+        only.tables.insert(table.into(), spec);
+        Ok(only)
+    }
+
     /// Takes over another VSchema's entry for a table, with its vindex.
     pub fn copy_table(&mut self, table: &str, from: &Self) {
         let Some(mut spec) = from.tables.get(table).cloned() else { return };

@@ -6,7 +6,7 @@ use crate::routing::key::ShardKey;
 use crate::routing::model::{Distribution, Model, UNFIT_KEY};
 use crate::routing::program::Program;
 use crate::routing::schema::{Column, ColumnType, Schema};
-use crate::routing::vschema::Layout;
+use crate::routing::vschema::{Layout, VSchema};
 use crate::sql::ddl::{Alteration, ColumnDefinition, CreateTable, Ddl, trigger};
 use crate::sql::expr::same_name;
 use crate::sql::quote;
@@ -105,6 +105,11 @@ fn check_create(create: &CreateTable, model: &Model, schema: &Schema) -> Result<
         return Err(unsupported(
             "CREATE TABLE … SELECT on a sharded keyspace; create the table, then insert the rows",
         ));
+    }
+    if let Some(json) = &create.entry {
+        return VSchema::import_table(json, name).map(drop).map_err(|why| {
+            Code::WRONG_ARGUMENTS.with(format!("the VSchema in the comment after table `{name}`: {why}; mend or remove that comment"))
+        });
     }
     let like = create.like.as_ref().filter(|like| {
         schema.table(&like.name).is_none() || model.vschema.tables.contains_key(&like.name)

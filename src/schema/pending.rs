@@ -32,6 +32,9 @@ pub struct PendingTable {
     table: String,
     /// The table that it copies.
     like: Option<String>,
+    /// The VSchema that its dump has for it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    entry: Option<String>,
 }
 
 impl Record for PendingTable {}
@@ -50,7 +53,8 @@ impl PendingTable {
             return Ok(None);
         }
         let like = create.like.as_ref().map(|like| like.name.clone());
-        let pending = Self { keyspace: model.name.to_string(), table, like };
+        let pending =
+            Self { keyspace: model.name.to_string(), table, like, entry: create.entry.clone() };
         directory.topology.publish(&pending.key(), Some(pending.clone())).await?;
         Ok(Some(pending))
     }
@@ -65,7 +69,7 @@ impl PendingTable {
 
     /// If any shard has the table, gives it to the others and to the VSchema. Returns whether one has.
     async fn finish(&self, directory: &Directory) -> Result<bool> {
-        let Self { keyspace, table, like } = self;
+        let Self { keyspace, table, like, entry } = self;
         directory.topology.snapshot().keyspace(keyspace)?;
         let view = directory.view();
         let Some(live) = view.keyspaces.get(keyspace.as_str()) else { return Ok(false) };
@@ -91,7 +95,7 @@ impl PendingTable {
         directory.refresh_objects(keyspace, &[table]).await?;
         let model = directory.model(keyspace)?;
         let add = |record: &mut _| {
-            add_entry(record, table, like.as_deref(), &model);
+            add_entry(record, table, (like.as_deref(), entry.as_deref()), &model);
             Ok(())
         };
         directory.topology.edit_keyspace(keyspace, add).await?;

@@ -8,6 +8,7 @@ use crate::catalog::{Directory, Keyspace};
 use crate::health::shard::Shard;
 use crate::routing::key::ShardKey;
 use crate::routing::model::Model;
+use crate::routing::vschema::VSchema;
 use crate::sql::ddl::Ddl;
 use crate::topology::records::KeyspaceRecord;
 
@@ -77,7 +78,7 @@ fn follow_ddl(record: &mut KeyspaceRecord, ddl: &Ddl, before: &Model, after: &Mo
         // A table that was there before may have rows anywhere, so it gets no entry unasked.
         Ddl::CreateTable(create) if !existed(&create.table.name) => {
             let like = create.like.as_ref().map(|like| like.name.as_str());
-            add_entry(record, &create.table.name, like, after)
+            add_entry(record, &create.table.name, (like, create.entry.as_deref()), after)
         }
         Ddl::DropTables { tables, .. } => {
             for table in tables {
@@ -113,11 +114,11 @@ fn follow_ddl(record: &mut KeyspaceRecord, ddl: &Ddl, before: &Model, after: &Mo
     retired
 }
 
-/// Shards a new table like the one that it copies, or else by its primary key.
+/// Shards a new table as its dump says, or like the one that it copies, or else by its primary key.
 pub(super) fn add_entry(
     record: &mut KeyspaceRecord,
     table: &str,
-    like: Option<&str>,
+    (like, dumped): (Option<&str>, Option<&str>),
     after: &Model,
 ) {
     let found = after.schema.as_ref().and_then(|schema| schema.named_table(table));
@@ -127,12 +128,12 @@ pub(super) fn add_entry(
     };
     let vschema = Arc::make_mut(&mut record.vschema);
     let like = like.and_then(|like| vschema.tables.get(like));
-    match (like.cloned(), table.first_primary_column()) {
-        (Some(spec), _) => drop(vschema.tables.insert(name.into(), spec)),
-        (None, Some(key)) => {
-            vschema.add_table(name, &key.name, ShardKey::default_vindex(&key.kind))
-        }
-        (None, None) => return,
+    let dumped = dumped.and_then(|json| VSchema::import_table(json, name).ok());
+    match (dumped, like.cloned(), table.first_primary_column()) {
+        (Some(dumped), ..) => vschema.copy_table(name, &dumped),
+        (_, Some(spec), _) => drop(vschema.tables.insert(name.into(), spec)),
+        (.., Some(key)) => vschema.add_table(name, &key.name, ShardKey::default_vindex(&key.kind)),
+        _ => return,
     }
     record.automatic_tables.insert(name.into());
 }

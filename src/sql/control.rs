@@ -61,6 +61,8 @@ pub enum Control {
     Execute(String, Vec<String>),
     Deallocate(String),
     Show(Show),
+    /// `SHOW TRANSACTION STATUS FOR 'id'`.
+    TransactionStatus,
     /// Where the statement to explain starts.
     Vexplain(usize),
     AlterVSchema,
@@ -145,6 +147,9 @@ pub fn classify(text: &Text<'_>) -> Result<Verb, ServerError> {
             ending_at(3, Control::Deallocate(name(2)?))
         }
         "SET" => set(text),
+        "SHOW" if text.are(1, &["TRANSACTION", "STATUS"]) => {
+            transaction::asked_id(text).and(control(Control::TransactionStatus))
+        }
         "SHOW" => {
             Ok(Show::of(text).map_or(Verb::Describe, |show| Verb::Control(Control::Show(show))))
         }

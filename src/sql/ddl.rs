@@ -1,6 +1,7 @@
 //! Reads DDL as far as the gate must: which objects it touches, and what it does to their keys.
 
 mod column;
+pub mod entry;
 pub mod trigger;
 
 pub use self::column::ColumnDefinition;
@@ -34,6 +35,8 @@ pub struct CreateTable {
     pub query: Option<usize>,
     /// The first column of the primary key, and its type's keyword.
     pub key: Option<(String, String)>,
+    /// The VSchema that a dump has for it, as JSON.
+    pub entry: Option<String>,
 }
 
 #[derive(Debug, Clone)]
@@ -257,7 +260,7 @@ fn create_table(text: &Text<'_>, at: usize, temporary: bool) -> Option<CreateTab
         let kind = definitions.iter().find(is_it).map(|part| text.keyword(part.start + 1));
         (name, kind.unwrap_or_default())
     });
-    Some(CreateTable { table, temporary, like, query, key })
+    Some(CreateTable { table, temporary, like, query, key, entry: entry::carried(text) })
 }
 
 fn alteration(text: &Text<'_>, part: Span) -> Option<Alteration> {

@@ -68,6 +68,8 @@ pub struct Scan {
     pub lock_names: Vec<Option<Constant>>,
     /// Everything that is called like a function or a procedure.
     pub calls: Vec<ObjectName>,
+    /// Whether it has a locking clause, and so reads the latest rows and no snapshot.
+    pub locks_rows: bool,
     /// The position of each `?`.
     pub placeholders: Vec<usize>,
 }
@@ -107,6 +109,8 @@ impl Scan {
                 Some(Kind::Word | Kind::Name) => {
                     after_into |=
                         text.is(at, "INTO") && text.kind(at + 1) == Some(Kind::UserVariable);
+                    scan.locks_rows |= text.are(at, &["LOCK", "IN"])
+                        || (text.is(at, "FOR") && text.is_any(at + 1, &["UPDATE", "SHARE"]));
                     scan.word(text, at);
                     let start = if text.follows(at, &["."]) { at.saturating_sub(2) } else { at };
                     if (text.is(at + 1, "(") || text.follows(start, &["CALL"]))

@@ -19,6 +19,8 @@ pub enum GateOption {
     AllowScatter,
     /// In milliseconds; 0 is none.
     QueryTimeout,
+    TransactionMode,
+    ConsistentReads,
     Autocommit,
     WaitTimeout,
     TrackSchema,
@@ -26,6 +28,42 @@ pub enum GateOption {
     TrackVariables,
     TrackGtids,
     TrackTransactionInfo,
+}
+
+/// How a transaction that writes on several shards commits.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum TransactionMode {
+    /// Atomically wherever MySQL allows it, and otherwise in turn with a warning.
+    #[default]
+    Auto,
+    /// Atomically or not at all.
+    TwoPc,
+    /// In turn.
+    Multi,
+    /// A transaction may use only one shard.
+    Single,
+}
+
+impl TransactionMode {
+    /// In capitals, as Vitess gives it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Auto => "AUTO",
+            Self::TwoPc => "TWOPC",
+            Self::Multi => "MULTI",
+            Self::Single => "SINGLE",
+        }
+    }
+
+    pub fn named(name: &str) -> Option<Self> {
+        let all = [Self::Auto, Self::TwoPc, Self::Multi, Self::Single];
+        all.into_iter().find(|mode| mode.name().eq_ignore_ascii_case(name))
+    }
+
+    pub fn is_atomic(self) -> bool {
+        matches!(self, Self::Auto | Self::TwoPc)
+    }
 }
 
 /// What a `SET` gives a variable.
@@ -50,10 +88,12 @@ impl From<Value<'_>> for Assigned {
 }
 
 impl GateOption {
-    const ALL: [Self; 10] = [
+    const ALL: [Self; 12] = [
         Self::ReadYourWrites,
         Self::AllowScatter,
         Self::QueryTimeout,
+        Self::TransactionMode,
+        Self::ConsistentReads,
         Self::Autocommit,
         Self::WaitTimeout,
         Self::TrackSchema,
@@ -72,6 +112,8 @@ impl GateOption {
             Self::ReadYourWrites => "read_your_writes",
             Self::AllowScatter => "allow_scatter",
             Self::QueryTimeout => "query_timeout",
+            Self::TransactionMode => "transaction_mode",
+            Self::ConsistentReads => "consistent_reads",
             Self::Autocommit => "autocommit",
             Self::WaitTimeout => "wait_timeout",
             Self::TrackSchema => "session_track_schema",
@@ -93,7 +135,14 @@ impl GateOption {
 
     /// Whether MySQL has the variable too.
     pub fn is_mysqls(self) -> bool {
-        !matches!(self, Self::ReadYourWrites | Self::AllowScatter | Self::QueryTimeout)
+        !matches!(
+            self,
+            Self::ReadYourWrites
+                | Self::AllowScatter
+                | Self::QueryTimeout
+                | Self::TransactionMode
+                | Self::ConsistentReads
+        )
     }
 
     /// Whether a backend would give the wrong value for it, or none.
@@ -130,6 +179,9 @@ impl GateOption {
         let value = match (self, assigned) {
             (_, Assigned::Other) if self.is_mysqls() => return Err(wrong_type()),
             (Self::QueryTimeout, _) => word.parse::<u32>().map_err(|_| wrong_value())?.to_string(),
+            (Self::TransactionMode, _) => {
+                TransactionMode::named(&word).ok_or_else(wrong_value)?.name().into()
+            }
             (Self::WaitTimeout, Assigned::Integer(seconds)) => {
                 let kept = (*seconds).clamp(1, MAX_WAIT_TIMEOUT);
                 let words = format!("Truncated incorrect {name} value: '{seconds}'");

@@ -30,6 +30,11 @@ impl<'a> Text<'a> {
         self.request.get(start..end).unwrap_or_default()
     }
 
+    /// The comments after the last token.
+    pub fn tail(&self) -> &'a [u8] {
+        self.between(self.tokens.last().map_or(self.start, |token| token.end as usize), self.end)
+    }
+
     /// The comments before a token, if there are optimizer hints among them.
     pub fn hints_before(&self, at: usize) -> &'a [u8] {
         let gap = match self.tokens.get(at.wrapping_sub(1)).zip(self.tokens.get(at)) {

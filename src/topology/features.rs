@@ -23,16 +23,20 @@ pub enum Feature {
     /// A replica that is far behind acknowledges only when no other can, and a failover may empty
     /// its relay log. Older gates' streams take all that is in that log for durable.
     ReserveReplicas,
+    /// Transactions commit through XA. Older gates neither resolve, fence nor stream a prepared branch.
+    AtomicCommit,
 }
 
 impl Feature {
-    pub const ALL: [Self; 3] = [Self::AutoRebuild, Self::PendingTables, Self::ReserveReplicas];
+    pub const ALL: [Self; 4] =
+        [Self::AutoRebuild, Self::PendingTables, Self::ReserveReplicas, Self::AtomicCommit];
 
     pub fn name(self) -> &'static str {
         match self {
             Self::AutoRebuild => "auto_rebuild",
             Self::PendingTables => "pending_tables",
             Self::ReserveReplicas => "reserve_replicas",
+            Self::AtomicCommit => "atomic_commit",
         }
     }
 }
@@ -73,7 +77,16 @@ impl Topology {
     }
 
     pub fn all_gates_know(&self, feature: Feature) -> bool {
-        self.live_capabilities().iter().all(|gate| gate.knows(feature))
+        // Transactions ask, so the gates' records are decoded only when the store has changed.
+        let revision = Some(self.shared.store.mirror().revision());
+        let (as_of, known) = &mut *self.shared.known_features.lock();
+        if *as_of != revision {
+            let gates = self.live_capabilities();
+            *known = Feature::ALL.into();
+            known.retain(|feature| gates.iter().all(|gate| gate.knows(*feature)));
+            *as_of = revision;
+        }
+        known.contains(&feature)
     }
 
     /// Whether a live gate reads a record that is too new for this one, and so should be the controller.

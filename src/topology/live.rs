@@ -26,6 +26,7 @@ impl Record for Holder {}
 impl Record for Presence {}
 impl Record for Notes {}
 impl Record for Notice {}
+impl Record for BranchesInDoubt {}
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Holder {
@@ -44,6 +45,28 @@ pub struct Presence {
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Notes(pub BTreeMap<TabletAlias, String>);
 
+/// A prepared branch that the resolver could not end. `shardgate transactions list --json` prints
+/// it, so fields may be added, never renamed.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct InDoubt {
+    /// That of its transaction.
+    pub id: String,
+    /// As `XA COMMIT` takes it.
+    pub xid: String,
+    pub shard: ShardId,
+    /// The shard that decides it; `None` if the topology has no such shard.
+    pub waits_for: Option<ShardId>,
+    /// When its transaction began, in seconds since 1970.
+    pub began_at: u64,
+    pub reason: String,
+}
+
+/// Those of one shard, the oldest first.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct BranchesInDoubt {
+    pub branches: Vec<InDoubt>,
+}
+
 /// Any change of it tells the other gates to look again.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Notice(pub u32);
@@ -55,6 +78,10 @@ pub fn notes_key(shard: &ShardId) -> String {
 /// It exists while the controller would not replace the shard's primary again.
 pub fn given_up_key(shard: &ShardId) -> String {
     format!("live/given-up/{shard}")
+}
+
+pub fn in_doubt_key(shard: &ShardId) -> String {
+    format!("live/in-doubt/{shard}")
 }
 
 pub fn schema_key(keyspace: &str) -> String {
@@ -189,6 +216,10 @@ impl Topology {
             }
         };
         tokio::time::timeout(limit, all).await.is_ok()
+    }
+
+    pub fn in_doubt(&self, shard: &ShardId) -> Vec<InDoubt> {
+        self.peek::<BranchesInDoubt>(&in_doubt_key(shard)).unwrap_or_default().branches
     }
 
     /// Makes a live key hold this, at no cost if it does already.

@@ -85,6 +85,8 @@ struct Shared {
     /// The keyspace record that this gate has encoded last, so that it need not decode it again.
     encoded: Mutex<Option<(Vec<u8>, Arc<KeyspaceRecord>)>>,
     write_failure: Mutex<Option<WriteFailure>>,
+    /// What all gates know, as of a revision of the store.
+    known_features: Mutex<(Option<u64>, Vec<features::Feature>)>,
     locks: DashMap<String, Arc<tokio::sync::Mutex<()>>>,
     runtime: Handle,
 }
@@ -105,6 +107,7 @@ impl Topology {
             loaded: Mutex::default(),
             encoded: Mutex::default(),
             write_failure: Mutex::default(),
+            known_features: Mutex::default(),
             locks: DashMap::new(),
             runtime: Handle::current(),
         });

@@ -99,6 +99,9 @@ pub struct ShardRecord {
     /// In seconds since 1970.
     pub recovery_paused_until: Option<u64>,
     pub tablets: BTreeMap<TabletAlias, TabletRecord>,
+    /// Whether its servers are set up for atomic commits. The controller sets it again if it is lost.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub takes_xa: bool,
     #[serde(flatten)]
     pub unknown: UnknownFields,
 }

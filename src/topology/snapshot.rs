@@ -8,9 +8,10 @@ use anyhow::{Context, Result};
 
 use super::ShardId;
 use super::envelope::{Unreadable, decode};
-use super::names::TabletAlias;
+use super::names::{TabletAlias, TabletType};
 use super::records::{CLUSTER, KeyspaceRecord, ShardRecord, keyspace_key, shard_key};
 use crate::routing::range::ShardName;
+use crate::xa::ShardTag;
 
 #[derive(Debug, Default, PartialEq)]
 pub struct Snapshot {
@@ -67,6 +68,28 @@ impl Snapshot {
     pub fn owner(&self, keyspace: &str, shard: &ShardName) -> ShardId {
         let owner = self.keyspaces.get(keyspace).and_then(|record| record.tablets_of.as_deref());
         ShardId { keyspace: owner.unwrap_or(keyspace).into(), shard: shard.clone() }
+    }
+
+    pub fn takes_xa(&self, id: &ShardId) -> bool {
+        self.shards.get(id).is_some_and(|record| record.takes_xa)
+    }
+
+    /// The shards that take clients' writes and may have prepared branches.
+    pub fn serving_xa(&self) -> impl Iterator<Item = &ShardId> {
+        self.shards.keys().filter(|id| {
+            let keyspace = self.keyspaces.get(&id.keyspace);
+            self.takes_xa(id)
+                && keyspace.is_some_and(|keyspace| keyspace.serves(&id.shard, TabletType::Primary))
+        })
+    }
+
+    /// Whether a transaction could use two shards, or two keyspaces on one.
+    pub fn has_several_shards(&self) -> bool {
+        self.keyspaces.len() > 1 || self.shards.len() > 1
+    }
+
+    pub fn tagged(&self, tag: ShardTag) -> Option<&ShardId> {
+        self.shards.keys().find(|id| ShardTag::of(id) == tag)
     }
 
     pub fn shard_of(&self, alias: &TabletAlias) -> Option<(&ShardId, &ShardRecord)> {

@@ -3,6 +3,7 @@
 //! A [`tail`] reads the binlog and changes tablet; a [`feed`] shares one tail among subscribers; a
 //! [`lane`] makes one consumer's events of one shard, with the copy; [`merge`] joins the lanes.
 
+mod branches;
 pub mod choice;
 mod copy;
 mod cursor;
@@ -18,6 +19,7 @@ pub mod merge;
 pub mod picker;
 pub mod placer;
 pub mod position;
+mod reader;
 mod sieve;
 pub mod source;
 pub mod tail;

@@ -3,27 +3,25 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, anyhow};
+use anyhow::Context;
 use tokio::time::timeout;
 
 use super::TICK;
+use super::branches::size_of_rows;
 use super::choice::Choice;
 use super::error::Result;
 use super::fitness::{check_not_discarded, purged_beyond, unfit};
-use super::journal::SIDECAR;
 use super::kept::Kept;
 use super::picker::{Candidate, Move};
+use super::reader::{Pulled, Reader};
 use super::source::Source;
 use crate::backend::admin::error_code;
 use crate::backend::pool::Pool;
-use crate::binlog::{self, AtEnd, Change, Decoder, Item, Statement, Table};
+use crate::binlog::{self, Change, Item, Statement, Table};
 use crate::gtid::{Gtid, GtidSet};
 use crate::health::probe::Observation;
 use crate::topology::names::TabletAlias;
-use crate::wire::codec::MAX_FRAME;
-use crate::wire::error::ServerError;
 
-const HEARTBEAT: Duration = Duration::from_millis(250);
 /// A server that sends not even heartbeats for this long is left, whatever its probes say.
 const SILENCE: Duration = Duration::from_secs(15);
 /// It is left after this already if another tablet will do. The time doubles until a transaction gets
@@ -65,47 +63,23 @@ pub enum Read {
     Waiting(String),
 }
 
-struct Reader {
-    source: Source,
+/// The tablet that is being read.
+struct Reading {
+    binlog: Reader,
     alias: Arc<TabletAlias>,
-    decoder: Decoder,
-    /// Whether the next frame goes on with the last one's packet.
-    continued: bool,
     since: Instant,
     heard: Instant,
     /// The transaction under way.
     open: Option<Gtid>,
-    /// One that is not yet known to be safe to send.
-    doubtful: Option<Item>,
 }
 
 pub struct Tail {
     choice: Choice,
     pub position: GtidSet,
-    reader: Option<Reader>,
+    reader: Option<Reading>,
     kept: Kept,
     reviewed: Instant,
     patience: Duration,
-}
-
-impl Reader {
-    /// `None` when more bytes are needed.
-    fn pull(&mut self) -> anyhow::Result<Option<Item>> {
-        if let Some(item) = self.doubtful.take() {
-            return Ok(Some(item));
-        }
-        loop {
-            if let Some(item) = self.decoder.pull()? {
-                return Ok(Some(item));
-            }
-            let Some(frame) = self.source.connection.link.frame() else { return Ok(None) };
-            match (std::mem::replace(&mut self.continued, frame.len() == MAX_FRAME), frame) {
-                (true, event) | (false, [0, event @ ..]) => self.decoder.push(event),
-                (false, [0xff, ..]) => return Err(ServerError::parse(frame)?.into()),
-                _ => return Err(anyhow!("it ended the binlog")),
-            }
-        }
-    }
 }
 
 impl Tail {
@@ -145,7 +119,7 @@ impl Tail {
                 Err(error) => {
                     let lasting = error.is::<binlog::Error>()
                         || (error_code(&error) == Some(CANNOT_SEND)
-                            && self.is_purged_on(&reader.source.pool).await);
+                            && self.is_purged_on(&reader.binlog.pool).await);
                     self.choice.refuse(&reader.alias, &error, lasting);
                     (
                         if lasting { Move::Unreadable } else { Move::ConnectionLost },
@@ -177,7 +151,7 @@ impl Tail {
     /// Fills the batch with what has come, or waits for something. Returns any reason to move.
     async fn read(
         &mut self,
-        reader: &mut Reader,
+        reader: &mut Reading,
         batch: &mut Batch,
     ) -> anyhow::Result<Option<(Move, String)>> {
         let mut trusted = Kept::trusts(&self.choice, &reader.alias);
@@ -188,49 +162,54 @@ impl Tail {
                 }
                 trusted = Kept::trusts(&self.choice, &reader.alias);
             }
-            let piece = match reader.pull()? {
-                None if batch.pieces.is_empty() => {
-                    match timeout(TICK, reader.source.connection.link.fill()).await {
-                        Ok(filled) => filled
-                            .context("connection lost")
-                            .map(|()| reader.heard = Instant::now())?,
+            let item = match reader.binlog.pull()? {
+                Pulled::Item(item) => item,
+                Pulled::NeedsBytes if batch.pieces.is_empty() => {
+                    match timeout(TICK, reader.binlog.fill()).await {
+                        Ok(filled) => filled.map(|()| reader.heard = Instant::now())?,
                         Err(_) => self.check_silence(reader)?,
                     }
                     continue;
                 }
-                None => break,
-                Some(Item::Begin { gtid, committed_micros })
-                    if !(trusted || self.kept.has(&gtid)) =>
-                {
+                Pulled::NeedsBytes => break,
+                Pulled::NeedsLookBack(missing) => {
+                    let open = reader.open.as_ref().context("a commit has no GTID")?;
+                    let pool = reader.binlog.pool.clone();
+                    let search =
+                        reader.binlog.look_back(&self.choice, missing, &self.position, open);
+                    self.choice.while_healthy(&pool, search).await?;
+                    reader.heard = Instant::now();
+                    continue;
+                }
+            };
+            batch.bytes += size_of_rows(&item);
+            let piece = match item {
+                Item::Begin { gtid, committed_micros } if !(trusted || self.kept.has(&gtid)) => {
                     let mut wanted = GtidSet::default();
                     wanted.insert(&gtid);
-                    reader.doubtful = Some(Item::Begin { gtid, committed_micros });
+                    reader.binlog.put_back(Item::Begin { gtid, committed_micros });
                     if !batch.pieces.is_empty() {
                         break;
                     }
                     self.kept.confirm(&self.choice, &wanted).await?;
                     continue;
                 }
-                Some(Item::Begin { gtid, committed_micros }) => {
+                Item::Begin { gtid, committed_micros } => {
                     reader.open = Some(gtid.clone());
                     Piece::Begin { gtid, micros: committed_micros }
                 }
-                Some(Item::Rows { table, changes }) => {
-                    let rows =
-                        changes.iter().flat_map(|change| change.before.iter().chain(&change.after));
-                    batch.bytes += rows.map(binlog::Row::size).sum::<usize>();
-                    Piece::Rows { table, changes: changes.into() }
-                }
-                Some(Item::Statement(statement)) => {
+                Item::Rows { table, changes } => Piece::Rows { table, changes: changes.into() },
+                Item::Xa(_) => continue,
+                Item::Statement(statement) => {
                     batch.bytes += statement.sql.len();
                     Piece::Statement(Arc::new(statement))
                 }
-                Some(Item::Commit) => {
+                Item::Commit => {
                     reader.open.take().iter().for_each(|gtid| self.position.insert(gtid));
                     self.patience = BRIEF_SILENCE;
                     Piece::Commit
                 }
-                Some(Item::Heartbeat) => {
+                Item::Heartbeat => {
                     let tablets = self.choice.shard()?.tablets();
                     // MySQL also sends heartbeats while it skips what the position has.
                     let is_read = |seen: &Observation| self.position.contains(&seen.executed);
@@ -249,7 +228,7 @@ impl Tail {
         Ok(None)
     }
 
-    fn check_silence(&mut self, reader: &Reader) -> anyhow::Result<()> {
+    fn check_silence(&mut self, reader: &Reading) -> anyhow::Result<()> {
         let (silence, others) =
             (reader.heard.elapsed(), self.choice.candidates(&*self.choice.shard()?));
         let has_other =
@@ -261,13 +240,13 @@ impl Tail {
         Ok(())
     }
 
-    fn review(&mut self, reader: &Reader) -> Result<Option<(Move, String)>> {
+    fn review(&mut self, reader: &Reading) -> Result<Option<(Move, String)>> {
         self.reviewed = Instant::now();
         self.choice.forgive();
         let shard = self.choice.shard()?;
         let tablets = shard.tablets();
         let Some(current) =
-            tablets.iter().find(|tablet| Arc::ptr_eq(&tablet.pool, &reader.source.pool))
+            tablets.iter().find(|tablet| Arc::ptr_eq(&tablet.pool, &reader.binlog.pool))
         else {
             return Ok(Some((Move::TypeChanged, "it was removed".into())));
         };
@@ -294,7 +273,7 @@ impl Tail {
         }))
     }
 
-    async fn open(&mut self) -> Result<std::result::Result<Reader, String>> {
+    async fn open(&mut self) -> Result<std::result::Result<Reading, String>> {
         loop {
             let pool = match self.choice.best()? {
                 Ok(pool) => pool,
@@ -309,13 +288,15 @@ impl Tail {
                 let mut source = Source::connect(&choice.engine, &pool).await?;
                 match unfit(&mut source, position).await? {
                     Some(refusal) => Ok(Err(refusal)),
-                    None => dump(source, position, &choice.id.keyspace).await.map(Ok),
+                    None => Reader::start(source, position, &choice.id.keyspace).await.map(Ok),
                 }
             };
             match self.choice.while_healthy(&pool, attempt).await {
-                Ok(Ok(reader)) => {
+                Ok(Ok(binlog)) => {
                     tracing::info!(shard = %self.choice.id, tablet = %pool.alias, "a stream reads a tablet");
-                    return Ok(Ok(reader));
+                    let alias = Arc::new(pool.alias.clone());
+                    let now = Instant::now();
+                    return Ok(Ok(Reading { binlog, alias, since: now, heard: now, open: None }));
                 }
                 Ok(Err((reason, lasting))) => {
                     check_not_discarded(&self.choice, &self.position).await?;
@@ -325,23 +306,4 @@ impl Tail {
             }
         }
     }
-}
-
-async fn dump(mut source: Source, position: &GtidSet, keyspace: &str) -> anyhow::Result<Reader> {
-    source.start_dump(position, AtEnd::Wait, HEARTBEAT).await?;
-    let keyspace = keyspace.to_owned();
-    let decoder = Decoder::new(move |database, table| {
-        database == keyspace || (database, table) == (SIDECAR, "journal")
-    });
-    let (alias, now) = (Arc::new(source.pool.alias.clone()), Instant::now());
-    Ok(Reader {
-        source,
-        alias,
-        decoder,
-        continued: false,
-        since: now,
-        heard: now,
-        open: None,
-        doubtful: None,
-    })
 }

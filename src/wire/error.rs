@@ -53,6 +53,8 @@ impl Code {
     pub const NOT_PREPARABLE: Self = Self(1295, *b"HY000");
     pub const DOES_NOT_EXIST: Self = Self(1305, *b"42000");
     pub const INTERRUPTED: Self = Self(1317, *b"70100");
+    pub const XA_UNKNOWN_XID: Self = Self(1397, *b"XAE04");
+    pub const XA_FAULT: Self = Self(1401, *b"XAE03");
     pub const NO_OPEN_CURSOR: Self = Self(1421, *b"HY000");
     pub const TOO_MANY_STATEMENTS: Self = Self(1461, *b"42000");
     pub const NO_MORE_IDS: Self = Self(1467, *b"HY000");
@@ -64,6 +66,7 @@ impl Code {
     pub const TLS_REQUIRED: Self = Self(3159, *b"HY000");
     pub const LOCAL_FILES_OFF: Self = Self(3948, *b"42000");
     pub const IDLE_TIMEOUT: Self = Self(4031, *b"HY000");
+    pub const TEMPORARY_IN_XA: Self = Self(4091, *b"HY000");
 
     pub fn with(self, message: impl Into<Vec<u8>>) -> ServerError {
         ServerError { code: self, message: message.into() }
@@ -78,6 +81,18 @@ pub struct ServerError {
 }
 
 impl ServerError {
+    /// Whether a table is missing, or the account may not use it.
+    pub fn is_about_access(&self) -> bool {
+        const COLUMN_DENIED: u16 = 1143;
+        let codes = [
+            Code::DATABASE_DENIED,
+            Code::COMMAND_DENIED,
+            Code::UNKNOWN_DATABASE,
+            Code::NO_SUCH_TABLE,
+        ];
+        self.code.0 == COLUMN_DENIED || codes.into_iter().any(|code| self.is(code))
+    }
+
     pub fn parse(payload: &[u8]) -> Result<Self, Malformed> {
         let mut reader = Reader(payload);
         reader.u8()?;

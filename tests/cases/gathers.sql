@@ -91,7 +91,7 @@ rollback
 set autocommit = 1
 lock tables item write, sale read
 select count(*) from item join sale on item_id = id
-update item set qty = 1 order by id limit 5
+update item set qty = 1 order by id limit 5 -- warns
 select sum(qty) from item
 unlock tables
 -- case: temporary tables and SQL's PREPARE

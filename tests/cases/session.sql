@@ -62,7 +62,7 @@ rollback
 select id, qty from item
 -- case: table locks and read-only transactions
 lock tables item write
-update item set qty = 9
+update item set qty = 9 -- warns
 select * from sale where sale_id = 101 -- fails
 unlock tables
 start transaction read only, with consistent snapshot

@@ -15,6 +15,7 @@ use crate::support::client::{APP, Client, Reply};
 const OWNERS: u64 = 16;
 const PURSES: u64 = 4;
 const OPENING_BALANCE: u64 = 1000;
+const SUM: &str = "select sum(balance) from purse";
 /// One of each habit on each gate.
 const CLIENTS: usize = 2 * HABITS.len();
 
@@ -22,6 +23,7 @@ pub struct Load {
     pub rounds: Arc<Rounds>,
     book: Arc<Book>,
     clients: Vec<JoinHandle<()>>,
+    readers: Vec<JoinHandle<Vec<String>>>,
 }
 
 /// `entry` is not unique, so that a write which is applied twice shows.
@@ -49,7 +51,7 @@ fn choose_work(random: &mut StdRng, rounds: &Rounds, entry: u64) -> Work {
     match random.random_range(0..3) {
         0 => Work { statements: vec![record], entry: Some(entry), reference: None },
         1 => {
-            let [debit, credit] = transfer(random, owner);
+            let [debit, credit] = transfer(random);
             Work { statements: vec![debit, credit, record], entry: Some(entry), reference: None }
         }
         _ => {
@@ -61,11 +63,13 @@ fn choose_work(random: &mut StdRng, rounds: &Rounds, entry: u64) -> Work {
     }
 }
 
-/// It stays with one owner, and so on one shard.
-fn transfer(random: &mut StdRng, owner: u64) -> [String; 2] {
+/// Between any two purses, and so often between two shards.
+fn transfer(random: &mut StdRng) -> [String; 2] {
     let amount: i32 = random.random_range(-50..50);
-    let first = owner * PURSES + random.random_range(0..PURSES - 1);
-    [(first, -amount), (first + 1, amount)].map(|(id, amount)| {
+    let first = random.random_range(0..OWNERS * PURSES - 1);
+    let second = random.random_range(first + 1..OWNERS * PURSES);
+    [(first, -amount), (second, amount)].map(|(id, amount)| {
+        let owner = id / PURSES;
         format!("update purse set balance = balance + {amount} where owner = {owner} and id = {id}")
     })
 }
@@ -119,6 +123,24 @@ fn write(book: &Book, rounds: &Rounds, port: u16, habit: Habit, mut random: StdR
     }
 }
 
+/// Sums the purses in one snapshot after another, and returns every sum that it has got.
+fn read(book: &Book, port: u16) -> Vec<String> {
+    let mut sums = Vec::new();
+    let mut client = None;
+    while let Some(turn) = book.next_entry() {
+        sleep(Duration::from_millis(200));
+        let Some(mut app) = client.take().or_else(|| connect(port, HABITS[0])) else { continue };
+        let start = ["start transaction with consistent snapshot", "set consistent_reads = on"];
+        if first_error(&mut app, &[start[turn as usize % 2].into()]).is_none()
+            && let Some(reply) = survive(|| app.query(SUM)).filter(|reply| reply.error.is_none())
+        {
+            sums.push(reply.text());
+            client = first_error(&mut app, &["commit".into()]).is_none().then_some(app);
+        }
+    }
+    sums
+}
+
 impl Load {
     pub fn start(ports: [u16; 2], seed: u64) -> Self {
         let book = Arc::<Book>::default();
@@ -138,7 +160,15 @@ impl Load {
                 .spawn(move || write(&book, &rounds, ports[number % 2], HABITS[number / 2], random))
                 .unwrap()
         };
-        Self { clients: (0..CLIENTS).map(start).collect(), book, rounds }
+        let start_reader = |port| {
+            let book = book.clone();
+            std::thread::Builder::new()
+                .name("load".into())
+                .spawn(move || read(&book, port))
+                .unwrap()
+        };
+        let readers = ports.map(start_reader).into();
+        Self { clients: (0..CLIENTS).map(start).collect(), readers, book, rounds }
     }
 
     pub fn wait_for_progress(&self) {
@@ -146,8 +176,8 @@ impl Load {
     }
 
     /// Stops the clients and checks the ledger and the purses. Returns how many writes were
-    /// acknowledged, and failed.
-    pub fn audit(&mut self, app: &mut Client) -> (usize, usize) {
+    /// acknowledged and failed, and how many snapshots were read.
+    pub fn audit(&mut self, app: &mut Client) -> (usize, usize, usize) {
         self.book.close();
         self.clients.drain(..).for_each(|client| client.join().unwrap());
         let errors = self.book.audit(app);
@@ -156,13 +186,16 @@ impl Load {
             app.ok("select count(*) from ledger"),
             "an id was given twice"
         );
-        let totals = app.ok("select sum(balance) from purse group by owner");
-        assert_eq!(
-            totals,
-            vec![(PURSES * OPENING_BALANCE).to_string(); OWNERS as usize].join(" "),
-            "transfers do not balance"
+        let total = (OWNERS * PURSES * OPENING_BALANCE).to_string();
+        assert_eq!(app.ok(SUM), total, "transfers do not balance");
+        let sums = Vec::from_iter(self.readers.drain(..).flat_map(|reader| reader.join().unwrap()));
+        let wrong = Vec::from_iter(sums.iter().filter(|sum| **sum != total));
+        assert!(
+            wrong.is_empty() && sums.len() > 100,
+            "of {} snapshots, these were wrong: {wrong:?}",
+            sums.len()
         );
-        (self.book.acknowledged(), errors.len())
+        (self.book.acknowledged(), errors.len(), sums.len())
     }
 }
 

@@ -35,7 +35,7 @@ fn nothing_acknowledged_is_lost_whatever_fails() {
     let (mut cluster, mut random) = (Cluster::start(), StdRng::seed_from_u64(seed));
     load::create(&mut cluster.gates[0].app());
     let mut load = Load::start(cluster.gates.each_ref().map(|gate| gate.port), seed);
-    // The replay is strict, and the reference table's copies may differ after a partial commit.
+    // The replay is strict, and would get a reference table's rows from each shard.
     let mut consumer = Consumer::start(&cluster.gates[0].config, &["--tables=ledger,purse"]);
     consumer.patience = length + Duration::from_secs(600);
     let stream = std::thread::spawn(move || {
@@ -77,7 +77,7 @@ fn nothing_acknowledged_is_lost_whatever_fails() {
     cluster.gates[1].run(&["vdiff", "commerce", "w_reverse"]);
     let mut app = cluster.gates[0].app();
     load.rounds.wait_for_enough();
-    let (acknowledged, failed) = load.audit(&mut app);
+    let (acknowledged, failed, snapshots) = load.audit(&mut app);
     app.ok("insert into ledger (owner, entry) values (1, -1), (4, -1)");
     let replay = stream.join().unwrap();
     for (table, column) in [("ledger", "entry"), ("purse", "balance")] {
@@ -88,7 +88,7 @@ fn nothing_acknowledged_is_lost_whatever_fails() {
     }
     cluster.insist("reshard complete commerce w");
     let mut primaries = ["-80", "80-"].map(|shard| cluster.primary_of(shard));
-    let (compared, left_out) = load.rounds.audit(&mut primaries);
+    let compared = load.rounds.audit(&mut primaries);
 
     let (early, late) = footprints.split_at(footprints.len().div_ceil(2));
     let peak = |part: &[(usize, usize)]| {
@@ -96,7 +96,7 @@ fn nothing_acknowledged_is_lost_whatever_fails() {
     };
     let (early, late) = (peak(early), peak(late));
     eprintln!(
-        "seed {seed}: {} faults; {acknowledged} writes acknowledged and {failed} failed; {compared} rounds from two shards compared and {left_out} left out; MiB and files {early:?} in the first half, {late:?} in the second",
+        "seed {seed}: {} faults; {acknowledged} writes acknowledged and {failed} failed; {snapshots} snapshots; {compared} rounds from two shards compared; MiB and files {early:?} in the first half, {late:?} in the second",
         footprints.len()
     );
     assert!(late.0 <= early.0 + 16 && late.1 <= early.1 + 50, "the gate grows");

@@ -1,7 +1,6 @@
 //! The rounds of the reference table `r`, and the comparison of its copies.
 //!
-//! A commit over two shards is not atomic, so a write whose fate is in doubt may leave the copies
-//! different for good. Each write touches the rows of one short round, and so can spoil only that.
+//! Each write touches the rows of one short round, so that an update stays quick as the table grows.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::thread::sleep;
@@ -16,13 +15,13 @@ use crate::support::demo::wait_for;
 const BEAT_MILLIS: u64 = 100;
 const BEATS_IN_A_ROUND: u64 = 3;
 /// The least number of rounds that must be written on two shards and then compared.
-const ENOUGH: usize = 30;
+const ENOUGH: usize = 60;
 
 #[derive(Default)]
 struct Round {
     /// The ids of the inserts that were acknowledged.
     ids: BTreeSet<u64>,
-    is_in_doubt: bool,
+    ids_in_doubt: BTreeSet<u64>,
     /// Whether a write both began and ended while two shards took the writes.
     had_two_shards: bool,
 }
@@ -90,36 +89,31 @@ impl Rounds {
         let mut rounds = self.by_number.lock();
         let round = rounds.entry(write.round).or_default();
         round.ids.extend(write.new_id.filter(|_| fate == Fate::Acknowledged));
-        round.is_in_doubt |= fate == Fate::InDoubt;
+        round.ids_in_doubt.extend(write.new_id.filter(|_| fate == Fate::InDoubt));
         round.had_two_shards |= had_two_shards && fate != Fate::Refused;
     }
 
-    /// Of the rounds that were written on two shards: how many have rows to compare, and how many
-    /// are in doubt.
-    fn on_two_shards(&self) -> (usize, usize) {
-        let rounds = self.by_number.lock();
-        let written = || rounds.values().filter(|round| round.had_two_shards);
-        let sure = written().filter(|round| !round.is_in_doubt && !round.ids.is_empty());
-        (sure.count(), written().filter(|round| round.is_in_doubt).count())
+    fn on_two_shards(&self) -> usize {
+        self.by_number.lock().values().filter(|round| round.had_two_shards).count()
     }
 
     /// A short run may need more time after its last switch.
     pub fn wait_for_enough(&self) {
-        wait_for("rounds on two shards", || (self.on_two_shards().0 >= 2 * ENOUGH).then_some(()));
+        wait_for("rounds on two shards", || (self.on_two_shards() >= ENOUGH).then_some(()));
     }
 
-    /// Checks every round that is not in doubt, straight on the shards' primaries. The writers must
-    /// have stopped. Returns how many rounds from two shards were compared, and left out.
-    pub fn audit(&self, primaries: &mut [Client; 2]) -> (usize, usize) {
+    /// Checks every round, straight on the shards' primaries. The writers must have stopped.
+    /// Returns how many were written on two shards.
+    pub fn audit(&self, primaries: &mut [Client; 2]) -> usize {
         let copies = primaries.each_mut().map(read_copy);
         let mut faults = Vec::new();
-        for (number, round) in self.by_number.lock().iter().filter(|(_, round)| !round.is_in_doubt)
-        {
+        for (number, round) in self.by_number.lock().iter() {
             let [left, right] =
                 copies.each_ref().map(|copy| copy.get(number).cloned().unwrap_or_default());
+            let stored = BTreeSet::from_iter(left.keys().copied());
             if left != right {
                 faults.push(format!("the copies of round {number} differ: {left:?}, {right:?}"));
-            } else if !left.keys().eq(&round.ids) {
+            } else if &stored - &round.ids_in_doubt != round.ids {
                 faults.push(format!("round {number} has {left:?}; acknowledged: {:?}", round.ids));
             }
         }
@@ -129,12 +123,7 @@ impl Rounds {
             faults.len(),
             faults.join("\n")
         );
-        let (compared, left_out) = self.on_two_shards();
-        assert!(
-            compared >= ENOUGH.max(left_out),
-            "only {compared} rounds from two shards were compared, and {left_out} left out"
-        );
-        (compared, left_out)
+        self.on_two_shards()
     }
 }
 

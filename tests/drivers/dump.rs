@@ -60,6 +60,9 @@ async fn a_mysqldump_loads_through_the_gate_and_dumps_the_same() {
     assert_eq!(sharded.app().ok("table sold"), source.ok("table sold"));
     // A table's counter is its first shard's.
     let lines = |dump: String| {
+        // The dump of a snapshot carries the VSchema, which one MySQL lacks.
+        let entry = regex_lite::Regex::new(r"\n/\*!999999 shardgate vschema .* \*/").unwrap();
+        let dump = entry.replace_all(&dump, "").into_owned();
         let words = |line: &str| {
             line.split(' ')
                 .filter(|word| !word.starts_with("AUTO_INCREMENT="))

@@ -156,15 +156,14 @@ fn changes_that_were_rolled_back_are_never_delivered_silently() {
     );
 
     let xa = |id, end| format!("xa start 'x'; insert into t values ({id}, 'x'); xa end 'x'; {end}");
-    assert_eq!(tap.story_of(&xa(5, "xa commit 'x' one phase")), "( t:+5,x )");
-    tap.run(&xa(6, "xa prepare 'x'; xa rollback 'x'"));
-    let events = tap.events();
     assert_eq!(
-        decode(everything(), &events),
-        Err(Error::PreparedXa { table: "commerce.t".into() })
+        tap.story_of(&xa(5, "xa commit 'x' one phase")),
+        "( [XA START X'78',X'',1] t:+5,x [XA COMMIT ONE PHASE] )"
     );
-    let unwanted = decode(Decoder::new(|_, _| false), &events).unwrap();
-    assert_eq!(story(&unwanted), "( ) ( [XA ROLLBACK X'78',X'',1] )");
+    assert_eq!(
+        tap.story_of(&xa(6, "xa prepare 'x'; xa rollback 'x'")),
+        "( [XA START X'78',X'',1] t:+6,x [XA PREPARE] ) ( [XA ROLLBACK X'78',X'',1] )"
+    );
 }
 
 #[test]

@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 use regex_lite::Regex;
 
 const LAYERS: [&[&str]; 4] = [
-    &["sql", "routing", "wire", "binlog", "gtid", "document", "cold", "proptests"],
-    &["buffer", "health", "backend", "topology", "net", "clock", "task", "catalog"],
+    &["sql", "routing", "wire", "binlog", "gtid", "xa", "document", "cold", "proptests"],
+    &["buffer", "health", "backend", "topology", "net", "clock", "fault", "task", "catalog"],
     &["gate", "schema", "control", "vstream", "workflow"],
     &["cli", "demo", "admin", "grpc", "config", "serve", "lib", "main"],
 ];

@@ -3,6 +3,8 @@
 
 mod access;
 mod adopt;
+mod atomic;
+mod atomic_faults;
 mod bad_input;
 mod binlog;
 mod churn;
@@ -34,6 +36,7 @@ mod reshard_rows;
 mod routing;
 mod running;
 mod samples;
+mod snapshots;
 mod stores;
 mod streams;
 #[path = "../support/mod.rs"]
@@ -43,3 +46,4 @@ mod tap;
 mod transactions;
 mod upgrade;
 mod values;
+mod xa_streams;

@@ -92,6 +92,8 @@ impl Told {
     fn settle_by(&mut self, reply: &Reply) {
         if reply.sqlstate == "SG003" && reply.error == Some(1180) {
             self.partial.push(self.pending.clone());
+        } else if reply.message.contains("SHOW TRANSACTION STATUS") {
+            self.whole.push(self.pending.clone());
         }
         self.settle(match reply.error {
             None => Fate::Stored,

@@ -25,6 +25,7 @@ impl Gate {
         let mut serve = Command::new(binary);
         serve
             .env("SHARDGATE_FAULT", config.with_extension("fault"))
+            .env("SHARDGATE_COMMIT_FAULT", config.with_extension("commit-fault"))
             .env("SHARDGATE_LOG", "shardgate=warn");
         serve.arg("--config").arg(config).arg("serve").spawn().unwrap()
     }
@@ -113,6 +114,18 @@ impl Gate {
     /// Has the gate kill or freeze itself, as the controller, after so many more steps.
     pub fn arm(&self, fault: &str, steps: usize) {
         std::fs::write(self.config.with_extension("fault"), format!("{fault} {steps}")).unwrap();
+    }
+
+    /// Has the gate freeze itself after so many more steps of atomic commits, runs `commit`, and
+    /// returns once it is frozen.
+    pub fn freeze_in_commit(&self, steps: usize, commit: impl FnOnce()) {
+        std::fs::write(self.config.with_extension("commit-fault"), format!("stop {steps}"))
+            .unwrap();
+        commit();
+        let status = format!("/proc/{}/status", self.process.id());
+        wait_for("the gate to freeze", || {
+            std::fs::read_to_string(&status).unwrap().contains("T (stopped)").then_some(())
+        });
     }
 
     /// Whether the fault had not struck.

@@ -1,6 +1,7 @@
 //! What the tests and the benchmarks share.
 #![allow(dead_code, reason = "each uses a part")]
 
+pub mod bank;
 pub mod book;
 pub mod client;
 pub mod consumer;

@@ -111,6 +111,11 @@ function streams(all) {
   return table("Streams on this gate", ["Consumer", "Shard", "Tablet", "State"], rows);
 }
 
+function transactions(all) {
+  const cells = (branch) => [element("code", "", branch.id), branch.shard, branch.waits_for ?? "?", element("div", "warn", branch.reason)];
+  return table("Transactions in doubt", ["Transaction", "Prepared on", "Waits for", "Reason"], all.map(cells));
+}
+
 function shapes(all) {
   const cells = ({ sql, tier, count, total_seconds: total }) => [
     element("code", "", sql),
@@ -165,6 +170,7 @@ async function refresh() {
     parts = {
       summary: summary(status, activity.clients),
       problems: problems(status),
+      transactions: transactions(status.transactions),
       charts: charts(activity.seconds),
       keyspaces: keyspaces(status.shards),
       workflows: workflows(status.workflows),

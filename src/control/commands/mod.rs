@@ -50,6 +50,9 @@ impl Controller {
                 .map(|()| format!("added shard {shard}; it serves no traffic")),
             Command::ShardInit(init) => self.init_shard(init, awaited).await,
             Command::ShardRemove(NamedShard { shard }) => {
+                if !self.term.snapshot().serving_xa().any(|serving| *serving == shard) {
+                    self.check_decides_nothing(&shard).await?;
+                }
                 keyspaces::remove_shard(&self.term, &shard).await
             }
             Command::ReparentPlanned(reparent) => self.reparent_planned(reparent).await,

@@ -1,5 +1,6 @@
 //! `shardgate doctor`: looks for what would make routing, a failover or a stream go wrong.
 
+pub mod atomic;
 mod data;
 mod reference;
 pub mod servers;
@@ -61,6 +62,7 @@ impl Controller {
             for id in snapshot.shards.keys() {
                 findings.extend(controller.examine_servers(&snapshot, id, fix).await);
             }
+            findings.extend(controller.examine_atomicity(&snapshot).await);
             if let Some(error) = controller.term.write_failure() {
                 let finding = format!("it takes no writes ({error}), so nothing fails over");
                 findings.push(Level::Problem.at(

@@ -171,6 +171,24 @@ fn lacking<'a>(grants: &[String], database: &str, wanted: &'a str) -> Vec<&'a st
     wanted.split(", ").filter(|right| !grants.iter().any(|line| gives(line, right))).collect()
 }
 
+/// Each database on which the gate's account lacks some of the `wanted` rights, and the GRANT for them.
+pub(super) async fn missing_grants(
+    admin: &mut Admin,
+    wanted: &[(&str, &str)],
+) -> Result<Vec<(String, String)>> {
+    let grants: Vec<String> = admin.rows("SHOW GRANTS").await?;
+    let account: String = admin.row("SELECT CURRENT_USER()").await?;
+    let (user, host) = account.rsplit_once('@').unwrap_or_default();
+    let missing = |&(database, rights): &(&str, &str)| {
+        let rights = lacking(&grants, database, rights).join(", ");
+        let scope = if database == "*" { "*".into() } else { quote::name(database) };
+        let grant =
+            format!("GRANT {rights} ON {scope}.* TO {}@{}", quote::text(user), quote::text(host));
+        (!rights.is_empty()).then_some((scope, grant))
+    };
+    Ok(wanted.iter().filter_map(missing).collect())
+}
+
 async fn examine_replication(
     admin: &mut Admin,
     place: &str,
@@ -329,9 +347,6 @@ pub async fn examine(
         });
     }
 
-    let (grants, account): (Vec<String>, String) =
-        (admin.rows("SHOW GRANTS").await?, admin.row("SELECT CURRENT_USER()").await?);
-    let (user, host) = account.rsplit_once('@').unwrap_or_default();
     let definers = match values.get("version").is_some_and(|version| version.starts_with("8.0.")) {
         true => "SET_USER_ID",
         false => "SET_ANY_DEFINER, ALLOW_NONEXISTENT_DEFINER",
@@ -344,23 +359,10 @@ pub async fn examine(
         ("performance_schema", "SELECT"),
     ];
     let wanted = [("*", TO_WATCH)].into_iter().chain(managing.into_iter().filter(|_| role.managed));
-    for (database, rights) in
-        wanted.chain(role.keyspaces.iter().map(|name| (*name, on_keyspace.as_str())))
-    {
-        let rights = lacking(&grants, database, rights).join(", ");
-        if !rights.is_empty() {
-            let scope = if database == "*" { "*".into() } else { quote::name(database) };
-            let fix = format!(
-                "GRANT {rights} ON {scope}.* TO {}@{}",
-                quote::text(user),
-                quote::text(host)
-            );
-            findings.push(Problem.at(
-                place,
-                format!("the gate's account lacks privileges on {scope}.*"),
-                fix,
-            ));
-        }
+    let wanted = wanted.chain(role.keyspaces.iter().map(|name| (*name, on_keyspace.as_str())));
+    for (scope, fix) in missing_grants(admin, &Vec::from_iter(wanted)).await? {
+        let finding = format!("the gate's account lacks privileges on {scope}.*");
+        findings.push(Problem.at(place, finding, fix));
     }
     Ok((findings, values))
 }

@@ -88,7 +88,10 @@ async fn move_writes<S: ShardEnv>(
 }
 
 /// Returns the last position of a shard's primary.
-async fn fence<S: ShardEnv>(shard: &mut ShardReconciler<S>, is_drained: bool) -> Result<GtidSet> {
+pub async fn fence<S: ShardEnv>(
+    shard: &mut ShardReconciler<S>,
+    is_drained: bool,
+) -> Result<GtidSet> {
     let primary = shard.env.goal()?.record.primary.context("a shard has no primary")?;
     // One that has restarted is closed until a pass has checked that it has lost nothing.
     ensure!(shard.facts(&primary).await?.seen.mode == Mode::Writable, "{primary} is not open");
@@ -96,6 +99,7 @@ async fn fence<S: ShardEnv>(shard: &mut ShardReconciler<S>, is_drained: bool) ->
         shard.apply(&primary, Step::EndTransactions).await?;
     }
     shard.apply(&primary, Step::SetMode(Mode::ReadOnly)).await?;
+    shard.resolve_all(&primary).await?;
     Ok(shard.facts(&primary).await?.seen.executed)
 }
 

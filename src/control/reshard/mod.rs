@@ -153,6 +153,9 @@ impl Controller {
         while !keep_sources && is_read() && Instant::now() < deadline {
             sleep(INTERVAL / 20).await;
         }
+        for id in sources.iter().filter(|_| !keep_sources) {
+            self.check_decides_nothing(id).await?;
+        }
         warnings += &named.end(&decision, false).await?;
         for id in sources.iter().filter(|_| !keep_sources) {
             keyspaces::remove_shard(&self.term, id).await?;

@@ -8,7 +8,8 @@ use tokio::sync::{Mutex, OwnedMutexGuard, watch};
 use tokio::time::{sleep, timeout};
 
 use crate::control::arguments::NamedWorkflow;
-use crate::control::{Controller, INTERVAL, fault};
+use crate::control::{Controller, INTERVAL};
+use crate::fault;
 use crate::task::{FailureLog, log_failure};
 use crate::topology::records::KeyspaceRecord;
 use crate::topology::workflow::{REVERSE, Stage, Workflow};

@@ -237,6 +237,11 @@ impl Controller {
                 work.reconciler.pass(None).await.primary_open,
                 "shard {shard} has no open primary; see `shardgate status`"
             );
+            // Its primary would stay closed for it, even if the switch were undone.
+            ensure!(
+                work.reconciler.resolver.in_doubt.is_empty(),
+                "shard {shard} has a transaction in doubt; see `shardgate transactions list`"
+            );
             locked.push(work);
         }
         for shard in to {

@@ -10,6 +10,7 @@ use crate::gtid::GtidSet;
 use crate::health::probe::{Mode, Observation, Replication};
 use crate::topology::names::{Address, Durability, TabletAlias, TabletType};
 use crate::topology::records::{OutOfService, ShardRecord};
+use crate::xa::{Verdict, Xid};
 
 /// A replica goes into reserve at the first lag, and comes out of it at the second.
 const FAR_BEHIND: Duration = Duration::from_secs(30);
@@ -37,6 +38,15 @@ pub struct Facts {
     pub acking_replicas: u64,
     /// What its binlog no longer has, or after a clone never had.
     pub purged: GtidSet,
+    /// The gates' prepared branches, unless it is a replica that is running.
+    pub prepared: Vec<Branch>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Branch {
+    pub xid: Xid,
+    /// Whether the connection that has prepared it is gone, or silent.
+    pub is_abandoned: bool,
 }
 
 impl Facts {
@@ -68,6 +78,9 @@ pub enum Step {
     /// Lets clients in again after a fence that was cut short.
     Admit,
     EndTransactions,
+    /// Ends the connections that could prepare or end a branch, since XA passes `read_only`.
+    EndBranchSessions,
+    Resolve(Xid, Verdict),
     /// It also takes away the mark below.
     Acknowledge(bool),
     /// Notes on a replica, for any controller, that others have all that it has acknowledged.
@@ -98,7 +111,8 @@ impl fmt::Display for Step {
         f.write_str(match self {
             Self::SetMode(_) | Self::Fence => "set read_only",
             Self::Admit => "turn offline_mode off",
-            Self::EndTransactions => "end open transactions",
+            Self::EndTransactions | Self::EndBranchSessions => "end open transactions",
+            Self::Resolve(..) => "end a prepared transaction",
             Self::EndBlockers => "end the clients that block replication",
             Self::SetHeartbeat => "set the heartbeat of replication",
             Self::StopReceiving | Self::StopApplying | Self::DiscardRelayLog | Self::Detach => {
@@ -236,6 +250,13 @@ fn attach(
             steps.extend([Step::Detach, Step::SetOutOfService(None)])
         }
         (Some(OutOfService::Quarantined(_) | OutOfService::CloneFailed(_)), _) => {}
+        _ if drained && !tablet.prepared.is_empty() => {
+            return Err(
+                "it has stopped inside an atomic commit, whose rows a dump of it would lack; \
+                copy its files, or let it replicate a little further"
+                    .into(),
+            );
+        }
         _ if drained || by_hand => {}
         (None, Some(threads)) if threads.source == *source => {
             let stopped = !(threads.receiving && threads.applying);
@@ -295,13 +316,6 @@ fn open_primary(
 ) -> Result<(), String> {
     let (semi_sync, closed) =
         (goal.durability != Durability::None, primary.seen.mode == Mode::SuperReadOnly);
-    let mut acking = all.iter().filter(|(alias, tablet)| {
-        goal.record.acknowledges(alias, goal.durability)
-            && tablet.acknowledges
-            && tablet.is_attached_to(address)
-    });
-    let is_backed = primary.acking_replicas > 0
-        && acking.any(|(_, tablet)| !closed || tablet.received().contains(&primary.seen.executed));
     if primary.waits_for_acks != semi_sync {
         steps.push(Step::WaitForAcks(semi_sync));
     }
@@ -333,17 +347,33 @@ fn open_primary(
             }
         }
     }
-    if semi_sync && !is_backed {
+    if !is_backed(goal, address, primary, all) {
         let state = if closed { "it stays closed until" } else { "writes wait until" };
         return Err(format!(
             "{state} a replica that can acknowledge under {} is attached and has caught up",
             goal.durability
         ));
     }
-    if primary.seen.mode != goal.mode || primary.seen.offline {
-        steps.push(Step::SetMode(goal.mode));
+    // A branch that has come through a restart or a promotion lacks its read locks, so clients wait
+    // until it is resolved. Administrators write meanwhile, since this shard may decide others.
+    let awaits_resolver = primary.seen.mode != Mode::Writable && !primary.prepared.is_empty();
+    let mode = if awaits_resolver { Mode::ReadOnly } else { goal.mode };
+    if primary.seen.mode != mode || primary.seen.offline {
+        steps.push(Step::SetMode(mode));
     }
     Ok(())
+}
+
+/// Whether the primary has the replica that its commits need.
+pub fn is_backed(goal: &Goal, address: &Address, primary: &Facts, all: &Survey) -> bool {
+    let is_closed = primary.seen.mode == Mode::SuperReadOnly;
+    let backs = |(alias, tablet): (&TabletAlias, &Facts)| {
+        goal.record.acknowledges(alias, goal.durability)
+            && tablet.acknowledges
+            && tablet.is_attached_to(address)
+            && (!is_closed || tablet.received().contains(&primary.seen.executed))
+    };
+    goal.durability == Durability::None || (primary.acking_replicas > 0 && all.iter().any(backs))
 }
 
 #[cfg(test)]

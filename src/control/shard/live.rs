@@ -2,14 +2,17 @@
 
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use async_trait::async_trait;
 
 use super::decide::Goal;
 use super::reconciler::{Change, ShardEnv};
+use super::resolver::VERDICT_LIMIT;
 use super::server::ControlConnection;
+use crate::backend::decisions;
 use crate::clock;
-use crate::control::{Recovery, fault};
+use crate::control::Recovery;
+use crate::fault;
 use crate::health::Monitor;
 use crate::health::probe::Mode;
 use crate::health::state::TabletState;
@@ -17,6 +20,7 @@ use crate::topology::features::Feature;
 use crate::topology::live::DRAIN;
 use crate::topology::names::{Address, TabletType};
 use crate::topology::{ShardId, Snapshot, Topology};
+use crate::xa::{TransactionId, Verdict};
 
 #[derive(Clone)]
 pub struct LiveShard {
@@ -88,5 +92,14 @@ impl ShardEnv for LiveShard {
 
     async fn drain(&self, hold: u64) -> bool {
         self.term.wait_for_gates(hold, DRAIN).await
+    }
+
+    async fn verdict(&self, transaction: TransactionId) -> Result<Verdict> {
+        let snapshot = self.monitor.sync();
+        let decider = snapshot.tagged(transaction.decider).and_then(|id| self.monitor.shard(id));
+        let primary =
+            decider.context("the topology lacks its deciding shard")?.require_primary()?;
+        decisions::settle(&self.monitor.backend, (&primary.address, VERDICT_LIMIT), transaction)
+            .await
     }
 }

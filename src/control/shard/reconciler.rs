@@ -10,6 +10,7 @@ use futures_util::future::join_all;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::decide::{self, Facts, Goal, Reasons, Step, Steps, Survey};
+use super::resolver::Resolver;
 use super::watchdog::Watchdog;
 use crate::gtid::GtidSet;
 use crate::health::probe::Mode;
@@ -18,6 +19,7 @@ use crate::task::FailureLog;
 use crate::topology::WriteInDoubt;
 use crate::topology::names::{Address, Durability, TabletAlias, TabletType};
 use crate::topology::records::ShardRecord;
+use crate::xa::{TransactionId, Verdict};
 
 /// A tablet that froze since its last probe holds up the others for no longer than this.
 const ANSWER_LIMIT: Duration = Duration::from_secs(2);
@@ -52,6 +54,8 @@ pub trait ShardEnv: Send + Sync {
     async fn edit(&self, change: Change<'_>) -> Result<()>;
     /// Waits a bounded time for every gate to have nothing running on the primary.
     async fn drain(&self, hold: u64) -> bool;
+    /// Asks the shard that decides a transaction, which rolls it back if it is undecided.
+    async fn verdict(&self, transaction: TransactionId) -> Result<Verdict>;
 }
 
 struct Connected<T> {
@@ -74,6 +78,7 @@ pub struct ShardReconciler<S: ShardEnv> {
     /// What the replicas may have acknowledged, as of the last try at a failover that is not over.
     pub(super) acknowledged: GtidSet,
     pub(super) watchdog: Watchdog,
+    pub resolver: Resolver,
     /// Why a lost primary has not been replaced.
     pub no_failover: Option<String>,
     failures: FailureLog,
@@ -107,6 +112,7 @@ impl<S: ShardEnv> ShardReconciler<S> {
             asynchronous_writes: None,
             acknowledged: GtidSet::default(),
             watchdog: Watchdog::default(),
+            resolver: Resolver::default(),
             no_failover: None,
             failures: FailureLog::default(),
             hold_failures: FailureLog::default(),
@@ -299,7 +305,9 @@ impl<S: ShardEnv> ShardReconciler<S> {
             self.acknowledged = GtidSet::default();
         }
         let is_back = was_away && survey.contains_key(primary);
-        let steps = decide::steps(&goal, &survey, is_back, &mut self.reasons);
+        let mut steps = decide::steps(&goal, &survey, is_back, &mut self.reasons);
+        let resolutions = self.resolve(&goal, &survey, is_back).await;
+        steps.entry(primary.clone()).or_default().extend(resolutions);
         if is_cut_short && !self.is_in_doubt && is_undisputed(&goal, &survey) {
             self.take_unchecked(&steps).await;
         } else {

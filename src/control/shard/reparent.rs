@@ -101,6 +101,8 @@ impl<S: ShardEnv> ShardReconciler<S> {
             }
         }
         self.apply(old, close).await.context("cannot fence the primary")?;
+        // Its prepared branches reach the successor, which resolves them before it opens.
+        self.apply(old, Step::EndBranchSessions).await?;
         let position = self.facts(old).await?.seen.executed;
         self.wait_for(to, &position, LAST_CATCH_UP).await?;
         self.apply(to, Step::Detach).await?;

@@ -7,6 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 use async_trait::async_trait;
 use mysql_async::Row;
 
+use super::branches;
 use super::decide::{Facts, Step};
 use super::reconciler::Server;
 use crate::backend::access::{BackendSettings, Permission};
@@ -74,7 +75,10 @@ pub async fn facts(admin: &mut Admin) -> Result<Facts> {
         Err(error) if error_code(&error) == Some(Code::COMMAND_DENIED.0) => Vec::new(),
         rows => rows?,
     };
+    let follows =
+        seen.replication.as_ref().is_some_and(|threads| threads.receiving && threads.applying);
     Ok(Facts {
+        prepared: if follows { Vec::new() } else { branches::list(admin).await? },
         seen,
         started_by_controller: timeout == NET_TIMEOUT_SECONDS,
         has_slow_heartbeat: heartbeats.first() == Some(&true),
@@ -125,7 +129,7 @@ impl Server for ControlConnection {
     }
 
     async fn apply(&mut self, step: &Step) -> Result<()> {
-        crate::control::fault::point();
+        crate::fault::point();
         if matches!(step, Step::StopReceiving | Step::Detach) {
             // STOP REPLICA would wait with it, and hold up every question about replication.
             self.end(Process::awaits_disk_space).await?;
@@ -144,6 +148,12 @@ impl Server for ControlConnection {
             Step::Fence => return self.fence().await,
             Step::Admit => "SET GLOBAL offline_mode = OFF",
             Step::EndTransactions => return self.end_transactions().await,
+            Step::EndBranchSessions => {
+                return branches::end_sessions(&mut self.admin, &self.backend.admin.user).await;
+            }
+            Step::Resolve(xid, verdict) => {
+                return branches::resolve(&mut self.admin, *xid, *verdict).await;
+            }
             Step::EndBlockers => return self.end_blockers().await,
             Step::WaitForAcks(false) => &self.set_semi_sync(&[("source_enabled", "OFF")]).await?,
             Step::WaitForAcks(true) => {
@@ -220,12 +230,17 @@ impl ControlConnection {
             admin.row(format!("SELECT CONCAT_WS(',', {})", holders.join(","))).await?;
         term.confirm_term().await?;
         for id in older.unwrap_or_default().split_terminator(',') {
-            kill(&mut admin, id.parse()?).await?;
+            admin.kill(id.parse()?).await?;
         }
         let is_locked: bool = admin.row(format!("SELECT {}", locks.join(" OR "))).await?;
         ensure!(is_locked, "earlier control connections to it do not end");
         term.confirm_term().await?;
         Ok(Self { address: address.clone(), admin, backend: backend.clone(), term: term.clone() })
+    }
+
+    /// For SQL that is no step of a reconciliation.
+    pub fn admin(&mut self) -> &mut Admin {
+        &mut self.admin
     }
 
     /// The statement that sets these `rpl_semi_sync_*` variables, whichever plugins the server has.
@@ -265,7 +280,11 @@ impl ControlConnection {
     async fn fence(&mut self) -> Result<()> {
         let Facts { seen, waits_for_acks, .. } = self.facts().await?;
         if seen.mode == Mode::SuperReadOnly {
-            return Ok(());
+            // A planned reparent that was cut short may have left a primary's clients connected.
+            return match seen.replication {
+                None => branches::end_sessions(&mut self.admin, &self.backend.admin.user).await,
+                Some(_) => Ok(()),
+            };
         }
         self.admin.run("SET GLOBAL offline_mode = ON").await?;
         // Administrators' connections are left, and some of them wait too.
@@ -302,7 +321,7 @@ impl ControlConnection {
     /// Ends the connections whose ids a query gives.
     async fn end_listed(&mut self, sql: &str) -> Result<()> {
         for id in self.admin.rows(sql).await? {
-            kill(&mut self.admin, id).await?;
+            self.admin.kill(id).await?;
         }
         Ok(())
     }
@@ -311,7 +330,7 @@ impl ControlConnection {
     async fn end(&mut self, condition: impl Fn(&Process) -> bool) -> Result<()> {
         for process in self.admin.processes().await? {
             if condition(&process) {
-                kill(&mut self.admin, process.id).await?;
+                self.admin.kill(process.id).await?;
             }
         }
         Ok(())
@@ -398,11 +417,4 @@ impl ControlConnection {
 fn for_channel(status: Option<&Row>) -> String {
     let name: String = status.and_then(|row| cell(row, "Channel_Name")).unwrap_or_default();
     format!(" FOR CHANNEL {}", quote::text(&name))
-}
-
-async fn kill(admin: &mut Admin, id: u64) -> Result<()> {
-    match admin.run(format!("KILL {id}")).await {
-        Err(error) if error_code(&error) != Some(Code::NO_SUCH_THREAD.0) => Err(error),
-        _ => Ok(()),
-    }
 }

@@ -148,6 +148,10 @@ pub async fn save(
                     let rest = [None, None, None, Some(statement.sql.as_bytes())];
                     writer.put("statement", &statement.database, rest).await?;
                 }
+                Item::Xa(step) => {
+                    let sql = step.to_string();
+                    writer.put("statement", "", [None, None, None, Some(sql.as_bytes())]).await?;
+                }
                 Item::Commit => saved.insert(&open.take().context("a commit has no GTID")?),
                 Item::Heartbeat => {}
             }

@@ -15,6 +15,7 @@ use tokio::time::{Instant, sleep};
 use super::TICK;
 use super::model::alias;
 use super::world::{LateWrite, Records, Shared, World};
+use super::xa::{self, Place};
 use crate::control::reshard::cutover::{CutoverEnv, cut_over};
 use crate::control::shard::decide::{Facts, Goal, Step};
 use crate::control::shard::emergency::Orders;
@@ -25,15 +26,16 @@ use crate::health::state::TabletState;
 use crate::topology::WriteInDoubt;
 use crate::topology::names::Address;
 use crate::topology::records::ShardRecord;
+use crate::xa::{TransactionId, Verdict};
 
 /// One controller, for one of the shards.
 #[derive(Clone)]
-struct Term {
-    world: Shared,
-    number: u64,
+pub struct Term {
+    pub world: Shared,
+    pub number: u64,
     /// The records as it last saw them.
-    view: Arc<Mutex<Records>>,
-    shard: usize,
+    pub view: Arc<Mutex<Records>>,
+    pub shard: usize,
 }
 
 impl Term {
@@ -48,7 +50,7 @@ impl Term {
     }
 
     /// Comes before each call. A controller that freezes here has already checked its lease.
-    async fn call(&self) -> Result<()> {
+    pub async fn call(&self) -> Result<()> {
         let millis = {
             let world = &mut *self.world.lock();
             ensure!(!self.is_known_over(world), "no longer the controller");
@@ -109,13 +111,17 @@ impl Term {
     }
 }
 
-struct Connection {
+pub struct Connection {
     term: Term,
     index: usize,
     number: u64,
 }
 
 impl Connection {
+    fn place(&self) -> Place {
+        Place { shard: self.term.shard, index: self.index }
+    }
+
     async fn call<T>(&self, work: impl FnOnce(&mut World) -> Result<T>) -> Result<T> {
         self.term.call().await?;
         let world = &mut *self.term.world.lock();
@@ -130,11 +136,20 @@ impl Connection {
 #[async_trait]
 impl Server for Connection {
     async fn facts(&mut self) -> Result<Facts> {
-        self.call(|world| Ok(world.shards[self.term.shard].facts(self.index))).await
+        self.call(|world| {
+            let facts = world.shards[self.term.shard].facts(self.index);
+            Ok(Facts { prepared: world.list_branches(self.place()), ..facts })
+        })
+        .await
     }
 
     async fn apply(&mut self, step: &Step) -> Result<()> {
+        if let Step::Resolve(xid, verdict) = *step {
+            let write = self.call(|world| Ok(world.resolve(self.place(), xid, verdict))).await?;
+            return self.term.await_write(write).await;
+        }
         self.call(|world| {
+            world.before_step(self.place(), step);
             match step {
                 Step::DiscardRelayLog => world.note("trimmed relay log"),
                 Step::SetMode(Mode::Writable) if self.term.check_store(world).is_err() => {
@@ -194,6 +209,10 @@ impl ShardEnv for Term {
     async fn drain(&self, _: u64) -> bool {
         self.world.lock().chance(0.7)
     }
+
+    async fn verdict(&self, transaction: TransactionId) -> Result<Verdict> {
+        self.settle(transaction).await
+    }
 }
 
 /// A cutover away from this term's shard.
@@ -211,9 +230,7 @@ impl CutoverEnv for Term {
         for _ in 0..15 {
             self.call().await?;
             let world = &mut *self.world.lock();
-            let model = &mut world.shards[self.shard];
-            let bits =
-                (0..125).map(|bit| 1 << bit).filter(|bit| ends[0].contains(&model.set(*bit))).sum();
+            let bits = world.shards[self.shard].bits(&ends[0]);
             if world.has(1 - self.shard, world.content(self.shard, bits)) {
                 return Ok(());
             }
@@ -254,6 +271,10 @@ async fn run_shard(reconciler: &mut ShardReconciler<Term>) {
     let mut outcome = None;
     if planned && goal.record.out_of_service(&to).is_none() && after.can_meet(goal.durability) {
         let successor = reconciler.hand_over(&to).await;
+        if successor.is_ok() {
+            let index = term.view.lock().primary(term.shard);
+            term.world.lock().seal(Place { shard: term.shard, index });
+        }
         outcome = Some(("planned reparent", reconciler.conclude(successor).await));
     } else if emergency {
         let limit = Some(Duration::from_millis(50));
@@ -280,7 +301,9 @@ pub fn control(world: Shared, number: u64) -> BoxFuture<'static, ()> {
             shards.sort_by_key(|shard| shard.env.shard != routing.serving);
             let [leaving, arriving] = &mut shards;
             tokio::join!(run_shard(leaving), run_shard(arriving));
-            if routing.is_switching {
+            if world.lock().xa.is_some() {
+                xa::control(&mut shards).await;
+            } else if routing.is_switching {
                 drop(env.release().await);
             } else if world.lock().chance(0.4)
                 && view.lock().routing == routing

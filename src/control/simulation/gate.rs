@@ -69,7 +69,7 @@ impl Gate {
             self.shards.iter_mut().zip(models).enumerate()
         {
             let record = &records.shards[number];
-            let serves = records.routing.serving == number;
+            let serves = records.routing.serves(number);
             let cutover = (records.routing.is_switching && serves).then_some(Cause::Cutover);
             let hold = cutover.or(record.reparent_hold.map(|_| Cause::Reparent));
             let tablet = |pool: &Arc<Pool>| {

@@ -6,8 +6,10 @@ mod controller;
 mod gate;
 mod model;
 mod world;
+mod xa;
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -114,21 +116,35 @@ async fn run(seed: u64) -> BTreeMap<&'static str, u64> {
     std::mem::take(&mut world.events)
 }
 
-#[test]
-fn fault_schedules_lose_no_write_and_end_with_whole_shards() {
-    let seeds = std::env::var("SIMULATION_SEEDS").unwrap_or("0..300".into());
+fn seeds(default: &str) -> Range<u64> {
+    let seeds = std::env::var("SIMULATION_SEEDS").unwrap_or(default.into());
     let (first, end) = seeds.split_once("..").unwrap();
-    let seeds = first.parse().unwrap()..end.parse::<u64>().unwrap();
+    first.parse().unwrap()..end.parse().unwrap()
+}
+
+/// `None` if it has panicked.
+fn simulate<T: Send + 'static>(schedule: impl Future<Output = T> + Send + 'static) -> Option<T> {
+    let runtime = Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
+    runtime.block_on(runtime.spawn(schedule)).ok()
+}
+
+/// Runs each seed, and returns the events that have come about in at least one of fifty.
+fn common_events<F>(seeds: Range<u64>, run: impl Fn(u64) -> F) -> Vec<&'static str>
+where
+    F: Future<Output = BTreeMap<&'static str, u64>> + Send + 'static,
+{
     let mut totals = BTreeMap::<_, u64>::new();
     for seed in seeds.clone() {
-        let runtime =
-            Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
-        let outcome = runtime.block_on(runtime.spawn(run(seed)));
-        for (event, count) in outcome.unwrap_or_else(|_| panic!("seed {seed} fails")) {
+        for (event, count) in simulate(run(seed)).unwrap_or_else(|| panic!("seed {seed} fails")) {
             *totals.entry(event).or_default() += count;
         }
     }
     println!("{totals:#?}");
-    let common = totals.values().filter(|count| **count >= (seeds.end - seeds.start) / 50);
-    assert_eq!(common.count(), 9, "the schedules are too tame: {totals:?}");
+    totals.retain(|_, count| *count >= (seeds.end - seeds.start) / 50);
+    totals.into_keys().collect()
+}
+
+#[test]
+fn fault_schedules_lose_no_write_and_end_with_whole_shards() {
+    assert_eq!(common_events(seeds("0..300"), run).len(), 9, "the schedules are too tame");
 }

@@ -38,12 +38,12 @@ pub struct Node {
     /// Whether it has a `SOURCE_DELAY`.
     pub delayed: bool,
     pub mode: Mode,
-    offline: bool,
+    pub offline: bool,
     /// The control connection that it listens to.
     pub control: u64,
     pub executed: Bits,
     /// Commits that wait for disk space, and so are not in its binary log.
-    unlogged: Bits,
+    pub unlogged: Bits,
     /// In its binary log and waiting for an acknowledgement; and those whose client is still there.
     pub waiting: Bits,
     awaited: Bits,
@@ -80,7 +80,9 @@ pub struct Model {
     pub acknowledged: Bits,
     /// Who has acknowledged what, since the world last looked.
     pub told: Vec<(usize, Bits)>,
-    written: [usize; 5],
+    pub written: [usize; 5],
+    /// How often each server has ended all of its clients' connections.
+    pub disconnects: [u32; 5],
     sets: HashMap<Bits, GtidSet>,
 }
 
@@ -99,7 +101,14 @@ pub fn uuid(index: usize) -> String {
 impl Model {
     pub fn new(count: usize) -> Self {
         let nodes = vec![Node::new(0, false); count];
-        Self { nodes, acknowledged: 0, told: Vec::new(), written: [0; 5], sets: HashMap::new() }
+        Self {
+            nodes,
+            acknowledged: 0,
+            told: Vec::new(),
+            written: [0; 5],
+            disconnects: [0; 5],
+            sets: HashMap::new(),
+        }
     }
 
     pub fn set(&mut self, bits: Bits) -> GtidSet {
@@ -138,12 +147,22 @@ impl Model {
         if !is_open || self.written[index] >= limit {
             return None;
         }
+        node.awaited |= 1 << (index * OWN + self.written[index]);
+        Some(self.log(index))
+    }
+
+    /// Starts a transaction whatever the server's mode, as XA statements can.
+    pub fn log(&mut self, index: usize) -> usize {
+        assert!(self.written[index] < OWN, "the model has no more room");
         let bit = index * OWN + self.written[index];
         self.written[index] += 1;
-        node.unlogged |= 1 << bit;
-        node.awaited |= 1 << bit;
+        self.nodes[index].unlogged |= 1 << bit;
         self.flush(index);
-        Some(bit)
+        bit
+    }
+
+    pub fn bits(&mut self, set: &GtidSet) -> Bits {
+        (0..5 * OWN).map(|bit| 1 << bit).filter(|bit| set.contains(&self.set(*bit))).sum()
     }
 
     fn flush(&mut self, index: usize) {
@@ -185,6 +204,7 @@ impl Model {
     /// Crash recovery commits what was waiting.
     pub fn crash(&mut self, index: usize) {
         let Node { executed, waiting, relay_log, source, delayed, .. } = self.nodes[index];
+        self.disconnects[index] += 1;
         let faults = Faults { down: true, ..Faults::default() };
         self.nodes[index] =
             Node { faults, relay_log, source, ..Node::new(executed | waiting, delayed) };
@@ -245,12 +265,16 @@ impl Model {
             }
             Step::Fence if node.mode != Mode::SuperReadOnly => {
                 (node.offline, node.awaited, node.waits_for_acks) = (true, 0, false);
+                self.disconnects[index] += 1;
                 self.commit(index);
                 self.apply(index, &Step::SetMode(Mode::SuperReadOnly))?;
                 self.nodes[index].offline = false;
             }
             Step::Admit => node.offline = false,
-            Step::EndTransactions => node.awaited = 0,
+            Step::EndTransactions => {
+                node.awaited = 0;
+                self.disconnects[index] += 1;
+            }
             Step::EndBlockers => node.faults.blocked = false,
             Step::Acknowledge(on) => (node.acknowledges, node.is_marked) = (*on, false),
             Step::MarkReserve => node.is_marked = true,
@@ -277,7 +301,7 @@ impl Model {
                 self.apply(index, &Step::DiscardRelayLog)?;
                 self.nodes[index].source = None;
             }
-            Step::Fence | Step::SetHeartbeat => {}
+            Step::Fence | Step::SetHeartbeat | Step::EndBranchSessions | Step::Resolve(..) => {}
             Step::SetOutOfService(_) => bail!("this is no step for a server"),
         }
         Ok(())

@@ -10,6 +10,7 @@ use rand::rngs::StdRng;
 
 use super::gate::Gate;
 use super::model::{Bits, Model, Node, OWN, address, alias, uuid};
+use super::xa::Xa;
 use crate::control::Recovery;
 use crate::control::shard::decide::Goal;
 use crate::control::shard::rebuild::{self, Job};
@@ -30,6 +31,14 @@ pub type Writes = [Bits; 2];
 pub struct Routing {
     pub serving: usize,
     pub is_switching: bool,
+    /// Whether the other shard takes writes too. There is no flow then.
+    pub serves_both: bool,
+}
+
+impl Routing {
+    pub fn serves(&self, shard: usize) -> bool {
+        self.serves_both || shard == self.serving
+    }
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -47,7 +56,7 @@ impl Records {
         Goal {
             record: self.shards[shard].clone(),
             durability: [Durability::SemiSync, Durability::CrossCell][shard],
-            mode: if shard == self.routing.serving { Mode::Writable } else { Mode::ReadOnly },
+            mode: if self.routing.serves(shard) { Mode::Writable } else { Mode::ReadOnly },
             is_switching: self.routing.is_switching,
             recovery: Recovery { enabled: true, without_semi_sync: false, rebuilds: true },
             watch_only: false,
@@ -75,6 +84,8 @@ pub struct World {
     pub cut_off: BTreeSet<u64>,
     pub late_write: Option<LateWrite>,
     pub connections: u64,
+    /// With it, the only writes are those of atomic commits.
+    pub xa: Option<Xa>,
     /// The clients' writes that each transaction carries, by shard and bit.
     contents: [BTreeMap<usize, Writes>; 2],
     /// The first promise that did not hold.
@@ -107,6 +118,7 @@ impl World {
             cut_off: BTreeSet::new(),
             late_write: None,
             connections: 0,
+            xa: None,
             contents: Default::default(),
             broken: None,
             events: BTreeMap::new(),
@@ -176,6 +188,7 @@ impl World {
             12 => drop(self.cut_off.insert(self.term)),
             13..17 => self.cut_off.clear(),
             17..50 => *faults = Default::default(),
+            _ if self.xa.is_some() => {}
             // Any server gets writes, as from a gate that has missed every change.
             50..110 => (0..count).for_each(|index| self.write(shard, index, STORM_WRITES)),
             110..150 => self.flow(),

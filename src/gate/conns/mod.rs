@@ -137,7 +137,7 @@ impl ShardConns {
         self.slots.iter().flatten()
     }
 
-    fn iter_mut(&mut self) -> impl Iterator<Item = &mut ShardConn> {
+    pub(super) fn iter_mut(&mut self) -> impl Iterator<Item = &mut ShardConn> {
         self.slots.iter_mut().flatten()
     }
 

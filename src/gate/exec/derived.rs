@@ -91,6 +91,9 @@ pub fn run_derived<'a>(
         let allow_scatter = parent.directives.allow_scatter || is_write_back;
         let directives = &Directives { allow_scatter, ..parent.directives.clone() };
         let request = derived.request(exec, parent, &text, (&view, &plan))?;
+        if exec.may_need_snapshots() {
+            exec.join_snapshots(&request).await?;
+        }
         let has_many_rows = parent.has_many_rows;
         // A write-back has the context of its parent, whose values stand in it already.
         let has_context = is_write_back;

@@ -4,7 +4,9 @@
 use std::collections::{BTreeSet, HashMap};
 
 use super::Executor;
+use super::executor::Scratch;
 use crate::backend::failure::{Failure, FailureKind};
+use crate::cold::cold;
 use crate::gate::conns::ConnId;
 use crate::gate::session::request::{Membership, Request};
 use crate::routing::insert::Question;
@@ -75,17 +77,36 @@ pub(super) async fn store_and_read(
     // Without autocommit the temporary table would start a transaction on a shard of its own.
     let request = request.with_membership(Membership::Autocommits);
     let id = exec.any_connection(&request).await?;
-    let answer = use_scratch_table(exec, &request, id, &question).await;
-    let lease = exec.lease(id)?;
-    if lease.execute(Question::DROP).await.is_err() {
-        lease.set_broken();
-    }
-    let answer = exec.end_question(id, answer).await;
+    let answer = match exec.txn().is_branch(id) {
+        false => answer_on(exec, &request, id, &question).await,
+        // An XA branch may use no temporary table.
+        true => {
+            let ask = async |exec: &mut Executor<'_>, scratch: &mut Scratch| {
+                let id = exec.lend_scratch(&request, scratch).await?;
+                answer_on(exec, &request, id, &question).await
+            };
+            cold(exec.with_scratch(&request, ask)).await
+        }
+    };
     exec.release_free();
     answer.and_then(|rows| match rows.rows.len() == question.cells.len() {
         true => Ok(rows),
         false => Err(Code::GENERAL.with("MySQL did not evaluate every shard key").into()),
     })
+}
+
+async fn answer_on(
+    exec: &mut Executor<'_>,
+    request: &Request<'_>,
+    id: ConnId,
+    question: &Question<'_>,
+) -> Result<Rows, Failure> {
+    let answer = use_scratch_table(exec, request, id, question).await;
+    let lease = exec.lease(id)?;
+    if lease.execute(Question::DROP).await.is_err() {
+        lease.set_broken();
+    }
+    exec.end_question(id, answer).await
 }
 
 async fn use_scratch_table(

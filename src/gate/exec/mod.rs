@@ -48,7 +48,16 @@ pub async fn run(exec: &mut Executor<'_>, request: &Request<'_>) -> ExecResult {
 async fn run_tree(exec: &mut Executor<'_>, request: &Request<'_>) -> ExecResult {
     let leaf = tree::walk(exec, request).await?;
     let new_ids = ids::read_new_ids(exec, request, leaf.new_ids)?;
-    let end = run_leaf(exec, request, &leaf).await?;
+    let is_gather = matches!(leaf.op(), Op::Gather(_));
+    let end = if exec.reads_consistently(request) && (is_gather || leaf.shards.len() > 1) {
+        let shards = (!is_gather).then_some(leaf.shards.as_slice());
+        let read = async |exec: &mut Executor<'_>, request: &Request<'_>| {
+            run_leaf(exec, request, &leaf).await
+        };
+        cold(exec.read_consistently(request, shards, read)).await?
+    } else {
+        run_leaf(exec, request, &leaf).await?
+    };
     if end.ok.affected_rows > 0 {
         ids::raise_past(exec, request, new_ids).await;
     }

@@ -63,7 +63,7 @@ pub(super) async fn write(
         ]);
     }
     exec.vars.diagnostics.tier.get_or_insert(Tier::Scatter);
-    if !(exec.caller.gate.settings().cross_shard_transactions || request.plan.is_broadcast()) {
+    if !exec.may_span(request) {
         return Err(spans_shards());
     }
     if exec.is_stateless() {

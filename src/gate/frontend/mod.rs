@@ -140,6 +140,8 @@ impl Frontend {
         let defaults = defaults.unwrap_or(&view.defaults);
         let options = Options {
             read_your_writes: caller.account.read_your_writes,
+            transaction_mode: caller.account.transaction_mode,
+            consistent_reads: caller.account.consistent_reads,
             allow_scatter: settings.allow_scatter,
             query_timeout_ms: settings.query_timeout_ms,
             ..Options::of_server(defaults, client.has(INTERACTIVE))
@@ -318,7 +320,7 @@ impl Frontend {
 
     /// Gives connections back, remembers what the next statement may ask, and ends the reply.
     fn finish(&mut self, outcome: ExecResult, more: bool) {
-        let outcome = outcome.map_err(|failure| failure.to_wire());
+        let mut outcome = outcome.map_err(|failure| failure.to_wire());
         // This comes before connections go back, so that none is listed while another client has it.
         if self.registered.has_lock_conns()
             || self.session.conns.any(|conn| conn.pins.may_hold_named_lock())
@@ -330,7 +332,7 @@ impl Frontend {
         self.session.driver().end_statement(never_began);
         let status = self.session.status();
         let Session { client, vars, .. } = &mut self.session;
-        vars.diagnostics.finish(outcome.as_ref());
+        vars.diagnostics.finish(outcome.as_mut().map_err(|error| &*error));
         client.status = status;
         match outcome {
             Ok(mut end) => {

@@ -123,6 +123,9 @@ async fn plan_and_run(
     if session.conns.any(|conn| conn.pins.are_opaque()) {
         cold(session.executor().recover_variables(&request)).await?;
     }
+    if session.executor().may_need_snapshots() {
+        cold(session.executor().join_snapshots(&request)).await?;
+    }
     let timeout = set_timeout(session, &plan);
     let outcome = match statements::is_for_operators(&plan) {
         true => exec::run(&mut session.executor(), &request).await,

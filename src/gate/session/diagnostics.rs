@@ -20,6 +20,8 @@ pub struct Diagnostics {
     pub new_found_rows: Option<u64>,
     /// How the statement under way runs; `None` is on one shard.
     pub tier: Option<Tier>,
+    /// Warnings about the transaction, for the end of the statement under way.
+    pub for_end: Vec<ServerError>,
     kept: bool,
 }
 
@@ -110,8 +112,11 @@ impl Diagnostics {
         self.kept = true;
     }
 
-    pub fn finish(&mut self, outcome: Result<&ResultEnd, &ServerError>) {
-        let end = outcome.ok();
+    pub fn finish(&mut self, mut outcome: Result<&mut ResultEnd, &ServerError>) {
+        while let Some(warning) = self.for_end.pop() {
+            self.warn(&warning, outcome.as_deref_mut().unwrap_or(&mut ResultEnd::default()));
+        }
+        let end = outcome.as_deref().ok();
         self.row_count =
             end.filter(|end| end.rows.is_none()).map_or(-1, |end| end.ok.affected_rows as i64);
         if std::mem::take(&mut self.kept) && end.is_some() {

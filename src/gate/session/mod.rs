@@ -41,7 +41,13 @@ impl Session {
 
     /// What begins and ends transactions.
     pub fn driver(&mut self) -> TxnDriver<'_> {
-        TxnDriver { txn: &mut self.txn, conns: &mut self.conns, client: &mut self.client }
+        TxnDriver {
+            txn: &mut self.txn,
+            conns: &mut self.conns,
+            client: &mut self.client,
+            caller: &self.caller,
+            diagnostics: &mut self.vars.diagnostics,
+        }
     }
 
     /// The status bits that describe the session in an OK packet.

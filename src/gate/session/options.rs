@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::catalog::schema::ServerDefaults;
-use crate::sql::options::GateOption;
+use crate::sql::options::{GateOption, TransactionMode};
 use crate::sql::quote;
 use crate::wire::ok::Tracked;
 
@@ -13,6 +13,8 @@ pub struct Options {
     pub allow_scatter: bool,
     /// 0 is none.
     pub query_timeout_ms: u64,
+    pub transaction_mode: TransactionMode,
+    pub consistent_reads: bool,
     pub wait_timeout_seconds: u64,
     pub track_schema: bool,
     pub track_state_change: bool,
@@ -42,6 +44,8 @@ impl Options {
             GateOption::ReadYourWrites => switch(self.read_your_writes),
             GateOption::AllowScatter => switch(self.allow_scatter),
             GateOption::QueryTimeout => self.query_timeout_ms.to_string(),
+            GateOption::TransactionMode => self.transaction_mode.name().into(),
+            GateOption::ConsistentReads => switch(self.consistent_reads),
             GateOption::WaitTimeout => self.wait_timeout_seconds.to_string(),
             GateOption::TrackSchema => switch(self.track_schema),
             GateOption::TrackStateChange => switch(self.track_state_change),
@@ -59,6 +63,7 @@ impl Options {
             GateOption::ReadYourWrites => unsigned(self.read_your_writes.into()),
             GateOption::AllowScatter => unsigned(self.allow_scatter.into()),
             GateOption::QueryTimeout => unsigned(self.query_timeout_ms),
+            GateOption::ConsistentReads => unsigned(self.consistent_reads.into()),
             GateOption::WaitTimeout => unsigned(self.wait_timeout_seconds),
             GateOption::TrackSchema => signed(self.track_schema),
             GateOption::TrackStateChange => signed(self.track_state_change),
@@ -74,6 +79,10 @@ impl Options {
             GateOption::ReadYourWrites => self.read_your_writes = on,
             GateOption::AllowScatter => self.allow_scatter = on,
             GateOption::QueryTimeout => self.query_timeout_ms = number,
+            GateOption::TransactionMode => {
+                self.transaction_mode = TransactionMode::named(value).unwrap_or_default()
+            }
+            GateOption::ConsistentReads => self.consistent_reads = on,
             GateOption::WaitTimeout => self.wait_timeout_seconds = number,
             GateOption::TrackSchema => self.track_schema = on,
             GateOption::TrackStateChange => self.track_state_change = on,

@@ -99,13 +99,14 @@ async fn explain_ddl(
         return Ok(None);
     }
     let mut lines = Lines::new();
+    let home = temporary::home(exec, request, &ddl);
     if let Ddl::CreateTable(CreateTable { query: Some(start), .. }) = ddl
-        && !temporary::is_on_first_shard(exec, request, start).await
+        && !temporary::is_on(exec, request, home, start).await
         && let Some(query) = text.from(start)
     {
         lines = explain(exec, &query, Bindings::None).await?;
     }
-    let shard = temporary::home(exec.vars, request, &ddl).id.shard.to_string();
+    let shard = home.id.shard.to_string();
     lines.push(line(&keyspace.name, "temporary table", &shard, text.sql()));
     Ok(Some(lines))
 }

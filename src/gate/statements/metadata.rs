@@ -8,6 +8,7 @@ use crate::gate::exec::relay::{RowWindow, relay};
 use crate::gate::frontend::run_instead;
 use crate::gate::session::Session;
 use crate::gate::session::request::{Bindings, Request};
+use crate::sql::ddl::entry;
 use crate::sql::expr::Constant;
 use crate::sql::metadata::{
     compared_with_schema, keyspace_of_target, shows_variables, without_targets,
@@ -32,10 +33,28 @@ pub(super) async fn read(session: &mut Session, request: &Request<'_>) -> ExecRe
     {
         return run_instead(session, text, Bindings::Binary { params: &params, cursor }).await;
     }
+    if let Some(json) = entry_to_carry(session, request) {
+        let mut rows = session.executor().ask(request, request.whole().sql).await?;
+        if let Some([_, Some(definition)]) = rows.rows.first_mut().map(Vec::as_mut_slice) {
+            definition.extend(format!("\n{}", entry::comment(&json)).bytes());
+        }
+        return Ok(session.client.rows(&rows, false));
+    }
     match shows_variables(text) {
         true => show_variables(session, request).await,
         false => exec::run(&mut session.executor(), request).await,
     }
+}
+
+/// The VSchema entry that a `SHOW CREATE TABLE` is to show too. Only in a consistent snapshot does
+/// it, as for a dump: other programs get MySQL's own text.
+fn entry_to_carry(session: &Session, request: &Request<'_>) -> Option<String> {
+    if !session.txn.wants_snapshot() || request.bindings.is_binary() {
+        return None;
+    }
+    let shown = entry::shown_table(request.text)?;
+    let (name, _) = request.model()?.schema.as_ref()?.named_table(&shown.name)?;
+    request.keyspace.record.vschema.export_table(name)
 }
 
 /// The parameters with each target that is compared with a schema's name cut down to its keyspace.

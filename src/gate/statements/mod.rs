@@ -99,6 +99,7 @@ pub async fn control(
         Control::Deallocate(name) => prepare::deallocate(session, name)?,
         Control::AlterVSchema => return vschema::alter_vschema(session, text, view).await,
         Control::Show(show) => rows = Some(show::show(session, *show, text, view)?),
+        Control::TransactionStatus => rows = Some(transaction::status(session, text, view).await?),
         Control::NextValue(next) => {
             let request = request(session)?;
             let first = next_value::next_value(&mut session.executor(), &request, *next).await?;

@@ -43,6 +43,16 @@ pub(super) async fn set_options(session: &mut Session, request: &Request<'_>) ->
                 value
             }
         };
+        let is_about_transaction =
+            matches!(option, GateOption::TransactionMode | GateOption::ConsistentReads);
+        if is_about_transaction
+            && session.txn.has_other_than(None)
+            && value != session.vars.options.text(option)
+        {
+            let words =
+                format!("{} can't be changed while a transaction is in progress", option.name());
+            return Err(Code::IN_TRANSACTION.with(words).into());
+        }
         values.push((option, value));
     }
     let mut end = ResultEnd::default();

@@ -29,11 +29,20 @@ fn temporary_index(vars: &SessionVars, request: &Request<'_>, name: &str) -> Opt
 }
 
 /// The shard that has its table, or will have it.
-pub(super) fn home<'a>(vars: &SessionVars, request: &Request<'a>, ddl: &Ddl) -> &'a Arc<Shard> {
+pub(super) fn home<'a>(exec: &Executor<'_>, request: &Request<'a>, ddl: &Ddl) -> &'a Arc<Shard> {
+    let vars = &*exec.vars;
     let serving = request.serving();
-    let known =
-        ddl.objects().into_iter().find_map(|object| temporary_index(vars, request, &object.name));
-    let index = known.map_or(0, |index| serving.map.find(&vars.temporary[index].at));
+    let like = if let Ddl::CreateTable(create) = ddl { create.like.as_ref() } else { None };
+    let mut names = ddl.objects().into_iter().chain(like);
+    let known = names.find_map(|object| temporary_index(vars, request, &object.name));
+    // Otherwise it is beside the session's others, or on the first shard that is no XA branch.
+    let beside = || vars.temporary.iter().position(|table| table.keyspace == request.keyspace.name);
+    let is_branch =
+        |shard| exec.used_connection(request, shard).is_some_and(|id| exec.txn().is_branch(id));
+    let index = match known.or_else(beside) {
+        Some(index) => serving.map.find(&vars.temporary[index].at),
+        None => serving.shards.iter().position(|shard| !is_branch(shard)).unwrap_or(0),
+    };
     request.targeted.unwrap_or(&serving.shards[index])
 }
 
@@ -73,8 +82,9 @@ pub(super) async fn temporary_ddl(
                 .into());
         }
         Ddl::CreateTable(CreateTable { query: Some(query), .. }) => {
+            let shard = home(&session.executor(), request, ddl);
             if request.plan.is_for_all_shards()
-                && !is_on_first_shard(&mut session.executor(), request, *query).await
+                && !is_on(&mut session.executor(), request, shard, *query).await
             {
                 return fill_across_shards(session, request, ddl, *query).await;
             }
@@ -103,15 +113,15 @@ async fn run_own(session: &mut Session, request: &Request<'_>, sql: Vec<u8>) -> 
     run_instead(session, &Lexed::new(sql, request.text.dialect)?.text(), Bindings::None).await
 }
 
-/// Whether the first shard has all that the query at this token reads.
-pub(super) async fn is_on_first_shard(
+/// Whether the shard has all that the query at this token reads.
+pub(super) async fn is_on(
     exec: &mut Executor<'_>,
     request: &Request<'_>,
+    shard: &Arc<Shard>,
     query: usize,
 ) -> bool {
     let Some(query) = request.text.from(query) else { return true };
-    let is_there =
-        |group: &Reach| matches!(group, Reach::At(id) if request.serving().map.find(id) == 0);
+    let is_there = |group: &Reach| matches!(group, Reach::At(id) if Arc::ptr_eq(request.serving().shard_of(id), shard));
     // One that has no plan by itself gets its error when it fills the table.
     exec.plan(&query).await.is_ok_and(|(_, plan)| match &plan.root {
         Op::Keyed(keyed) => keyed.groups.iter().all(is_there),
@@ -129,8 +139,14 @@ async fn fill_across_shards(
     let Filling { create, insert, finish } =
         Filling::new(|| request.splice(), query, request.directives);
     let table = ObjectName { database: None, name: FILLING.into() };
-    let made =
-        CreateTable { table: table.clone(), temporary: true, like: None, query: None, key: None };
+    let made = CreateTable {
+        table: table.clone(),
+        temporary: true,
+        like: None,
+        query: None,
+        key: None,
+        entry: None,
+    };
     let conditions = session.vars.diagnostics.new_conditions.len();
     run_and_record(session, request, &Ddl::CreateTable(made), &create).await?;
     session.vars.diagnostics.new_conditions.truncate(conditions);
@@ -155,7 +171,7 @@ async fn run_and_record(
     ddl: &Ddl,
     statement: &Outbound<'_>,
 ) -> ExecResult {
-    let shard = home(&session.vars, request, ddl);
+    let shard = home(&session.executor(), request, ddl);
     let end =
         session.executor().on_shard(request, shard, statement, &mut RowWindow::relayed()).await?;
     let Some(id) = session.conns.find_for(request, shard) else { return Ok(end) };

@@ -2,28 +2,36 @@
 //! and words its outcomes. It decides nothing about the transaction.
 
 use super::Transaction;
-use super::ending::{Action, Answer, Ending, Outcome};
+use super::ending::{Action, Answer, Ending, Manner, Outcome};
 use super::machine::{
     Broadcast, Joining, Refusal, Reply, Savepoint, SavepointVerb, ScopeEnd, ScopeToken, Step,
+    Writing,
 };
+use crate::backend::decisions::OPEN_SNAPSHOT;
 use crate::backend::failure::{Failure, FailureKind, Operation, Progress};
 use crate::cold::cold;
 use crate::gate::client::Client;
 use crate::gate::conns::{ConnId, ShardConns};
+use crate::gate::session::caller::Caller;
+use crate::gate::session::diagnostics::Diagnostics;
 use crate::sql::control::transaction::Characteristic;
+use crate::sql::options::TransactionMode;
 use crate::sql::quote;
 use crate::wire::error::Code;
+use crate::xa::Xid;
 
 pub struct TxnDriver<'a> {
     pub txn: &'a mut Transaction,
     pub conns: &'a mut ShardConns,
     /// It is disconnected when state that it relies on is lost.
     pub client: &'a mut Client,
+    pub caller: &'a Caller,
+    pub diagnostics: &'a mut Diagnostics,
 }
 
 /// What has gone with the connections that broke.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-enum Loss {
+pub(super) enum Loss {
     Transaction,
     SessionState,
 }
@@ -62,8 +70,15 @@ impl From<Refusal> for Failure {
             }
             Refusal::SpansShards => (
                 Code::NOT_SUPPORTED,
-                "this would make a transaction span shards, and routing.cross_shard_transactions is off",
+                "this would make a transaction span shards, and transaction_mode is SINGLE or routing.cross_shard_transactions is off",
             ),
+            Refusal::NotAtomic(obstacle) => {
+                let words = format!(
+                    "transaction_mode is TWOPC, and with this write the transaction could not commit atomically: {}",
+                    obstacle.words()
+                );
+                return Code::NOT_SUPPORTED.with(words).into();
+            }
             Refusal::InTransaction => (
                 Code::IN_TRANSACTION,
                 "Transaction characteristics can't be changed while a transaction is in progress",
@@ -87,6 +102,7 @@ fn sql(step: &Step) -> Vec<u8> {
                 access.into_iter().chain(snapshot.then_some("WITH CONSISTENT SNAPSHOT")).collect();
             format!("START TRANSACTION {}", options.join(",")).into()
         }
+        Step::StartBranch { xid, .. } => format!("XA START {xid}").into(),
         Step::Savepoint(verb, savepoint) => {
             let verb = match verb {
                 SavepointVerb::Set => "SAVEPOINT",
@@ -107,10 +123,20 @@ fn sql(step: &Step) -> Vec<u8> {
 impl TxnDriver<'_> {
     /// Runs steps that come before a statement. A connection that fails in one is given up, since
     /// the machine takes them as done.
-    async fn run_steps(&mut self, id: ConnId, steps: Vec<Step>) -> Result<(), Failure> {
+    pub(super) async fn run_steps(&mut self, id: ConnId, steps: Vec<Step>) -> Result<(), Failure> {
         let lease = &mut self.conns.get_mut(id)?.lease;
         for step in steps {
-            if let Err(failure) = lease.execute(sql(&step)).await {
+            let run = async {
+                if matches!(step, Step::StartBranch { read_only: Some(false), .. }) {
+                    lease.execute("SET TRANSACTION READ WRITE").await?;
+                }
+                lease.execute(sql(&step)).await?;
+                if matches!(step, Step::StartBranch { snapshot: true, .. }) {
+                    lease.execute(OPEN_SNAPSHOT).await?;
+                }
+                Ok::<_, Failure>(())
+            };
+            if let Err(failure) = run.await {
                 lease.set_broken();
                 return Err(failure.before_statement(&lease.label));
             }
@@ -118,25 +144,28 @@ impl TxnDriver<'_> {
         Ok(())
     }
 
-    /// `session` marks the connection if the join leaves anything on it.
+    /// `session` marks the connection if the join leaves anything on it. `needs_temporary` is whether
+    /// the statement that it joins for may use a temporary table.
     pub async fn join(
         &mut self,
-        id: ConnId,
-        session: u64,
-        may_span: bool,
-        reads_committed: bool,
+        (id, session): (ConnId, u64),
+        mut joining: Joining,
+        (mode, needs_temporary): (TransactionMode, bool),
     ) -> Result<(), Failure> {
+        if joining.may_span && self.txn.wants_branch(mode) {
+            joining.branch = Some(self.ready_branch(id, needs_temporary).await?);
+        }
         let conn = self.conns.get_mut(id)?;
-        let locks_tables = conn.pins.locked_tables;
-        let steps = self.txn.join(id, Joining { locks_tables, may_span, reads_committed })?;
+        let steps =
+            self.txn.join(id, Joining { locks_tables: conn.pins.locked_tables, ..joining })?;
         if matches!(steps.first(), Some(Step::Characteristic(_))) {
             conn.lease.dirty_owner = Some(session);
         }
         self.run_steps(id, steps).await.inspect_err(|_| self.txn.withdraw(id))
     }
 
-    pub async fn before_write(&mut self, id: ConnId) -> Result<(), Failure> {
-        let steps = self.txn.before_write(id);
+    pub async fn before_write(&mut self, id: ConnId, write: Writing) -> Result<(), Failure> {
+        let steps = self.txn.before_write(id, write)?;
         if steps.is_empty() { Ok(()) } else { cold(self.run_steps(id, steps)).await }
     }
 
@@ -185,9 +214,18 @@ impl TxnDriver<'_> {
     }
 
     async fn run_ending(&mut self, mut ending: Ending<ConnId>) -> Result<(), Failure> {
+        let manner = std::mem::replace(&mut ending.manner, Manner::InTurn);
+        let mut atomic = Ok(());
+        if let Manner::Atomic(transaction, protocol) = &manner {
+            atomic = cold(self.commit_atomically(*transaction, protocol.clone(), &ending)).await;
+            ending.handle_two_phase(protocol);
+        }
         let mut cause = None;
         while let Some((action, id)) = ending.poll_action() {
-            let result = self.end_on(id, action).await;
+            let result = match ending.xid(id) {
+                Some(xid) => cold(self.end_branch(id, xid, action)).await,
+                None => self.end_on(id, action).await,
+            };
             let answer = match &result {
                 Ok(()) => Answer::Done,
                 Err(failure) if failure.progress == Progress::OutcomeUnknown => Answer::Unknown,
@@ -197,7 +235,15 @@ impl TxnDriver<'_> {
                 cause = result.err();
             }
         }
-        let Some(cause) = cause else { return Ok(()) };
+        if let Manner::Hindered(obstacle) = manner {
+            obstacle.counter().increment(1);
+            let words = format!(
+                "the transaction commits shard by shard, not atomically: {}",
+                obstacle.words()
+            );
+            self.diagnostics.for_end.push(Code::GENERAL.with(words));
+        }
+        let Some(cause) = cause else { return atomic };
         let failure = match ending.outcome() {
             Outcome::Split { committed, failed, rolled_back } => {
                 self.report_split(&committed, failed, &rolled_back, &cause)
@@ -221,6 +267,31 @@ impl TxnDriver<'_> {
         let ended = others.lending_during(lease.execute(sql)).await;
         if ended.is_err() && lease.execute(ROLLBACK).await.is_err() {
             lease.set_broken();
+        }
+        ended.map(drop)
+    }
+
+    /// Ends a branch that is not prepared.
+    async fn end_branch(&mut self, id: ConnId, xid: Xid, action: Action) -> Result<(), Failure> {
+        let (conn, others) = self.conns.split(id)?;
+        let lease = &mut conn.lease;
+        if !lease.is_idle() {
+            return Err(lease.unsent("connection lost"));
+        }
+        let roll_back = format!("XA ROLLBACK {xid}");
+        let last = match action {
+            Action::Commit => &format!("XA COMMIT {xid} ONE PHASE"),
+            Action::RollBack => &roll_back,
+        };
+        let ended =
+            others.lending_during(lease.query_together(&[&format!("XA END {xid}"), last])).await;
+        // After a deadlock, XA END fails and XA ROLLBACK does not.
+        if ended.is_err() {
+            let failure = lease.execute(roll_back).await.err();
+            let is_over = failure.is_none_or(|failure| failure.error.is(Code::XA_UNKNOWN_XID));
+            if !is_over || lease.execute("DO 0").await.is_err() || lease.in_transaction() {
+                lease.set_broken();
+            }
         }
         ended.map(drop)
     }
@@ -349,7 +420,7 @@ impl TxnDriver<'_> {
 
     /// Closes the broken connections, and with a participant among them all the others too.
     #[cold]
-    fn close_broken(&mut self) -> Option<Loss> {
+    pub(super) fn close_broken(&mut self) -> Option<Loss> {
         let mut loss = None;
         while let Some(id) = self.conns.find(|conn| conn.lease.is_broken()) {
             let is_clients = !self.txn.is_for_one_statement();

@@ -1,10 +1,15 @@
 //! The commit or the rollback of a transaction, one action at a time. It does no I/O.
 //!
-//! Writers commit in turn, in the order in which they joined; after the first failure all others
-//! roll back. Readers come last, since losing one of them loses nothing. A commit protocol with
-//! more phases is a matter of more [`Action`]s here: neither the machine nor a statement sees them.
+//! Several writers commit by [`TwoPhase`] if they can. Otherwise they commit in turn, in the order in
+//! which they joined, and after the first failure all others roll back. Readers come last, since
+//! losing one of them loses nothing.
 
 use std::collections::VecDeque;
+
+use super::obstacle::Obstacle;
+pub use crate::xa::two_phase::Answer;
+use crate::xa::two_phase::TwoPhase;
+use crate::xa::{TransactionId, Xid};
 
 /// A connection that takes part in a transaction.
 #[derive(Debug, Clone, Copy)]
@@ -13,21 +18,31 @@ pub struct Participant<P> {
     /// Whether MySQL is known to have a transaction open there.
     pub has_begun: bool,
     pub wrote: bool,
+    /// Set if it is an XA branch.
+    pub xid: Option<Xid>,
+    /// Why it is none, or must not be prepared.
+    pub obstacle: Option<Obstacle>,
+}
+
+impl<P> Participant<P> {
+    pub fn plain(id: P, has_begun: bool) -> Self {
+        Self { id, has_begun, wrote: false, xid: None, obstacle: None }
+    }
+}
+
+/// How the writers of a transaction can commit.
+#[derive(Debug)]
+pub enum Manner<P> {
+    /// There is one at most, or the session has asked for no more.
+    InTurn,
+    Hindered(Obstacle),
+    Atomic(TransactionId, TwoPhase<P>),
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Action {
     Commit,
     RollBack,
-}
-
-/// What has come of an [`Action`].
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Answer {
-    Done,
-    /// It was refused, or never sent.
-    NotDone,
-    Unknown,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -45,6 +60,8 @@ pub enum Outcome<P> {
 #[derive(Debug)]
 #[must_use = "the participants stay in their transactions until every action has been run"]
 pub struct Ending<P> {
+    /// An atomic commit comes before all actions, and takes the place of its participants'.
+    pub manner: Manner<P>,
     /// The writers first.
     pending: VecDeque<Participant<P>>,
     commits: bool,
@@ -54,14 +71,15 @@ pub struct Ending<P> {
     rolled_back: Vec<P>,
 }
 
-impl<P: Copy> Ending<P> {
-    pub(super) fn commit(mut participants: Vec<Participant<P>>) -> Self {
+impl<P: Copy + PartialEq> Ending<P> {
+    pub(super) fn commit(mut participants: Vec<Participant<P>>, manner: Manner<P>) -> Self {
         participants.sort_by_key(|participant| !participant.wrote);
-        Self { commits: true, ..Self::roll_back(participants) }
+        Self { manner, commits: true, ..Self::roll_back(participants) }
     }
 
     pub(super) fn roll_back(participants: Vec<Participant<P>>) -> Self {
         Self {
+            manner: Manner::InTurn,
             pending: participants.into(),
             commits: false,
             committed: Vec::new(),
@@ -72,8 +90,23 @@ impl<P: Copy> Ending<P> {
 
     /// For a transaction that a statement has committed on one participant already.
     pub(super) fn after_commit_of(mut self, participant: Participant<P>) -> Self {
-        self.committed.extend(participant.wrote.then_some(participant.id));
+        if participant.wrote {
+            self.committed.push(participant.id);
+            if self.pending.iter().any(|other| other.wrote) {
+                self.manner = Manner::Hindered(Obstacle::StoredProgram);
+            }
+        }
         self
+    }
+
+    /// The xid of a participant that has not ended yet.
+    pub fn xid(&self, id: P) -> Option<Xid> {
+        self.pending.iter().find(|participant| participant.id == id)?.xid
+    }
+
+    /// Leaves only the actions for the readers, once an atomic commit has ended the rest.
+    pub fn handle_two_phase(&mut self, protocol: &TwoPhase<P>) {
+        self.pending.retain(|own| !own.wrote && own.id != protocol.decider);
     }
 
     /// The next thing to do. It stays the same until [`Self::handle_answer`].

@@ -3,8 +3,14 @@
 //!
 //! It does no I/O. Each method takes an event, and returns the steps that must be run for it.
 
-use super::ending::{Ending, Participant};
+use std::sync::Arc;
+
+use super::ending::{Ending, Manner, Participant};
+use super::obstacle::Obstacle;
 use crate::sql::control::transaction::Characteristic;
+use crate::sql::options::TransactionMode;
+use crate::xa::two_phase::TwoPhase;
+use crate::xa::{TransactionId, Xid};
 
 const MAX_SAVEPOINTS: usize = 10_000;
 const MAX_SAVEPOINT_BYTES: usize = 256;
@@ -26,7 +32,16 @@ enum Start {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Step {
     Characteristic(Vec<u8>),
-    Begin { read_only: Option<bool>, snapshot: bool },
+    Begin {
+        read_only: Option<bool>,
+        snapshot: bool,
+    },
+    /// It takes the place of `Begin`, and has the same options.
+    StartBranch {
+        xid: Xid,
+        read_only: Option<bool>,
+        snapshot: bool,
+    },
     Savepoint(SavepointVerb, Savepoint),
 }
 
@@ -55,6 +70,8 @@ pub enum Refusal {
     /// The transaction was rolled back when a connection broke, and the client has not ended it.
     Lost,
     SpansShards,
+    /// Under `twopc`, a write that would make the transaction commit in turn.
+    NotAtomic(Obstacle),
     InTransaction,
     NoSuchSavepoint,
     TooManySavepoints,
@@ -101,6 +118,11 @@ struct Open<P> {
     scopes: Vec<Scope<P>>,
     /// Whether a participant has joined with an isolation level that locks no gaps.
     reads_committed: bool,
+    mode: TransactionMode,
+    /// The participant whose commit decides for the XA branches. One is chosen when a second joins.
+    decider: Option<(P, TransactionId)>,
+    /// The keyspaces whose shards have got their snapshots together.
+    snapshots: Vec<Arc<str>>,
 }
 
 #[derive(Debug)]
@@ -142,6 +164,25 @@ impl<P> Open<P> {
             participants: Vec::new(),
             scopes: Vec::new(),
             reads_committed: false,
+            mode: TransactionMode::default(),
+            decider: None,
+            snapshots: Vec::new(),
+        }
+    }
+}
+
+impl<P: Copy + PartialEq> Open<P> {
+    fn manner(&self) -> Manner<P> {
+        let writers = || self.participants.iter().filter(|own| own.wrote);
+        if writers().count() < 2 || !self.mode.is_atomic() {
+            return Manner::InTurn;
+        }
+        let branches = || writers().filter(|own| self.decider.is_none_or(|(id, _)| id != own.id));
+        match (self.decider, branches().find_map(|own| own.obstacle)) {
+            (Some((decider, id)), None) if branches().all(|own| own.xid.is_some()) => {
+                Manner::Atomic(id, TwoPhase::new(decider, branches().map(|own| own.id).collect()))
+            }
+            (_, obstacle) => Manner::Hindered(obstacle.unwrap_or(Obstacle::StoredProgram)),
         }
     }
 }
@@ -244,6 +285,66 @@ impl<P: Copy + PartialEq> TxnMachine<P> {
         !self.is_idle() && !self.contains(id)
     }
 
+    pub fn is_branch(&self, id: P) -> bool {
+        self.participants().iter().any(|own| own.id == id && own.xid.is_some())
+    }
+
+    /// Whether the next connection to join should be an XA branch, if it can be one.
+    pub fn wants_branch(&self, mode: TransactionMode) -> bool {
+        mode.is_atomic()
+            && !(self.autocommits() || self.participants().is_empty() || self.is_read_only())
+            && self.open().is_some_and(|open| open.start != Start::Statement { reads_only: true })
+    }
+
+    /// While there is no decider, the next participant that may be fit for that.
+    pub fn poll_candidate(&self) -> Option<P> {
+        let open = self.open().filter(|open| open.decider.is_none())?;
+        let is_fit = |own: &&Participant<P>| {
+            own.xid.is_none() && own.obstacle.is_none_or(Obstacle::spares_decider)
+        };
+        open.participants.iter().find(is_fit).map(|own| own.id)
+    }
+
+    /// Makes a candidate the decider of the transaction with this id. If MySQL has not begun there
+    /// and it `is_idle`, this returns the step that does, so that the decider stays to the end.
+    pub fn set_decider(
+        &mut self,
+        id: P,
+        transaction: TransactionId,
+        is_idle: bool,
+    ) -> Option<Step> {
+        let State::Open(open) = &mut self.state else { return None };
+        open.decider = Some((id, transaction));
+        let own =
+            open.participants.iter_mut().find(|own| own.id == id && !own.has_begun && is_idle)?;
+        own.has_begun = true;
+        Some(Step::Begin { read_only: None, snapshot: false })
+    }
+
+    /// Notes why a candidate cannot decide.
+    pub fn pass_over(&mut self, id: P, obstacle: Obstacle) {
+        let State::Open(open) = &mut self.state else { return };
+        for own in open.participants.iter_mut().filter(|own| own.id == id) {
+            own.obstacle = Some(obstacle);
+        }
+    }
+
+    /// Whether the client has asked for a consistent snapshot.
+    pub fn wants_snapshot(&self) -> bool {
+        self.open().is_some_and(|open| matches!(open.start, Start::Explicit { snapshot: true, .. }))
+    }
+
+    /// The keyspaces whose shards have got their snapshots together.
+    pub fn snapshots(&self) -> &[Arc<str>] {
+        self.open().map_or(&[], |open| &open.snapshots)
+    }
+
+    pub fn handle_snapshots(&mut self, keyspaces: &[Arc<str>]) {
+        if let State::Open(open) = &mut self.state {
+            open.snapshots.extend_from_slice(keyspaces);
+        }
+    }
+
     /// Brings a connection into the transaction as if it had been there from the start.
     pub fn join(&mut self, id: P, joining: Joining) -> Result<Vec<Step>, Refusal> {
         let autocommits = self.autocommits();
@@ -258,13 +359,25 @@ impl<P: Copy + PartialEq> TxnMachine<P> {
         let has_state = !(open.characteristics.is_empty()
             && open.savepoints.is_empty()
             && open.scopes.is_empty());
-        let begin = match open.start {
-            _ if joining.locks_tables => None,
-            Start::Explicit { read_only, snapshot } => Some(Step::Begin { read_only, snapshot }),
-            Start::Implicit if autocommits || !(is_second || has_state) => None,
-            _ => Some(Step::Begin { read_only: None, snapshot: false }),
+        let (read_only, snapshot) = match open.start {
+            Start::Explicit { read_only, snapshot } => (read_only, snapshot || joining.snapshot),
+            _ => (None, joining.snapshot),
         };
-        open.participants.push(Participant { id, has_begun: begin.is_some(), wrote: false });
+        let owner = joining.branch.and_then(Result::ok).filter(|_| !joining.locks_tables);
+        let xid =
+            open.decider.zip(owner).map(|((_, transaction), owner)| Xid { transaction, owner });
+        let begin = match (xid, open.start) {
+            _ if joining.locks_tables => None,
+            (Some(xid), _) => Some(Step::StartBranch { xid, read_only, snapshot }),
+            (_, Start::Implicit) if autocommits || !(is_second || has_state || snapshot) => None,
+            _ => Some(Step::Begin { read_only, snapshot }),
+        };
+        let obstacle = joining.branch.and_then(Result::err);
+        open.participants.push(Participant {
+            xid,
+            obstacle,
+            ..Participant::plain(id, begin.is_some())
+        });
         open.reads_committed |= joining.reads_committed;
         let characteristics =
             open.characteristics.iter().map(|own| Step::Characteristic(own.sql.clone()));
@@ -277,6 +390,12 @@ impl<P: Copy + PartialEq> TxnMachine<P> {
     pub fn withdraw(&mut self, id: P) {
         if let State::Open(open) = &mut self.state {
             open.participants.retain(|own| own.id != id);
+            if open.decider.take_if(|(decider, _)| *decider == id).is_some() {
+                // Their xids name that connection, so no other can decide for them.
+                for branch in open.participants.iter_mut().filter(|own| own.xid.is_some()) {
+                    branch.obstacle = Some(Obstacle::StoredProgram);
+                }
+            }
             for scope in &mut open.scopes {
                 scope.marked.retain(|marked| *marked != id);
             }
@@ -284,12 +403,23 @@ impl<P: Copy + PartialEq> TxnMachine<P> {
     }
 
     /// A statement that may write is about to run there. Returns the savepoints to set before it.
-    pub fn before_write(&mut self, id: P) -> Vec<Step> {
-        let State::Open(open) = &mut self.state else { return Vec::new() };
-        let Some(participant) = open.participants.iter_mut().find(|own| own.id == id) else {
-            return Vec::new();
+    pub fn before_write(&mut self, id: P, write: Writing) -> Result<Vec<Step>, Refusal> {
+        let State::Open(open) = &mut self.state else { return Ok(Vec::new()) };
+        let Some(index) = open.participants.iter().position(|own| own.id == id) else {
+            return Ok(Vec::new());
         };
-        participant.wrote = true;
+        let before = open.participants[index];
+        let keyless = (write.is_keyless && before.xid.is_some()).then_some(Obstacle::KeylessTable);
+        let locked = write.locks_tables.then_some(Obstacle::LockedTables);
+        let obstacle = locked.or(before.obstacle).or(keyless);
+        open.participants[index] = Participant { wrote: true, obstacle, ..before };
+        open.mode = write.mode;
+        if open.mode == TransactionMode::TwoPc
+            && let Manner::Hindered(obstacle) = open.manner()
+        {
+            open.participants[index] = before;
+            return Err(Refusal::NotAtomic(obstacle));
+        }
         let mut steps = Vec::new();
         for (depth, scope) in open.scopes.iter_mut().enumerate() {
             if !scope.owns_transaction && !scope.marked.contains(&id) {
@@ -297,7 +427,7 @@ impl<P: Copy + PartialEq> TxnMachine<P> {
                 steps.push(Step::Savepoint(SavepointVerb::Set, Savepoint::Scope(depth)));
             }
         }
-        steps
+        Ok(steps)
     }
 
     /// A statement has ended on a connection. If it has ended the transaction there, this returns
@@ -313,9 +443,13 @@ impl<P: Copy + PartialEq> TxnMachine<P> {
             // A stored program or LOCK TABLES has begun one.
             (None, true) => {
                 let wrote = reply.may_have_written;
-                open.participants.push(Participant { id, has_begun: true, wrote });
+                open.participants.push(Participant { wrote, ..Participant::plain(id, true) });
             }
             (None, false) => {}
+            // A branch cannot commit by itself, and takes nothing but XA ROLLBACK now.
+            (Some(index), false) if open.participants[index].xid.is_some() => {
+                return Some(self.roll_back());
+            }
             (Some(index), false) => {
                 let left = open.participants[index];
                 self.withdraw(id);
@@ -353,9 +487,11 @@ impl<P: Copy + PartialEq> TxnMachine<P> {
             self.characteristics = undone;
         }
         let is_open = self.is_open();
-        let State::Open(open) = &mut self.state else { return };
         // These have run nothing, or the reply would have settled them.
-        open.participants.retain(|own| own.has_begun);
+        while let Some(idle) = self.participants().iter().find(|own| !own.has_begun) {
+            self.withdraw(idle.id);
+        }
+        let State::Open(open) = &mut self.state else { return };
         if is_open {
             return;
         }
@@ -400,8 +536,11 @@ impl<P: Copy + PartialEq> TxnMachine<P> {
     /// Ends the transaction. One that is lost ends too, but cannot commit.
     pub fn commit(&mut self) -> Result<Ending<P>, Refusal> {
         match std::mem::replace(&mut self.state, State::Idle) {
-            State::Idle => Ok(Ending::commit(Vec::new())),
-            State::Open(open) => Ok(Ending::commit(open.participants)),
+            State::Idle => Ok(Ending::commit(Vec::new(), Manner::InTurn)),
+            State::Open(open) => {
+                let manner = open.manner();
+                Ok(Ending::commit(open.participants, manner))
+            }
             State::Lost => Err(Refusal::Lost),
         }
     }
@@ -507,6 +646,20 @@ pub struct Joining {
     pub may_span: bool,
     /// Whether the session's isolation level locks no gaps.
     pub reads_committed: bool,
+    /// If a branch is wanted: the number of its connection, or why it cannot be one.
+    pub branch: Option<Result<u32, Obstacle>>,
+    /// Whether it must get its snapshot now.
+    pub snapshot: bool,
+}
+
+/// What the machine must know of a write.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Writing {
+    pub mode: TransactionMode,
+    /// Whether it may reach a table that has no key.
+    pub is_keyless: bool,
+    /// Whether its connection is under `LOCK TABLES`.
+    pub locks_tables: bool,
 }
 
 /// How the transaction after a `COMMIT AND CHAIN` starts.

@@ -4,14 +4,25 @@ use std::collections::BTreeSet;
 
 use proptest::prelude::*;
 
-use super::ending::{Action, Answer, Ending, Outcome};
+use super::ending::{Action, Answer, Ending, Manner, Outcome};
 use super::machine::*;
+use super::obstacle::Obstacle;
 use crate::sql::control::transaction::Characteristic;
+use crate::sql::options::TransactionMode;
+use crate::xa::{ShardTag, TransactionId};
 
 type Machine = TxnMachine<usize>;
 
 const BEGIN: Step = Step::Begin { read_only: None, snapshot: false };
-const JOINING: Joining = Joining { locks_tables: false, may_span: true, reads_committed: false };
+const JOINING: Joining = Joining {
+    locks_tables: false,
+    may_span: true,
+    reads_committed: false,
+    branch: None,
+    snapshot: false,
+};
+const IN_TURN: Writing =
+    Writing { mode: TransactionMode::Multi, is_keyless: false, locks_tables: false };
 const STILL_OPEN: Reply =
     Reply { in_transaction: true, failed: false, aborted: false, may_have_written: true };
 
@@ -23,7 +34,7 @@ fn open(writers: &[usize], readers: &[usize]) -> Machine {
         assert_eq!(machine.join(id, JOINING), Ok(vec![BEGIN]));
     }
     for &id in writers {
-        assert_eq!(machine.before_write(id), []);
+        assert_eq!(machine.before_write(id, IN_TURN), Ok(vec![]));
     }
     machine
 }
@@ -63,6 +74,66 @@ fn a_commit_stops_at_the_first_writer_that_fails() {
         let order = writers.iter().copied().chain([0]);
         let expected = (expected.iter().copied().zip(order).collect(), outcome);
         assert_eq!(finish(open(writers, &[0]).commit().unwrap(), answers), expected);
+    }
+}
+
+/// Each letter is a participant: `w` writes, `r` reads and `k` writes a keyless table. `t` has
+/// temporary tables and `u` is on an unfit shard; both write.
+fn manner(mode: TransactionMode, script: &str) -> String {
+    let kinds = script.as_bytes();
+    let mut machine = Machine::default();
+    machine.begin(None, false).unwrap();
+    for (id, kind) in kinds.iter().enumerate() {
+        let mut joining = JOINING;
+        if machine.wants_branch(mode) {
+            while let Some(candidate) = machine.poll_candidate() {
+                let transaction = TransactionId::new(0, ShardTag(0), 0, 0);
+                match kinds[candidate] {
+                    b'u' => machine.pass_over(candidate, Obstacle::UnfitShard),
+                    _ => assert_eq!(machine.set_decider(candidate, transaction, true), None),
+                }
+            }
+            joining.branch = Some(match kind {
+                b't' => Err(Obstacle::TemporaryTables),
+                b'u' => Err(Obstacle::UnfitShard),
+                _ => Ok(id as u32),
+            });
+        }
+        machine.join(id, joining).unwrap();
+        if *kind != b'r'
+            && let Err(refusal) =
+                machine.before_write(id, Writing { mode, is_keyless: *kind == b'k', ..IN_TURN })
+        {
+            return format!("{refusal:?} at {id}");
+        }
+    }
+    match machine.commit().unwrap().manner {
+        Manner::Atomic(_, protocol) => {
+            format!("{} decides {:?}", protocol.decider, protocol.branches)
+        }
+        manner => format!("{manner:?}"),
+    }
+}
+
+#[test]
+fn several_writers_commit_atomically_unless_a_branch_cannot_be_prepared() {
+    use TransactionMode::{Auto, Multi, TwoPc};
+    for (mode, script, expected) in [
+        (Auto, "w", "InTurn"),
+        (Auto, "rwr", "InTurn"),
+        (Auto, "wrw", "0 decides [2]"),
+        (Auto, "rww", "0 decides [1, 2]"),
+        (Auto, "kw", "0 decides [1]"),
+        (Auto, "tw", "0 decides [1]"),
+        (Auto, "wk", "Hindered(KeylessTable)"),
+        (Auto, "wt", "Hindered(TemporaryTables)"),
+        (Auto, "uww", "Hindered(UnfitShard)"),
+        (Multi, "ww", "InTurn"),
+        (TwoPc, "rk", "InTurn"),
+        (TwoPc, "rkw", "NotAtomic(KeylessTable) at 2"),
+        (TwoPc, "wwu", "NotAtomic(UnfitShard) at 2"),
+    ] {
+        assert_eq!(manner(mode, script), expected, "{mode:?} {script}");
     }
 }
 
@@ -139,7 +210,7 @@ impl Server {
     fn run(&mut self, step: &Step) {
         match step {
             Step::Characteristic(_) => {}
-            Step::Begin { .. } => {
+            Step::Begin { .. } | Step::StartBranch { .. } => {
                 assert!(self.open.is_none(), "BEGIN would commit");
                 self.open = Some(Vec::new());
             }
@@ -224,7 +295,7 @@ impl Model {
         if self.machine.must_join(id) {
             steps = self.machine.join(id, JOINING).unwrap();
         }
-        steps.extend(self.machine.before_write(id));
+        steps.extend(self.machine.before_write(id, IN_TURN).unwrap());
         let server = &mut self.servers[id];
         steps.iter().for_each(|step| server.run(step));
         match (fault, &mut server.open) {

@@ -2,7 +2,7 @@
 
 use super::{PlanError, Planner};
 use crate::routing::program::Program;
-use crate::routing::schema::Schema;
+use crate::routing::schema::{Schema, Table};
 use crate::routing::scope::Scope;
 use crate::routing::view::Shown;
 use crate::sql::control::Verb;
@@ -70,6 +70,7 @@ impl<'a> Planner<'a> {
         programs.merge(&views);
         let programs = schema.reach(programs);
         self.plan.uses_tables |= programs.dynamic || !programs.tables.is_empty();
+        self.plan.writes_keyless = self.may_write_keyless(schema, &programs, writes);
         let effects = &mut self.plan.scan.effects;
         effects.merge(&programs.effects);
         effects.reads_clock |= stores_clock && !self.text.is(0, "DELETE");
@@ -80,6 +81,19 @@ impl<'a> Planner<'a> {
             && effects.assigns.is_empty()
             && !(programs.sets || effects.opaque || effects.sets_insert_id);
         Ok(routines)
+    }
+
+    /// It errs toward more: a table that a write only reads counts too.
+    fn may_write_keyless(&self, schema: &Schema, programs: &Program, writes: bool) -> bool {
+        if programs.dynamic {
+            return schema.tables.values().any(|table| table.is_keyless());
+        }
+        let named = self.stored_objects().filter_map(|object| schema.table(&object.name));
+        let reached =
+            programs.tables.iter().flat_map(|name| schema.in_any_case(&schema.tables, name));
+        (writes && named.into_iter().any(Table::is_keyless))
+            || ((writes || programs.writes)
+                && reached.into_iter().any(|(_, table)| table.is_keyless()))
     }
 
     pub(super) fn check_programs(&self, programs: &Program) -> Result<(), ServerError> {

@@ -39,6 +39,13 @@ fn may_lower_isolation(text: &Text<'_>) -> bool {
     (0..text.len()).any(sets_isolation) && !(0..text.len()).any(locks_gaps)
 }
 
+/// The id in `SHOW TRANSACTION STATUS FOR 'id'`.
+pub fn asked_id(text: &Text<'_>) -> Result<String, ServerError> {
+    let at = text.past(3, &["FOR"]);
+    let id = text.string(at).filter(|_| text.len() == at + 1);
+    Ok(String::from_utf8_lossy(&id.ok_or_else(|| syntax_error(text, at))?).into())
+}
+
 pub(super) fn start(text: &Text<'_>) -> Result<Control, ServerError> {
     let mut read_only = None;
     let mut snapshot = false;

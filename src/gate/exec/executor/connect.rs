@@ -10,8 +10,10 @@ use crate::cold::cold;
 use crate::gate::conns::{Borrower, ConnId, FailedTablets};
 use crate::gate::exec::retry::{Attempt, Work, should_retry};
 use crate::gate::session::request::{Membership, Request};
+use crate::gate::txn::Joining;
 use crate::health::shard::Shard;
 use crate::sql::control::Verb;
+use crate::sql::options::TransactionMode;
 use crate::topology::names::TabletType;
 use crate::wire::error::unsupported;
 
@@ -120,17 +122,35 @@ impl Executor<'_> {
             cold(conn.sync(self.vars, request, autocommit)).await?;
         }
         if request.membership == Membership::Joins && self.txn.must_join(id) {
-            cold(self.join(request, id)).await?;
+            cold(self.join(request, id, false)).await?;
         }
         Ok(())
     }
 
-    async fn join(&mut self, request: &Request<'_>, id: ConnId) -> Result<(), Failure> {
-        let may_span =
-            self.caller.gate.settings().cross_shard_transactions || request.plan.is_broadcast();
-        let reads_committed = request.reads_committed(self.vars);
+    /// Whether the transaction that runs this request may use several shards.
+    pub fn may_span(&self, request: &Request<'_>) -> bool {
+        self.vars.options.transaction_mode != TransactionMode::Single
+            && (self.caller.gate.settings().cross_shard_transactions || request.plan.is_broadcast())
+    }
+
+    /// With `snapshot`, the connection gets its snapshot at once.
+    pub(super) async fn join(
+        &mut self,
+        request: &Request<'_>,
+        id: ConnId,
+        snapshot: bool,
+    ) -> Result<(), Failure> {
+        let joining = Joining {
+            may_span: self.may_span(request),
+            reads_committed: request.reads_committed(self.vars),
+            snapshot,
+            ..Joining::default()
+        };
+        // The only DDL that joins a transaction is about a temporary table.
+        let needs_temporary = request.plan.verb == Verb::Ddl || request.plan.scan.effects.opaque;
         let session = self.vars.token;
-        self.driver().join(id, session, may_span, reads_committed).await
+        let mode = self.vars.options.transaction_mode;
+        self.driver().join((id, session), joining, (mode, needs_temporary)).await
     }
 
     pub async fn connect(

@@ -15,13 +15,14 @@ use crate::gate::exec::relay::{RowWindow, relay};
 use crate::gate::exec::retry::{Attempt, Work, should_retry};
 use crate::gate::session::request::{Bindings, Request};
 use crate::gate::session::vars::SessionVars;
-use crate::gate::txn::Reply;
+use crate::gate::txn::{Reply, Writing};
 use crate::health::shard::Shard;
 use crate::sql::control::Verb;
 use crate::sql::quote;
 use crate::sql::splice::{Outbound, Slot};
 use crate::sql::value::Value;
 use crate::topology::names::TabletType;
+use crate::wire::error::Code;
 use crate::wire::reply::Scanner;
 use crate::wire::statement::{OPEN_CURSOR, Param, ParamType, write_execute};
 use crate::wire::{command, field, status};
@@ -195,7 +196,12 @@ impl Executor<'_> {
             lease.link.interrupt.set_abort_on_stall(true);
             self.conns.note_write();
         }
-        self.driver().before_write(id).await
+        let write = Writing {
+            mode: self.vars.options.transaction_mode,
+            is_keyless: request.plan.writes_keyless,
+            locks_tables: self.conns.get(id)?.pins.locked_tables,
+        };
+        self.driver().before_write(id, write).await
     }
 
     /// Passes the reply on to the client.
@@ -266,6 +272,12 @@ impl Executor<'_> {
         if was_killed {
             self.caller.handle.outlast_kill().await;
         }
+        outcome = outcome.map_err(|failure| match failure.error.is(Code::TEMPORARY_IN_XA) {
+            true => failure.noting(
+                "make the temporary table before the transaction, or SET transaction_mode = 'multi' for it",
+            ),
+            false => failure,
+        });
         let autocommit_before = self.autocommit_on(request, id);
         let Ok(conn) = self.conns.get_mut(id) else { return outcome };
         if !conn.lease.is_idle() {

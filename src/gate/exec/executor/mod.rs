@@ -7,6 +7,7 @@ mod fan_out;
 mod planning;
 mod questions;
 mod scratch;
+mod snapshot;
 mod streams;
 mod temporary;
 
@@ -62,7 +63,13 @@ impl<'a> Executor<'a> {
     }
 
     fn driver(&mut self) -> TxnDriver<'_> {
-        TxnDriver { txn: self.txn, conns: self.conns, client: self.client }
+        TxnDriver {
+            txn: self.txn,
+            conns: self.conns,
+            client: self.client,
+            caller: self.caller,
+            diagnostics: &mut self.vars.diagnostics,
+        }
     }
 
     /// The session's transaction, to look at.
@@ -154,7 +161,9 @@ impl<'a> Executor<'a> {
         }
         let ours = self.conns.iter().filter(|conn| conn.serves(request));
         let held = ours
-            .max_by_key(|conn| (conn.pins.temporary_tables, conn.pins.are_opaque()))
+            .max_by_key(|conn| {
+                (conn.pins.temporary_tables, conn.pins.are_opaque(), !self.txn.is_branch(conn.id))
+            })
             .and_then(|conn| shards.iter().find(|shard| Arc::ptr_eq(shard, &conn.shard)));
         if let Some(shard) = held {
             return shard;

@@ -178,6 +178,15 @@ impl Executor<'_> {
         request
     }
 
+    /// The connection, ready for pieces of the client's statement. It must be left with no new table.
+    pub async fn lend_scratch(
+        &mut self,
+        request: &Request<'_>,
+        scratch: &Scratch,
+    ) -> Result<ConnId, Failure> {
+        self.make_ready(&self.on_scratch(request), scratch.id).await.map(|()| scratch.id)
+    }
+
     /// The connection, ready for the gate's own SQL.
     async fn scratch_for_gate(
         &mut self,

@@ -1,11 +1,21 @@
-//! Lets this crate's tests kill, freeze or panic a controller at a chosen step. It is in no other build.
+//! Lets this crate's tests kill, freeze or panic a gate at a chosen step. It is in no other build.
 
-/// `$SHARDGATE_FAULT` names a file. While that holds `kill N`, `stop N` or `panic N`, N more steps go by.
-#[cfg(feature = "internals")]
+/// A step of the controller's.
 pub fn point() {
+    strike("SHARDGATE_FAULT");
+}
+
+/// A step of an atomic commit.
+pub fn commit_point() {
+    strike("SHARDGATE_COMMIT_FAULT");
+}
+
+/// The variable names a file. While that holds `kill N`, `stop N` or `panic N`, N more steps go by.
+#[cfg(feature = "internals")]
+fn strike(variable: &str) {
     use rustix::process::{Signal, getpid, kill_process};
 
-    let Some(path) = std::env::var_os("SHARDGATE_FAULT") else { return };
+    let Some(path) = std::env::var_os(variable) else { return };
     let order = std::fs::read_to_string(&path).unwrap_or_default();
     let Some((fault, left)) = order.split_once(' ') else { return };
     match left.parse::<u32>() {
@@ -19,4 +29,4 @@ pub fn point() {
 }
 
 #[cfg(not(feature = "internals"))]
-pub fn point() {}
+fn strike(_: &str) {}

@@ -1,0 +1,177 @@
+//! Stops the gate, the deciding primary and a participant's primary at each step of an atomic commit.
+
+use std::time::Duration;
+
+use rustix::process::Signal;
+use serde_json::Value;
+
+use crate::support::client::{Client, Reply};
+use crate::support::demo::{Demo, signal, wait_for, wait_within};
+use crate::support::etcd::Etcd;
+use crate::support::gates::{Gate, by_role, store};
+
+/// The gate stops before each. On the first two shards it sends them in this order.
+const STEPS: [&str; 4] = ["record", "prepare", "commit", "commit the branch"];
+const SHARDS: [&str; 2] = ["-80", "80-"];
+/// The resolver's promise. A busy machine only makes the failover before it slower.
+const RESOLVED_WITHIN: Duration = Duration::from_secs(10);
+
+struct Cluster {
+    gates: [Gate; 2],
+    _etcd: Etcd,
+    demo: Demo,
+    transfers: u32,
+}
+
+impl Cluster {
+    fn start(replicas: &str) -> Self {
+        let mut demo = Demo::start(&["--shards=2", replicas, "--empty"]);
+        demo.app()
+            .ok("create table half (owner bigint, transfer int, primary key (owner, transfer))");
+        let (etcd, topology) = (Etcd::new(&[]), demo.sh("topology export"));
+        demo.kill_gate();
+        Gate::restore(&demo, &store(&etcd), &demo.file("topology.json", &topology));
+        let mut gates = [(); 2].map(|()| Gate::start(&demo, &store(&etcd)));
+        by_role(&mut gates);
+        Self { gates, _etcd: etcd, demo, transfers: 0 }
+    }
+
+    fn primary(&self, shard: &str) -> String {
+        let status = self.gates[0].status();
+        let entry = status["shards"].as_array().unwrap().iter().find(|own| own["shard"] == shard);
+        entry.unwrap()["primary"].as_str().unwrap().into()
+    }
+
+    /// Returns a client of the second gate, which is frozen in that client's commit. `-80` decides.
+    fn stop_at(&mut self, step: usize) -> Client {
+        by_role(&mut self.gates);
+        self.transfers += 1;
+        let mut app = self.gates[1].app();
+        app.ok("set transaction_mode = 'twopc'");
+        app.ok("begin");
+        for owner in [1, 4] {
+            app.ok(&format!("insert into half values ({owner}, {})", self.transfers));
+        }
+        self.gates[1].freeze_in_commit(step, || app.send(0x03, b"commit"));
+        app
+    }
+
+    fn thaw(&self) {
+        signal(self.gates[1].process.id(), Signal::CONT);
+    }
+
+    fn wait_until_resolved(&self) {
+        wait_within(RESOLVED_WITHIN, "the end of every branch", || {
+            let is_clear =
+                |shard: &&str| self.demo.root(&self.primary(shard)).ok("xa recover").is_empty();
+            SHARDS.iter().all(is_clear).then_some(())
+        });
+    }
+
+    /// Checks the last transfer against what its client was told, and returns whether it is there.
+    #[track_caller]
+    fn audit(&self, reply: Option<Reply>, what: &str) -> bool {
+        self.wait_until_resolved();
+        let mut app = self.gates[0].app();
+        let halves =
+            app.ok(&format!("select count(*) from half where transfer = {}", self.transfers));
+        assert!(halves == "0" || halves == "2", "{what}: half a transfer");
+        let is_there = halves == "2";
+        let Some(reply) = reply else { return is_there };
+        let told = match (reply.error, reply.sqlstate.as_str()) {
+            (None, _) => true,
+            (Some(1180), "SG001") => false,
+            (Some(1180), "SG002") => {
+                let question =
+                    reply.message.split("ask with ").nth(1).unwrap().split(". ").next().unwrap();
+                let state = app.ok(question);
+                assert!(!state.ends_with("UNKNOWN"), "{what}");
+                state.ends_with("COMMITTED")
+            }
+            _ => panic!("{what}: {reply:?}"),
+        };
+        assert_eq!(told, is_there, "{what}: {reply:?}");
+        is_there
+    }
+
+    /// Waits until all of each shard's servers have the same transactions, and no branch.
+    fn wait_until_alike(&self) {
+        let status = wait_for("whole shards", || {
+            let status = self.gates[0].status();
+            let is_well = |tablet: &Value| tablet["healthy"] == true && tablet["reason"].is_null();
+            status["tablets"].as_array()?.iter().all(is_well).then_some(status)
+        });
+        for tablet in status["tablets"].as_array().unwrap() {
+            let primary = self.primary(tablet["shard"].as_str().unwrap());
+            let [mut own, mut primary] =
+                [tablet["alias"].as_str().unwrap(), &primary].map(|alias| self.demo.root(alias));
+            let executed = "select @@gtid_executed";
+            wait_for("equal servers", || (own.ok(executed) == primary.ok(executed)).then_some(()));
+            assert_eq!(own.ok("xa recover"), "");
+        }
+    }
+}
+
+#[test]
+fn a_gate_that_dies_or_freezes_at_any_step_leaves_a_whole_transfer_or_none() {
+    let mut cluster = Cluster::start("--replicas=1");
+    for (step, name) in STEPS.iter().enumerate() {
+        let is_decided = step == 3;
+        let _client = cluster.stop_at(step);
+        cluster.gates[1].restart();
+        assert_eq!(cluster.audit(None, name), is_decided, "killed before: {name}");
+
+        let mut app = cluster.stop_at(step);
+        cluster.wait_until_resolved();
+        cluster.thaw();
+        // Until it has prepared, nobody takes its transaction from it.
+        assert_eq!(cluster.audit(Some(app.reply()), name), step != 2, "frozen before: {name}");
+
+        // The old primary must not get an errant transaction from the gate when that thaws.
+        let mut app = cluster.stop_at(step);
+        cluster.gates[0].run(&["reparent", "planned", "commerce/80-"]);
+        cluster.thaw();
+        assert_eq!(cluster.audit(Some(app.reply()), name), is_decided, "reparented before: {name}");
+        cluster.wait_until_alike();
+    }
+    let status = cluster.gates[0].status();
+    assert!(
+        status["tablets"].as_array().unwrap().iter().all(|own| own["saved_transactions"].is_null())
+    );
+}
+
+fn stop_primary_at_each_step(shard: &str) {
+    let mut cluster = Cluster::start("--replicas=2");
+    for (step, name) in STEPS.iter().enumerate() {
+        for fault in ["kill", "freeze"] {
+            let old = cluster.primary(shard);
+            let pid = cluster.demo.mysqld_pid(&old);
+            let mut app = cluster.stop_at(step);
+            match fault {
+                "kill" => cluster.demo.tablet("kill", &old),
+                _ => signal(pid, Signal::STOP),
+            }
+            cluster.thaw();
+            wait_for("a new primary", || (cluster.primary(shard) != old).then_some(()));
+            let what = format!("{fault} before: {name}");
+            let is_there = cluster.audit(Some(app.reply()), &what);
+            assert!(is_there || step < 3, "{what}");
+            match fault {
+                "kill" => cluster.demo.tablet("start", &old),
+                _ => signal(pid, Signal::CONT),
+            }
+            cluster.wait_until_alike();
+            assert_eq!(cluster.audit(None, &what), is_there, "{what}");
+        }
+    }
+}
+
+#[test]
+fn a_deciding_primary_that_stops_at_any_step_leaves_a_whole_transfer_or_none() {
+    stop_primary_at_each_step(SHARDS[0]);
+}
+
+#[test]
+fn a_participants_primary_that_stops_at_any_step_leaves_a_whole_transfer_or_none() {
+    stop_primary_at_each_step(SHARDS[1]);
+}

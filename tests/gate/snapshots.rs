@@ -1,0 +1,124 @@
+//! Reads over several shards that see each transaction whole.
+
+use std::fs::File;
+use std::process::Command;
+
+use rustix::process::Signal;
+use shardgate::internals::Mysqld;
+
+use crate::support::bank::{self, Bank, SUM, TOTAL};
+use crate::support::demo::{Demo, signal};
+use crate::support::etcd::Etcd;
+use crate::support::gates::{Gate, by_role, store};
+use crate::support::harness::LEFT;
+use crate::support::process::block_on;
+
+#[test]
+fn readers_on_any_gate_see_the_right_total_under_transfers() {
+    let (mut demo, etcd) = (Demo::shards(3), Etcd::new(&[]));
+    bank::create(&mut demo.app());
+    let topology = demo.file("topology.json", &demo.sh("topology export"));
+    demo.kill_gate();
+    Gate::restore(&demo, &store(&etcd), &topology);
+    let mut gates = [(); 2].map(|()| Gate::start(&demo, &store(&etcd)));
+    let [one, two] = by_role(&mut gates);
+    let bank = Bank::open(&[one.port, two.port, one.port, two.port]);
+    let joined = "select sum(a.balance) from account a join account b on b.id = 39 - a.id";
+    let on = "set consistent_reads = on";
+    let ways: [(&[&str], &[&str], &str); 6] = [
+        (&[], &["start transaction with consistent snapshot"], SUM),
+        (&[], &["start transaction read only, with consistent snapshot"], joined),
+        (&[on], &[], SUM),
+        (&[on, "set transaction_isolation = 'READ-COMMITTED'"], &[], joined),
+        (&[on], &["begin", "select * from account where id = 1"], SUM),
+        (&[on, "set autocommit = 0"], &["select * from account where id = 4 for update"], SUM),
+    ];
+    std::thread::scope(|scope| {
+        for ((setup, before, read), gate) in
+            ways.into_iter().zip([&*one, &*two].into_iter().cycle())
+        {
+            scope.spawn(move || {
+                let mut app = gate.app();
+                setup.iter().for_each(|sql| drop(app.ok(sql)));
+                for _ in 0..60 {
+                    before.iter().for_each(|sql| drop(app.ok(sql)));
+                    assert_eq!(app.ok(read), TOTAL, "{setup:?} {before:?} {read}");
+                    app.ok("commit");
+                }
+            });
+        }
+    });
+    bank.close();
+
+    let mut app = one.app();
+    [on, "set transaction isolation level read committed", "begin"]
+        .iter()
+        .for_each(|sql| drop(app.ok(sql)));
+    app.fails(1235, SUM);
+    app.ok("rollback");
+
+    // A transfer that is decided, and whose gate has frozen, is waited for.
+    let mut writer = two.app();
+    let transfer = b"update account set balance = balance + if(id = 1, 5, -5) where id in (1, 4)";
+    let before = app.ok("select balance + 5 from account where id = 1");
+    two.freeze_in_commit(3, || writer.send(0x03, transfer));
+    assert_eq!(
+        app.ok("select sum(balance), sum(if(id = 1, balance, 0)) from account"),
+        format!("{TOTAL},{before}")
+    );
+    signal(two.process.id(), Signal::CONT);
+    assert_eq!(writer.reply().error, None);
+}
+
+#[test]
+fn a_dump_under_transfers_loads_into_other_shards_with_its_total_and_its_keys() {
+    let (source, target) = (Demo::shards(2), Demo::shards(3));
+    let mut app = source.app();
+    bank::create(&mut app);
+    for sql in [
+        "alter vschema on `note*/;é` add vindex by_owner (owner) using xxhash",
+        "create table `note*/;é` (id int primary key, owner bigint not null)",
+        "insert into `note*/;é` values (1, 10), (2, 20), (3, 30)",
+        "alter vschema add reference table country",
+        "create table country (name varchar(9))",
+        "insert into country values ('fr')",
+    ] {
+        app.ok(sql);
+    }
+    assert!(!app.ok("show create table country").contains("vschema"));
+    let mysql = block_on(Mysqld::find()).unwrap().client();
+    let run = |program: &str, demo: &Demo, options: &[&str], input: Option<&str>| {
+        let mut command = Command::new(mysql.with_file_name(program));
+        command.args([
+            "--no-defaults",
+            "--default-character-set=utf8mb4",
+            "-h127.0.0.1",
+            "-uapp",
+            "-papp",
+        ]);
+        input.map(|file| command.stdin(File::open(file).unwrap()));
+        let output =
+            command.arg(format!("-P{}", demo.port)).args(options).arg("commerce").output().unwrap();
+        assert!(output.status.success(), "{output:?}");
+        String::from_utf8(output.stdout).unwrap()
+    };
+    let bank = Bank::open(&[source.port; 3]);
+    let mut file = String::new();
+    for _ in 0..5 {
+        let options = ["--single-transaction", "--set-gtid-purged=OFF", "--no-tablespaces"];
+        file = source.file("dump.sql", &run("mysqldump", &source, &options, None));
+        run("mysql", &target, &[], Some(&file));
+        assert_eq!(target.app().ok(SUM), TOTAL);
+    }
+    bank.close();
+    assert_eq!(target.sh("vschema show commerce"), source.sh("vschema show commerce"));
+    assert_eq!(target.app().ok("select id from `note*/;é` where owner = 20"), "2");
+
+    target.root(LEFT).ok("create database plain");
+    let mut plain = Command::new(&mysql);
+    plain.args(["--no-defaults", "-uroot", "--socket"]).arg(target.socket(LEFT)).arg("plain");
+    assert!(plain.stdin(File::open(&file).unwrap()).status().unwrap().success());
+    assert_eq!(target.root(LEFT).ok("select sum(balance) from plain.account"), TOTAL);
+    let damaged = "create table d (id int primary key) /*!999999 shardgate vschema {\"x\": 1} */";
+    target.app().fails(1210, damaged);
+}
