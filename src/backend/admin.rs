@@ -154,6 +154,17 @@ impl Admin {
         self.rows(sql).await?.into_iter().next().context("the server's answer has no row")
     }
 
+    /// No rows if the server answers with an error, as when the account lacks the right.
+    pub async fn rows_unless_refused<T: FromRow + Send + 'static>(
+        &mut self,
+        sql: &str,
+    ) -> Result<Vec<T>> {
+        match self.rows(sql).await {
+            Err(error) if error_code(&error).is_some() => Ok(Vec::new()),
+            rows => rows,
+        }
+    }
+
     /// Unlike `information_schema.processlist` it needs no temporary table, so it works on a full disk.
     pub async fn processes(&mut self) -> Result<Vec<Process>> {
         let rows: Vec<Row> = self.rows("SHOW PROCESSLIST").await?;

@@ -75,7 +75,7 @@ pub async fn settle(
 ) -> Result<Verdict> {
     let admin = &mut Admin::connect(backend, primary, deadline).await?;
     let (verdict, _) = lock_verdict(admin, id).await?;
-    admin.run("COMMIT").await.map(|()| verdict)
+    commit(admin).await.map(|()| verdict)
 }
 
 /// The same for a transaction that may be long over. `None` if its decision may have been deleted.
@@ -91,7 +91,26 @@ pub async fn look_up(
     if is_new && admin.row(horizon).await? {
         return admin.run("ROLLBACK").await.map(|()| None);
     }
-    admin.run("COMMIT").await.map(|()| Some(verdict))
+    commit(admin).await.map(|()| Some(verdict))
+}
+
+/// A fence lets an administrator's commit through with no acknowledgement, so this looks for one afterwards.
+async fn commit(admin: &mut Admin) -> Result<()> {
+    admin.run("COMMIT").await?;
+    let is_fenced: bool = admin.row("SELECT @@offline_mode OR @@super_read_only").await?;
+    ensure!(!is_fenced, "its primary is being replaced");
+    Ok(())
+}
+
+/// Whether this connection may be the one that has inserted a decision and not committed it. The
+/// caller's own lock on the table shows whether MySQL is recording such locks.
+async fn may_be_deciding(admin: &mut Admin, connection: u32) -> Result<bool> {
+    let sql = "SELECT processlist_id, processlist_id = CONNECTION_ID() FROM performance_schema.threads \
+        JOIN performance_schema.metadata_locks ON thread_id = owner_thread_id \
+        WHERE object_schema = '_shardgate' AND object_name = 'decision' AND processlist_id IS NOT NULL";
+    let holders: Vec<(u64, bool)> = admin.rows_unless_refused(sql).await?;
+    Ok(holders.iter().any(|(id, _)| *id as u32 == connection)
+        || !holders.iter().any(|(_, is_own)| *is_own))
 }
 
 /// Begins a transaction that writes the row, whether it is there or not. The verdict holds once
@@ -104,9 +123,11 @@ async fn lock_verdict(admin: &mut Admin, id: TransactionId) -> Result<(Verdict, 
     );
     admin.run("SET transaction_isolation = 'READ-COMMITTED', innodb_lock_wait_timeout = 1").await?;
     match admin.run(&upsert).await {
-        // Its gate has inserted the row, and has stopped before the commit.
+        // Its gate may have inserted the row, and stopped before the commit.
         Err(error) if error_code(&error) == Some(Code::LOCK_WAIT_TIMEOUT.0) => {
-            admin.kill(id.connection.into()).await?;
+            if may_be_deciding(admin, id.connection).await? {
+                admin.kill(id.connection.into()).await?;
+            }
             admin.run(&upsert).await?;
         }
         written => written?,

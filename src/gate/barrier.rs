@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use futures_util::future::{join_all, try_join_all};
 use tokio::sync::{Mutex, mpsc, oneshot, watch};
 use tokio::time::{Instant, sleep, timeout};
@@ -32,7 +32,13 @@ const RETRY: Duration = Duration::from_millis(200);
 const DEADLINE: Duration = Duration::from_millis(1500);
 /// If this gate freezes, MySQL ends the connection after so many seconds, and the lock with it.
 const LOCKED_TIMEOUT: u32 = 2;
+/// Gates queue for this named lock on the first shard. If they queued for the tables, each would
+/// go before the writers that wait there, and three of them would shut those out for good.
+const TURN: &str = "shardgate barrier";
+/// The pause after a table could not be locked, for which the shards before it were held in vain.
+const RETRY_LOCK: Duration = Duration::from_secs(1);
 const IDLE_LIMIT: Duration = Duration::from_secs(60);
+const AT_REST: &str = "SET wait_timeout = 600";
 
 struct Waiter {
     /// The primaries on which it will take its snapshots.
@@ -93,6 +99,7 @@ struct Locker {
     shard: Arc<Shard>,
     pool: Arc<Pool>,
     admin: Admin,
+    has_turn: bool,
 }
 
 type Lockers = BTreeMap<ShardTag, Locker>;
@@ -111,7 +118,7 @@ impl Gate {
                 continue;
             }
             let began = Instant::now();
-            let locked = lock(&self.directory, &mut lockers).await;
+            let locked = lock(&self.directory, &mut lockers, &read_by(&waiters)).await;
             waiters.extend(std::iter::from_fn(|| inbox.try_recv().ok()).take(MAX_WAITING));
             let blocked = match locked {
                 Ok(()) => wait_for_branches(&mut lockers, &waiters).await,
@@ -145,8 +152,10 @@ impl Gate {
             }
             stage.send_replace(Stage::Down(unlock(&mut lockers).await));
             metrics::counter!("shardgate_snapshot_barriers_total").increment(1);
+            end_turn(&mut lockers).await;
             if !waiters.is_empty() {
-                sleep(RETRY).await;
+                let is_slow = blocked.is_err() && began.elapsed() > RETRY;
+                sleep(if is_slow { RETRY_LOCK } else { RETRY }).await;
             } else if !inbox.is_empty() {
                 // Readers that never pause leave the writers half of the time.
                 sleep(began.elapsed().min(RETRY)).await;
@@ -181,14 +190,26 @@ fn admit(lockers: &Lockers, blocked: &BTreeSet<ShardTag>, waiter: &Waiter) -> Re
     Ok(())
 }
 
-/// A shard with no healthy primary is left out.
-async fn lock(directory: &Directory, lockers: &mut Lockers) -> Result<()> {
+fn read_by(waiters: &[Waiter]) -> BTreeSet<ShardTag> {
+    waiters.iter().flat_map(|waiter| &waiter.primaries).map(|(tag, _)| *tag).collect()
+}
+
+/// A shard with no healthy primary is left out, and so is one that cannot commit, unless it is `read`.
+async fn lock(
+    directory: &Directory,
+    lockers: &mut Lockers,
+    read: &BTreeSet<ShardTag>,
+) -> Result<()> {
     let snapshot = directory.monitor.sync();
     let mut open = std::mem::take(lockers);
     for id in snapshot.serving_xa() {
         let Some(shard) = directory.monitor.shard(id) else { continue };
         let Some(pool) = shard.healthy_primary() else { continue };
         let tag = ShardTag::of(id);
+        if pool.is_stalled() && !read.contains(&tag) {
+            continue;
+        }
+        let has_turn = lockers.is_empty();
         let take = async {
             let mut admin = match open
                 .remove(&tag)
@@ -197,14 +218,18 @@ async fn lock(directory: &Directory, lockers: &mut Lockers) -> Result<()> {
                 Some(locker) => locker.admin,
                 None => Admin::connect(&directory.monitor.backend, &pool.address, DEADLINE).await?,
             };
+            admin
+                .run(format!("SET wait_timeout = {LOCKED_TIMEOUT}, lock_wait_timeout = 1"))
+                .await?;
+            if has_turn {
+                let is_taken: bool = admin.row(format!("SELECT GET_LOCK('{TURN}', 1)")).await?;
+                ensure!(is_taken, "other gates keep holding them");
+            }
             // A read lock would let writers go first for ever.
-            let sql = format!(
-                "SET wait_timeout = {LOCKED_TIMEOUT}, lock_wait_timeout = 1; LOCK TABLES {TABLE} WRITE"
-            );
-            admin.run(sql).await.map(|()| admin)
+            admin.run(format!("LOCK TABLES {TABLE} WRITE")).await.map(|()| admin)
         };
         let admin = take.await.with_context(|| format!("cannot hold the commits of shard {id}"))?;
-        lockers.insert(tag, Locker { shard, pool, admin });
+        lockers.insert(tag, Locker { shard, pool, admin, has_turn });
     }
     Ok(())
 }
@@ -214,7 +239,12 @@ async fn unlock(lockers: &mut Lockers) -> bool {
     let mut unlocking = Vec::new();
     for locker in lockers.values_mut() {
         unlocking.push(async {
-            let unlocked = locker.admin.run("UNLOCK TABLES; SET wait_timeout = 600").await;
+            let sql = if locker.has_turn {
+                "UNLOCK TABLES"
+            } else {
+                &format!("UNLOCK TABLES; {AT_REST}")
+            };
+            let unlocked = locker.admin.run(sql).await;
             unlocked.is_ok()
                 && locker.shard.primary().is_some_and(|now| Arc::ptr_eq(&now, &locker.pool))
         });
@@ -224,6 +254,14 @@ async fn unlock(lockers: &mut Lockers) -> bool {
         lockers.clear();
     }
     has_held
+}
+
+async fn end_turn(lockers: &mut Lockers) {
+    if let Some(locker) = lockers.values_mut().find(|locker| locker.has_turn)
+        && locker.admin.run(format!("DO RELEASE_LOCK('{TURN}'); {AT_REST}")).await.is_err()
+    {
+        lockers.clear();
+    }
 }
 
 /// The branches that are prepared on these shards.
@@ -246,8 +284,7 @@ async fn wait_for_branches(
     lockers: &mut Lockers,
     waiters: &[Waiter],
 ) -> Result<BTreeSet<ShardTag>> {
-    let read = waiters.iter().flat_map(|waiter| &waiter.primaries).map(|(tag, _)| *tag).collect();
-    let mut branches = prepared(lockers, &read).await?;
+    let mut branches = prepared(lockers, &read_by(waiters)).await?;
     let mut undecided = BTreeSet::<TransactionId>::new();
     for (tag, locker) in lockers.iter_mut() {
         let ids = branches.iter().map(|(_, xid)| xid.transaction);

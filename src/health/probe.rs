@@ -163,22 +163,15 @@ pub async fn sample_commits(admin: &mut Admin) -> Result<CommitSample> {
     let longest_commit = committing.map(|process| process.running).max();
     let mut binlog_bytes = None;
     if longest_commit.is_some() {
-        binlog_bytes = unless_refused(admin.rows(BINLOG_BYTES).await)?;
+        binlog_bytes = admin.rows_unless_refused(BINLOG_BYTES).await?.pop();
     }
-    let logged: Option<(Option<u64>, Option<i64>)> = unless_refused(admin.rows(DISK_ERROR).await)?;
+    let logged: Option<(Option<u64>, Option<i64>)> =
+        admin.rows_unless_refused(DISK_ERROR).await?.pop();
     let disk_error = logged.and_then(|(id, age)| {
         Some(DiskError { id: id?, age: Duration::from_secs(age?.try_into().ok()?) })
     });
     let awaits_acks = processes.iter().any(Process::awaits_ack);
     Ok(CommitSample { awaits_acks, longest_commit, binlog_bytes, disk_error })
-}
-
-/// The first row of an answer that the server need not give, as when the account lacks the right.
-fn unless_refused<T>(rows: Result<Vec<T>>) -> Result<Option<T>> {
-    match rows {
-        Err(error) if error_code(&error).is_some() => Ok(None),
-        rows => Ok(rows?.into_iter().next()),
-    }
 }
 
 /// The number of the last switch that moved a keyspace's writes away from this tablet's shard.

@@ -68,7 +68,7 @@ pub struct Scan {
     pub lock_names: Vec<Option<Constant>>,
     /// Everything that is called like a function or a procedure.
     pub calls: Vec<ObjectName>,
-    /// Whether it has a locking clause, and so reads the latest rows and no snapshot.
+    /// Whether it is one query block with a locking clause, and so reads the latest rows and no snapshot.
     pub locks_rows: bool,
     /// The position of each `?`.
     pub placeholders: Vec<usize>,
@@ -123,6 +123,9 @@ impl Scan {
                 _ => {}
             }
         }
+        // Another query block may have no such clause.
+        scan.locks_rows =
+            scan.locks_rows && (0..text.len()).filter(|&at| text.is(at, "SELECT")).count() == 1;
         scan
     }
 

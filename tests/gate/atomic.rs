@@ -1,5 +1,8 @@
 //! Which transactions commit atomically, what the others are told, and what becomes of decisions.
 
+use rand::rngs::StdRng;
+use rand::{RngExt, SeedableRng};
+
 use crate::support::client::{APP, Client, Login};
 use crate::support::demo::{Demo, wait_for};
 use crate::support::harness::{LEFT, RIGHT};
@@ -82,6 +85,13 @@ fn only_work_that_writes_several_shards_is_prepared() {
     }
     assert_eq!(app.ok("select v from t where id in (1, 4) order by id"), "10 9");
 
+    // New connections have not been asked for their rights yet.
+    for (start, write) in [("begin", read), ("start transaction read write", RIGHT_WRITE)] {
+        [LEFT, RIGHT].into_iter().for_each(|alias| demo.cut_connections(alias));
+        let statements = ["set session transaction read only", start, read, write, "commit"];
+        assert_eq!(run(&demo, &mut demo.app(), &statements), (0, String::new()));
+    }
+
     app.ok("set transaction_mode = single");
     app.fails(1235, "insert into r values (2)");
     app.ok("begin");
@@ -97,6 +107,66 @@ fn only_work_that_writes_several_shards_is_prepared() {
         ["begin", LEFT_WRITE, RIGHT_WRITE].iter().for_each(|sql| drop(leaving.ok(sql)));
     }
     assert_eq!(run(&demo, &mut demo.app(), &["update t set v = 0"]), (1, String::new()));
+}
+
+#[test]
+fn a_commit_that_one_shard_holds_up_is_not_taken_for_abandoned() {
+    let demo = Demo::shards(3);
+    let mut app = demo.app();
+    app.ok("create table t (id int primary key)");
+    app.ok("begin");
+    app.ok(&format!(
+        "insert into t values {}",
+        Vec::from_iter((0..30).map(|id| format!("({id})"))).join(",")
+    ));
+    let mut blocker = demo.root("zone1-0000000300");
+    blocker.ok("flush tables with read lock");
+    let mut root = demo.root(RIGHT);
+    let mut pings = || root.ok("show global status like 'Com_do'")[7..].parse::<u32>().unwrap();
+    let before = pings();
+    app.send(0x03, b"commit");
+    // That is longer than the resolver waits for a silent gate.
+    wait_for("ten heartbeats", || (pings() >= before + 10).then_some(()));
+    assert_ne!(demo.root(RIGHT).ok("xa recover"), "");
+    drop(blocker);
+    assert_eq!((app.reply().error, app.ok("select count(*) from t")), (None, "30".into()));
+}
+
+#[test]
+fn replicas_keep_up_with_branches_on_unique_and_foreign_keys() {
+    let demo = Demo::start(&["--shards=2", "--replicas=1", "--empty"]);
+    demo.app().ok("create table parent (owner int, id int, name int, v int, primary key (owner, id), unique (owner, name))");
+    demo.app().ok("create table child (owner int, id int, parent int, primary key (owner, id), \
+        foreign key (owner, parent) references parent (owner, id) on delete cascade)");
+    let write = |seed: u64| {
+        let mut random = StdRng::seed_from_u64(seed);
+        let mut app = demo.app();
+        let level = ["repeatable read", "read committed"][seed as usize % 2];
+        app.ok(&format!("set session transaction isolation level {level}"));
+        for _ in 0..250 {
+            app.ok("begin");
+            for owner in [1, 4, 4] {
+                let [a, b] = [(); 2].map(|()| random.random_range(0..12));
+                // Clashes and deadlocks are part of it.
+                app.query(match random.random_range(0..6) {
+                    0 => format!("replace into parent values ({owner}, {a}, {b}, 0)"),
+                    1 => format!("insert into parent values ({owner}, {a}, {b}, 0) on duplicate key update v = v + 1"),
+                    2 => format!("update parent set name = {b} where owner = {owner} and id = {a}"),
+                    3 => format!("delete from parent where owner = {owner} and name = {b}"),
+                    4 => format!("delete from child where owner = {owner} and id = {a}"),
+                    _ => format!("insert into child values ({owner}, {a}, {b})"),
+                });
+            }
+            app.ok("commit");
+        }
+    };
+    std::thread::scope(|scope| (0..6).for_each(|seed| drop(scope.spawn(move || write(seed)))));
+    assert!(prepares(&demo) > 500);
+    let mut replica = demo.root("zone1-0000000201");
+    let state = |root: &mut Client| {
+        (root.ok("select @@gtid_executed"), root.ok("checksum table parent, child"))
+    };
+    wait_for("the replica", || (state(&mut replica) == state(&mut demo.root(RIGHT))).then_some(()));
 }
 
 #[test]
@@ -159,7 +229,7 @@ fn where_xa_cannot_be_used_auto_warns_and_twopc_refuses() {
         demo.root(alias).ok("grant select on _shardgate.snapshot to own");
     }
     assert_eq!(run(&demo, &mut own(), &["update t set v = 0"]).0, 1);
-    assert!(demo.sh("doctor").contains("`loose`"));
+    assert!(demo.sh("doctor").contains("commit in turn: table commerce.loose"));
 
     // The controller looks at a shard again when it starts.
     demo.root(RIGHT).ok("revoke xa_recover_admin on *.* from shardgate");

@@ -91,6 +91,7 @@ impl Cluster {
             _ => panic!("{what}: {reply:?}"),
         };
         assert_eq!(told, is_there, "{what}: {reply:?}");
+        eprintln!("{what}: {}", reply.message);
         is_there
     }
 

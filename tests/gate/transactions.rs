@@ -8,6 +8,7 @@ use crate::support::harness::{LEFT, RIGHT};
 fn a_failed_later_commit_names_the_shards_that_committed() {
     let demo = Demo::with_table();
     let mut app = demo.app();
+    app.ok("set transaction_mode = 'multi'");
     app.ok("begin");
     app.ok("update t set v = 1 where id in (1, 4)");
     let mut blocker = demo.root(RIGHT);

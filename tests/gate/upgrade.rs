@@ -54,8 +54,11 @@ fn what_the_first_release_stored_opens_whole_and_carries_on() {
     install(released, &demo.dir, &addresses);
     let export = demo.dir.join("export.json");
     let expected: Value = serde_json::from_reader(File::open(&export).unwrap()).unwrap();
-    let exported =
-        |demo: &Demo| serde_json::from_str::<Value>(&demo.sh("topology export")).unwrap();
+    // The controller adds a field once it has set a shard up for atomic commits.
+    let added = regex_lite::Regex::new(r#",\s*"takes_xa": true"#).unwrap();
+    let exported = |demo: &Demo| {
+        serde_json::from_str::<Value>(&added.replace_all(&demo.sh("topology export"), "")).unwrap()
+    };
 
     // First the export goes into an empty store; then the stored records take its place.
     fs::rename(&topology, demo.dir.join("stored")).unwrap();

@@ -47,7 +47,7 @@ impl<S: ShardEnv> ShardReconciler<S> {
         let facts = self.facts(primary).await.ok()?;
         let is_open = facts.seen.mode != Mode::SuperReadOnly
             && !facts.seen.offline
-            && facts.seen.replication.is_none_or(|threads| !threads.receiving)
+            && !facts.hides_branches
             && (facts.waits_for_acks || goal.durability == Durability::None);
         is_open.then(|| facts.prepared.iter().map(|branch| branch.xid.transaction).collect())
     }

@@ -18,8 +18,9 @@ use crate::topology::ShardId;
 use crate::topology::features::Feature;
 use crate::topology::names::{Address, TabletAlias, TabletType};
 
-/// How often a shard that is unfit is looked at again.
+/// How often a shard is looked at again while it is unfit, and while it is fit.
 const RETRY: Duration = Duration::from_secs(5);
+const RECHECK: Duration = Duration::from_secs(30);
 
 /// What a shard was last set up for.
 #[derive(Debug)]
@@ -72,11 +73,12 @@ impl Controller {
         let mut tablets = work.reconciler.answering(&goal);
         tablets.retain(|alias| {
             matches!(goal.record.type_of(alias), TabletType::Primary | TabletType::Replica)
+                && work.reconciler.server(alias).is_ok()
         });
         let is_current = work.xa.as_ref().is_some_and(|last| {
             (&last.primary, &last.tablets, &last.keyspaces)
                 == (primary, &tablets, &work.provisioned)
-                && (goal.record.takes_xa || last.at.elapsed() < RETRY)
+                && last.at.elapsed() < if goal.record.takes_xa { RECHECK } else { RETRY }
         });
         if is_current
             || goal.watch_only
@@ -87,9 +89,17 @@ impl Controller {
         {
             return Ok(());
         }
+        let keyspaces = work.provisioned.clone();
+        let checked = Checked {
+            at: Instant::now(),
+            primary: primary.clone(),
+            tablets: tablets.clone(),
+            keyspaces,
+        };
+        let is_first = work.xa.replace(checked).is_none();
         let mut obstacles = Vec::new();
         for alias in &tablets {
-            let Ok(server) = work.reconciler.server(alias) else { return Ok(()) };
+            let server = work.reconciler.server(alias)?;
             let found = examine(server.admin(), &alias.to_string()).await;
             obstacles.extend(work.reconciler.check(alias, found)?);
         }
@@ -99,16 +109,13 @@ impl Controller {
             let created =
                 create(admin, (&self.directory.monitor.backend, address), &work.provisioned).await;
             work.reconciler.check(primary, created)?;
-        } else if work.xa.is_none() || goal.record.takes_xa {
+        } else if is_first || goal.record.takes_xa {
             tracing::warn!(shard = %id, "transactions over several shards commit in turn; see `shardgate doctor`");
         }
         let takes_xa = obstacles.is_empty();
         if takes_xa != goal.record.takes_xa {
             work.reconciler.env.edit(&|record| record.takes_xa = takes_xa).await?;
         }
-        let keyspaces = work.provisioned.clone();
-        work.xa =
-            Some(Checked { at: Instant::now(), primary: primary.clone(), tablets, keyspaces });
         Ok(())
     }
 }

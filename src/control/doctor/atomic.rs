@@ -8,19 +8,17 @@ use super::servers::missing_grants;
 use crate::backend::admin::{Admin, version_numbers};
 use crate::control::Controller;
 use crate::control::shard::server::inspect;
-use crate::routing::schema::Schema;
 use crate::topology::Snapshot;
 use crate::topology::features::Feature;
 use crate::topology::names::TabletType;
 
-const EFFECT: &str = "transactions over several shards commit in turn";
+pub const EFFECT: &str = "transactions over several shards commit in turn";
 /// Before it, a crash inside an XA statement can leave the binlog and InnoDB at odds.
 const CRASH_SAFE: [u32; 3] = [8, 0, 30];
 const GRANTS: [(&str, &str); 2] = [
     ("*", "XA_RECOVER_ADMIN"),
     ("_shardgate", "SELECT, INSERT, UPDATE, DELETE, CREATE, LOCK TABLES, GRANT OPTION"),
 ];
-const SHOWN_TABLES: usize = 5;
 
 /// Why one server is unfit.
 pub async fn examine(admin: &mut Admin, place: &str) -> Result<Vec<Finding>> {
@@ -43,15 +41,6 @@ pub async fn examine(admin: &mut Admin, place: &str) -> Result<Vec<Finding>> {
     Ok(findings)
 }
 
-fn examine_tables(keyspace: &str, schema: &Schema) -> Option<Finding> {
-    let keyless = schema.tables.iter().filter(|(_, table)| table.is_keyless());
-    let names = Vec::from_iter(keyless.map(|(name, _)| format!("`{name}`")));
-    let shown = names.chunks(SHOWN_TABLES).next()?.join(", ");
-    let why =
-        format!("{EFFECT} if they write a table with no key ({} in all: {shown})", names.len());
-    Some(Warning.at(keyspace, why, "give each a primary key; an invisible column will do"))
-}
-
 impl Controller {
     pub(super) async fn examine_atomicity(&self, snapshot: &Snapshot) -> Vec<Finding> {
         let mut findings = Vec::new();
@@ -67,10 +56,6 @@ impl Controller {
                 let why =
                     format!("{EFFECT}, since it is watch-only and only a fence keeps XA in bounds");
                 findings.push(Warning.at(name, why, "let the gate manage its servers"));
-            } else if let Some(schema) =
-                self.directory.model(name).ok().and_then(|model| model.schema)
-            {
-                findings.extend(examine_tables(name, &schema));
             }
         }
         for (id, record) in

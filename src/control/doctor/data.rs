@@ -57,9 +57,14 @@ pub async fn examine(
     for table in objects.iter().filter(|object| object.kind == "TABLE").map(|object| &object.name) {
         let definition = match server.definition(keyspace, table).await {
             Err(error) if error.is::<binlog::Error>() => {
+                let is_keyless = matches!(error.downcast_ref(), Some(binlog::Error::NoKey { .. }));
+                let more = match is_keyless && context.term.snapshot().has_several_shards() {
+                    true => format!(", and if they write it, {}", super::atomic::EFFECT),
+                    false => String::new(),
+                };
                 findings.push(Warning.at(
                     keyspace,
-                    format!("no stream or reshard can copy it: {error}"),
+                    format!("no stream or reshard can copy it{more}: {error}"),
                     "give it a primary key",
                 ));
                 let kind = distribution(&context.engine.directory, keyspace, table);

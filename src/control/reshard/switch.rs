@@ -237,11 +237,10 @@ impl Controller {
                 work.reconciler.pass(None).await.primary_open,
                 "shard {shard} has no open primary; see `shardgate status`"
             );
-            // Its primary would stay closed for it, even if the switch were undone.
-            ensure!(
-                work.reconciler.resolver.in_doubt.is_empty(),
-                "shard {shard} has a transaction in doubt; see `shardgate transactions list`"
-            );
+            work.reconciler
+                .resolver
+                .check_none_in_doubt()
+                .with_context(|| format!("shard {shard}"))?;
             locked.push(work);
         }
         for shard in to {

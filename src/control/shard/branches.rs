@@ -19,25 +19,27 @@ const WRITERS: &str = "SELECT processlist_id, processlist_id = CONNECTION_ID() F
     JOIN performance_schema.metadata_locks ON thread_id = owner_thread_id WHERE lock_status = 'GRANTED' \
     AND (lock_type LIKE 'SHARED_WRITE%' AND processlist_id IS NOT NULL OR processlist_id = CONNECTION_ID())";
 
-/// Gates prepare nothing on a shard whose servers refuse the question, so those have none.
-async fn prepared(admin: &mut Admin) -> Result<Vec<Xid>> {
+/// `None` if the account may not ask.
+async fn prepared(admin: &mut Admin) -> Result<Option<Vec<Xid>>> {
     match decisions::prepared(admin).await {
         // MySQL gives a lacking privilege as a fault of the resource manager.
-        Err(error) if error_code(&error) == Some(Code::XA_FAULT.0) => Ok(Vec::new()),
-        listed => listed,
+        Err(error) if error_code(&error) == Some(Code::XA_FAULT.0) => Ok(None),
+        listed => listed.map(Some),
     }
 }
 
-pub async fn list(admin: &mut Admin) -> Result<Vec<Branch>> {
-    let xids = prepared(admin).await?;
+pub async fn list(admin: &mut Admin) -> Result<Option<Vec<Branch>>> {
+    let Some(xids) = prepared(admin).await? else { return Ok(None) };
     if xids.is_empty() {
-        return Ok(Vec::new());
+        return Ok(Some(Vec::new()));
     }
     let processes = admin.processes().await?;
     let is_alive = |process: &&Process| process.command != "Sleep" || process.running < SILENCE;
     // The protocol gives only the low half of a connection's id.
     let alive: BTreeSet<u32> = processes.iter().filter(is_alive).map(|own| own.id as u32).collect();
-    Ok(xids.iter().map(|&xid| Branch { xid, is_abandoned: !alive.contains(&xid.owner) }).collect())
+    Ok(Some(
+        xids.iter().map(|&xid| Branch { xid, is_abandoned: !alive.contains(&xid.owner) }).collect(),
+    ))
 }
 
 pub async fn resolve(admin: &mut Admin, xid: Xid, verdict: Verdict) -> Result<()> {
@@ -59,11 +61,9 @@ pub async fn resolve(admin: &mut Admin, xid: Xid, verdict: Verdict) -> Result<()
 pub async fn end_sessions(admin: &mut Admin, own_user: &str) -> Result<()> {
     // In this order, a branch that is prepared meanwhile is among the one or the other. No later
     // transaction can write.
-    let writers: Vec<(u64, bool)> = match admin.rows(WRITERS).await {
-        Err(error) if error_code(&error).is_some() => Vec::new(),
-        writers => writers?,
-    };
-    let mut doomed: BTreeSet<u32> = prepared(admin).await?.iter().map(|xid| xid.owner).collect();
+    let writers: Vec<(u64, bool)> = admin.rows_unless_refused(WRITERS).await?;
+    let mut doomed: BTreeSet<u32> =
+        prepared(admin).await?.iter().flatten().map(|xid| xid.owner).collect();
     doomed.extend(writers.iter().filter(|(_, is_own)| !is_own).map(|(id, _)| *id as u32));
     if !writers.iter().any(|(_, is_own)| *is_own) {
         // Nothing else tells at once which connections have written.

@@ -38,8 +38,10 @@ pub struct Facts {
     pub acking_replicas: u64,
     /// What its binlog no longer has, or after a clone never had.
     pub purged: GtidSet,
-    /// The gates' prepared branches, unless it is a replica that is running.
+    /// The gates' prepared branches; and whether they are not known, since it is a replica that is
+    /// running or the account may not ask.
     pub prepared: Vec<Branch>,
+    pub hides_branches: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

@@ -74,6 +74,7 @@ impl<S: ShardEnv> ShardReconciler<S> {
     pub async fn hand_over(&mut self, to: &TabletAlias) -> Result<Successor> {
         let goal = self.env.goal()?;
         let (old, address) = goal.primary().context("it has no primary")?;
+        self.resolver.check_none_in_doubt()?;
         // No earlier controller may be left with a connection to any of them.
         let replicas = self.survey(&goal, &self.answering(&goal)).await;
         let (candidate, primary) = (self.facts(to).await?, self.facts(old).await?);

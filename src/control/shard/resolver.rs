@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use futures_util::{StreamExt, stream};
 use tokio::time::{Instant, timeout_at};
 
@@ -29,6 +29,15 @@ pub struct Resolver {
 }
 
 impl Resolver {
+    /// For work that closes a primary, which then stays closed until it has no branch.
+    pub fn check_none_in_doubt(&self) -> Result<()> {
+        ensure!(
+            self.in_doubt.is_empty(),
+            "it has a transaction in doubt; see `shardgate transactions list`"
+        );
+        Ok(())
+    }
+
     /// The branches that are no longer their gates' to end.
     fn due(&mut self, now: Instant, primary: &Facts, is_back: bool) -> Vec<Xid> {
         if is_back {
@@ -105,7 +114,11 @@ impl<S: ShardEnv> ShardReconciler<S> {
     pub async fn resolve_all(&mut self, primary: &TabletAlias) -> Result<()> {
         self.apply(primary, Step::EndBranchSessions).await?;
         loop {
-            let prepared = self.facts(primary).await?.prepared;
+            let Facts { prepared, hides_branches, .. } = self.facts(primary).await?;
+            ensure!(
+                !(hides_branches && self.env.goal()?.record.takes_xa),
+                "{primary} does not list its prepared transactions; see `shardgate doctor`"
+            );
             if prepared.is_empty() {
                 return Ok(());
             }

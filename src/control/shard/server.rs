@@ -77,8 +77,10 @@ pub async fn facts(admin: &mut Admin) -> Result<Facts> {
     };
     let follows =
         seen.replication.as_ref().is_some_and(|threads| threads.receiving && threads.applying);
+    let prepared = if follows { None } else { branches::list(admin).await? };
     Ok(Facts {
-        prepared: if follows { Vec::new() } else { branches::list(admin).await? },
+        hides_branches: prepared.is_none(),
+        prepared: prepared.unwrap_or_default(),
         seen,
         started_by_controller: timeout == NET_TIMEOUT_SECONDS,
         has_slow_heartbeat: heartbeats.first() == Some(&true),

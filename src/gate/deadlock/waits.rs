@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use crate::backend::admin::{Admin, error_code};
+use crate::backend::admin::Admin;
 
 /// `data_lock_waits` names the wrong thread for a lock that an INSERT took, but the right transaction.
 const ROW_WAITS: &str = "SELECT r.trx_mysql_thread_id, b.trx_mysql_thread_id, CONCAT(w.requesting_engine_lock_id, ' ', b.trx_id) \
@@ -25,12 +25,9 @@ const METADATA_LOCKS: &str = "SELECT wt.processlist_id, bt.processlist_id, CONCA
 /// The waiter's connection id, the holder's, and what tells this wait from a later one of the two.
 pub async fn read(admin: &mut Admin) -> Result<Vec<(u64, u64, String)>> {
     let mut waits: Vec<(u64, u64, String)> = admin.rows(ROW_WAITS).await?;
+    // An account that may not read these tables still finds deadlocks on rows.
     let pairs: Vec<(u64, u64, String, String, String, bool)> =
-        match admin.rows(METADATA_LOCKS).await {
-            // An account that may not read these tables still finds deadlocks on rows.
-            Err(error) if error_code(&error).is_some() => Vec::new(),
-            pairs => pairs?,
-        };
+        admin.rows_unless_refused(METADATA_LOCKS).await?;
     for (waiter, holder, lock, wanted, other, is_pending) in pairs {
         if blocks(&wanted, &other, is_pending) {
             waits.push((waiter, holder, lock));

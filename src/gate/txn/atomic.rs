@@ -27,6 +27,8 @@ use crate::xa::{ShardTag, TransactionId, Xid};
 
 /// How long a client waits for the resolver to commit a branch whose connection was lost.
 const RESOLVER_LIMIT: Duration = Duration::from_secs(10);
+/// These keep a connection from being asked for its rights.
+const CANNOT_ASK: [Code; 2] = [Code::TOO_MANY_STATEMENTS, Code::READ_ONLY_TRANSACTION];
 const POLL: Duration = Duration::from_millis(20);
 
 /// `record` is the statement that inserts the decision, and `xid` is a branch's.
@@ -109,8 +111,9 @@ async fn keep_alive(
 
 impl TxnDriver<'_> {
     /// Chooses the decider if there is none. Returns the number of the connection that is to be a
-    /// branch, or why it cannot be one.
-    pub(super) async fn ready_branch(
+    /// branch, or why it cannot be one. `needs_temporary` is whether the statement that it joins for
+    /// may use a temporary table.
+    pub async fn ready_branch(
         &mut self,
         id: ConnId,
         needs_temporary: bool,
@@ -166,7 +169,9 @@ impl TxnDriver<'_> {
                     return Ok(Ok(()));
                 }
                 Err(failure) if failure.error.is_about_access() => Obstacle::Privilege,
-                Err(failure) if failure.error.is(Code::TOO_MANY_STATEMENTS) => return Ok(Ok(())),
+                Err(failure) if CANNOT_ASK.iter().any(|code| failure.error.is(*code)) => {
+                    return Ok(Ok(()));
+                }
                 Err(failure) => {
                     lease.set_broken();
                     return Err(failure.before_statement(&lease.label));
@@ -293,10 +298,7 @@ impl TxnDriver<'_> {
         };
         let wait = async {
             for shard in shards {
-                // A primary that is closed now opens only when it has no branch, and requests wait for that.
-                while shard.healthy_primary().is_some()
-                    && !is_resolved(shard).await.unwrap_or(false)
-                {
+                while !is_resolved(shard).await.unwrap_or(false) {
                     shard.wake_controller();
                     sleep(POLL).await;
                 }

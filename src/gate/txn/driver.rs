@@ -15,7 +15,6 @@ use crate::gate::conns::{ConnId, ShardConns};
 use crate::gate::session::caller::Caller;
 use crate::gate::session::diagnostics::Diagnostics;
 use crate::sql::control::transaction::Characteristic;
-use crate::sql::options::TransactionMode;
 use crate::sql::quote;
 use crate::wire::error::Code;
 use crate::xa::Xid;
@@ -144,17 +143,13 @@ impl TxnDriver<'_> {
         Ok(())
     }
 
-    /// `session` marks the connection if the join leaves anything on it. `needs_temporary` is whether
-    /// the statement that it joins for may use a temporary table.
+    /// `session` marks the connection if the join leaves anything on it.
     pub async fn join(
         &mut self,
-        (id, session): (ConnId, u64),
-        mut joining: Joining,
-        (mode, needs_temporary): (TransactionMode, bool),
+        id: ConnId,
+        session: u64,
+        joining: Joining,
     ) -> Result<(), Failure> {
-        if joining.may_span && self.txn.wants_branch(mode) {
-            joining.branch = Some(self.ready_branch(id, needs_temporary).await?);
-        }
         let conn = self.conns.get_mut(id)?;
         let steps =
             self.txn.join(id, Joining { locks_tables: conn.pins.locked_tables, ..joining })?;
@@ -211,6 +206,13 @@ impl TxnDriver<'_> {
         let ending = self.txn.roll_back();
         // A rollback cannot fail: a connection that does not answer is closed.
         drop(self.run_ending(ending).await);
+    }
+
+    /// See [`Transaction::start_over`]. Connections that nothing else holds go back.
+    pub async fn start_over(&mut self) {
+        let ending = self.txn.start_over();
+        drop(self.run_ending(ending).await);
+        self.release_free();
     }
 
     async fn run_ending(&mut self, mut ending: Ending<ConnId>) -> Result<(), Failure> {

@@ -3,8 +3,6 @@
 //!
 //! It does no I/O. Each method takes an event, and returns the steps that must be run for it.
 
-use std::sync::Arc;
-
 use super::ending::{Ending, Manner, Participant};
 use super::obstacle::Obstacle;
 use crate::sql::control::transaction::Characteristic;
@@ -121,8 +119,8 @@ struct Open<P> {
     mode: TransactionMode,
     /// The participant whose commit decides for the XA branches. One is chosen when a second joins.
     decider: Option<(P, TransactionId)>,
-    /// The keyspaces whose shards have got their snapshots together.
-    snapshots: Vec<Arc<str>>,
+    /// The targets whose shards have got their snapshots together.
+    snapshots: Vec<String>,
 }
 
 #[derive(Debug)]
@@ -235,11 +233,15 @@ impl<P: Copy + PartialEq> TxnMachine<P> {
         self.open().is_some_and(|open| matches!(open.start, Start::Statement { .. }))
     }
 
-    pub fn is_read_only(&self) -> bool {
-        let Some(open) = self.open().filter(|_| self.is_open()) else { return false };
+    /// Whether it is read-only by its own word. Without one, the session's setting holds.
+    fn read_only(&self) -> Option<bool> {
+        let open = self.open().filter(|_| self.is_open())?;
         let own = if let Start::Explicit { read_only, .. } = open.start { read_only } else { None };
         own.or_else(|| open.characteristics.iter().rev().find_map(|set| set.read_only))
-            == Some(true)
+    }
+
+    pub fn is_read_only(&self) -> bool {
+        self.read_only() == Some(true)
     }
 
     pub fn check_alive(&self) -> Result<(), Refusal> {
@@ -290,9 +292,11 @@ impl<P: Copy + PartialEq> TxnMachine<P> {
     }
 
     /// Whether the next connection to join should be an XA branch, if it can be one.
-    pub fn wants_branch(&self, mode: TransactionMode) -> bool {
+    pub fn wants_branch(&self, mode: TransactionMode, session_reads_only: bool) -> bool {
         mode.is_atomic()
-            && !(self.autocommits() || self.participants().is_empty() || self.is_read_only())
+            && !(self.autocommits()
+                || self.participants().is_empty()
+                || self.read_only().unwrap_or(session_reads_only))
             && self.open().is_some_and(|open| open.start != Start::Statement { reads_only: true })
     }
 
@@ -334,14 +338,14 @@ impl<P: Copy + PartialEq> TxnMachine<P> {
         self.open().is_some_and(|open| matches!(open.start, Start::Explicit { snapshot: true, .. }))
     }
 
-    /// The keyspaces whose shards have got their snapshots together.
-    pub fn snapshots(&self) -> &[Arc<str>] {
+    /// The targets whose shards have got their snapshots together.
+    pub fn snapshots(&self) -> &[String] {
         self.open().map_or(&[], |open| &open.snapshots)
     }
 
-    pub fn handle_snapshots(&mut self, keyspaces: &[Arc<str>]) {
+    pub fn handle_snapshots(&mut self, targets: impl Iterator<Item = String>) {
         if let State::Open(open) = &mut self.state {
-            open.snapshots.extend_from_slice(keyspaces);
+            open.snapshots.extend(targets);
         }
     }
 
@@ -550,6 +554,15 @@ impl<P: Copy + PartialEq> TxnMachine<P> {
             State::Open(open) => Ending::roll_back(open.participants),
             State::Idle | State::Lost => Ending::roll_back(Vec::new()),
         }
+    }
+
+    /// Rolls back all participants of a transaction that has done nothing yet, and keeps it open.
+    pub fn start_over(&mut self) -> Ending<P> {
+        let participants = self.participants().to_vec();
+        for own in &participants {
+            self.withdraw(own.id);
+        }
+        Ending::roll_back(participants)
     }
 
     /// Turning autocommit on commits, so the transaction must have been ended first.

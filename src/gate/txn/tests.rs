@@ -85,7 +85,7 @@ fn manner(mode: TransactionMode, script: &str) -> String {
     machine.begin(None, false).unwrap();
     for (id, kind) in kinds.iter().enumerate() {
         let mut joining = JOINING;
-        if machine.wants_branch(mode) {
+        if machine.wants_branch(mode, false) {
             while let Some(candidate) = machine.poll_candidate() {
                 let transaction = TransactionId::new(0, ShardTag(0), 0, 0);
                 match kinds[candidate] {

@@ -140,17 +140,19 @@ impl Executor<'_> {
         id: ConnId,
         snapshot: bool,
     ) -> Result<(), Failure> {
-        let joining = Joining {
-            may_span: self.may_span(request),
-            reads_committed: request.reads_committed(self.vars),
-            snapshot,
-            ..Joining::default()
-        };
-        // The only DDL that joins a transaction is about a temporary table.
-        let needs_temporary = request.plan.verb == Verb::Ddl || request.plan.scan.effects.opaque;
+        let may_span = self.may_span(request);
+        let reads_only = request.settings(self.vars).get("transaction_read_only") == Some("ON");
+        let mut branch = None;
+        if may_span && self.txn.wants_branch(self.vars.options.transaction_mode, reads_only) {
+            // The only DDL that joins a transaction is about a temporary table.
+            let needs_temporary =
+                request.plan.verb == Verb::Ddl || request.plan.scan.effects.opaque;
+            branch = Some(self.driver().ready_branch(id, needs_temporary).await?);
+        }
+        let reads_committed = request.reads_committed(self.vars);
+        let joining = Joining { may_span, reads_committed, branch, snapshot, ..Joining::default() };
         let session = self.vars.token;
-        let mode = self.vars.options.transaction_mode;
-        self.driver().join((id, session), joining, (mode, needs_temporary)).await
+        self.driver().join(id, session, joining).await
     }
 
     pub async fn connect(

@@ -253,7 +253,7 @@ impl Executor<'_> {
             && !is_marked
         {
             let in_transaction = conn.in_transaction();
-            let may_have_written = !request.plan.reads_only;
+            let may_have_written = may_write(request);
             let aborted = may_hide_rollback(request);
             let reply = Reply { in_transaction, failed: false, aborted, may_have_written };
             return self.driver().handle_reply(id, reply).await.and(outcome);
@@ -295,7 +295,7 @@ impl Executor<'_> {
         }
         let autocommit = conn.lease.autocommit();
         let in_transaction = conn.in_transaction();
-        let may_have_written = !request.plan.reads_only;
+        let may_have_written = may_write(request);
         // MySQL's own error stands if it tells of the rollback, and nothing has begun since.
         if is_marked && (in_transaction || !reports_rollback) {
             self.driver().check_after_call(id).await?;
@@ -323,6 +323,10 @@ impl Executor<'_> {
         }
         lease.set_broken();
     }
+}
+
+fn may_write(request: &Request<'_>) -> bool {
+    !request.plan.reads_only && request.plan.verb != Verb::LockTables
 }
 
 /// Whether the end of the transaction during this statement would be a rollback, even with no error.

@@ -32,6 +32,12 @@ fn keyspaces_of(request: &Request<'_>) -> Vec<Arc<str>> {
     }
 }
 
+/// Names the tablets of a keyspace that the request may reach.
+fn target(request: &Request<'_>, keyspace: &str) -> String {
+    let shard = request.targeted.map(|shard| shard.id.to_string()).unwrap_or_default();
+    format!("{keyspace}:{shard}@{}", request.tablet_type)
+}
+
 impl Executor<'_> {
     /// Whether [`Self::join_snapshots`] may have anything to do.
     pub fn may_need_snapshots(&self) -> bool {
@@ -43,10 +49,11 @@ impl Executor<'_> {
         let plan = request.plan;
         self.vars.options.consistent_reads
             && request.tablet_type == TabletType::Primary
-            && request.targeted.is_none()
             && matches!(plan.verb, Verb::Query | Verb::Set | Verb::Do | Verb::Call)
             && plan.uses_tables
-            && !(plan.reads_metadata || plan.scan.locks_rows || self.has_locked_tables())
+            && !(plan.reads_metadata
+                || (plan.scan.locks_rows && !plan.routine_reads && !plan.names_views)
+                || self.has_locked_tables())
     }
 
     /// In a transaction that wants them, takes the snapshots of the request's keyspaces if it lacks them.
@@ -61,7 +68,7 @@ impl Executor<'_> {
             && request.membership == Membership::Joins
             && !matches!(request.plan.verb, Verb::Ddl | Verb::LockTables | Verb::Maintain);
         let mut keyspaces = keyspaces_of(request);
-        keyspaces.retain(|name| !self.txn.snapshots().contains(name));
+        keyspaces.retain(|name| !self.txn.snapshots().contains(&target(request, name)));
         if keyspaces.is_empty() || !(is_asked || self.reads_consistently(request)) {
             return Ok(());
         }
@@ -78,7 +85,7 @@ impl Executor<'_> {
             );
             self.vars.diagnostics.for_end.push(Code::GENERAL.with(words));
         }
-        self.txn.handle_snapshots(&keyspaces);
+        self.txn.handle_snapshots(keyspaces.iter().map(|name| target(request, name)));
         Ok(())
     }
 
@@ -119,8 +126,7 @@ impl Executor<'_> {
         keyspaces: &[Arc<str>],
         only: Option<&[&Arc<Shard>]>,
     ) -> Result<(), Failure> {
-        let is_fresh =
-            !self.txn.has_other_than(None) && !self.conns.any(|conn| conn.pins.keep_connection());
+        let is_fresh = !self.txn.has_other_than(None);
         for tries in 1.. {
             let Err(failure) = self.try_snapshots(parent, keyspaces, only).await else { break };
             if !is_fresh || self.txn.check_alive().is_err() {
@@ -129,9 +135,7 @@ impl Executor<'_> {
                 }
                 return Err(self.driver().abort_on_broken_conns(failure));
             }
-            while let Some(id) = self.conns.find(|_| true) {
-                self.discard(id);
-            }
+            self.driver().start_over().await;
             if failure.kind != FailureKind::ConnectionLost || tries == MAX_TRIES {
                 return Err(failure);
             }
