@@ -24,6 +24,11 @@ fn strike(variable: &str) {
             drop(std::fs::remove_file(path));
             assert_ne!(fault, "panic", "a test has asked for this");
             kill_process(getpid(), if fault == "kill" { Signal::KILL } else { Signal::STOP }).ok();
+            // Another thread may be the one to take the signal, and this one must not run on until it has.
+            let is_pending = |status: String| !status.contains("ShdPnd:\t0000000000000000");
+            while std::fs::read_to_string("/proc/self/status").is_ok_and(is_pending) {
+                std::thread::yield_now();
+            }
         }
     }
 }

@@ -85,6 +85,15 @@ fn only_work_that_writes_several_shards_is_prepared() {
     }
     assert_eq!(app.ok("select v from t where id in (1, 4) order by id"), "10 9");
 
+    app.ok("create procedure scratch() begin create temporary table if not exists own (a int); insert into own values (1); table own; end");
+    let caller = &mut demo.app();
+    ["begin", RIGHT_WRITE, LEFT_WRITE].iter().for_each(|sql| drop(caller.ok(sql)));
+    for rows in ["1", "1 1"] {
+        caller.send(0x03, b"call scratch()");
+        assert_eq!(caller.replies()[0].text(), rows);
+        caller.ok("commit");
+    }
+
     // New connections have not been asked for their rights yet.
     for (start, write) in [("begin", read), ("start transaction read write", RIGHT_WRITE)] {
         [LEFT, RIGHT].into_iter().for_each(|alias| demo.cut_connections(alias));
@@ -232,13 +241,13 @@ fn where_xa_cannot_be_used_auto_warns_and_twopc_refuses() {
     assert!(demo.sh("doctor").contains("commit in turn: table commerce.loose"));
 
     // The controller looks at a shard again when it starts.
-    demo.root(RIGHT).ok("revoke xa_recover_admin on *.* from shardgate");
+    demo.root(RIGHT).ok("revoke xa_recover_admin on *.* from shardgate@'127.0.0.1'");
     demo.restart_gate(|config| config);
     wait_for("the shard to be unfit", || {
         run(&demo, &mut demo.app(), &["update t set v = v + 1"]).1.contains("doctor").then_some(())
     });
     assert!(demo.sh("doctor").contains("GRANT XA_RECOVER_ADMIN"));
-    demo.root(RIGHT).ok("grant xa_recover_admin on *.* to shardgate");
+    demo.root(RIGHT).ok("grant xa_recover_admin on *.* to shardgate@'127.0.0.1'");
     demo.restart_gate(|config| config);
     wait_for("the shard to be fit", || {
         (run(&demo, &mut demo.app(), &["update t set v = v + 1"]).0 == 1).then_some(())

@@ -18,14 +18,17 @@ const RESOLVED_WITHIN: Duration = Duration::from_secs(10);
 
 struct Cluster {
     gates: [Gate; 2],
-    _etcd: Etcd,
+    etcd: Etcd,
     demo: Demo,
     transfers: u32,
 }
 
 impl Cluster {
     fn start(replicas: &str) -> Self {
-        let mut demo = Demo::start(&["--shards=2", replicas, "--empty"]);
+        Self::on(Demo::start(&["--shards=2", replicas, "--empty"]))
+    }
+
+    fn on(mut demo: Demo) -> Self {
         demo.app()
             .ok("create table half (owner bigint, transfer int, primary key (owner, transfer))");
         let (etcd, topology) = (Etcd::new(&[]), demo.sh("topology export"));
@@ -33,7 +36,7 @@ impl Cluster {
         Gate::restore(&demo, &store(&etcd), &demo.file("topology.json", &topology));
         let mut gates = [(); 2].map(|()| Gate::start(&demo, &store(&etcd)));
         by_role(&mut gates);
-        Self { gates, _etcd: etcd, demo, transfers: 0 }
+        Self { gates, etcd, demo, transfers: 0 }
     }
 
     fn primary(&self, shard: &str) -> String {
@@ -91,7 +94,6 @@ impl Cluster {
             _ => panic!("{what}: {reply:?}"),
         };
         assert_eq!(told, is_there, "{what}: {reply:?}");
-        eprintln!("{what}: {}", reply.message);
         is_there
     }
 
@@ -139,6 +141,45 @@ fn a_gate_that_dies_or_freezes_at_any_step_leaves_a_whole_transfer_or_none() {
     assert!(
         status["tablets"].as_array().unwrap().iter().all(|own| own["saved_transactions"].is_null())
     );
+}
+
+#[test]
+fn a_cutover_beside_a_frozen_gate_moves_a_whole_transfer_or_none() {
+    let demo = Demo::shards(2);
+    demo.add_shards("80-c0,c0-");
+    let mut cluster = Cluster::on(demo);
+    cluster.gates[0].run(&[
+        "reshard",
+        "create",
+        "commerce",
+        "w",
+        "--source-shards=80-",
+        "--target-shards=80-c0,c0-",
+        "--wait",
+    ]);
+    for (step, name) in STEPS.iter().enumerate() {
+        let mut app = cluster.stop_at(step);
+        cluster.gates[0].run(&["reshard", "switch-traffic", "commerce", "w"]);
+        cluster.thaw();
+        assert_eq!(cluster.audit(Some(app.reply()), name), step == 3, "switched before: {name}");
+        cluster.gates[0].run(&["vdiff", "commerce", "w_reverse"]);
+        by_role(&mut cluster.gates);
+        cluster.gates[0].run(&["reshard", "reverse-traffic", "commerce", "w"]);
+    }
+}
+
+#[test]
+fn nothing_is_prepared_while_a_gate_of_the_first_release_runs() {
+    let cluster = Cluster::start("--replicas=0");
+    let mut app = cluster.gates[1].app();
+    app.ok("set transaction_mode = 'twopc'");
+    let mut write = || app.query("replace into half values (1, 0), (4, 0)");
+    let key = "/shardgate/live/gates/older";
+    cluster.etcd.etcdctl(&["put", key, r#"{"format": 1, "record": {"drained": []}}"#]);
+    wait_for("a refusal", || write().message.contains("older release").then_some(()));
+    assert!(cluster.gates[0].run(&["doctor"]).contains("older release"));
+    cluster.etcd.etcdctl(&["del", key]);
+    wait_for("an atomic commit", || write().error.is_none().then_some(()));
 }
 
 fn stop_primary_at_each_step(shard: &str) {

@@ -156,8 +156,18 @@ impl<'a> Executor<'a> {
             return shard;
         }
         // A keyspace's named locks all live on its first shard.
-        if shards.len() == 1 || effects.locks || effects.opaque {
+        if shards.len() == 1 || effects.locks || (effects.opaque && effects.controls_transaction) {
             return &shards[0];
+        }
+        if effects.opaque {
+            // A routine finds its temporary tables again, and can make none in an XA branch.
+            let conn = |shard| self.conns.get(self.conns.find_for(request, shard)?).ok();
+            let mut free = shards
+                .iter()
+                .filter(|shard| conn(shard).is_none_or(|own| !self.txn.is_branch(own.id)));
+            let used =
+                shards.iter().find(|shard| conn(shard).is_some_and(|own| own.pins.are_opaque()));
+            return used.or(free.next()).unwrap_or(&shards[0]);
         }
         let ours = self.conns.iter().filter(|conn| conn.serves(request));
         let held = ours
