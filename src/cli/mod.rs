@@ -232,7 +232,9 @@ fn read_file(path: &Path) -> Result<Vec<u8>> {
 fn run(Cli { config, command, .. }: Cli, stderr: &Stderr) -> Result<Option<String>> {
     let client = || read_config(config.clone()).map(Client);
     let change = match command {
-        Command::Demo(arguments) => return block_on(demo::run(arguments, stderr)).map(|()| None),
+        Command::Demo(arguments) => {
+            return block_on(demo::run(arguments, config, stderr)).map(|()| None);
+        }
         Command::Serve => return block_on(serve::run(&read_config(config)?)).map(|()| None),
         Command::Adopt(arguments) => return block_on(adopt::run(arguments)).map(Some),
         Command::Doctor(arguments) => return doctor::run(&client()?, arguments).map(|()| None),

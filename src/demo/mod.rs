@@ -112,8 +112,15 @@ pub fn default_dir() -> Result<PathBuf> {
     Ok(install::home("XDG_DATA_HOME", ".local/share")?.join("demo"))
 }
 
-pub async fn run(Arguments { dir, action, options }: Arguments, stderr: &Stderr) -> Result<()> {
-    let dir = dir.map_or_else(default_dir, Ok)?;
+pub async fn run(
+    Arguments { dir, action, options }: Arguments,
+    config: Option<PathBuf>,
+    stderr: &Stderr,
+) -> Result<()> {
+    // A demo's config names that demo, as it does for every other command.
+    let of_config = config.filter(|file| action.is_some() && file.with_file_name(LOCK).exists());
+    let dir =
+        dir.or(of_config.map(|file| file.with_file_name("."))).map_or_else(default_dir, Ok)?;
     let server = |alias: TabletAlias| {
         let folder = dir.join(alias.to_string()).canonicalize().ok();
         let missing = || format!("the demo in {} has no tablet {alias}", dir.display());

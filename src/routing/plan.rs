@@ -36,6 +36,8 @@ pub struct Plan {
     /// Whether it calls a stored function that reads a table, and one that writes.
     pub routine_reads: bool,
     pub routine_writes: bool,
+    /// Whether a routine or trigger that it runs may select from a table.
+    pub program_selects: bool,
     /// Whether it may write a table that has no key.
     pub writes_keyless: bool,
     /// Whether it calls a function that the gate does not know.
@@ -67,6 +69,7 @@ impl Plan {
             reads_metadata: false,
             routine_reads: false,
             routine_writes: false,
+            program_selects: false,
             writes_keyless: false,
             calls_unknown: false,
             opens_handler: false,

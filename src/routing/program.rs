@@ -16,6 +16,8 @@ pub struct Program {
     pub tables: BTreeSet<String>,
     pub calls: BTreeSet<String>,
     pub writes: bool,
+    /// Has a SELECT, which reads the transaction's snapshot unless it locks.
+    pub selects: bool,
     /// Has a SET, which may be of a system variable.
     pub sets: bool,
     /// Has DDL for something other than a temporary table.
@@ -90,7 +92,8 @@ impl Program {
             tables.extend(places.filter_map(|at| text.name(at)).map(|name| name.to_lowercase()));
         }
         let calls = calls.into_iter().map(|call| call.name.to_lowercase()).collect();
-        Self { effects, tables, calls, writes, sets: has(&["SET"]), defines, dynamic }
+        let (selects, sets) = (has(&["SELECT"]), has(&["SET"]));
+        Self { effects, tables, calls, writes, selects, sets, defines, dynamic }
     }
 
     pub fn merge(&mut self, other: &Self) {
@@ -98,6 +101,7 @@ impl Program {
         self.tables.extend(other.tables.iter().cloned());
         self.calls.extend(other.calls.iter().cloned());
         self.writes |= other.writes;
+        self.selects |= other.selects;
         self.sets |= other.sets;
         self.defines |= other.defines;
         self.dynamic |= other.dynamic;

@@ -71,6 +71,91 @@ fn readers_on_any_gate_see_the_right_total_under_transfers() {
 }
 
 #[test]
+fn no_first_statement_gives_one_shard_an_earlier_snapshot() {
+    let demo = Demo::shards(2);
+    let (mut app, mut writer) = (demo.app(), demo.app());
+    bank::create(&mut app);
+    for sql in [
+        "alter vschema add reference table country",
+        "create table country (id int primary key)",
+        "insert into country values (1)",
+        "create table visit (id int primary key, country int)",
+        "create trigger look before insert on visit for each row set new.country = (select max(id) from country)",
+        "create function best() returns int reads sql data return (select max(id) from country)",
+        "set consistent_reads = on",
+    ] {
+        app.ok(sql);
+    }
+    let transfer = "update account set balance = balance + if(id = 1, 1, -1) where id in (1, 4)";
+    let shown = "tables,full tables,extended full columns from account,index from account,table status,triggers,events,\
+        function status,procedure status,collation,character set,charset,create table account,create function best,\
+        create trigger look,variables,status,databases,engines,grants,open tables,plugins,warnings";
+    let others = [
+        "describe account",
+        "select count(*) from information_schema.tables",
+        "explain select * from account where id = 1",
+        "explain analyze select * from account where id = 4",
+        "select * from account a join country c where a.id = 2 for update of a",
+        "select * from account where id = 2 and best() for update",
+        "select * from account where id = 2 and id > (select min(id) from country) for update",
+        "insert into visit (id) values (1)",
+        "insert into visit (id) values (4)",
+        "update account set balance = balance * best() where id = 2",
+        "update account set balance = balance * (select max(id) from country) where id = 2",
+        "create temporary table scratch select * from country",
+        "checksum table country",
+        "do best()",
+        "set @id = (select max(id) from country)",
+    ];
+    let firsts =
+        shown.split(',').map(|what| format!("show {what}")).chain(others.map(String::from));
+    for first in firsts {
+        for start in ["begin", "set autocommit = 0"] {
+            app.ok(start);
+            // One that the gate refuses must leave no snapshot either.
+            app.send(0x03, first.as_bytes());
+            app.reply();
+            writer.ok(transfer);
+            assert_eq!(app.ok(SUM), TOTAL, "{start}; {first}");
+            app.ok("rollback");
+            app.ok("set autocommit = 1");
+            app.ok("drop temporary table if exists scratch");
+        }
+    }
+
+    // A locking read leaves the snapshot to the first plain one, as on one MySQL.
+    let balance = "select balance from account where id = 1";
+    app.ok("begin");
+    app.ok("select * from account where id = 2 for update");
+    writer.ok(transfer);
+    assert_eq!(app.ok(balance), writer.ok(balance));
+
+    for sql in ["begin", "use `commerce:-80`", SUM, "use commerce"] {
+        app.ok(sql);
+    }
+    app.fails(1235, SUM);
+    app.ok("rollback");
+
+    app.ok("set session transaction isolation level read committed");
+    app.ok("start transaction with consistent snapshot");
+    assert!(app.ok("show warnings").contains("has no effect"));
+    for sql in ["rollback", "set transaction isolation level repeatable read", "begin", balance] {
+        app.ok(sql);
+    }
+    writer.ok(transfer);
+    assert_eq!(app.ok(SUM), TOTAL);
+
+    for sql in ["rollback", "set transaction_mode = twopc", "start transaction read only"] {
+        app.ok(sql);
+    }
+    for id in [1, 4] {
+        app.fails(1792, &format!("update account set balance = 0 where id = {id}"));
+    }
+    app.ok("commit");
+    assert_eq!(app.ok("show warnings"), "");
+}
+
+#[test]
 fn a_dump_under_transfers_loads_into_other_shards_with_its_total_and_its_keys() {
     let (source, target) = (Demo::shards(2), Demo::shards(3));
     let mut app = source.app();

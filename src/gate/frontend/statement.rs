@@ -123,13 +123,15 @@ async fn plan_and_run(
     if session.conns.any(|conn| conn.pins.are_opaque()) {
         cold(session.executor().recover_variables(&request)).await?;
     }
-    if session.executor().may_need_snapshots() {
-        cold(session.executor().join_snapshots(&request)).await?;
-    }
     let timeout = set_timeout(session, &plan);
-    let outcome = match statements::is_for_operators(&plan) {
-        true => exec::run(&mut session.executor(), &request).await,
-        false => cold(statements::run(session, &request)).await,
+    let outcome = if session.executor().may_need_snapshots()
+        && let Err(failure) = cold(session.executor().join_snapshots(&request)).await
+    {
+        Err(failure)
+    } else if statements::is_for_operators(&plan) {
+        exec::run(&mut session.executor(), &request).await
+    } else {
+        cold(statements::run(session, &request)).await
     };
     if outcome.is_ok() && timeout.is_none() {
         return outcome;

@@ -236,6 +236,11 @@ impl<'a> Request<'a> {
         matches!(self.isolation(vars), Some("READ-COMMITTED" | "READ-UNCOMMITTED"))
     }
 
+    /// Whether its transactions are read-only unless they say otherwise.
+    pub fn is_read_only(&self, vars: &SessionVars) -> bool {
+        self.settings(vars).get("transaction_read_only") == Some("ON")
+    }
+
     pub fn splice(&self) -> Splice<'_> {
         Splice::new(self.text, &self.plan.scan.placeholders, &self.edits)
     }

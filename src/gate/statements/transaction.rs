@@ -65,6 +65,9 @@ pub(super) async fn take_snapshots(
     let taken = session.executor().join_snapshots(&request).await;
     if taken.is_err() {
         session.driver().roll_back().await;
+    } else if !session.txn.repeats_reads(request.reads_committed(&session.vars)) {
+        let words = "WITH CONSISTENT SNAPSHOT has no effect below REPEATABLE READ";
+        session.vars.diagnostics.for_end.push(Code::GENERAL.with(words));
     }
     taken
 }

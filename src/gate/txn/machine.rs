@@ -219,7 +219,7 @@ impl<P: Copy + PartialEq> TxnMachine<P> {
     }
 
     /// Whether it is read-only by its own word. Without one, the session's setting holds.
-    fn read_only(&self) -> Option<bool> {
+    pub fn read_only(&self) -> Option<bool> {
         let open = self.open().filter(|_| self.is_open())?;
         let own = if let Start::Explicit { read_only, .. } = open.start { read_only } else { None };
         own.or_else(|| open.characteristics.iter().rev().find_map(|set| set.read_only))
@@ -258,6 +258,16 @@ impl<P: Copy + PartialEq> TxnMachine<P> {
             self.open().map_or(&self.characteristics, |open| &open.characteristics);
         characteristics.iter().any(|characteristic| characteristic.lowers_isolation)
             || self.open().is_some_and(|open| open.reads_committed)
+    }
+
+    /// Whether its reads keep one snapshot. The level that was set for it last overrules the session's.
+    pub fn repeats_reads(&self, session_reads_committed: bool) -> bool {
+        let characteristics =
+            self.open().map_or(&self.characteristics, |open| &open.characteristics);
+        match characteristics.iter().rfind(|own| own.lowers_isolation || own.raises_isolation) {
+            Some(last) => last.raises_isolation,
+            None => !(session_reads_committed || self.has_low_isolation()),
+        }
     }
 
     /// What `autocommit` must be on a connection. BEGIN would release table locks, so a connection

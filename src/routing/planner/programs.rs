@@ -67,6 +67,8 @@ impl<'a> Planner<'a> {
         self.plan.routine_writes = called.writes;
         self.plan.names_views = views != Program::default();
         let routines = schema.reach(programs.clone());
+        self.plan.program_selects =
+            routines.dynamic || (routines.selects && !routines.tables.is_empty());
         programs.merge(&views);
         let programs = schema.reach(programs);
         self.plan.uses_tables |= programs.dynamic || !programs.tables.is_empty();

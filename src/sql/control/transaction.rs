@@ -10,6 +10,8 @@ pub struct Characteristic {
     pub sql: Vec<u8>,
     /// Whether it may choose an isolation level that locks no gaps.
     pub lowers_isolation: bool,
+    /// Whether it chooses one that does.
+    pub raises_isolation: bool,
     /// Its access mode, if it has one.
     pub read_only: Option<bool>,
 }
@@ -17,15 +19,18 @@ pub struct Characteristic {
 impl Characteristic {
     pub fn of(text: &Text<'_>) -> Self {
         let mode = (0..text.len()).find(|&at| text.is_any(at, &["ONLY", "WRITE"]));
+        let locks_gaps = chosen_level_locks_gaps(text);
         Self {
             sql: text.source(0..text.len()).to_vec(),
-            lowers_isolation: may_lower_isolation(text),
+            lowers_isolation: locks_gaps == Some(false),
+            raises_isolation: locks_gaps == Some(true),
             read_only: mode.map(|at| text.is(at, "ONLY")),
         }
     }
 }
 
-fn may_lower_isolation(text: &Text<'_>) -> bool {
+/// `None` if it chooses no isolation level.
+fn chosen_level_locks_gaps(text: &Text<'_>) -> Option<bool> {
     let sets_isolation = |at| {
         text.is(at, "ISOLATION") || text.variable(at).as_deref() == Some("transaction_isolation")
     };
@@ -36,7 +41,7 @@ fn may_lower_isolation(text: &Text<'_>) -> bool {
         );
         matches!(level.as_str(), "REPEATABLE" | "REPEATABLE-READ" | "SERIALIZABLE")
     };
-    (0..text.len()).any(sets_isolation) && !(0..text.len()).any(locks_gaps)
+    (0..text.len()).any(sets_isolation).then(|| (0..text.len()).any(locks_gaps))
 }
 
 /// The id in `SHOW TRANSACTION STATUS FOR 'id'`.

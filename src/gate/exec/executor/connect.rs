@@ -141,7 +141,7 @@ impl Executor<'_> {
         snapshot: bool,
     ) -> Result<(), Failure> {
         let may_span = self.may_span(request);
-        let reads_only = request.settings(self.vars).get("transaction_read_only") == Some("ON");
+        let reads_only = request.is_read_only(self.vars);
         let mut branch = None;
         if may_span && self.txn.wants_branch(self.vars.options.transaction_mode, reads_only) {
             // The only DDL that joins a transaction is about a temporary table.

@@ -18,6 +18,7 @@ use crate::gate::session::vars::SessionVars;
 use crate::gate::txn::{Reply, Writing};
 use crate::health::shard::Shard;
 use crate::sql::control::Verb;
+use crate::sql::options::TransactionMode;
 use crate::sql::quote;
 use crate::sql::splice::{Outbound, Slot};
 use crate::sql::value::Value;
@@ -196,8 +197,14 @@ impl Executor<'_> {
             lease.link.interrupt.set_abort_on_stall(true);
             self.conns.note_write();
         }
+        // MySQL refuses the write, or it is to a temporary table.
+        let reads_only = self.txn.read_only().unwrap_or_else(|| request.is_read_only(self.vars));
         let write = Writing {
-            mode: self.vars.options.transaction_mode,
+            mode: if reads_only {
+                TransactionMode::Multi
+            } else {
+                self.vars.options.transaction_mode
+            },
             is_keyless: request.plan.writes_keyless,
             locks_tables: self.conns.get(id)?.pins.locked_tables,
         };

@@ -38,6 +38,48 @@ fn target(request: &Request<'_>, keyspace: &str) -> String {
     format!("{keyspace}:{shard}@{}", request.tablet_type)
 }
 
+/// Whether a statement that takes values from tables may read them without locks.
+fn reads_plainly(request: &Request<'_>) -> bool {
+    let (plan, text) = (request.plan, request.text);
+    let locks_all = plan.scan.locks_rows
+        && !(plan.routine_reads || plan.names_views)
+        && !(0..text.len()).any(|at| text.is(at, "OF"));
+    matches!(plan.verb, Verb::Query | Verb::Set | Verb::Do | Verb::Call)
+        && plan.uses_tables
+        && !locks_all
+}
+
+/// Whether InnoDB may give the transaction its snapshot at this statement. It errs toward yes, since
+/// a shard that has got one by itself keeps it.
+fn may_open_snapshot(request: &Request<'_>) -> bool {
+    /// What `SHOW` reads from the data dictionary's tables.
+    const DICTIONARY: &[&str] = &[
+        "TABLES",
+        "COLUMNS",
+        "FIELDS",
+        "INDEX",
+        "INDEXES",
+        "KEYS",
+        "TRIGGERS",
+        "EVENTS",
+        "COLLATION",
+        "CHARACTER",
+        "CHARSET",
+        "CHAR",
+    ];
+    let (plan, text) = (request.plan, request.text);
+    match plan.verb {
+        Verb::Describe if text.is(0, "SHOW") => {
+            let what = text.past(text.past(1, &["EXTENDED"]), &["FULL"]);
+            text.is_any(what, DICTIONARY)
+                || (text.is_any(what, &["TABLE", "PROCEDURE", "FUNCTION"])
+                    && text.is(what + 1, "STATUS"))
+        }
+        Verb::Describe | Verb::Direct => plan.uses_tables,
+        _ => plan.program_selects || reads_plainly(request),
+    }
+}
+
 impl Executor<'_> {
     /// Whether [`Self::join_snapshots`] may have anything to do.
     pub fn may_need_snapshots(&self) -> bool {
@@ -46,14 +88,15 @@ impl Executor<'_> {
 
     /// Whether `consistent_reads` applies to the request.
     pub fn reads_consistently(&self, request: &Request<'_>) -> bool {
-        let plan = request.plan;
+        self.wants_consistent_reads(request)
+            && !request.plan.reads_metadata
+            && reads_plainly(request)
+    }
+
+    fn wants_consistent_reads(&self, request: &Request<'_>) -> bool {
         self.vars.options.consistent_reads
             && request.tablet_type == TabletType::Primary
-            && matches!(plan.verb, Verb::Query | Verb::Set | Verb::Do | Verb::Call)
-            && plan.uses_tables
-            && !(plan.reads_metadata
-                || (plan.scan.locks_rows && !plan.routine_reads && !plan.names_views)
-                || self.has_locked_tables())
+            && !self.has_locked_tables()
     }
 
     /// In a transaction that wants them, takes the snapshots of the request's keyspaces if it lacks them.
@@ -69,13 +112,21 @@ impl Executor<'_> {
             && !matches!(request.plan.verb, Verb::Ddl | Verb::LockTables | Verb::Maintain);
         let mut keyspaces = keyspaces_of(request);
         keyspaces.retain(|name| !self.txn.snapshots().contains(&target(request, name)));
-        if keyspaces.is_empty() || !(is_asked || self.reads_consistently(request)) {
+        let is_due = self.wants_consistent_reads(request) && may_open_snapshot(request);
+        if keyspaces.is_empty() || !(is_asked || is_due) {
             return Ok(());
         }
-        let keeps_snapshot = !(self.txn.has_low_isolation() || request.reads_committed(self.vars));
-        if !(keeps_snapshot || is_asked) {
+        if !(self.txn.repeats_reads(request.reads_committed(self.vars)) || is_asked) {
             // Each of its statements has a snapshot of its own; see `read_consistently`.
             return Ok(());
+        }
+        let has_read_one_shard = |name: &Arc<str>| {
+            let (start, end) = (format!("{name}:"), format!("@{}", request.tablet_type));
+            self.txn.snapshots().iter().any(|own| own.starts_with(&start) && own.ends_with(&end))
+        };
+        if request.targeted.is_none() && keyspaces.iter().any(has_read_one_shard) {
+            let what = "a consistent snapshot of a keyspace in a transaction that has read one of its shards by name; end the transaction first";
+            return Err(unsupported(what).into());
         }
         self.take_snapshots(request, &keyspaces, None).await?;
         if !self.txn.snapshots().is_empty() {
@@ -97,10 +148,11 @@ impl Executor<'_> {
         shards: Option<&[&Arc<Shard>]>,
         read: impl AsyncFnOnce(&mut Self, &Request<'r>) -> Result<T, Failure>,
     ) -> Result<T, Failure> {
-        let is_low = self.txn.has_low_isolation();
+        let repeats_reads =
+            self.txn.repeats_reads(!self.txn.autocommits() && request.reads_committed(self.vars));
         if self.txn.is_for_one_statement() {
             return read(self, request).await;
-        } else if is_low || (!self.txn.autocommits() && request.reads_committed(self.vars)) {
+        } else if !repeats_reads {
             let what = "consistent_reads over several shards in a transaction below REPEATABLE READ, which keeps no snapshot";
             return Err(unsupported(what).into());
         } else if !self.txn.autocommits() || self.tolerates_errors(request) {
