@@ -67,6 +67,23 @@ pub async fn prepared(admin: &mut Admin) -> Result<Vec<Xid>> {
     Ok(ours.collect())
 }
 
+/// Rolls back every prepared branch of a server whose data is to be replaced, as CLONE would wait for
+/// their locks. Nothing is logged for the rest of this connection.
+pub async fn discard_branches(admin: &mut Admin) -> Result<()> {
+    let rows: Vec<(i64, usize, usize, Vec<u8>)> = match admin.rows("XA RECOVER").await {
+        // For want of the privilege, without which no gate prepares a branch either.
+        Err(error) if error_code(&error).is_some() => return Ok(()),
+        rows => rows?,
+    };
+    admin.run("SET sql_log_bin = OFF").await?;
+    for (format, split, _, data) in rows {
+        let (global, branch) = data.split_at(split.min(data.len()));
+        let [global, branch] = [global, branch].map(hex::encode);
+        admin.run(format!("XA ROLLBACK X'{global}', X'{branch}', {format}")).await?;
+    }
+    Ok(())
+}
+
 /// What to do with a branch that is prepared. If its transaction is undecided, this rolls it back.
 pub async fn settle(
     backend: &BackendSettings,

@@ -169,6 +169,22 @@ fn a_cutover_beside_a_frozen_gate_moves_a_whole_transfer_or_none() {
 }
 
 #[test]
+fn a_tablet_that_has_a_prepared_branch_can_be_rebuilt() {
+    let demo = Demo::start(&["--shards=1", "--replicas=2", "--empty"]);
+    demo.app().ok("create table t (id int primary key)");
+    let (mut primary, replica) = (demo.root("zone1-0000000100"), "zone1-0000000101");
+    let insert = "insert into commerce.t values (1)";
+    for sql in ["xa start 'a', 'b'", insert, "xa end 'a', 'b'", "xa prepare 'a', 'b'"] {
+        primary.ok(sql);
+    }
+    wait_for("the branch", || (!demo.root(replica).ok("xa recover").is_empty()).then_some(()));
+    demo.sh(&format!("tablet rebuild {replica}"));
+    primary.ok("xa commit 'a', 'b'");
+    let mut replica = demo.root(replica);
+    wait_for("its row", || (replica.ok("select id from commerce.t") == "1").then_some(()));
+}
+
+#[test]
 fn nothing_is_prepared_while_a_gate_of_the_first_release_runs() {
     let cluster = Cluster::start("--replicas=0");
     let mut app = cluster.gates[1].app();

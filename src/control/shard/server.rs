@@ -12,6 +12,7 @@ use super::decide::{Facts, Step};
 use super::reconciler::Server;
 use crate::backend::access::{BackendSettings, Permission};
 use crate::backend::admin::{Admin, Process, cell, error_code};
+use crate::backend::decisions;
 use crate::backend::semi_sync::{ENDLESS_TIMEOUT_MS, MARK, MARKED, SemiSync};
 use crate::gtid::GtidSet;
 use crate::health::probe::{Mode, observe};
@@ -346,6 +347,7 @@ impl ControlConnection {
             self.term.check_term()?;
             self.apply(&step).await.with_context(|| format!("cannot {step}"))?;
         }
+        decisions::discard_branches(&mut self.admin).await?;
         let account = &self.backend.admin;
         let [host, user, password] =
             [&donor.host, &account.user, &account.password.0].map(|text| quote::text(text));
