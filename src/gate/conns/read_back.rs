@@ -52,6 +52,9 @@ impl ShardConn {
         ok: Option<&mut OkPacket>,
         was_killed: bool,
     ) -> Result<(), Failure> {
+        let is_unchanged = request.plan.is_plain
+            && request.insert_id(vars) != InsertId::Ask
+            && ok.as_ref().map_or(&self.lease.earlier_changes, |ok| &ok.tracked).is_none();
         match self.read_state(vars, request, ok, was_killed).await {
             Err(failure) if failure.kind == FailureKind::VariablesTooLarge => return Err(failure),
             // The statement's own outcome stands, but the session is no longer what the client thinks.
@@ -60,7 +63,7 @@ impl ShardConn {
                 self.pins.opaque |= request.plan.verb == Verb::Set
                     || !effects.assigns.is_empty()
                     || effects.changes_locks
-                    || !request.plan.reads_only;
+                    || !(request.plan.reads_only || is_unchanged);
                 self.lease.set_broken();
             }
             Ok(()) => {}
