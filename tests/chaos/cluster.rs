@@ -96,17 +96,11 @@ impl Cluster {
             for tablet in tablets.iter().filter(|tablet| tablet["healthy"] == false) {
                 self.demo.revive(text(&tablet["alias"]));
             }
-            tablets
-                .iter()
-                .all(|tablet| {
-                    tablet["reason"].is_null()
-                        && tablet["lag_seconds"].as_f64().is_some_and(|lag| lag < 2.0)
-                })
-                .then_some(())
+            let is_current =
+                |tablet: &Value| tablet["lag_seconds"].as_f64().is_some_and(|lag| lag < 2.0);
+            let is_settled = |gate: &Gate| gate.poll_settled(2).is_some();
+            (tablets.iter().all(is_current) && self.gates.iter().all(is_settled)).then_some(())
         });
-        for gate in &self.gates {
-            gate.settle(2);
-        }
     }
 
     /// Makes a fault, lets it last, and takes it away again.

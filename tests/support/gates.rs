@@ -97,18 +97,20 @@ impl Gate {
 
     /// Returns whether this gate is the controller, once there are so many gates and all is healthy.
     pub fn settle(&self, gates: usize) -> bool {
-        wait_for("a healthy cluster", || {
-            let status = self.status();
-            let (listed, tablets) = (status["gates"].as_array()?, status["tablets"].as_array()?);
-            let controller = listed.iter().find(|gate| gate["controller"] == true)?;
-            let healthy = tablets.iter().all(|tablet| {
-                tablet["healthy"] == true
-                    && tablet["lag_seconds"].is_number()
-                    && tablet["reason"].is_null()
-            });
-            (listed.len() == gates && healthy && status["shards"][0]["buffer"]["state"] == "open")
-                .then(|| controller["answering"] == true)
-        })
+        wait_for("a healthy cluster", || self.poll_settled(gates))
+    }
+
+    pub fn poll_settled(&self, gates: usize) -> Option<bool> {
+        let status = self.status();
+        let (listed, tablets) = (status["gates"].as_array()?, status["tablets"].as_array()?);
+        let controller = listed.iter().find(|gate| gate["controller"] == true)?;
+        let healthy = tablets.iter().all(|tablet| {
+            tablet["healthy"] == true
+                && tablet["lag_seconds"].is_number()
+                && tablet["reason"].is_null()
+        });
+        (listed.len() == gates && healthy && status["shards"][0]["buffer"]["state"] == "open")
+            .then(|| controller["answering"] == true)
     }
 
     /// Has the gate kill or freeze itself, as the controller, after so many more steps.
