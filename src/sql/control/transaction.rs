@@ -51,6 +51,34 @@ pub fn asked_id(text: &Text<'_>) -> Result<String, ServerError> {
     Ok(String::from_utf8_lossy(&id.ok_or_else(|| syntax_error(text, at))?).into())
 }
 
+/// Whether a locking read may name the tables that it locks, as with `FOR UPDATE OF`.
+pub fn may_lock_some_tables(text: &Text<'_>) -> bool {
+    (0..text.len()).any(|at| text.is(at, "OF"))
+}
+
+/// Whether a `SHOW` reads the data dictionary's tables in the session's transaction. `None` for
+/// any other statement.
+pub fn shows_dictionary(text: &Text<'_>) -> Option<bool> {
+    const LISTS: &[&str] = &[
+        "TABLES",
+        "COLUMNS",
+        "FIELDS",
+        "INDEX",
+        "INDEXES",
+        "KEYS",
+        "TRIGGERS",
+        "EVENTS",
+        "COLLATION",
+        "CHARACTER",
+        "CHARSET",
+        "CHAR",
+    ];
+    let what = text.past(text.past(1, &["EXTENDED"]), &["FULL"]);
+    let is_status =
+        text.is_any(what, &["TABLE", "PROCEDURE", "FUNCTION"]) && text.is(what + 1, "STATUS");
+    text.is(0, "SHOW").then(|| is_status || text.is_any(what, LISTS))
+}
+
 pub(super) fn start(text: &Text<'_>) -> Result<Control, ServerError> {
     let mut read_only = None;
     let mut snapshot = false;

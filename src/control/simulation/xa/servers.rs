@@ -220,6 +220,14 @@ impl World {
         let decider = &mut self.xa_mut().sessions[id.connection as usize];
         decider.is_closed |= decider.place == place && decider.holds == Some(id);
         ensure!(!self.is_row_locked(place, id), "lock wait timeout");
+        // A resolver that asks again and again would use up the model's bits. Once the row is on most
+        // servers, leaving the write out only lets it answer where MySQL might not.
+        let has_row = |index: &usize| self.decision(Place { index: *index, ..place }, id) == row;
+        let model = &self.shards[place.shard];
+        let is_spread = (0..model.nodes.len()).filter(has_row).count() > model.nodes.len() / 2;
+        if row.is_some() && is_spread && model.written[place.index] >= OWN / 2 {
+            return Ok((verdict, None));
+        }
         let event = row.map_or(Event::Decide(id, verdict), |_| Event::Touch(id));
         Ok((verdict, Some(self.log(place, event))))
     }

@@ -12,6 +12,7 @@ use crate::gate::session::request::{Bindings, Membership, Request};
 use crate::health::shard::Shard;
 use crate::routing::plan::Plan;
 use crate::sql::control::Verb;
+use crate::sql::control::transaction::{may_lock_some_tables, shows_dictionary};
 use crate::topology::names::TabletType;
 use crate::wire::error::{Code, unsupported};
 use crate::xa::ShardTag;
@@ -40,10 +41,10 @@ fn target(request: &Request<'_>, keyspace: &str) -> String {
 
 /// Whether a statement that takes values from tables may read them without locks.
 fn reads_plainly(request: &Request<'_>) -> bool {
-    let (plan, text) = (request.plan, request.text);
+    let plan = request.plan;
     let locks_all = plan.scan.locks_rows
         && !(plan.routine_reads || plan.names_views)
-        && !(0..text.len()).any(|at| text.is(at, "OF"));
+        && !may_lock_some_tables(request.text);
     matches!(plan.verb, Verb::Query | Verb::Set | Verb::Do | Verb::Call)
         && plan.uses_tables
         && !locks_all
@@ -52,30 +53,10 @@ fn reads_plainly(request: &Request<'_>) -> bool {
 /// Whether InnoDB may give the transaction its snapshot at this statement. It errs toward yes, since
 /// a shard that has got one by itself keeps it.
 fn may_open_snapshot(request: &Request<'_>) -> bool {
-    /// What `SHOW` reads from the data dictionary's tables.
-    const DICTIONARY: &[&str] = &[
-        "TABLES",
-        "COLUMNS",
-        "FIELDS",
-        "INDEX",
-        "INDEXES",
-        "KEYS",
-        "TRIGGERS",
-        "EVENTS",
-        "COLLATION",
-        "CHARACTER",
-        "CHARSET",
-        "CHAR",
-    ];
-    let (plan, text) = (request.plan, request.text);
+    let plan = request.plan;
     match plan.verb {
-        Verb::Describe if text.is(0, "SHOW") => {
-            let what = text.past(text.past(1, &["EXTENDED"]), &["FULL"]);
-            text.is_any(what, DICTIONARY)
-                || (text.is_any(what, &["TABLE", "PROCEDURE", "FUNCTION"])
-                    && text.is(what + 1, "STATUS"))
-        }
-        Verb::Describe | Verb::Direct => plan.uses_tables,
+        Verb::Describe => shows_dictionary(request.text).unwrap_or(plan.uses_tables),
+        Verb::Direct => plan.uses_tables,
         _ => plan.program_selects || reads_plainly(request),
     }
 }
