@@ -225,7 +225,8 @@ impl World {
         let has_row = |index: &usize| self.decision(Place { index: *index, ..place }, id) == row;
         let model = &self.shards[place.shard];
         let is_spread = (0..model.nodes.len()).filter(has_row).count() > model.nodes.len() / 2;
-        if row.is_some() && is_spread && model.written[place.index] >= OWN / 2 {
+        if row.is_some() && model.written[place.index] >= OWN / 3 {
+            ensure!(is_spread, "no acknowledgement");
             return Ok((verdict, None));
         }
         let event = row.map_or(Event::Decide(id, verdict), |_| Event::Touch(id));
