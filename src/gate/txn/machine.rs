@@ -187,6 +187,11 @@ impl<P: Copy + PartialEq> TxnMachine<P> {
         self.open().map_or(&[], |open| &open.participants)
     }
 
+    /// Those of the open transaction, or else of the next.
+    fn characteristics(&self) -> &[Characteristic] {
+        self.open().map_or(&self.characteristics, |open| &open.characteristics)
+    }
+
     /// The session's `autocommit` variable.
     pub fn autocommit(&self) -> bool {
         self.autocommit
@@ -254,20 +259,14 @@ impl<P: Copy + PartialEq> TxnMachine<P> {
 
     /// Whether this transaction may lock no gaps, whatever the session's own level is by now.
     pub fn has_low_isolation(&self) -> bool {
-        let characteristics =
-            self.open().map_or(&self.characteristics, |open| &open.characteristics);
-        characteristics.iter().any(|characteristic| characteristic.lowers_isolation)
+        self.characteristics().iter().any(|own| own.locks_gaps == Some(false))
             || self.open().is_some_and(|open| open.reads_committed)
     }
 
     /// Whether its reads keep one snapshot. The level that was set for it last overrules the session's.
     pub fn repeats_reads(&self, session_reads_committed: bool) -> bool {
-        let characteristics =
-            self.open().map_or(&self.characteristics, |open| &open.characteristics);
-        match characteristics.iter().rfind(|own| own.lowers_isolation || own.raises_isolation) {
-            Some(last) => last.raises_isolation,
-            None => !(session_reads_committed || self.has_low_isolation()),
-        }
+        let chosen = self.characteristics().iter().rev().find_map(|own| own.locks_gaps);
+        chosen.unwrap_or_else(|| !(session_reads_committed || self.has_low_isolation()))
     }
 
     /// What `autocommit` must be on a connection. BEGIN would release table locks, so a connection

@@ -165,12 +165,7 @@ fn a_late_participant_gets_all_that_came_before_it() {
     let mut machine = Machine::default();
     let level = b"set transaction isolation level read committed".to_vec();
     machine
-        .set_next(Characteristic {
-            sql: level.clone(),
-            lowers_isolation: true,
-            raises_isolation: false,
-            read_only: None,
-        })
+        .set_next(Characteristic { sql: level.clone(), locks_gaps: Some(false), read_only: None })
         .unwrap();
     machine.begin(Some(true), false).unwrap();
     for (verb, name) in

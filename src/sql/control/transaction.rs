@@ -8,10 +8,8 @@ use crate::wire::error::ServerError;
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Characteristic {
     pub sql: Vec<u8>,
-    /// Whether it may choose an isolation level that locks no gaps.
-    pub lowers_isolation: bool,
-    /// Whether it chooses one that does.
-    pub raises_isolation: bool,
+    /// If it chooses an isolation level: whether that is known to lock gaps.
+    pub locks_gaps: Option<bool>,
     /// Its access mode, if it has one.
     pub read_only: Option<bool>,
 }
@@ -19,11 +17,9 @@ pub struct Characteristic {
 impl Characteristic {
     pub fn of(text: &Text<'_>) -> Self {
         let mode = (0..text.len()).find(|&at| text.is_any(at, &["ONLY", "WRITE"]));
-        let locks_gaps = chosen_level_locks_gaps(text);
         Self {
             sql: text.source(0..text.len()).to_vec(),
-            lowers_isolation: locks_gaps == Some(false),
-            raises_isolation: locks_gaps == Some(true),
+            locks_gaps: chosen_level_locks_gaps(text),
             read_only: mode.map(|at| text.is(at, "ONLY")),
         }
     }
