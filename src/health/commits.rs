@@ -70,6 +70,8 @@ pub struct CommitWatch {
     wait: Option<Wait>,
     first_disk_error: Option<u64>,
     pub fault: Option<CommitFault>,
+    /// Whether two samples in a row have found commits that wait for an acknowledgement.
+    pub acks_are_overdue: bool,
 }
 
 impl CommitWatch {
@@ -82,10 +84,12 @@ impl CommitWatch {
         if sample.awaits_acks {
             let since = self.awaits_acks_since.unwrap_or(now);
             let fault = (now - since > settings.ack_timeout).then_some(CommitFault::NoAcks);
-            *self = Self { awaits_acks_since: Some(since), fault, ..Self::default() };
+            let (awaits_acks_since, acks_are_overdue) = (Some(since), since < now);
+            *self = Self { awaits_acks_since, fault, acks_are_overdue, ..Self::default() };
             return;
         }
         self.awaits_acks_since = None;
+        self.acks_are_overdue = false;
         let hang = self.judge_wait(now, sample, settings.stall_timeout);
         let recent = sample.disk_error.filter(|error| error.age < DISK_ERROR_MEMORY);
         let latest = recent.map(|error| error.id);

@@ -76,6 +76,11 @@ impl TabletState {
         self.commits.fault.map(Impairment::CannotCommit).or(lacks_gtids)
     }
 
+    /// Whether it is a primary whose commits have waited for a replica for a second or so.
+    pub fn acks_are_overdue(&self) -> bool {
+        self.commits.acks_are_overdue
+    }
+
     /// Whether it can do all of its job. A primary that waits for its replicas is not at fault.
     pub fn is_healthy(&self) -> bool {
         self.verdict.is_ok()

@@ -3,6 +3,7 @@
 use rustix::process::Signal;
 
 use crate::support::client::Client;
+use crate::support::consumer::Consumer;
 use crate::support::demo::{Demo, PATIENT, signal, wait_for};
 use crate::support::harness::{FIRST, LEFT, SECOND};
 use crate::support::ledger::{self, Ledger};
@@ -178,6 +179,23 @@ fn a_delayed_replica_never_leads_and_never_holds_up_a_failover() {
     demo.tablet("start", LEFT);
     demo.wait_for_tablet(LEFT, |tablet| tablet["healthy"] == true);
     wait_for_acknowledging(&demo, FIRST, "OFF");
+}
+
+#[test]
+fn a_write_that_only_the_reserve_has_received_is_acknowledged_when_that_takes_over() {
+    let demo = cluster(&[], "");
+    demo.delay(FIRST, 3600);
+    wait_for_acknowledging(&demo, FIRST, "OFF");
+    let mut consumer = Consumer::from_now(&demo.config(), 1, &["--tablet-type=primary"]);
+    let mut app = demo.app();
+    // It is seconds before the controller knows, so the reserve has the write before it acknowledges.
+    signal(demo.mysqld_pid(SECOND), Signal::STOP);
+    app.ok("insert into ledger (entry) values (1)");
+    signal(demo.mysqld_pid(SECOND), Signal::CONT);
+    app.ok("insert into ledger (entry) values (2)");
+    assert_eq!([(); 2].map(|()| consumer.change().0["after"]["entry"].clone()), [1, 2]);
+    wait_for_acknowledging(&demo, FIRST, "OFF");
+    demo.wait_for_replicas(&[SECOND]);
 }
 
 #[test]

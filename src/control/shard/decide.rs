@@ -35,6 +35,8 @@ pub struct Facts {
     /// Whether commits wait for an acknowledgement, and would never give up.
     pub waits_for_acks: bool,
     pub waiting_commits: u64,
+    /// Whether probes have found that such commits do not move.
+    pub acks_are_overdue: bool,
     pub acking_replicas: u64,
     /// What its binlog no longer has, or after a clone never had.
     pub purged: GtidSet,
@@ -89,6 +91,8 @@ pub enum Step {
     /// A restart forgets that.
     MarkReserve,
     WaitForAcks(bool),
+    /// Logs a statement that changes nothing. Its acknowledgement counts for all commits before it.
+    AskForAck,
     /// It keeps its relay log.
     Follow(Address),
     Start,
@@ -126,6 +130,7 @@ impl fmt::Display for Step {
             Self::WaitForAcks(_) => {
                 "set semi-sync on the primary (it needs the plugin semisync_source.so)"
             }
+            Self::AskForAck => "have a replica acknowledge the commits that wait",
             Self::Follow(_) | Self::Start | Self::StartApplying | Self::Reconnect => {
                 "start replication"
             }
@@ -356,6 +361,9 @@ fn open_primary(
             goal.durability
         ));
     }
+    if !closed && misses_ack(goal, address, primary, all) {
+        steps.push(Step::AskForAck);
+    }
     // A branch that has come through a restart or a promotion lacks its read locks, so clients wait
     // until it is resolved. Administrators write meanwhile, since this shard may decide others.
     let awaits_resolver = primary.seen.mode != Mode::Writable && !primary.prepared.is_empty();
@@ -366,16 +374,36 @@ fn open_primary(
     Ok(())
 }
 
-/// Whether the primary has the replica that its commits need.
-pub fn is_backed(goal: &Goal, address: &Address, primary: &Facts, all: &Survey) -> bool {
-    let is_closed = primary.seen.mode == Mode::SuperReadOnly;
-    let backs = |(alias, tablet): (&TabletAlias, &Facts)| {
+/// The replicas that are connected to this primary and acknowledge what it sends.
+fn acknowledging<'a>(
+    goal: &Goal,
+    address: &Address,
+    all: &'a Survey,
+) -> impl Iterator<Item = &'a Facts> {
+    let acknowledges = |(alias, tablet): &(&TabletAlias, &Facts)| {
         goal.record.acknowledges(alias, goal.durability)
             && tablet.acknowledges
             && tablet.is_attached_to(address)
-            && (!is_closed || tablet.received().contains(&primary.seen.executed))
     };
-    goal.durability == Durability::None || (primary.acking_replicas > 0 && all.iter().any(backs))
+    all.iter().filter(acknowledges).map(|(_, tablet)| tablet)
+}
+
+/// Whether the primary has the replica that its commits need.
+pub fn is_backed(goal: &Goal, address: &Address, primary: &Facts, all: &Survey) -> bool {
+    let is_closed = primary.seen.mode == Mode::SuperReadOnly;
+    let backs = |tablet: &Facts| !is_closed || tablet.received().contains(&primary.seen.executed);
+    goal.durability == Durability::None
+        || (primary.acking_replicas > 0 && acknowledging(goal, address, all).any(backs))
+}
+
+/// A replica acknowledges a transaction only as it arrives. If it was in reserve then, or its
+/// connection broke, the commit waits until the next write, and a gate sends none to such a primary.
+fn misses_ack(goal: &Goal, address: &Address, primary: &Facts, all: &Survey) -> bool {
+    let Observation { uuid, executed, .. } = &primary.seen;
+    let has_waiting = |tablet: &Facts| !executed.contains(&tablet.received().of_server(uuid));
+    primary.acks_are_overdue
+        && primary.waiting_commits > 0
+        && acknowledging(goal, address, all).any(has_waiting)
 }
 
 #[cfg(test)]

@@ -228,8 +228,9 @@ impl<S: ShardEnv> ShardReconciler<S> {
         }
         let health = self.env.health();
         for (alias, facts) in survey {
-            facts.is_stuck =
-                health.iter().any(|tablet| tablet.alias == *alias && tablet.cannot_store());
+            let probed = health.iter().find(|tablet| tablet.alias == *alias);
+            facts.is_stuck = probed.is_some_and(TabletState::cannot_store);
+            facts.acks_are_overdue = probed.is_some_and(TabletState::acks_are_overdue);
             let Some(connected) = self.servers.get_mut(alias) else { continue };
             if facts.may_acknowledge || goal.durability == Durability::None || !goal.has_reserves {
                 connected.acknowledged_at_most = None;

@@ -169,6 +169,8 @@ impl Server for ControlConnection {
                     ])
                     .await?
             }
+            // It takes no lock that a waiting commit holds.
+            Step::AskForAck => "FLUSH ENGINE LOGS",
             Step::MarkReserve => &self.set_semi_sync(&[(MARK, MARKED)]).await?,
             Step::Acknowledge(on) => {
                 // The receiver reads the setting when it connects.

@@ -47,6 +47,8 @@ pub struct Node {
     /// In its binary log and waiting for an acknowledgement; and those whose client is still there.
     pub waiting: Bits,
     awaited: Bits,
+    /// Whether it has logged [`Step::AskForAck`] behind those.
+    has_asked: bool,
     relay_log: Bits,
     source: Option<usize>,
     receiving: bool,
@@ -133,6 +135,7 @@ impl Model {
         let committed = std::mem::take(&mut node.waiting);
         let told = node.awaited & committed;
         node.executed |= committed;
+        node.has_asked = false;
         self.acknowledged |= told;
         self.told.extend((told != 0).then_some((index, told)));
     }
@@ -181,13 +184,15 @@ impl Model {
         for index in 0..self.nodes.len() {
             self.flush(index);
             if let Some(source) = self.connected_to(index).filter(|_| random.random_bool(chance)) {
-                let sent = self.nodes[source].executed | self.nodes[source].waiting;
+                let Node { executed, waiting, has_asked, .. } = self.nodes[source];
+                let sent = executed | waiting;
                 let node = &mut self.nodes[index];
                 if node.faults.disk_full {
                     node.awaits_disk_space |= sent & !(node.relay_log | node.executed) != 0;
                 } else {
+                    let is_news = has_asked || waiting & !(node.relay_log | node.executed) != 0;
                     node.relay_log |= sent;
-                    if node.acknowledges {
+                    if node.acknowledges && is_news {
                         self.commit(source);
                     }
                 }
@@ -277,6 +282,7 @@ impl Model {
             }
             Step::EndBlockers => node.faults.blocked = false,
             Step::Acknowledge(on) => (node.acknowledges, node.is_marked) = (*on, false),
+            Step::AskForAck => node.has_asked = true,
             Step::MarkReserve => node.is_marked = true,
             Step::WaitForAcks(on) => {
                 node.waits_for_acks = *on;
