@@ -38,6 +38,7 @@ plugin-load-add = semisync_source.so
 plugin-load-add = semisync_replica.so
 plugin-load-add = mysql_clone.so
 local-infile = ON
+loose-innodb-native-foreign-keys = ON
 max-connections = 1000
 loose-innodb-redo-log-capacity = 32M
 performance-schema-digests-size = 1000

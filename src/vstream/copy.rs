@@ -145,7 +145,7 @@ impl Copier {
                 cascading.retain(|table| tables.contains(table));
                 let warn = |table| {
                     format!(
-                        "before MySQL 9.6 the binlog omits what foreign keys' cascades do to {keyspace}.{table}, and so does the stream"
+                        "the binlog omits what foreign keys' cascades do to {keyspace}.{table}, and so does the stream"
                     )
                 };
                 let position = if position.is_empty() || tables.iter().any(|table| copies(table)) {

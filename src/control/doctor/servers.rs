@@ -50,7 +50,7 @@ const TURN_ON_GTIDS: &str = "with no restart, take each step on every server of 
 use Change::{Online, Restart, Steps};
 use Needed::{Always, Managed, SemiSync};
 
-const SETTINGS: [(&str, &str, Needed, Level, Change, &str); 15] = [
+const SETTINGS: [(&str, &str, Needed, Level, Change, &str); 16] = [
     ("log_bin", "ON", Always, Problem, Restart, "health, failover and streams follow the binlog"),
     (
         "gtid_mode",
@@ -138,6 +138,14 @@ const SETTINGS: [(&str, &str, Needed, Level, Change, &str); 15] = [
         Warning,
         Restart,
         "deadlocks across shards last until a lock times out",
+    ),
+    (
+        "innodb_native_foreign_keys",
+        "ON",
+        Always,
+        Warning,
+        Restart,
+        "concurrent writes that cascade can stop its replicas with error 1032",
     ),
     (
         "log_bin_trust_function_creators",

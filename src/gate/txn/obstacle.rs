@@ -50,7 +50,9 @@ impl Obstacle {
             Self::TemporaryTables => {
                 "the session has, or a stored program may make, a temporary table on one of its shards"
             }
-            Self::KeylessTable => "it writes a table with no key; give that a primary key",
+            Self::KeylessTable => {
+                "it writes a table with no key; `shardgate doctor` lists those that need a primary key"
+            }
             Self::StoredProgram => "a stored program has begun or ended it on one shard",
         }
     }

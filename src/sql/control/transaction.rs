@@ -2,7 +2,7 @@
 
 use super::{Control, syntax_error};
 use crate::sql::text::Text;
-use crate::wire::error::ServerError;
+use crate::wire::error::{Code, ServerError};
 
 /// A `SET TRANSACTION` statement, which holds for one transaction.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -44,7 +44,8 @@ fn chosen_level_locks_gaps(text: &Text<'_>) -> Option<bool> {
 pub fn asked_id(text: &Text<'_>) -> Result<String, ServerError> {
     let at = text.past(3, &["FOR"]);
     let id = text.string(at).filter(|_| text.len() == at + 1);
-    Ok(String::from_utf8_lossy(&id.ok_or_else(|| syntax_error(text, at))?).into())
+    let usage = "write SHOW TRANSACTION STATUS FOR 'id', with the id that a failed commit gave";
+    Ok(String::from_utf8_lossy(&id.ok_or_else(|| Code::SYNTAX.with(usage))?).into())
 }
 
 /// Whether a locking read may name the tables that it locks, as with `FOR UPDATE OF`.
