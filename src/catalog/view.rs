@@ -143,10 +143,13 @@ impl View {
             };
             let known = schemas.get(name);
             keyspace.defaults = known.map(|(_, defaults)| defaults.clone());
+            let counted =
+                record.counters.keys().filter(|table| record.vschema.home(table).is_some());
             let model = Model {
                 name: keyspace.name.clone(),
                 spread: keyspace.serving.iter().any(|serving| serving.shards.len() > 1),
                 vschema: record.vschema.clone(),
+                counted: Arc::new(counted.cloned().collect()),
                 schema: known.map(|(schema, _)| schema.clone()),
                 generation: 0,
             };
@@ -205,6 +208,7 @@ fn succeed(catalog: &mut Catalog, before: &Catalog, plans: &Arc<PlanCache>) -> A
 /// A schema is replaced only when it changes, but a VSchema is decoded anew with its record.
 fn is_unchanged(old: &Model, new: &Model) -> bool {
     old.spread == new.spread
+        && old.counted == new.counted
         && old.schema.as_ref().map(Arc::as_ptr) == new.schema.as_ref().map(Arc::as_ptr)
         && (Arc::ptr_eq(&old.vschema, &new.vschema) || old.vschema == new.vschema)
 }

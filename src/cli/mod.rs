@@ -62,7 +62,7 @@ enum Command {
     /// Show or replace how a keyspace's tables are sharded
     #[command(subcommand)]
     Vschema(Vschema),
-    /// Create a keyspace or change its durability
+    /// Create a keyspace or change its settings
     #[command(subcommand)]
     Keyspace(Keyspace),
     /// Add, open or remove a shard
@@ -119,6 +119,8 @@ enum Keyspace {
     Create(arguments::CreateKeyspace),
     /// Choose who must have a write before it is acknowledged
     SetDurability(arguments::SetDurability),
+    /// Choose whether CREATE TABLE shards a table or keeps it whole
+    SetNewTables(arguments::SetNewTables),
 }
 
 #[derive(Subcommand)]
@@ -294,6 +296,7 @@ fn run(Cli { config, command, .. }: Cli, stderr: &Stderr) -> Result<Option<Strin
         }
         Command::Keyspace(Keyspace::Create(create)) => Change::KeyspaceCreate(create),
         Command::Keyspace(Keyspace::SetDurability(set)) => Change::KeyspaceSetDurability(set),
+        Command::Keyspace(Keyspace::SetNewTables(set)) => Change::KeyspaceSetNewTables(set),
         Command::Shard(Shard::Add(shard)) => Change::ShardAdd(shard),
         Command::Shard(Shard::Init(init)) => Change::ShardInit(init),
         Command::Shard(Shard::Remove(shard)) => Change::ShardRemove(shard),

@@ -7,13 +7,14 @@ use serde::{Deserialize, Serialize};
 
 use crate::routing::range::ShardName;
 use crate::topology::ShardId;
-use crate::topology::names::{Address, Durability, TabletAlias, TabletType};
+use crate::topology::names::{Address, Durability, NewTables, TabletAlias, TabletType};
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Command {
     KeyspaceCreate(CreateKeyspace),
     KeyspaceSetDurability(SetDurability),
+    KeyspaceSetNewTables(SetNewTables),
     ShardAdd(NamedShard),
     ShardInit(InitShard),
     ShardRemove(NamedShard),
@@ -61,6 +62,13 @@ pub struct SetDurability {
     pub keyspace: String,
     /// none, semi_sync or cross_cell
     pub durability: Durability,
+}
+
+#[derive(Debug, Args, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct SetNewTables {
+    pub keyspace: String,
+    pub new_tables: NewTables,
 }
 
 #[derive(Debug, Args, Serialize, Deserialize)]

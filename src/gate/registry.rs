@@ -181,6 +181,14 @@ impl ClientHandle {
         reason
     }
 
+    /// Runs the work that cleans up after a statement, even if that was killed.
+    pub async fn despite_kill<T>(&self, work: impl Future<Output = T>) -> T {
+        let was_killed = std::mem::take(&mut self.activity.lock().killed);
+        let outcome = work.await;
+        self.activity.lock().killed |= was_killed;
+        outcome
+    }
+
     /// For a client that has no request under way.
     pub fn disconnect(&self) {
         self.interrupt.raise();

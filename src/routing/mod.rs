@@ -16,6 +16,7 @@ pub mod program;
 pub mod range;
 pub mod schema;
 mod scope;
+pub mod site;
 mod stored;
 pub mod table;
 pub mod view;

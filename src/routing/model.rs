@@ -1,10 +1,9 @@
 //! A keyspace as the planner sees it: its VSchema joined with what MySQL says of its tables.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use super::key::ShardKey;
-use super::program::Program;
 use super::range::KeyspaceId;
 use super::schema::{Column, ColumnType, Schema, Table};
 use super::vindex::Vindex;
@@ -24,6 +23,9 @@ pub struct Model {
     /// Whether its rows are spread over several shards. If not, every statement passes through.
     pub spread: bool,
     pub vschema: Arc<VSchema>,
+    /// The whole tables for which the gate has an id counter, as an older gate or `NEXT VALUE` makes.
+    /// MySQL's own ids would run into the blocks that gates have taken from it.
+    pub counted: Arc<BTreeSet<String>>,
     /// `None` until it has been read from a tablet.
     pub schema: Option<Arc<Schema>>,
     /// Changes exactly when one of the fields above does, and is never used twice in a process.
@@ -58,7 +60,7 @@ impl Model {
             .column(&column)
             .ok_or_else(|| format!("table `{name}` lacks its shard key `{column}`"))?;
         let weights = match (&column.kind, vindex) {
-            _ if column.computed || column.kind == ColumnType::Unfit => {
+            _ if !column.can_place_rows() => {
                 return Err(format!(
                     "column `{}` of `{name}` cannot be a shard key: {UNFIT_KEY}",
                     column.name
@@ -101,8 +103,17 @@ impl Model {
         needed.is_some_and(|(_, collation)| !schema.weights.contains_key(collation))
     }
 
-    /// The column for which the gate makes ids.
+    /// The column for which the gate makes ids. A whole table's are MySQL's own, unless it is told to.
     pub fn id_column<'a>(&self, name: &str, table: &'a Table) -> Option<&'a Column> {
+        let is_declared =
+            self.vschema.tables.get(name).is_some_and(|spec| spec.auto_increment.is_some());
+        let is_ours =
+            self.vschema.home(name).is_none() || is_declared || self.counted.contains(name);
+        self.numbered_column(name, table).filter(|_| is_ours)
+    }
+
+    /// The column that gets ids, whoever makes them.
+    pub fn numbered_column<'a>(&self, name: &str, table: &'a Table) -> Option<&'a Column> {
         let declared = self.vschema.tables.get(name).and_then(|spec| spec.auto_increment.as_ref());
         declared
             .and_then(|auto| table.column(&auto.column))
@@ -126,25 +137,6 @@ impl Model {
             }
         }
         false
-    }
-
-    /// Why a stored program would give a wrong result on one shard alone.
-    pub fn needs_all_shards(&self, program: &Program) -> Option<String> {
-        if program.dynamic {
-            return Some("runs SQL that the gate cannot read".into());
-        }
-        if program.defines {
-            return Some("runs DDL".into());
-        }
-        let schema = self.schema.as_ref()?;
-        let mut tables =
-            program.tables.iter().flat_map(|name| schema.in_any_case(&schema.tables, name));
-        tables.find_map(|(name, _)| match self.vschema.layout(name) {
-            Some(Layout::Reference) => {
-                program.writes.then(|| format!("may write reference table `{name}`"))
-            }
-            _ => Some(format!("uses sharded table `{name}`")),
-        })
     }
 
     /// What MySQL cannot enforce, or the gate cannot route, on a table spread over shards.
@@ -191,7 +183,7 @@ impl Model {
             if !enforced {
                 warnings.push(format!(
                     "foreign key `{constraint}` of `{name}` cannot be enforced across shards: a row is refused when its \
-                     parent in `{}` lies on another shard; shard both tables by the columns of the key",
+                     parent in `{}` lies on another shard; shard both tables by the columns of the key, or keep both whole",
                     foreign.parent
                 ));
             }
@@ -237,4 +229,4 @@ pub fn weighed_collation<'a>(
     }
 }
 
-pub const UNFIT_KEY: &str = "FLOAT, DOUBLE, BIT, SET, JSON, spatial, generated and ON UPDATE columns do not place a row reliably";
+const UNFIT_KEY: &str = "FLOAT, DOUBLE, BIT, SET, JSON, spatial, generated and ON UPDATE columns do not place a row reliably";

@@ -50,6 +50,7 @@ pub fn catalog() -> Catalog {
             name: name.into(),
             spread: vschema.sharded,
             vschema: Arc::new(vschema),
+            counted: Arc::default(),
             generation: 0,
             schema: Some(Arc::new(schema.clone())),
         };

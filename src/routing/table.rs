@@ -114,15 +114,14 @@ impl ColumnType {
         let min = if unsigned { 0 } else { -(1 << (bits - 1)) };
         Some(Self::Integer { min, max: min + (1 << bits) - 1 })
     }
-
-    /// Whether a type of this name makes an [`Self::Unfit`] column.
-    pub fn is_unfit(name: &str) -> bool {
-        ["float", "double", "real", "bit", "set", "json"]
-            .contains(&name.to_ascii_lowercase().as_str())
-    }
 }
 
 impl Column {
+    /// Whether it can be a shard key.
+    pub fn can_place_rows(&self) -> bool {
+        !self.computed && self.kind != ColumnType::Unfit
+    }
+
     /// Its name in the table that stores it.
     pub fn stored_name(&self) -> &str {
         self.shows.as_deref().unwrap_or(&self.name)

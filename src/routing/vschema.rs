@@ -11,6 +11,10 @@ use super::vindex::Vindex;
 use crate::document;
 use crate::sql::vschema::{VSchemaChange, VindexType};
 
+/// The keyspace id of whole tables. It is the lowest, so the first shard has them, beside named locks
+/// and most temporary tables.
+const HOME: &str = "00";
+
 fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
 }
@@ -179,7 +183,7 @@ impl VSchema {
                 return Err(": a reference table has no column_vindexes".into());
             }
             ("", true) if !keyed && table.pinned.is_empty() => {
-                return Err(": give it column_vindexes, or \"type\": \"reference\"".into());
+                return Err(": give it column_vindexes, \"type\": \"reference\", or \"pinned\": \"00\" to keep it whole".into());
             }
             ("" | "reference" | "sequence", _) => {}
             (other, _) => {
@@ -223,6 +227,12 @@ impl VSchema {
         Some(Layout::Keyed { column, vindex: Vindex::named(&self.primary_vindex(table)?.kind)? })
     }
 
+    /// Where a table lies, if it is whole on one shard.
+    pub fn home(&self, table: &str) -> Option<KeyspaceId> {
+        self.tables.get(table).filter(|spec| !spec.pinned.is_empty())?;
+        if let Layout::Pinned(id) = self.layout(table)? { Some(id) } else { None }
+    }
+
     fn primary_vindex(&self, table: &str) -> Option<&VindexSpec> {
         self.vindexes.get(&self.tables.get(table)?.column_vindexes.first()?.name)
     }
@@ -241,6 +251,11 @@ impl VSchema {
         let column_vindexes =
             vec![ColumnVindex { column: column.into(), name, ..ColumnVindex::default() }];
         let spec = TableSpec { column_vindexes, ..TableSpec::default() };
+        self.tables.insert(table.into(), Arc::new(spec));
+    }
+
+    pub fn add_whole_table(&mut self, table: &str) {
+        let spec = TableSpec { pinned: HOME.into(), ..TableSpec::default() };
         self.tables.insert(table.into(), Arc::new(spec));
     }
 
@@ -268,6 +283,7 @@ impl VSchema {
                 let spec = TableSpec { kind: kind.into(), ..TableSpec::default() };
                 new.tables.insert(name.into(), Arc::new(spec));
             }
+            VSchemaChange::AddWholeTable => new.add_whole_table(name),
             VSchemaChange::DropTable => drop(new.tables.remove(name).ok_or_else(no_entry)?),
             VSchemaChange::ShardBy { vindex, column, using } => {
                 let implied = || VindexType { kind: vindex.clone(), params: BTreeMap::new() };

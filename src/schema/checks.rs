@@ -3,9 +3,10 @@
 use crate::backend::failure::Failure;
 use crate::catalog::{Directory, Keyspace};
 use crate::routing::key::ShardKey;
-use crate::routing::model::{Distribution, Model, UNFIT_KEY};
+use crate::routing::model::{Distribution, Model};
 use crate::routing::program::Program;
 use crate::routing::schema::{Column, ColumnType, Schema};
+use crate::routing::site::Site;
 use crate::routing::vschema::{Layout, VSchema};
 use crate::sql::ddl::{Alteration, ColumnDefinition, CreateTable, Ddl, trigger};
 use crate::sql::expr::same_name;
@@ -51,7 +52,7 @@ fn hazards(
         }
     }
     match ddl {
-        Ddl::CreateTable(create) => check_create(create, model, schema).map(|()| Vec::new()),
+        Ddl::CreateTable(create) => check_dumped_entry(create).map(|()| Vec::new()),
         _ if !model.spread => Ok(Vec::new()),
         Ddl::CreateEvent(_) => {
             Err(unsupported("events on a sharded keyspace, where each shard would run its own"))
@@ -68,6 +69,11 @@ fn hazards(
             let key = distribution.as_ref().and_then(|found| {
                 if let Distribution::Keyed(key) = found { Some(&**key) } else { None }
             });
+            // One shard numbers all rows of a whole table.
+            let is_whole = matches!(distribution, Some(Distribution::Pinned(_)));
+            let is_harmless =
+                |change: &&Alteration| is_whole && !matches!(change, Alteration::ExchangePartition);
+            let suspects = || changes.iter().filter(|change| !is_harmless(change));
             let keeps_default =
                 !changes.iter().any(|change| matches!(change, Alteration::DefaultCollation));
             let collation = keeps_default.then_some(table.collation.as_str());
@@ -77,10 +83,9 @@ fn hazards(
                 ));
                 Hazard { table: name.into(), rows, error }
             };
-            let any_row = changes
-                .iter()
+            let any_row = suspects()
                 .filter_map(|change| Some(hazard(harm(change, collation, key)?, "TRUE".into())));
-            let renumbered = changes.iter().filter_map(|change| match change {
+            let renumbered = suspects().filter_map(|change| match change {
                 Alteration::Column { old, definition: Some(definition), .. } => {
                     let column = table
                         .column(old)
@@ -99,32 +104,14 @@ fn hazards(
     }
 }
 
-fn check_create(create: &CreateTable, model: &Model, schema: &Schema) -> Result<(), ServerError> {
+fn check_dumped_entry(create: &CreateTable) -> Result<(), ServerError> {
     let name = &create.table.name;
-    if create.query.is_some() && model.spread {
-        return Err(unsupported(
-            "CREATE TABLE … SELECT on a sharded keyspace; create the table, then insert the rows",
-        ));
-    }
-    if let Some(json) = &create.entry {
-        return VSchema::import_table(json, name).map(drop).map_err(|why| {
-            Code::WRONG_ARGUMENTS.with(format!("the VSchema in the comment after table `{name}`: {why}; mend or remove that comment"))
-        });
-    }
-    let like = create.like.as_ref().filter(|like| {
-        schema.table(&like.name).is_none() || model.vschema.tables.contains_key(&like.name)
-    });
-    match &create.key {
-        _ if like.is_some() || model.vschema.tables.contains_key(name) || schema.table(name).is_some() => Ok(()),
-        Some((column, kind)) if ColumnType::is_unfit(kind) => {
-            Err(unsupported(format_args!("`{column}` as the shard key of `{name}`: {UNFIT_KEY}; put another column first in the primary key")))
-        }
-        Some(_) => Ok(()),
-        None => Err(Code::NEEDS_PRIMARY_KEY.with(format!(
-            "table `{name}` needs a primary key, whose first column will be its shard key; or name a shard key, \
-             or make it a reference table, with ALTER VSCHEMA first"
-        ))),
-    }
+    let Some(json) = &create.entry else { return Ok(()) };
+    VSchema::import_table(json, name).map(drop).map_err(|why| {
+        Code::WRONG_ARGUMENTS.with(format!(
+            "the VSchema in the comment after table `{name}`: {why}; mend or remove that comment"
+        ))
+    })
 }
 
 fn check_trigger(
@@ -133,9 +120,14 @@ fn check_trigger(
     model: &Model,
     schema: &Schema,
 ) -> Result<(), ServerError> {
-    if let Some(reason) = model.needs_all_shards(&schema.reach(Program::of(body))) {
+    let reason = match Site::of(model, &schema.reach(Program::of(body))) {
+        Ok(site) if site.suits(model, name) => None,
+        Ok(_) => Some(format!("uses a whole table for the rows of `{name}`")),
+        Err(reason) => Some(reason),
+    };
+    if let Some(reason) = reason {
         return Err(unsupported(format_args!(
-            "a trigger that {reason}: it would see and write only its own shard; let the application run its statements"
+            "a trigger that {reason}: it would see and write only its own shard; keep its tables whole, or let the application run its statements"
         )));
     }
     let key = match model.vschema.layout(name) {

@@ -10,6 +10,7 @@ use crate::routing::key::ShardKey;
 use crate::routing::model::Model;
 use crate::routing::vschema::VSchema;
 use crate::sql::ddl::Ddl;
+use crate::topology::names::NewTables;
 use crate::topology::records::KeyspaceRecord;
 
 /// DDL that has run on a keyspace's shards, and that the view shows.
@@ -115,6 +116,7 @@ fn follow_ddl(record: &mut KeyspaceRecord, ddl: &Ddl, before: &Model, after: &Mo
 }
 
 /// Shards a new table as its dump says, or like the one that it copies, or else by its primary key.
+/// Without one that can place rows it stays whole.
 pub(super) fn add_entry(
     record: &mut KeyspaceRecord,
     table: &str,
@@ -129,11 +131,12 @@ pub(super) fn add_entry(
     let vschema = Arc::make_mut(&mut record.vschema);
     let like = like.and_then(|like| vschema.tables.get(like));
     let dumped = dumped.and_then(|json| VSchema::import_table(json, name).ok());
-    match (dumped, like.cloned(), table.first_primary_column()) {
+    let key = table.first_primary_column().filter(|key| key.can_place_rows());
+    match (dumped, like.cloned(), key.filter(|_| record.new_tables == NewTables::Sharded)) {
         (Some(dumped), ..) => vschema.copy_table(name, &dumped),
         (_, Some(spec), _) => drop(vschema.tables.insert(name.into(), spec)),
         (.., Some(key)) => vschema.add_table(name, &key.name, ShardKey::default_vindex(&key.kind)),
-        _ => return,
+        _ => vschema.add_whole_table(name),
     }
     record.automatic_tables.insert(name.into());
 }

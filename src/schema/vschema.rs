@@ -7,6 +7,7 @@ use anyhow::{Context, Error, Result, ensure};
 use crate::catalog::{Directory, Keyspace};
 use crate::routing::key::Placement;
 use crate::routing::model::{Distribution, Model};
+use crate::routing::range::KeyspaceId;
 use crate::routing::schema::ObjectNames;
 use crate::routing::vschema::{Layout, VSchema};
 use crate::sql::quote;
@@ -129,6 +130,7 @@ async fn check_rows(
         name: keyspace.name.clone(),
         spread: true,
         vschema: vschema.clone(),
+        counted: Arc::default(),
         schema: Some(schema.clone()),
         generation: 0,
     };
@@ -199,6 +201,7 @@ fn describe(layout: Option<Layout>) -> String {
     match layout {
         None => "no entry".into(),
         Some(Layout::Reference) => "a reference table".into(),
+        Some(Layout::Pinned(id)) if id == KeyspaceId::default() => "a whole table".into(),
         Some(Layout::Pinned(id)) => format!("pinned to {id}"),
         Some(Layout::Keyed { column, vindex }) => format!("{} of `{column}`", vindex.name()),
     }

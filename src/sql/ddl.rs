@@ -2,6 +2,7 @@
 
 mod column;
 pub mod entry;
+pub mod from_query;
 pub mod trigger;
 
 pub use self::column::ColumnDefinition;
@@ -33,8 +34,6 @@ pub struct CreateTable {
     pub like: Option<ObjectName>,
     /// Where the query of `CREATE TABLE … SELECT` starts.
     pub query: Option<usize>,
-    /// The first column of the primary key, and its type's keyword.
-    pub key: Option<(String, String)>,
     /// The VSchema that a dump has for it, as JSON.
     pub entry: Option<String>,
 }
@@ -227,40 +226,7 @@ fn create_table(text: &Text<'_>, at: usize, temporary: bool) -> Option<CreateTab
             || text.are(at, &["VALUES", "ROW"])
     };
     let query = text.outermost(at..text.len()).find(|&at| starts_query(at));
-    let definitions = text
-        .inside(at)
-        .filter(|_| query != Some(at))
-        .map(|list| text.list(list))
-        .unwrap_or_default();
-    let key_name = definitions.iter().find_map(|part| {
-        const CONSTRAINTS: &[&str] = &[
-            "CONSTRAINT",
-            "PRIMARY",
-            "UNIQUE",
-            "KEY",
-            "INDEX",
-            "FOREIGN",
-            "FULLTEXT",
-            "SPATIAL",
-            "CHECK",
-        ];
-        let mut words = text.outermost(part.clone());
-        if text.is_any(part.start, CONSTRAINTS) {
-            words.find(|&at| text.is(at, "PRIMARY"))?;
-            return text.name(words.find(|&at| text.is(at, "("))? + 1);
-        }
-        // On a column, KEY alone means PRIMARY KEY.
-        words.find(|&at| text.is(at, "KEY") && !text.follows(at, &["UNIQUE"]))?;
-        text.name(part.start)
-    });
-    let key = key_name.map(|name| {
-        let is_it = |part: &&Span| {
-            text.name(part.start).is_some_and(|other| other.eq_ignore_ascii_case(&name))
-        };
-        let kind = definitions.iter().find(is_it).map(|part| text.keyword(part.start + 1));
-        (name, kind.unwrap_or_default())
-    });
-    Some(CreateTable { table, temporary, like, query, key, entry: entry::carried(text) })
+    Some(CreateTable { table, temporary, like, query, entry: entry::carried(text) })
 }
 
 fn alteration(text: &Text<'_>, part: Span) -> Option<Alteration> {

@@ -19,6 +19,7 @@ pub enum VSchemaChange {
     DropVindex,
     /// With the entry's `type`.
     AddTable(&'static str),
+    AddWholeTable,
     DropTable,
     ShardBy {
         vindex: String,
@@ -42,7 +43,7 @@ impl AlterVSchema {
         read(text).ok_or_else(|| {
             syntax_error(text, 2).noting(
                 "the forms are ON table ADD VINDEX name (column) [USING type], ON table ADD AUTO_INCREMENT column USING sequence, \
-                 ADD [REFERENCE] TABLE, ADD SEQUENCE, DROP TABLE, CREATE VINDEX name USING type, and DROP VINDEX",
+                 ADD [REFERENCE | WHOLE] TABLE, ADD SEQUENCE, DROP TABLE, CREATE VINDEX name USING type, and DROP VINDEX",
             )
         })
     }
@@ -52,6 +53,7 @@ fn read(text: &Text<'_>) -> Option<AlterVSchema> {
     let plain = [
         (&["ADD", "TABLE"][..], VSchemaChange::AddTable("")),
         (&["ADD", "REFERENCE", "TABLE"], VSchemaChange::AddTable("reference")),
+        (&["ADD", "WHOLE", "TABLE"], VSchemaChange::AddWholeTable),
         (&["ADD", "SEQUENCE"], VSchemaChange::AddTable("sequence")),
         (&["DROP", "TABLE"], VSchemaChange::DropTable),
         (&["DROP", "SEQUENCE"], VSchemaChange::DropTable),

@@ -25,11 +25,18 @@ pub enum Feature {
     ReserveReplicas,
     /// Transactions commit through XA. Older gates neither resolve, fence nor stream a prepared branch.
     AtomicCommit,
+    /// A keyspace may keep its new tables whole. Older gates would shard them, and drop the setting.
+    WholeTables,
 }
 
 impl Feature {
-    pub const ALL: [Self; 4] =
-        [Self::AutoRebuild, Self::PendingTables, Self::ReserveReplicas, Self::AtomicCommit];
+    pub const ALL: [Self; 5] = [
+        Self::AutoRebuild,
+        Self::PendingTables,
+        Self::ReserveReplicas,
+        Self::AtomicCommit,
+        Self::WholeTables,
+    ];
 
     pub fn name(self) -> &'static str {
         match self {
@@ -37,6 +44,7 @@ impl Feature {
             Self::PendingTables => "pending_tables",
             Self::ReserveReplicas => "reserve_replicas",
             Self::AtomicCommit => "atomic_commit",
+            Self::WholeTables => "whole_tables",
         }
     }
 }

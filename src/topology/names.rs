@@ -186,3 +186,14 @@ impl fmt::Display for Address {
 /// Rises with every change of a shard's primary.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Epoch(pub u64);
+
+/// What `CREATE TABLE` does with a table that has no VSchema entry.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "snake_case")]
+pub enum NewTables {
+    /// Spread by the first column of the primary key, if that can place rows
+    #[default]
+    Sharded,
+    /// Kept on the first shard
+    Whole,
+}

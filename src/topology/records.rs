@@ -6,7 +6,7 @@ use std::sync::Arc;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::names::{Address, Durability, Epoch, TabletAlias, TabletType};
+use super::names::{Address, Durability, Epoch, NewTables, TabletAlias, TabletType};
 use super::workflow::Workflow;
 use crate::gtid::GtidSet;
 use crate::routing::range::{ShardMap, ShardName};
@@ -57,6 +57,8 @@ pub struct KeyspaceRecord {
     pub vschema: Arc<VSchema>,
     /// The VSchema entries that `CREATE TABLE` made. They go when their table goes.
     pub automatic_tables: BTreeSet<String>,
+    #[serde(default)]
+    pub new_tables: NewTables,
     /// The number of each table's id counter. A table that is made anew gets a new one.
     pub counters: BTreeMap<String, u64>,
     pub last_counter: u64,

@@ -33,7 +33,6 @@ impl Code {
     pub const NO_SUCH_TABLE: Self = Self(1146, *b"42S02");
     pub const PACKET_TOO_LARGE: Self = Self(1153, *b"08S01");
     pub const READ_TIMEOUT: Self = Self(1159, *b"08S01");
-    pub const NEEDS_PRIMARY_KEY: Self = Self(1173, *b"42000");
     pub const UNSAFE_UPDATE: Self = Self(1175, *b"HY000");
     pub const DURING_COMMIT: Self = Self(1180, *b"HY000");
     pub const LOCK_WAIT_TIMEOUT: Self = Self(1205, *b"HY000");

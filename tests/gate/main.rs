@@ -46,4 +46,5 @@ mod tap;
 mod transactions;
 mod upgrade;
 mod values;
+mod whole_tables;
 mod xa_streams;

@@ -7,7 +7,6 @@ use crate::support::harness::{LEFT, RIGHT};
 fn ddl_keeps_the_vschema_true_and_says_what_it_cannot_promise() {
     let demo = Demo::with_table();
     let mut app = demo.app();
-    assert!(app.fails(1173, "create table keyless (a int)").contains("ALTER VSCHEMA"));
     app.fails(1064, "create table broken (a int,)");
     assert_eq!(app.query("create table u (a int, b int, t_id bigint unsigned, primary key (b, a), unique (a), foreign key (t_id) references t (id))").warnings, 2);
     let warnings = app.ok("show warnings");

@@ -140,7 +140,8 @@ fn ranks_are_refused_only_where_they_show(app: &mut Client) {
 }
 
 fn vexplain_tells_the_truth_about_ddl(app: &mut Client) {
-    app.fails(1235, "vexplain create table z select id from t");
+    let plan = app.ok("vexplain create table z select id from t");
+    assert!(plan.contains("empty table,80-") && plan.ends_with("select id from t"), "{plan}");
     app.fails(1235, "vexplain alter table t drop id");
     let plan = app.ok("vexplain create temporary table z select a.id from t a, t b");
     assert!(plan.contains("gather: run") && plan.contains("temporary table,-80"), "{plan}");

@@ -5,12 +5,13 @@ use mysql_common::collations::CollationId;
 
 use super::Awaited;
 use crate::control::Controller;
-use crate::control::arguments::{CreateKeyspace, InitShard, SetDurability};
+use crate::control::arguments::{CreateKeyspace, InitShard, SetDurability, SetNewTables};
 use crate::control::shard::reparent::promote;
 use crate::health::probe::Observation;
 use crate::routing::range::{ShardMap, ShardName};
 use crate::routing::vschema::VSchema;
-use crate::topology::names::{Durability, TabletType, check_keyspace_name};
+use crate::topology::features::Feature;
+use crate::topology::names::{Durability, NewTables, TabletType, check_keyspace_name};
 use crate::topology::records::{KeyspaceRecord, ShardRecord, keyspace_key, shard_key};
 use crate::topology::{ShardId, Topology};
 
@@ -179,6 +180,33 @@ impl Controller {
             awaited.push((id.clone(), record.primary.clone()));
         }
         Ok(format!("keyspace {keyspace} now has durability {durability}"))
+    }
+
+    pub async fn set_new_tables(
+        &self,
+        SetNewTables { keyspace, new_tables }: SetNewTables,
+    ) -> Result<String> {
+        ensure!(
+            self.term.all_gates_know(Feature::WholeTables),
+            "a gate of an older release is running, which would ignore this; upgrade it"
+        );
+        let set = |record: &mut KeyspaceRecord| {
+            ensure!(
+                record.vschema.sharded,
+                "`{keyspace}` is unsharded, so all of its tables are whole"
+            );
+            record.new_tables = new_tables;
+            Ok(())
+        };
+        self.term.edit_keyspace(&keyspace, set).await?;
+        Ok(match new_tables {
+            NewTables::Sharded => {
+                format!("new tables of {keyspace} are sharded by their primary keys")
+            }
+            NewTables::Whole => format!(
+                "new tables of {keyspace} stay whole, unless ALTER VSCHEMA has given them a shard key"
+            ),
+        })
     }
 
     pub async fn init_shard(

@@ -45,6 +45,7 @@ impl Controller {
         let outcome = match command {
             Command::KeyspaceCreate(create) => self.create_and_open(&create, awaited).await,
             Command::KeyspaceSetDurability(set) => self.set_durability(set, awaited).await,
+            Command::KeyspaceSetNewTables(set) => self.set_new_tables(set).await,
             Command::ShardAdd(NamedShard { shard }) => keyspaces::add_shard(&self.term, &shard)
                 .await
                 .map(|()| format!("added shard {shard}; it serves no traffic")),

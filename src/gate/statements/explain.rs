@@ -1,6 +1,8 @@
 //! `VEXPLAIN`: how a statement would run, on which shards, and the SQL that each would get.
 //! It runs nothing and takes no id.
 
+use std::sync::Arc;
+
 use futures_util::future::LocalBoxFuture;
 
 use super::temporary;
@@ -9,6 +11,7 @@ use crate::gate::exec::derived::Derived;
 use crate::gate::exec::gather::fetch::planned_shards;
 use crate::gate::exec::{Executor, scatter, tree};
 use crate::gate::session::request::{Bindings, Request};
+use crate::health::shard::Shard;
 use crate::routing::explain::{Place, Printed, Step};
 use crate::routing::key::{Placement, Purpose, ShardKey};
 use crate::routing::op::{Limit, Op};
@@ -85,7 +88,7 @@ pub(super) async fn vexplain(
     explain(exec, &text, bindings).await.map(rows)
 }
 
-/// Refuses DDL as running it would. Has lines only for DDL on a temporary table.
+/// Refuses DDL as running it would. Has lines only for a table that is temporary, or made from a query.
 async fn explain_ddl(
     exec: &mut Executor<'_>,
     request: &Request<'_>,
@@ -96,7 +99,15 @@ async fn explain_ddl(
         let directory = &exec.caller.gate.directory;
         let model = directory.model(&keyspace.name)?;
         checks::check(directory, keyspace, text, &model.respell(&ddl), &model).await?;
-        return Ok(None);
+        let Ddl::CreateTable(CreateTable { query: Some(start), .. }) = ddl else { return Ok(None) };
+        let on_shard = |shard: &Arc<Shard>| {
+            line(&keyspace.name, "empty table", &shard.id.shard.to_string(), text.sql())
+        };
+        let mut lines = Lines::from_iter(request.serving().shards.iter().map(on_shard));
+        if let Some(query) = text.from(start) {
+            lines.extend(explain(exec, &query, Bindings::None).await?);
+        }
+        return Ok(Some(lines));
     }
     let mut lines = Lines::new();
     let home = temporary::home(exec, request, &ddl);

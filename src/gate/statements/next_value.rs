@@ -55,7 +55,7 @@ pub(super) async fn next_value(
             let is_itself = model.name == keyspace.name && *name == object.name;
             let definition = model.schema.as_ref().and_then(|schema| schema.table(name));
             let id = definition
-                .and_then(|table| model.id_column(name, table))
+                .and_then(|table| model.numbered_column(name, table))
                 .filter(|id| model.spread || !id.auto_increment);
             if let Some(id) = id.filter(|_| {
                 is_itself || sequence.is_some_and(|own| own == qualified || own == object.name)

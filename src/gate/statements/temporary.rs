@@ -139,14 +139,8 @@ async fn fill_across_shards(
     let Filling { create, insert, finish } =
         Filling::new(|| request.splice(), query, request.directives);
     let table = ObjectName { database: None, name: FILLING.into() };
-    let made = CreateTable {
-        table: table.clone(),
-        temporary: true,
-        like: None,
-        query: None,
-        key: None,
-        entry: None,
-    };
+    let made =
+        CreateTable { table: table.clone(), temporary: true, like: None, query: None, entry: None };
     let conditions = session.vars.diagnostics.new_conditions.len();
     run_and_record(session, request, &Ddl::CreateTable(made), &create).await?;
     session.vars.diagnostics.new_conditions.truncate(conditions);

@@ -5,6 +5,7 @@ mod branch;
 mod objects;
 mod programs;
 mod proof;
+mod whole;
 mod writes;
 
 use std::sync::Arc;
@@ -14,11 +15,12 @@ use self::objects::{keyspace_of, named_objects};
 use super::colocate::Colocation;
 use super::insert::{self, IdColumn};
 use super::model::{Catalog, Model, is_system_schema};
-use super::op::{Keyed, Limit, Op, Strategy};
+use super::op::{Keyed, Limit, Op, Reach, Strategy};
 use super::plan::{InsertId, Plan, across_shards};
 use super::range::KeyspaceId;
 use super::schema::Schema;
 use super::scope::Scope;
+use super::site::Site;
 use super::stored::Stored;
 use crate::sql::control::{Verb, classify};
 use crate::sql::directives::Directives;
@@ -199,7 +201,7 @@ impl<'a> Planner<'a> {
         let programs = self.programs(schema)?;
         let targeted = self.context.targeted && self.context.database == Some(&self.model.name);
         if !several && (targeted || !self.model.spread) {
-            return self.pass_through(schema, outline.ok());
+            return self.pass_through(schema, outline.ok().as_ref());
         }
         let outline = match outline {
             Ok(outline) if outline.case_matters && schema.folds_case => {
@@ -238,8 +240,9 @@ impl<'a> Planner<'a> {
                 )
                 .into());
             }
-            Verb::Describe => Op::Any,
+            Verb::Describe => self.home_of_named(schema).map_or(Op::Any, Op::At),
             Verb::Maintain | Verb::LockTables => Op::All,
+            Verb::Direct if let Some(home) = self.home_of_named(schema) => Op::At(home),
             Verb::Direct => {
                 let verb = self.text.keyword(0);
                 return Err(unsupported(format_args!(
@@ -247,10 +250,24 @@ impl<'a> Planner<'a> {
                 ))
                 .into());
             }
-            Verb::Load => GATHER,
+            Verb::Load => {
+                let site = self.site_of(&programs)?;
+                if let Some(home) = self.home_of_load(schema, &site) {
+                    self.plan.insert_id = InsertId::Ask;
+                    Op::At(home)
+                } else {
+                    self.check_runs_anywhere(schema).map(|()| GATHER)?
+                }
+            }
             _ => {
-                self.check_programs(&programs)?;
+                let site = self.site_of(&programs)?;
                 let scope = Scope::new(self.text, &outline, self.context)?;
+                if let Some(home) = self.home(schema, &scope, site.clone()).filter(|_| !several) {
+                    self.plan.root = Op::Keyed(Keyed::new(vec![Reach::At(home)], GATHER));
+                    return self.pass_through(schema, Some(&outline));
+                } else if site != Site::Anywhere {
+                    self.check_runs_anywhere(schema)?;
+                }
                 let op = match several || self.follow_views(schema, &scope)? {
                     true => GATHER,
                     false => self.spread(schema, &scope)?,
@@ -261,10 +278,14 @@ impl<'a> Planner<'a> {
         Ok(())
     }
 
-    fn pass_through(&mut self, schema: &Schema, outline: Option<Outline>) -> Result<(), PlanError> {
+    fn pass_through(
+        &mut self,
+        schema: &Schema,
+        outline: Option<&Outline>,
+    ) -> Result<(), PlanError> {
         let first = self.named.first().filter(|object| self.temporary(object).is_none());
         let table = first.and_then(|object| schema.named_table(&object.name));
-        let insert = match outline.as_ref().map(|outline| &outline.change) {
+        let insert = match outline.map(|outline| &outline.change) {
             Some(Change::Insert(insert)) => Some(insert),
             _ => None,
         };

@@ -4,11 +4,18 @@ use super::{PlanError, Planner};
 use crate::routing::program::Program;
 use crate::routing::schema::{Schema, Table};
 use crate::routing::scope::Scope;
+use crate::routing::site::Site;
 use crate::routing::view::Shown;
 use crate::sql::control::Verb;
 use crate::sql::effects::Effects;
 use crate::sql::text::ObjectName;
 use crate::wire::error::{Code, ServerError, unsupported};
+
+fn refusal(reason: &str) -> ServerError {
+    unsupported(format_args!(
+        "a routine or trigger that {reason}, unless one shard is targeted with USE `keyspace:shard`"
+    ))
+}
 
 impl<'a> Planner<'a> {
     fn stored_objects(&self) -> impl Iterator<Item = &'a ObjectName> {
@@ -20,6 +27,12 @@ impl<'a> Planner<'a> {
         let (_, view) = schema.find(&schema.views, &object.name)?;
         (self.is_ours(object) && self.temporary(object).is_none())
             .then(|| schema.reach(view.clone()))
+    }
+
+    /// The routines that the statement itself calls, with all that they reach.
+    fn called(&self, schema: &Schema) -> Program {
+        let calls = self.plan.scan.calls.iter().map(|call| call.name.to_lowercase());
+        schema.reach(Program { calls: calls.collect(), ..Program::default() })
     }
 
     /// Adds the effects of the stored programs that the statement runs, and returns its routines
@@ -59,10 +72,8 @@ impl<'a> Planner<'a> {
                 ));
             }
         }
-        let calls = self.plan.scan.calls.iter().map(|call| call.name.to_lowercase());
-        let called = Program { calls: calls.collect(), ..Program::default() };
+        let called = self.called(schema);
         programs.merge(&called);
-        let called = schema.reach(called);
         self.plan.routine_reads = !called.tables.is_empty();
         self.plan.routine_writes = called.writes;
         self.plan.names_views = views != Program::default();
@@ -98,12 +109,47 @@ impl<'a> Planner<'a> {
                 && reached.into_iter().any(|(_, table)| table.is_keyless()))
     }
 
-    pub(super) fn check_programs(&self, programs: &Program) -> Result<(), ServerError> {
-        match self.model.needs_all_shards(programs).filter(|_| self.model.spread) {
-            Some(reason) => Err(unsupported(format_args!(
-                "a routine or trigger that {reason}, unless one shard is targeted with USE `keyspace:shard`"
-            ))),
-            None => Ok(()),
+    /// Where all of these programs can run.
+    pub(super) fn site_of(&self, programs: &Program) -> Result<Site, ServerError> {
+        if !self.model.spread {
+            return Ok(Site::Anywhere);
+        }
+        let site = Site::of(self.model, programs).map_err(|reason| refusal(&reason))?;
+        if site == Site::Anywhere {
+            return Ok(site);
+        }
+        let mut used = self.context.temporary.iter().filter(|table| {
+            table.keyspace == self.model.name
+                && programs.tables.contains(&table.name.to_lowercase())
+        });
+        used.try_fold(site, |site, table| site.with(Site::At(table.at.clone())))
+            .ok_or_else(|| refusal("uses a whole table, and a temporary table on another shard"))
+    }
+
+    /// For a statement that does not run as it is beside the whole tables. Only their own triggers
+    /// may use them then, since those fire where their rows are written.
+    pub(super) fn check_runs_anywhere(&self, schema: &Schema) -> Result<(), ServerError> {
+        self.check_anywhere(&self.called(schema))?;
+        if !matches!(self.plan.verb, Verb::Write | Verb::Load) {
+            return Ok(());
+        }
+        for object in self.stored_objects() {
+            let shown = Shown::by_view(schema, &self.model.name, &object.name);
+            let shown = shown.map(|shown| (shown.name, shown.base));
+            let Some((name, table)) = schema.named_table(&object.name).or(shown) else { continue };
+            if !self.site_of(&schema.reach(table.triggers.clone()))?.suits(self.model, name) {
+                return Err(refusal(&format!("uses a whole table for the rows of `{name}`")));
+            }
+        }
+        Ok(())
+    }
+
+    fn check_anywhere(&self, routines: &Program) -> Result<(), ServerError> {
+        match self.site_of(routines)? {
+            Site::Anywhere => Ok(()),
+            Site::At(_) => {
+                Err(refusal("uses a whole table, in a statement that needs other shards"))
+            }
         }
     }
 
@@ -122,9 +168,9 @@ impl<'a> Planner<'a> {
                 // It runs on the shards as it is, with the functions that it calls.
                 Some(_) => {
                     let called = Program { calls: view.calls, ..Program::default() };
-                    self.check_programs(&schema.reach(called))?;
+                    self.check_anywhere(&schema.reach(called))?;
                 }
-                None => is_spread |= self.model.needs_all_shards(&view).is_some(),
+                None => is_spread |= Site::of(self.model, &view) != Ok(Site::Anywhere),
             }
         }
         Ok(is_spread)

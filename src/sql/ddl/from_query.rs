@@ -1,0 +1,57 @@
+//! The statements into which the gate splits `CREATE TABLE … query`.
+
+use super::CreateTable;
+use crate::sql::directives::Directives;
+use crate::sql::quote::encoded;
+use crate::sql::splice::{Outbound, Splice};
+use crate::sql::text::Text;
+use crate::wire::error::ServerError;
+
+pub struct FromQuery<'a> {
+    pub text: &'a Text<'a>,
+    pub create: &'a CreateTable,
+    /// The token at which the query starts.
+    pub query: usize,
+}
+
+impl FromQuery<'_> {
+    /// Makes the table with no rows. For one that `is_new`, it leaves out any `IF NOT EXISTS`, so that
+    /// success proves that the table is this statement's to fill, or to drop.
+    pub fn empty(&self, mut out: Splice<'_>, is_new: bool) -> Outbound<'static> {
+        let name = if is_new { self.text.past(2, &["IF", "NOT", "EXISTS"]) } else { 2 };
+        out.push("CREATE TABLE ").copy(name..self.query);
+        out.push(" (").copy_from(self.query).push(") LIMIT 0");
+        out.finish()
+    }
+
+    /// Inserts the query's rows into these columns.
+    pub fn fill<'c>(
+        &self,
+        mut out: Splice<'_>,
+        columns: impl Iterator<Item = &'c str>,
+        directives: &Directives,
+    ) -> Result<Outbound<'static>, ServerError> {
+        let text = self.text;
+        let end = self.query - usize::from(text.follows(self.query, &["AS"]));
+        out.push(if text.follows(end, &["REPLACE"]) { "REPLACE " } else { "INSERT " });
+        out.push(if directives.allow_shard_ranks { "/*vt+ ALLOW_SHARD_RANKS */ " } else { "" });
+        out.push(if text.follows(end, &["IGNORE"]) { "IGNORE INTO " } else { "INTO " });
+        let columns = columns.map(|name| encoded(text, name)).collect::<Result<Vec<_>, _>>()?;
+        out.push(self.name()?)
+            .push(" (")
+            .push(columns.join(&b','))
+            .push(") ")
+            .copy_from(self.query);
+        Ok(out.finish())
+    }
+
+    pub fn drop(&self) -> Result<Vec<u8>, ServerError> {
+        Ok([b"DROP TABLE ".as_slice(), &self.name()?].concat())
+    }
+
+    fn name(&self) -> Result<Vec<u8>, ServerError> {
+        let table = &self.create.table;
+        let parts = table.database.iter().chain([&table.name]).map(|part| encoded(self.text, part));
+        Ok(parts.collect::<Result<Vec<_>, _>>()?.join(&b'.'))
+    }
+}
