@@ -1,5 +1,7 @@
 //! Refuses the DDL that would leave rows on the wrong shard, or give each shard its own truth.
 
+use std::collections::BTreeMap;
+
 use crate::backend::failure::Failure;
 use crate::catalog::{Directory, Keyspace};
 use crate::routing::key::ShardKey;
@@ -43,11 +45,15 @@ fn hazards(
     model: &Model,
     schema: &Schema,
 ) -> Result<Vec<Hazard>, ServerError> {
+    // An entry follows its table, so one rename can make way for the next.
+    let mut moved = BTreeMap::<&str, Option<Layout>>::new();
     for (from, to) in ddl.renames() {
-        let layouts = model.vschema.layout(from).zip(model.vschema.layout(to));
-        if layouts.is_some_and(|(from, to)| from != to) {
+        let layout = |name| moved.get(name).cloned().unwrap_or_else(|| model.vschema.layout(name));
+        let (own, waiting) = (layout(from), layout(to));
+        moved.extend([(from, None), (to, own.clone().or(waiting.clone()))]);
+        if own.zip(waiting).is_some_and(|(own, waiting)| own != waiting) {
             return Err(unsupported(format_args!(
-                "renaming `{from}` to `{to}`, which the VSchema shards differently"
+                "renaming `{from}` to `{to}`, which the VSchema shards differently; first send ALTER VSCHEMA DROP TABLE for that name"
             )));
         }
     }

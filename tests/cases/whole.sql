@@ -35,6 +35,12 @@ show create table later
 alter table later modify id varchar(9)
 alter table later modify v tinyint not null check (v > 7) -- fails
 select * from later order by id
+analyze table later
+create table keyed (id int primary key, v int)
+insert into keyed select * from later
+rename table later to former, keyed to later
+select * from later where id = 4
+select * from former order by id
 -- case: unique and foreign keys between whole tables
 alter vschema add whole table w_author
 alter vschema add whole table w_book
@@ -128,6 +134,8 @@ select * from same order by id
 create table constant select 1 a, 'x' b, null c
 show create table constant
 select * from constant
+create table parted (id int primary key) partition by hash (id) select id from fruit
+select * from parted order by id
 create table numbered (n int auto_increment primary key) select name from fruit order by id
 select last_insert_id(), numbered.* from numbered order by n
 -- case: CREATE TABLE AS SELECT that fails or skips

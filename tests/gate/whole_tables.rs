@@ -69,6 +69,8 @@ fn a_program_that_would_need_two_shards_is_refused() {
     );
     assert_eq!(counts(&demo, "r where v = 2"), ["1", "1"]);
     for (sql, words) in [
+        ("create table x select n from (select @a := @a + 1 n) d", "computes a variable"),
+        ("create temporary table x select last_insert_id(id) from t", "sets the last id"),
         ("call copy()", "pinned elsewhere"),
         ("select nears() from t where id = 4", "needs other shards"),
         ("select nears() from far", "needs other shards"),
@@ -84,6 +86,15 @@ fn a_program_that_would_need_two_shards_is_refused() {
         assert!(message.contains(words), "{sql}: {message}");
     }
 
+    demo.target("commerce:80-").ok("insert into far values (null)");
+    let astray = demo.target("commerce:80-").fails(1235, "insert into near select null");
+    assert!(astray.contains("whole on commerce/-80"), "{astray}");
+    let mut other = demo.app();
+    other.ok("create temporary table x (id int)");
+    other.fails(1235, "create table x select id from t");
+    other.ok("create table y select @n := @n + 1 n from t, (select @n := 0) start");
+    assert_eq!(other.ok("select max(n) = count(*) from y"), "1");
+
     for alias in [LEFT, RIGHT] {
         demo.root(alias).ok("create trigger g after delete on t for each row delete from near");
     }
@@ -96,7 +107,7 @@ fn a_program_that_would_need_two_shards_is_refused() {
 }
 
 #[test]
-fn a_table_whose_query_is_killed_is_not_left_behind() {
+fn a_table_whose_query_is_killed_is_dropped_unless_another_client_has_written_to_it() {
     let demo = Demo::with_table();
     let (mut app, mut blocker) = (demo.app(), demo.root(RIGHT));
     let id = app.ok("select connection_id()");
@@ -108,4 +119,11 @@ fn a_table_whose_query_is_killed_is_not_left_behind() {
     assert_eq!(app.reply().error, Some(1317));
     assert_eq!([app.ok("show tables"), app.ok("show vschema tables")], ["t", "t"]);
     assert_eq!(demo.root(RIGHT).ok("show tables"), "t");
+
+    app.send(0x03, b"create table copy select id from t");
+    demo.wait_for_lock_wait(RIGHT);
+    demo.app().ok("insert into copy values (99)");
+    demo.app().ok(&format!("kill query {id}"));
+    assert!(app.reply().message.contains("left behind"));
+    assert_eq!(app.ok("select id from copy"), "99");
 }

@@ -16,6 +16,7 @@ use crate::routing::planner::{self, Choices, PlanError};
 use crate::sql::control::Verb;
 use crate::sql::expr::Constant;
 use crate::sql::fulltext;
+use crate::wire::error::unsupported;
 
 static ONE_SHARD: Op = Op::OneShard;
 static MERGE: Op = Op::Branch(Strategy::Merge);
@@ -85,7 +86,17 @@ pub async fn walk<'a>(exec: &mut Executor<'_>, request: &Request<'a>) -> Result<
                 }
             }
             Op::Any => return Ok(Leaf { shards: vec![exec.any_shard(request)], ..leaf }),
-            Op::At(id) => return Ok(Leaf { shards: vec![serving.shard_of(id)], ..leaf }),
+            Op::At(id) => {
+                let shard = request.targeted.unwrap_or_else(|| serving.shard_of(id));
+                if !shard.id.shard.contains(id) {
+                    let (home, targeted) = (&serving.shard_of(id).id, &shard.id);
+                    let what = format!(
+                        "adding rows to shard {targeted} for a table that is whole on {home}"
+                    );
+                    return Err(unsupported(what).into());
+                }
+                return Ok(Leaf { shards: vec![shard], ..leaf });
+            }
             Op::All | Op::Broadcast(_) => {
                 return Ok(Leaf { shards: serving.shards.iter().collect(), ..leaf });
             }

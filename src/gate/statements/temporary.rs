@@ -14,13 +14,15 @@ use crate::gate::session::request::{Bindings, Request};
 use crate::gate::session::vars::SessionVars;
 use crate::health::shard::Shard;
 use crate::routing::op::{Op, Reach};
+use crate::routing::plan::Plan;
 use crate::routing::planner::Temporary;
+use crate::sql::ddl::from_query::assigns_in_subquery;
 use crate::sql::ddl::{CreateTable, Ddl};
 use crate::sql::splice::Outbound;
 use crate::sql::split::Lexed;
 use crate::sql::temporary::{FILLING, Filling, drop_of};
-use crate::sql::text::ObjectName;
-use crate::wire::error::{Code, unsupported};
+use crate::sql::text::{ObjectName, Text};
+use crate::wire::error::{Code, ServerError, unsupported};
 
 const MAX_TEMPORARY_TABLES: usize = 1024;
 
@@ -129,6 +131,21 @@ pub(super) async fn is_on(
     })
 }
 
+/// For a query that is first run with no rows, to learn its columns.
+pub(super) fn check_repeatable(query: &Text<'_>, plan: &Plan) -> Result<(), ServerError> {
+    let effects = &plan.scan.effects;
+    if plan.routine_writes
+        || effects.sets_insert_id
+        || effects.changes_locks
+        || assigns_in_subquery(query)
+    {
+        let what = "a table that is made from a query which writes, locks a name, sets the last id or computes \
+            a variable in a subquery; create the table, then insert the rows";
+        return Err(unsupported(what));
+    }
+    Ok(())
+}
+
 /// The query fills a table of its own, from which MySQL then makes the client's.
 async fn fill_across_shards(
     session: &mut Session,
@@ -136,6 +153,12 @@ async fn fill_across_shards(
     ddl: &Ddl,
     query: usize,
 ) -> ExecResult {
+    // One that has no plan gets its error below.
+    if let Some(query) = request.text.from(query)
+        && let Ok((_, plan)) = session.executor().plan(&query).await
+    {
+        check_repeatable(&query, &plan)?;
+    }
     let Filling { create, insert, finish } =
         Filling::new(|| request.splice(), query, request.directives);
     let table = ObjectName { database: None, name: FILLING.into() };

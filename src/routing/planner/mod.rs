@@ -201,7 +201,15 @@ impl<'a> Planner<'a> {
         let programs = self.programs(schema)?;
         let targeted = self.context.targeted && self.context.database == Some(&self.model.name);
         if !several && (targeted || !self.model.spread) {
-            return self.pass_through(schema, outline.ok().as_ref());
+            let outline = outline.ok();
+            let adds_rows = self.plan.verb == Verb::Load
+                || outline.as_ref().is_some_and(|own| matches!(own.change, Change::Insert(_)));
+            if adds_rows && self.model.spread {
+                let table = self.named.first().filter(|object| self.temporary(object).is_none());
+                self.plan.root =
+                    table.and_then(|table| self.home_of(schema, table)).map_or(Op::Any, Op::At);
+            }
+            return self.pass_through(schema, outline.as_ref());
         }
         let outline = match outline {
             Ok(outline) if outline.case_matters && schema.folds_case => {
@@ -241,7 +249,8 @@ impl<'a> Planner<'a> {
                 .into());
             }
             Verb::Describe => self.home_of_named(schema).map_or(Op::Any, Op::At),
-            Verb::Maintain | Verb::LockTables => Op::All,
+            Verb::Maintain => self.home_of_named(schema).map_or(Op::All, Op::At),
+            Verb::LockTables => Op::All,
             Verb::Direct if let Some(home) = self.home_of_named(schema) => Op::At(home),
             Verb::Direct => {
                 let verb = self.text.keyword(0);

@@ -51,12 +51,14 @@ impl Planner<'_> {
         others.with(Site::At(id.clone())).and(Some(id))
     }
 
-    /// The same for a statement that has no outline, if all that it names are whole tables.
+    pub(super) fn home_of(&self, schema: &Schema, table: &ObjectName) -> Option<KeyspaceId> {
+        let (name, _) = schema.named_table(&table.name).filter(|_| self.is_ours(table))?;
+        self.model.vschema.home(name)
+    }
+
+    /// The home of a statement that has no outline, if all that it names are whole tables.
     pub(super) fn home_of_named(&self, schema: &Schema) -> Option<KeyspaceId> {
-        let home = |object: &ObjectName| {
-            let (name, _) = schema.named_table(&object.name).filter(|_| self.is_ours(object))?;
-            self.model.vschema.home(name)
-        };
+        let home = |object| self.home_of(schema, object);
         let first = home(self.named.first()?)?;
         self.named.iter().all(|object| home(object).as_ref() == Some(&first)).then_some(first)
     }

@@ -2,6 +2,7 @@
 
 use super::CreateTable;
 use crate::sql::directives::Directives;
+use crate::sql::expr;
 use crate::sql::quote::encoded;
 use crate::sql::splice::{Outbound, Splice};
 use crate::sql::text::Text;
@@ -14,13 +15,30 @@ pub struct FromQuery<'a> {
     pub query: usize,
 }
 
+/// Whether a subquery gives a variable anything but a constant. MySQL may run a subquery even under
+/// `LIMIT 0`, and would then do so twice.
+pub fn assigns_in_subquery(query: &Text<'_>) -> bool {
+    let is_constant = |at: usize| {
+        expr::constant(query, at..at + 1).is_some() && query.is_any(at + 1, &[",", ")", "AS"])
+    };
+    let subqueries =
+        (1..query.len()).filter(|&at| query.is_any(at + 1, &["SELECT", "WITH", "VALUES"]));
+    let mut checked = 0;
+    subqueries.filter(|&at| query.is(at, "(")).any(|open| {
+        let unchecked = open.max(checked)..if open < checked { checked } else { query.step(open) };
+        checked = unchecked.end;
+        unchecked.into_iter().any(|at| query.is(at, ":=") && !is_constant(at + 1))
+    })
+}
+
 impl FromQuery<'_> {
     /// Makes the table with no rows. For one that `is_new`, it leaves out any `IF NOT EXISTS`, so that
     /// success proves that the table is this statement's to fill, or to drop.
     pub fn empty(&self, mut out: Splice<'_>, is_new: bool) -> Outbound<'static> {
         let name = if is_new { self.text.past(2, &["IF", "NOT", "EXISTS"]) } else { 2 };
         out.push("CREATE TABLE ").copy(name..self.query);
-        out.push(" (").copy_from(self.query).push(") LIMIT 0");
+        out.push(if self.text.follows(self.query, &["AS"]) { " (" } else { " AS (" });
+        out.copy_from(self.query).push(") LIMIT 0");
         out.finish()
     }
 

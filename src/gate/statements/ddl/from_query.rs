@@ -8,6 +8,7 @@ use crate::gate::exec::Executor;
 use crate::gate::exec::derived::{Derived, Role, run_derived};
 use crate::gate::session::Session;
 use crate::gate::session::request::{Bindings, Membership, Request};
+use crate::gate::statements::temporary::check_repeatable;
 use crate::routing::model::Model;
 use crate::routing::planner::temporary_tables;
 use crate::sql::ddl::from_query::FromQuery;
@@ -24,6 +25,11 @@ pub async fn create(
     if !is_managed(request) {
         let what =
             "SHARDS for a table that is made from a query; drop the table, and make it again";
+        return Err(unsupported(what).into());
+    }
+    if session.vars.context(request.view).is_temporary(&create.table) {
+        let what =
+            "a table that is made from a query under the name of a temporary one; drop that first";
         return Err(unsupported(what).into());
     }
     let steps = FromQuery { text: request.text, create, query };
@@ -62,6 +68,7 @@ async fn count_columns(
     let derived = Derived::new(request, statement.finish(), false)?;
     let text = derived.lexed.text();
     let (view, plan) = exec.plan(&text).await?;
+    check_repeatable(&text, &plan)?;
     let is_foreign = plan.spans_keyspaces()
         || (plan.uses_tables && plan.keyspace.as_ref() != Some(&request.keyspace.name));
     if is_foreign || !temporary_tables(&text, exec.vars.context(&view)).is_empty() {
@@ -89,6 +96,7 @@ async fn fill(
     run_derived(exec, request, insert, Role::Replacement).await
 }
 
+/// The statement's own rows are undone, so any that the table has are another client's, and stay.
 async fn undo(
     exec: &mut Executor<'_>,
     request: &Request<'_>,
@@ -99,13 +107,15 @@ async fn undo(
     let ddl = Ddl::DropTables { temporary: false, tables: vec![steps.create.table.clone()] };
     let handle = &exec.caller.handle;
     let dropped = async {
-        let before = exec.caller.gate.directory.model(&request.keyspace.name)?;
-        apply(exec, request, (&ddl, &steps.drop()?.as_slice().into()), &before).await
+        let directory = &exec.caller.gate.directory;
+        if directory.has_rows(request.keyspace, &steps.create.table.name, "TRUE").await? {
+            return Ok(false);
+        }
+        let before = directory.model(&request.keyspace.name)?;
+        apply(exec, request, (&ddl, &steps.drop()?.as_slice().into()), &before).await.map(|_| true)
     };
     match handle.despite_kill(dropped).await {
-        Ok(_) => failure,
-        Err(_) => {
-            failure.noting("the table is left behind; drop it").with_progress(Progress::Partial)
-        }
+        Ok(true) => failure,
+        _ => failure.noting("the table is left behind; drop it").with_progress(Progress::Partial),
     }
 }
