@@ -81,6 +81,7 @@ pub struct Replication {
 
 impl Replication {
     /// Replication that runs well, and has received nothing yet.
+    #[cfg(test)]
     pub fn running(source: Address) -> Self {
         Self {
             source,
