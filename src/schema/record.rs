@@ -10,7 +10,6 @@ use crate::routing::key::ShardKey;
 use crate::routing::model::Model;
 use crate::routing::vschema::VSchema;
 use crate::sql::ddl::Ddl;
-use crate::topology::names::NewTables;
 use crate::topology::records::KeyspaceRecord;
 
 /// DDL that has run on a keyspace's shards, and that the view shows.
@@ -132,7 +131,7 @@ pub(super) fn add_entry(
     let like = like.and_then(|like| vschema.tables.get(like));
     let dumped = dumped.and_then(|json| VSchema::import_table(json, name).ok());
     let key = table.first_primary_column().filter(|key| key.can_place_rows());
-    match (dumped, like.cloned(), key.filter(|_| record.new_tables == NewTables::Sharded)) {
+    match (dumped, like.cloned(), key.filter(|_| record.new_tables.are_sharded())) {
         (Some(dumped), ..) => vschema.copy_table(name, &dumped),
         (_, Some(spec), _) => drop(vschema.tables.insert(name.into(), spec)),
         (.., Some(key)) => vschema.add_table(name, &key.name, ShardKey::default_vindex(&key.kind)),

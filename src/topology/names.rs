@@ -197,3 +197,9 @@ pub enum NewTables {
     /// Kept on the first shard
     Whole,
 }
+
+impl NewTables {
+    pub fn are_sharded(&self) -> bool {
+        *self == Self::Sharded
+    }
+}

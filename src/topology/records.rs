@@ -57,7 +57,7 @@ pub struct KeyspaceRecord {
     pub vschema: Arc<VSchema>,
     /// The VSchema entries that `CREATE TABLE` made. They go when their table goes.
     pub automatic_tables: BTreeSet<String>,
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "NewTables::are_sharded")]
     pub new_tables: NewTables,
     /// The number of each table's id counter. A table that is made anew gets a new one.
     pub counters: BTreeMap<String, u64>,
