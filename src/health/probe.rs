@@ -81,7 +81,7 @@ pub struct Replication {
 
 impl Replication {
     /// Replication that runs well, and has received nothing yet.
-    #[cfg(test)]
+    #[cfg(any(test, feature = "internals"))]
     pub fn running(source: Address) -> Self {
         Self {
             source,
