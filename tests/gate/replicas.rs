@@ -95,10 +95,11 @@ fn a_gate_that_has_just_started_reads_from_the_replica_that_lags_less() {
     for sql in ["set timestamp = unix_timestamp() - 600", "insert into t values (1)"] {
         root.ok(sql);
     }
-    // Until it has applied that statement, the other replica reports the same lag.
     demo.wait_for_replicas(&["zone1-0000000102"]);
     demo.restart_gate(|config| config);
-    demo.wait_for_tablet("zone1-0000000102", |tablet| tablet["healthy"] == true);
+    // The other replica reports the same lag for a moment after it has applied that statement, and
+    // the gate believes it until it has seen the primary.
+    demo.wait_for_tablet("zone1-0000000102", |tablet| tablet["lag_seconds"].as_f64() == Some(0.0));
     demo.wait_for_tablet("zone1-0000000101", |tablet| tablet["lag_seconds"].as_f64() > Some(599.0));
     assert_eq!(answering(&demo, "commerce@replica"), "102");
 }
