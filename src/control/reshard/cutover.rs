@@ -14,6 +14,7 @@ use crate::control::shard::reconciler::{ShardEnv, ShardReconciler, is_in_doubt};
 use crate::gtid::GtidSet;
 use crate::health::probe::Mode;
 use crate::topology::live::DRAIN;
+use crate::topology::names::TabletAlias;
 
 /// A workflow, as one controller sees it during one cutover.
 #[async_trait]
@@ -41,7 +42,7 @@ pub async fn cut_over<S: ShardEnv>(
     limit: Duration,
 ) -> Result<Duration> {
     let began = Instant::now();
-    let moved = move_writes(env, leaving, began + limit).await;
+    let moved = move_writes(env, leaving, arriving, began + limit).await;
     if moved.is_ok() {
         open(arriving).await;
     }
@@ -59,6 +60,7 @@ pub async fn cut_over<S: ShardEnv>(
 async fn move_writes<S: ShardEnv>(
     env: &mut impl CutoverEnv,
     leaving: Side<'_, '_, S>,
+    arriving: Side<'_, '_, S>,
     deadline: Instant,
 ) -> Result<()> {
     env.hold().await?;
@@ -78,6 +80,12 @@ async fn move_writes<S: ShardEnv>(
     // Each is waited for, so that no control connection is left in the middle of a step.
     let ends: Vec<GtidSet> = join_all(fencing).await.into_iter().collect::<Result<_>>()?;
     env.catch_up(&ends, deadline).await?;
+    // A primary that has restarted shows the commits that no replica has acknowledged.
+    let mut asking = Vec::new();
+    for shard in arriving.iter_mut() {
+        asking.push(primary_in(shard, Mode::ReadOnly));
+    }
+    join_all(asking).await.into_iter().collect::<Result<Vec<_>>>()?;
     let were_in_doubt: Vec<bool> =
         leaving.iter_mut().map(|shard| std::mem::replace(&mut shard.is_in_doubt, true)).collect();
     let committed = env.commit().await;
@@ -87,14 +95,23 @@ async fn move_writes<S: ShardEnv>(
     committed
 }
 
+/// Returns a shard's primary, if it is open in this mode.
+/// One that has restarted is closed until a pass has checked that it has lost nothing.
+async fn primary_in<S: ShardEnv>(
+    shard: &mut ShardReconciler<S>,
+    mode: Mode,
+) -> Result<TabletAlias> {
+    let primary = shard.env.goal()?.record.primary.context("a shard has no primary")?;
+    ensure!(shard.facts(&primary).await?.seen.mode == mode, "{primary} is not open");
+    Ok(primary)
+}
+
 /// Returns the last position of a shard's primary.
 pub async fn fence<S: ShardEnv>(
     shard: &mut ShardReconciler<S>,
     is_drained: bool,
 ) -> Result<GtidSet> {
-    let primary = shard.env.goal()?.record.primary.context("a shard has no primary")?;
-    // One that has restarted is closed until a pass has checked that it has lost nothing.
-    ensure!(shard.facts(&primary).await?.seen.mode == Mode::Writable, "{primary} is not open");
+    let primary = primary_in(shard, Mode::Writable).await?;
     if !is_drained {
         shard.apply(&primary, Step::EndTransactions).await?;
     }

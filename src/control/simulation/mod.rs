@@ -148,3 +148,9 @@ where
 fn fault_schedules_lose_no_write_and_end_with_whole_shards() {
     assert_eq!(common_events(seeds("0..300"), run).len(), 9, "the schedules are too tame");
 }
+
+/// In this schedule the new side's primary crashes with the flow's last write unacknowledged.
+#[test]
+fn a_cutover_does_not_rest_on_a_primary_that_has_restarted() {
+    assert!(simulate(run(40174)).is_some());
+}
