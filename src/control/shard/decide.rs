@@ -215,6 +215,10 @@ fn attach(
         // A former primary's applier would wait for acknowledgements that nobody sends.
         steps.extend(tablet.waits_for_acks.then_some(Step::WaitForAcks(false)));
         steps.extend(tablet.seen.offline.then_some(Step::Admit));
+        if tablet.waits_for_acks && tablet.waiting_commits > 0 {
+            // The same holds for XA statements, which pass `super_read_only`.
+            return Ok(());
+        }
     }
     // A replica goes on acknowledging until the primary has stopped waiting for it.
     let still_needed =

@@ -196,3 +196,9 @@ fn each_rule_is_needed() {
         assert!(found.is_some(), "nothing breaks without {rule:?}");
     }
 }
+
+/// In this schedule such a commit ends only when the former primary's semi-sync is turned off.
+#[test]
+fn a_former_primary_is_compared_after_its_waiting_commits() {
+    assert!(simulate(run(new_world(47890, None))).is_some());
+}
