@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use mysql_async::prelude::{FromRow, FromValue, Queryable};
-use mysql_async::{Conn, OptsBuilder, Row, SslOpts};
+use mysql_async::{Conn, OptsBuilder, QueryResult, Row, SslOpts, TextProtocol};
 
 use super::access::{BackendSettings, Credentials};
 use crate::net::tls::Verify;
@@ -18,6 +18,17 @@ const ON_CONNECT: &str = "SET NAMES utf8mb4, sql_mode='', autocommit=1, lock_wai
 pub struct Admin {
     connection: Conn,
     pub deadline: Duration,
+}
+
+pub struct Cursor<'a> {
+    result: QueryResult<'a, 'static, TextProtocol>,
+    deadline: Duration,
+}
+
+impl Cursor<'_> {
+    pub async fn next(&mut self) -> Result<Option<Row>> {
+        within(self.deadline, self.result.next()).await
+    }
 }
 
 /// One of a server's threads.
@@ -148,6 +159,12 @@ impl Admin {
                 T::from_row_opt(row).ok().context("the server's answer has an unexpected form")
             })
             .collect()
+    }
+
+    /// For a result that may be too large to hold.
+    pub async fn cursor(&mut self, sql: String) -> Result<Cursor<'_>> {
+        let result = within(self.deadline, self.connection.query_iter(sql)).await?;
+        Ok(Cursor { result, deadline: self.deadline })
     }
 
     pub async fn row<T: FromRow + Send + 'static>(&mut self, sql: impl AsRef<str>) -> Result<T> {

@@ -14,6 +14,7 @@ mod view;
 mod watch;
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -39,6 +40,8 @@ const QUERY_DEADLINE: Duration = Duration::from_secs(30);
 pub struct Directory {
     pub topology: Arc<Topology>,
     pub monitor: Arc<Monitor>,
+    /// Whether the gate's config lets a transaction commit atomically on several shards.
+    pub allows_atomic_commits: AtomicBool,
     view: ArcSwap<View>,
     schemas: Mutex<Schemas>,
     readers: DashMap<String, Arc<Reader>>,
@@ -46,8 +49,8 @@ pub struct Directory {
 
 impl Directory {
     pub fn new(topology: Arc<Topology>, monitor: Arc<Monitor>) -> Arc<Self> {
-        let (view, schemas, readers) = Default::default();
-        let directory = Self { topology, monitor, view, schemas, readers };
+        let (allows_atomic_commits, view, schemas, readers) = Default::default();
+        let directory = Self { topology, monitor, allows_atomic_commits, view, schemas, readers };
         directory.rebuild();
         Arc::new(directory)
     }

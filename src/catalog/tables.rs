@@ -8,6 +8,10 @@ use anyhow::Result;
 use super::columns;
 use super::schema::{Reading, Scope};
 use crate::routing::schema::{Column, KeyPart, Table};
+use crate::sql::ddl::foreign::Rule;
+use crate::sql::ddl::trigger::{self, Event};
+use crate::sql::expr::same_name;
+use crate::sql::split::Lexed;
 use crate::sql::{labels, quote};
 
 type Tables = BTreeMap<String, Table>;
@@ -15,8 +19,8 @@ type Tables = BTreeMap<String, Table>;
 impl Reading<'_> {
     /// Completes these tables, which are all that `scope` covers, and adds them to what is found.
     pub async fn read_tables(&mut self, scope: Scope<'_>, mut tables: Tables) -> Result<()> {
-        self.read_unique_keys(scope, &mut tables).await?;
         self.read_foreign_keys(scope, &mut tables).await?;
+        self.read_indexes(scope, &mut tables).await?;
         self.read_triggers(scope, &mut tables).await?;
         for (name, mut table) in tables {
             self.read_labels(scope, &name, &mut table).await?;
@@ -25,18 +29,32 @@ impl Reading<'_> {
         Ok(())
     }
 
-    async fn read_unique_keys(&mut self, scope: Scope<'_>, tables: &mut Tables) -> Result<()> {
+    /// The tables have their foreign keys already.
+    async fn read_indexes(&mut self, scope: Scope<'_>, tables: &mut Tables) -> Result<()> {
         let sql = format!(
-            "SELECT table_name, index_name, column_name, sub_part IS NOT NULL FROM information_schema.statistics \
-             WHERE table_schema = {} AND {} AND non_unique = 0 ORDER BY 1, 2, seq_in_index",
+            "SELECT table_name, index_name, non_unique = 0, column_name, sub_part IS NOT NULL \
+             FROM information_schema.statistics WHERE table_schema = {} AND {} ORDER BY 1, 2, seq_in_index",
             quote::text(self.database),
             scope.on("table_name")
         );
-        let parts: Vec<(String, String, Option<String>, bool)> = self.admin.rows(sql).await?;
-        for (table, index, column, prefix_only) in parts {
-            if let Some(table) = tables.get_mut(&table) {
-                let part = KeyPart { column: column.unwrap_or_default(), prefix_only };
-                table.unique_keys.entry(index).or_default().push(part);
+        let rows: Vec<(String, String, bool, Option<String>, bool)> = self.admin.rows(sql).await?;
+        for index in rows.chunk_by(|a, b| (&a.0, &a.1) == (&b.0, &b.1)) {
+            let (table, name, is_unique, ..) = &index[0];
+            let Some(table) = tables.get_mut(table) else { continue };
+            let parts = Vec::from_iter(index.iter().map(|(.., column, prefix_only)| KeyPart {
+                column: column.clone().unwrap_or_default(),
+                prefix_only: *prefix_only,
+            }));
+            for key in table.foreign_keys.values_mut() {
+                let Some((first, rest)) = parts.split_at_checked(key.columns.len()) else {
+                    continue;
+                };
+                if key.child_columns().zip(first).all(|(own, part)| same_name(own, &part.column)) {
+                    key.indexed_with.extend(rest.iter().map(|part| part.column.clone()));
+                }
+            }
+            if *is_unique {
+                table.unique_keys.entry(name.clone()).or_default().extend(parts);
             }
         }
         Ok(())
@@ -65,20 +83,23 @@ impl Reading<'_> {
                 ),
             });
             let key = table.foreign_keys.entry(name).or_default();
-            key.parent = parent;
+            let is_ours = parent_database == self.database
+                || (self.found.folds_case && same_name(&parent_database, self.database));
+            key.parent = if is_ours { parent } else { format!("{parent_database}.{parent}") };
             key.columns.push((ours, theirs));
         }
         for parent in parents {
             let sql = format!(
-                "SELECT table_name, constraint_name FROM information_schema.referential_constraints \
-                 WHERE constraint_schema = {database} AND {named} AND {parent} \
-                 AND (update_rule IN ('CASCADE', 'SET NULL') OR delete_rule = 'SET NULL')"
+                "SELECT table_name, constraint_name, delete_rule, update_rule FROM information_schema.referential_constraints \
+                 WHERE constraint_schema = {database} AND {named} AND {parent}"
             );
-            for (table, name) in self.admin.rows::<(String, String)>(sql).await? {
+            let rules: Vec<(String, String, String, String)> = self.admin.rows(sql).await?;
+            for (table, name, on_delete, on_update) in rules {
                 let key =
                     tables.get_mut(&table).and_then(|table| table.foreign_keys.get_mut(&name));
                 if let Some(key) = key {
-                    key.rewrites_columns = true;
+                    (key.on_delete, key.on_update) =
+                        (Rule::named(&on_delete), Rule::named(&on_update));
                 }
             }
         }
@@ -87,15 +108,22 @@ impl Reading<'_> {
 
     async fn read_triggers(&mut self, scope: Scope<'_>, tables: &mut Tables) -> Result<()> {
         let sql = format!(
-            "SELECT event_object_table, trigger_name, action_statement, sql_mode FROM information_schema.triggers \
+            "SELECT event_object_table, trigger_name, event_manipulation, action_statement, sql_mode FROM information_schema.triggers \
              WHERE trigger_schema = {} AND {}",
             quote::text(self.database),
             scope.on("event_object_table")
         );
-        let triggers: Vec<(String, String, Option<Vec<u8>>, String)> = self.admin.rows(sql).await?;
-        for (name, trigger, body, sql_mode) in triggers {
+        type Trigger = (String, String, String, Option<Vec<u8>>, String);
+        let triggers: Vec<Trigger> = self.admin.rows(sql).await?;
+        for (name, trigger, event, body, sql_mode) in triggers {
             if let Some(table) = tables.get_mut(&name) {
                 table.triggers.merge(&self.program(body.as_deref(), &sql_mode));
+                table.trigger_events.insert(Event::named(&event));
+                let body = String::from_utf8_lossy(body.as_deref().unwrap_or_default());
+                if let Ok(lexed) = Lexed::whole(&*body, self.dialect.with_sql_mode(&sql_mode)) {
+                    let columns = trigger::assigned_columns(&lexed.text());
+                    table.set_by_triggers.extend(columns.iter().map(|name| name.to_lowercase()));
+                }
                 self.found.trigger_names.entry(name).or_default().insert(trigger.to_lowercase());
             }
         }

@@ -150,6 +150,7 @@ impl View {
                 spread: keyspace.serving.iter().any(|serving| serving.shards.len() > 1),
                 vschema: record.vschema.clone(),
                 counted: Arc::new(counted.cloned().collect()),
+                enforced: Arc::new(record.enforced_keys.clone()),
                 schema: known.map(|(schema, _)| schema.clone()),
                 generation: 0,
             };
@@ -209,6 +210,7 @@ fn succeed(catalog: &mut Catalog, before: &Catalog, plans: &Arc<PlanCache>) -> A
 fn is_unchanged(old: &Model, new: &Model) -> bool {
     old.spread == new.spread
         && old.counted == new.counted
+        && old.enforced == new.enforced
         && old.schema.as_ref().map(Arc::as_ptr) == new.schema.as_ref().map(Arc::as_ptr)
         && (Arc::ptr_eq(&old.vschema, &new.vschema) || old.vschema == new.vschema)
 }

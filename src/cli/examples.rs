@@ -2,7 +2,7 @@
 
 use clap::Command;
 
-const EXAMPLES: [&str; 30] = [
+const EXAMPLES: [&str; 33] = [
     "demo --shards 4 --dir /tmp/shop",
     "demo --port 3306 --server-ports 4000-4099",
     "demo kill zone1-100",
@@ -16,6 +16,9 @@ const EXAMPLES: [&str; 30] = [
     "keyspace create shop --shards -80,80- --durability semi_sync",
     "keyspace set-durability shop cross_cell",
     "keyspace set-new-tables shop whole",
+    "keys status shop",
+    "keys enforce shop",
+    "keys relax shop --tables review,rating",
     "shard add commerce/-40",
     "shard init commerce/-40 --primary zone1-300",
     "tablet add commerce/-40 zone1-300 db7:3306",

@@ -15,6 +15,9 @@ pub enum Command {
     KeyspaceCreate(CreateKeyspace),
     KeyspaceSetDurability(SetDurability),
     KeyspaceSetNewTables(SetNewTables),
+    KeysStatus(NamedTables),
+    KeysEnforce(NamedTables),
+    KeysRelax(NamedTables),
     ShardAdd(NamedShard),
     ShardInit(InitShard),
     ShardRemove(NamedShard),
@@ -69,6 +72,16 @@ pub struct SetDurability {
 pub struct SetNewTables {
     pub keyspace: String,
     pub new_tables: NewTables,
+}
+
+#[derive(Debug, Args, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct NamedTables {
+    pub keyspace: String,
+    /// [default: all]
+    #[arg(long, value_name = "A,B", value_delimiter = ',')]
+    #[serde(default)]
+    pub tables: Vec<String>,
 }
 
 #[derive(Debug, Args, Serialize, Deserialize)]

@@ -17,15 +17,14 @@ use crate::health::probe::{Mode, last_switch};
 use crate::topology::live::{GATES, Presence};
 use crate::topology::names::{Durability, TabletAlias, TabletType, check_keyspace_name};
 use crate::topology::records::{
-    Counter, KNOWN_NAMES, KeyspaceRecord, KnownNames, ShardRecord, counter_key, keyspace_key,
-    shard_key,
+    Counter, FORMAT, KNOWN_NAMES, KeyspaceRecord, KnownNames, Record, ShardRecord, counter_key,
+    keyspace_key, shard_key,
 };
 use crate::topology::{ShardId, Topology};
 
-const FORMAT: u32 = 1;
-
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Backup {
+    /// The highest of its records.
     format: u32,
     keyspaces: BTreeMap<String, Arc<KeyspaceRecord>>,
     shards: BTreeMap<ShardId, ShardRecord>,
@@ -51,7 +50,7 @@ impl Backup {
             (name.clone(), record.counters.values().filter_map(stored).collect())
         });
         Ok(Self {
-            format: FORMAT,
+            format: snapshot.keyspaces.values().map(Record::format).max().unwrap_or(1),
             keyspaces: snapshot.keyspaces.clone(),
             shards: snapshot.shards.clone(),
             counters: counters.collect(),

@@ -68,6 +68,14 @@ pub struct GateSettings {
     pub cursor_bytes: u64,
 }
 
+impl GateSettings {
+    fn inform(&self, directory: &Directory) {
+        let is_allowed = self.cross_shard_transactions
+            && self.accounts.iter().any(|account| account.transaction_mode.is_atomic());
+        directory.allows_atomic_commits.store(is_allowed, std::sync::atomic::Ordering::Relaxed);
+    }
+}
+
 pub struct Gate {
     settings: ArcSwap<GateSettings>,
     directory: Arc<Directory>,
@@ -89,6 +97,7 @@ impl Gate {
         for obstacle in txn::Obstacle::ALL {
             obstacle.counter().increment(0);
         }
+        settings.inform(&directory);
         Arc::new(Self {
             settings: ArcSwap::from_pointee(settings),
             shapes: Shapes::default(),

@@ -80,6 +80,7 @@ impl Gate {
 
     /// Sessions of an account that has changed or gone end when their transaction does.
     pub fn reload(&self, settings: GateSettings) {
+        settings.inform(&self.directory);
         self.settings.store(Arc::new(settings));
         self.sweep();
     }

@@ -143,13 +143,10 @@ impl ShardKey {
 
     pub fn place(&self, value: &Value<'_>, purpose: Purpose, charsets: Charsets<'_>) -> Placement {
         let storing = purpose == Purpose::Store;
-        let text = match value {
-            Value::Null if !storing => return Placement::Nowhere,
-            Value::Text(bytes, encoding) => Spelled::new(bytes, *encoding, charsets),
-            Value::Hex(bytes) => Spelled::new(bytes, Encoding::Charset("binary"), charsets),
-            _ => None,
-        };
-        match (&self.column.kind, value, text) {
+        if *value == Value::Null && !storing {
+            return Placement::Nowhere;
+        }
+        match (&self.column.kind, value, Spelled::of(value, charsets)) {
             (ColumnType::Integer { min, max }, _, text) => match integer(value, text) {
                 Some(number) if !storing || (*min..=*max).contains(&number) => {
                     self.at(Key::Integer(number))
@@ -163,8 +160,7 @@ impl ShardKey {
                 self.at(Key::Bytes(text.bytes))
             }
             (ColumnType::Binary { bytes, padded }, _, Some(text))
-                if text.bytes.len() as u64 == *bytes
-                    || (!padded && (text.bytes.len() as u64) < *bytes) =>
+                if text.fills(*bytes, *padded) =>
             {
                 self.at(Key::Bytes(text.bytes))
             }
@@ -195,14 +191,9 @@ impl ShardKey {
         collation: &str,
         room: Option<u64>,
     ) -> Placement {
-        let ascii = text.bytes.is_ascii();
-        let unconverted = (ascii && holds_ascii(charset))
-            || (text.charset == "utf8mb4"
-                && charset == "utf8mb4"
-                && str::from_utf8(text.bytes).is_ok());
-        let characters = text.bytes.iter().filter(|byte| **byte & 0xc0 != 0x80).count() as u64;
+        let unconverted = text.is_unconverted_in(charset);
         let sure = match room {
-            Some(room) => unconverted && characters <= room,
+            Some(room) => unconverted && text.characters() <= room,
             None => text.collation.is_none_or(|own| own == collation),
         };
         match &self.weights {
@@ -258,6 +249,24 @@ impl ShardKey {
     }
 }
 
+/// The digits or the bytes that a column stores for a value, where that is certain under any mode.
+pub fn stored_as(kind: &ColumnType, value: &Value<'_>, charsets: Charsets<'_>) -> Option<Vec<u8>> {
+    match (kind, Spelled::of(value, charsets)) {
+        (ColumnType::Integer { min, max }, text) => integer(value, text)
+            .filter(|number| (*min..=*max).contains(number))
+            .map(|number| number.to_string().into()),
+        // A CHAR column drops trailing spaces.
+        (ColumnType::Text { charset, chars, .. }, Some(text)) => (text.is_unconverted_in(charset)
+            && text.characters() <= *chars
+            && !text.bytes.ends_with(b" "))
+        .then(|| text.bytes.into()),
+        (ColumnType::Binary { bytes, padded }, Some(text)) => {
+            text.fills(*bytes, *padded).then(|| text.bytes.into())
+        }
+        _ => None,
+    }
+}
+
 /// The integer that a value stands for beside an integer column.
 fn integer(value: &Value<'_>, text: Option<Spelled<'_>>) -> Option<i128> {
     match value {
@@ -282,6 +291,14 @@ struct Spelled<'a> {
 }
 
 impl<'a> Spelled<'a> {
+    fn of(value: &'a Value<'_>, charsets: Charsets<'a>) -> Option<Self> {
+        match value {
+            Value::Text(bytes, encoding) => Self::new(bytes, *encoding, charsets),
+            Value::Hex(bytes) => Self::new(bytes, Encoding::Charset("binary"), charsets),
+            _ => None,
+        }
+    }
+
     fn new(bytes: &'a [u8], encoding: Encoding<'a>, charsets: Charsets<'a>) -> Option<Self> {
         let (charset, collation) = match encoding {
             Encoding::Connection if charsets.client != charsets.connection && !bytes.is_ascii() => {
@@ -292,6 +309,24 @@ impl<'a> Spelled<'a> {
             Encoding::Variable(charset, collation) => (charset, Some(collation)),
         };
         holds_ascii(charset).then_some(Self { bytes, charset, collation })
+    }
+
+    /// Whether it has the same bytes in this character set.
+    fn is_unconverted_in(&self, charset: &str) -> bool {
+        (self.bytes.is_ascii() && holds_ascii(charset))
+            || (self.charset == "utf8mb4"
+                && charset == "utf8mb4"
+                && str::from_utf8(self.bytes).is_ok())
+    }
+
+    /// Its length, if it is ASCII or UTF-8.
+    fn characters(&self) -> u64 {
+        self.bytes.iter().filter(|byte| **byte & 0xc0 != 0x80).count() as u64
+    }
+
+    /// Whether a binary column of this length stores it as it is.
+    fn fills(&self, bytes: u64, padded: bool) -> bool {
+        self.bytes.len() as u64 == bytes || (!padded && (self.bytes.len() as u64) < bytes)
     }
 
     /// Whether it has digits exactly where `pattern` has zeros.

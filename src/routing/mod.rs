@@ -3,8 +3,10 @@
 
 pub mod cache;
 mod colocate;
+pub mod constraints;
 pub mod explain;
 pub mod gather;
+pub mod image;
 pub mod insert;
 pub mod key;
 pub mod merge;

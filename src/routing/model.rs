@@ -3,13 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use super::constraints::Enforced;
 use super::key::ShardKey;
 use super::range::KeyspaceId;
 use super::schema::{Column, ColumnType, Schema, Table};
 use super::vindex::Vindex;
 use super::vschema::{Layout, VSchema};
 use crate::sql::ddl::Ddl;
-use crate::sql::expr::same_name;
 
 pub const SYSTEM_SCHEMAS: [&str; 4] = ["information_schema", "mysql", "performance_schema", "sys"];
 
@@ -26,6 +26,7 @@ pub struct Model {
     /// The whole tables for which the gate has an id counter, as an older gate or `NEXT VALUE` makes.
     /// MySQL's own ids would run into the blocks that gates have taken from it.
     pub counted: Arc<BTreeSet<String>>,
+    pub enforced: Arc<Enforced>,
     /// `None` until it has been read from a tablet.
     pub schema: Option<Arc<Schema>>,
     /// Changes exactly when one of the fields above does, and is never used twice in a process.
@@ -46,6 +47,23 @@ pub enum Distribution {
 impl Model {
     /// How a table's rows are spread, or why that is not known.
     pub fn distribution(&self, name: &str, table: &Table) -> Result<Distribution, String> {
+        let mut distribution = self.unweighed_distribution(name, table)?;
+        if let Distribution::Keyed(key) = &mut distribution
+            && let Some((_, collation)) = weighed_collation(&self.vschema, name, table)
+        {
+            let known = self.schema.as_ref().and_then(|schema| schema.weights.get(collation));
+            let missing = || format!("the weights of collation {collation} are not loaded yet");
+            Arc::make_mut(key).weights = Some(known.cloned().ok_or_else(missing)?);
+        }
+        Ok(distribution)
+    }
+
+    /// The same for comparing two tables. It cannot place a text.
+    pub fn unweighed_distribution(
+        &self,
+        name: &str,
+        table: &Table,
+    ) -> Result<Distribution, String> {
         let (column, vindex) = match self.vschema.layout(name) {
             Some(Layout::Reference) => return Ok(Distribution::Reference),
             Some(Layout::Pinned(id)) => return Ok(Distribution::Pinned(id)),
@@ -59,28 +77,15 @@ impl Model {
         let column = table
             .column(&column)
             .ok_or_else(|| format!("table `{name}` lacks its shard key `{column}`"))?;
-        let weights = match (&column.kind, vindex) {
-            _ if !column.can_place_rows() => {
-                return Err(format!(
-                    "column `{}` of `{name}` cannot be a shard key: {UNFIT_KEY}",
-                    column.name
-                ));
-            }
-            (ColumnType::Text { collation, .. }, Vindex::CollationXxhash) => {
-                let known = self.schema.as_ref().and_then(|schema| schema.weights.get(collation));
-                Some(known.cloned().ok_or_else(|| {
-                    format!("the weights of collation {collation} are not loaded yet")
-                })?)
-            }
-            _ => None,
-        };
+        if !column.can_place_rows() {
+            return Err(format!(
+                "column `{}` of `{name}` cannot be a shard key: {UNFIT_KEY}",
+                column.name
+            ));
+        }
         let exact_spelling = self.vschema.exact_spelling(name);
-        Ok(Distribution::Keyed(Arc::new(ShardKey {
-            column: column.clone(),
-            vindex,
-            exact_spelling,
-            weights,
-        })))
+        let key = ShardKey { column: column.clone(), vindex, exact_spelling, weights: None };
+        Ok(Distribution::Keyed(Arc::new(key)))
     }
 
     /// The DDL with each table that exists spelled as MySQL has it, and so as the VSchema does.
@@ -139,77 +144,19 @@ impl Model {
         false
     }
 
-    /// What MySQL cannot enforce, or the gate cannot route, on a table spread over shards.
-    pub fn warnings(&self, name: &str) -> Vec<String> {
-        let distribution = |name: &str| {
-            let table = self.schema.as_ref()?.tables.get(name)?;
-            Some((table, self.distribution(name, table).ok()?))
+    /// Why the gate cannot route by a table's shard key, if so.
+    pub fn warning(&self, name: &str) -> Option<String> {
+        let table = self.schema.as_ref()?.tables.get(name)?;
+        let Ok(Distribution::Keyed(key)) = self.unweighed_distribution(name, table) else {
+            return None;
         };
-        let Some((table, own)) = distribution(name) else { return Vec::new() };
-        let mut warnings = Vec::new();
-        if let Distribution::Keyed(key) = &own {
-            let column = key.name();
-            if !key.keeps_equals_together() && !key.vindex.takes_numbers() {
-                warnings.push(format!(
-                    "vindex `{}` places `{name}`.`{column}` by its bytes, so equal keys can lie on different shards and \
-                     reads scatter; use collation_xxhash, or set the vindex parameter exact_spelling",
-                    key.vindex.name()
-                ));
-            }
-            let id = self.id_column(name, table).map_or("", |id| &id.name);
-            for (index, parts) in &table.unique_keys {
-                let covers = |wanted: &str| {
-                    parts.iter().any(|part| !part.prefix_only && same_name(&part.column, wanted))
-                };
-                if !key.columns().all(|column| covers(&column.name)) {
-                    let caveat = if covers(id) { " for explicit ids" } else { "" };
-                    warnings.push(format!(
-                        "unique key `{index}` of `{name}` is enforced only within each shard{caveat}, because it lacks the shard key `{column}`"
-                    ));
-                }
-            }
-        }
-        for (constraint, foreign) in &table.foreign_keys {
-            let enforced = match (&own, distribution(&foreign.parent).map(|(_, parent)| parent)) {
-                (_, Some(Distribution::Reference)) => true,
-                (Distribution::Keyed(child), Some(Distribution::Keyed(parent))) => {
-                    let joins_keys = |(ours, theirs): &(String, String)| {
-                        child.is_column(ours) && parent.is_column(theirs)
-                    };
-                    child.colocated_with(&parent) && foreign.columns.iter().any(joins_keys)
-                }
-                (own, parent) => Some(own) == parent.as_ref(),
-            };
-            if !enforced {
-                warnings.push(format!(
-                    "foreign key `{constraint}` of `{name}` cannot be enforced across shards: a row is refused when its \
-                     parent in `{}` lies on another shard; shard both tables by the columns of the key, or keep both whole",
-                    foreign.parent
-                ));
-            }
-        }
-        warnings
-    }
-
-    /// Whether a cascade from table `parent` can rewrite another table's shard key.
-    pub fn cascades_into_key(&self, parent: &str) -> bool {
-        self.schema.iter().flat_map(|schema| schema.children(parent)).any(|(name, table)| {
-            table
-                .foreign_keys
-                .values()
-                .filter(|foreign| foreign.rewrites_columns && foreign.parent == parent)
-                .any(|foreign| {
-                    let Some(Layout::Keyed { column, .. }) = self.vschema.layout(name) else {
-                        return false;
-                    };
-                    let parent_key = match self.vschema.layout(parent) {
-                        Some(Layout::Keyed { column, .. }) => column,
-                        _ => String::new(),
-                    };
-                    foreign.columns.iter().any(|(ours, theirs)| {
-                        same_name(ours, &column) && !same_name(theirs, &parent_key)
-                    })
-                })
+        (!key.keeps_equals_together() && !key.vindex.takes_numbers()).then(|| {
+            format!(
+                "vindex `{}` places `{name}`.`{}` by its bytes, so equal keys can lie on different shards and \
+                 reads scatter; use collation_xxhash, or set the vindex parameter exact_spelling",
+                key.vindex.name(),
+                key.name()
+            )
         })
     }
 }

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::constraints::Crossing;
 use super::op::Op;
 use crate::sql::control::Verb;
 use crate::sql::directives::Directives;
@@ -40,6 +41,7 @@ pub struct Plan {
     pub program_selects: bool,
     /// Whether it may write a table that has no key.
     pub writes_keyless: bool,
+    pub crossing: Crossing,
     /// Whether it calls a function that the gate does not know.
     pub calls_unknown: bool,
     /// Whether it leaves a `HANDLER` open on its connection.
@@ -71,12 +73,19 @@ impl Plan {
             routine_writes: false,
             program_selects: false,
             writes_keyless: false,
+            crossing: Crossing::default(),
             calls_unknown: false,
             opens_handler: false,
             keyspaces: Vec::new(),
             names_views: false,
             directives,
         }
+    }
+
+    /// For a query that the gate writes, and sends to shards of its own choice.
+    pub fn of_own_read(keyspace: &Arc<str>) -> Self {
+        let plan = Self::new(Verb::Query, Scan::default(), Directives::default());
+        Self { keyspace: Some(keyspace.clone()), uses_tables: true, is_plain: true, ..plan }
     }
 
     pub fn spans_keyspaces(&self) -> bool {
@@ -107,12 +116,6 @@ pub enum InsertId {
 pub fn across_shards(feature: &str) -> ServerError {
     unsupported(format_args!(
         "{feature} across shards; add an equality on the shard key, or target one shard with USE `keyspace:shard`"
-    ))
-}
-
-pub fn moves_row(column: &str) -> ServerError {
-    unsupported(format_args!(
-        "changing shard key `{column}` so that the row could move to another shard; insert a copy with the new key, move the rows that refer to it, and delete it"
     ))
 }
 

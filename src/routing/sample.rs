@@ -51,6 +51,7 @@ pub fn catalog() -> Catalog {
             spread: vschema.sharded,
             vschema: Arc::new(vschema),
             counted: Arc::default(),
+            enforced: Arc::default(),
             generation: 0,
             schema: Some(Arc::new(schema.clone())),
         };

@@ -218,7 +218,7 @@ impl Schema {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::routing::table::ForeignKey;
+    use crate::sql::ddl::foreign::ForeignKey;
 
     #[test]
     fn the_index_follows_tables_that_come_and_go() {

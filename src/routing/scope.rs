@@ -3,6 +3,7 @@
 
 use std::ops::Range;
 
+use super::constraints::Crossing;
 use super::model::{Distribution, is_system_schema};
 use super::planner::{Context, PlanError};
 use super::range::KeyspaceId;
@@ -126,6 +127,14 @@ impl<'a> Scope<'a> {
                     .collect()
             }
         }
+    }
+
+    /// The keys that the gate must enforce for what it writes.
+    pub fn crossing(&self) -> Crossing {
+        let written = self.written().into_iter().filter_map(|table| self.stored[table].as_ref());
+        let crossing =
+            |stored: &Stored<'_>| stored.crossing(&stored.effect(self.text, &self.outline.change));
+        written.map(crossing).fold(Crossing::default(), Crossing::or)
     }
 
     /// The column of the block's own tables that the subquery at `start` selects, and the block.

@@ -1,5 +1,6 @@
 //! Where a stored program can run: on any shard, or only on the one that has its whole tables.
 
+use super::constraints::{Constraints, NamedTable};
 use super::model::Model;
 use super::program::Program;
 use super::range::KeyspaceId;
@@ -38,6 +39,7 @@ impl Site {
             return Err("runs DDL".into());
         }
         let Some(schema) = &model.schema else { return Ok(Self::Anywhere) };
+        let keys = Constraints { model, schema };
         let mut tables =
             program.tables.iter().flat_map(|name| schema.in_any_case(&schema.tables, name));
         tables.try_fold(Self::Anywhere, |site, (name, table)| match model.vschema.layout(name) {
@@ -47,6 +49,11 @@ impl Site {
             Some(Layout::Reference) => Ok(site),
             Some(Layout::Pinned(_)) if program.writes && model.id_column(name, table).is_some() => {
                 Err(format!("may write `{name}`, whose ids the gate makes"))
+            }
+            Some(Layout::Pinned(_))
+                if program.writes && keys.may_need_gate(NamedTable { name, table }) =>
+            {
+                Err(format!("may write `{name}`, which a foreign key ties to other shards"))
             }
             Some(Layout::Pinned(id)) => site
                 .with(Self::At(id))

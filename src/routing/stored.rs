@@ -3,13 +3,15 @@
 use std::borrow::Cow;
 use std::sync::Arc;
 
+use super::constraints::{Constraints, Crossing, Effect, NamedTable};
 use super::key::ShardKey;
 use super::model::{Distribution, Model};
 use super::planner::{Context, PlanError};
 use super::schema::{Column, Schema, Table};
 use super::view::Shown;
-use crate::sql::expr::same_name;
-use crate::sql::text::ObjectName;
+use crate::sql::expr::{self, same_name};
+use crate::sql::outline::{Assignment, Change, Insert};
+use crate::sql::text::{ObjectName, Text};
 use crate::wire::error::Code;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -70,6 +72,46 @@ impl<'a> Stored<'a> {
         let distribution = distribution
             .map_err(|why| PlanError::stale(model, name, Code::NOT_SUPPORTED.with(why)))?;
         Ok(Some(Self { model, schema, name, base, table, access, distribution }))
+    }
+
+    /// The keys of its keyspace, and its own place among them.
+    pub fn constraints(&self) -> (Constraints<'a>, NamedTable<'a>) {
+        let keys = Constraints { model: self.model, schema: self.schema };
+        (keys, NamedTable { name: self.name, table: self.base })
+    }
+
+    pub fn crossing(&self, effect: &Effect) -> Crossing {
+        let (keys, table) = self.constraints();
+        keys.crossing(table, effect)
+    }
+
+    /// What a statement that writes it does to its rows.
+    pub fn effect(&self, text: &Text<'_>, change: &Change) -> Effect {
+        match change {
+            Change::None => Effect::default(),
+            Change::Insert(insert) => self.effect_of_insert(text, insert),
+            Change::Update(sets) => {
+                Effect { sets: Some(self.set_by(text, sets)), ..Effect::default() }
+            }
+            Change::Delete(_) => Effect { deletes: true, ..Effect::default() },
+        }
+    }
+
+    pub fn effect_of_insert(&self, text: &Text<'_>, insert: &Insert) -> Effect {
+        let sets =
+            (!insert.on_duplicate.is_empty()).then(|| self.set_by(text, &insert.on_duplicate));
+        Effect { inserts: true, deletes: insert.replace, sets }
+    }
+
+    /// The stored columns that these may change.
+    fn set_by(&self, text: &Text<'_>, assignments: &[Assignment]) -> Vec<String> {
+        let is_change =
+            |set: &&Assignment| expr::column(text, set.value.clone()).as_ref() != Some(&set.column);
+        let columns = assignments
+            .iter()
+            .filter(is_change)
+            .filter_map(|set| self.table.column(&set.column.name));
+        columns.map(|column| column.stored_name().into()).collect()
     }
 
     pub fn key(&self) -> Option<&Arc<ShardKey>> {

@@ -1,8 +1,10 @@
 //! What MySQL says of one table: its columns and keys.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::program::Program;
+use crate::sql::ddl::foreign::ForeignKey;
+use crate::sql::ddl::trigger::Event;
 use crate::sql::expr::same_name;
 
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -13,21 +15,15 @@ pub struct Table {
     pub foreign_keys: BTreeMap<String, ForeignKey>,
     /// All its triggers as one.
     pub triggers: Program,
+    pub trigger_events: BTreeSet<Event>,
+    /// The columns that a trigger may set, in lower case.
+    pub set_by_triggers: BTreeSet<String>,
 }
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct KeyPart {
     pub column: String,
     pub prefix_only: bool,
-}
-
-#[derive(Debug, Clone, Default, PartialEq)]
-pub struct ForeignKey {
-    pub parent: String,
-    /// Pairs of a column here and a column of the parent.
-    pub columns: Vec<(String, String)>,
-    /// Whether a change of the parent can write these columns.
-    pub rewrites_columns: bool,
 }
 
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -170,6 +166,16 @@ impl Table {
         let is_among =
             |part: &KeyPart| columns.iter().any(|own| same_name(&own.name, &part.column));
         self.unique_keys.values().any(|parts| parts.iter().all(is_among))
+    }
+
+    /// Whether an UPDATE may give the column a value that it has not asked for.
+    pub fn changes_by_itself(&self, column: &Column) -> bool {
+        column.computed || self.is_set_by_trigger(column)
+    }
+
+    pub fn is_set_by_trigger(&self, column: &Column) -> bool {
+        !self.set_by_triggers.is_empty()
+            && self.set_by_triggers.contains(&column.name.to_lowercase())
     }
 
     pub fn visible_columns(&self) -> impl Iterator<Item = &Column> {

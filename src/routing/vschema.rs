@@ -143,7 +143,7 @@ impl VSchema {
             .contains(&self.foreign_key_mode.to_lowercase().as_str())
         {
             return Err(
-                "foreign_key_mode: MySQL enforces foreign keys within each shard; use `unmanaged`"
+                "foreign_key_mode: `shardgate keys` chooses how keys are enforced; use `unmanaged`"
                     .into(),
             );
         }

@@ -4,12 +4,14 @@ use std::collections::BTreeMap;
 
 use crate::backend::failure::Failure;
 use crate::catalog::{Directory, Keyspace};
+use crate::routing::constraints::{Constraints, Link, NamedTable, cascade_fires_trigger};
 use crate::routing::key::ShardKey;
 use crate::routing::model::{Distribution, Model};
 use crate::routing::program::Program;
 use crate::routing::schema::{Column, ColumnType, Schema};
 use crate::routing::site::Site;
 use crate::routing::vschema::{Layout, VSchema};
+use crate::sql::ddl::trigger::Event;
 use crate::sql::ddl::{Alteration, ColumnDefinition, CreateTable, Ddl, trigger};
 use crate::sql::expr::same_name;
 use crate::sql::quote;
@@ -64,6 +66,7 @@ fn hazards(
             Err(unsupported("events on a sharded keyspace, where each shard would run its own"))
         }
         Ddl::CreateTrigger(table, body) => {
+            check_cascades(&table.name, Event::of(text), Constraints { model, schema })?;
             check_trigger(&table.name, &trigger::body(text, body), model, schema)
                 .map(|()| Vec::new())
         }
@@ -118,6 +121,13 @@ fn check_dumped_entry(create: &CreateTable) -> Result<(), ServerError> {
             "the VSchema in the comment after table `{name}`: {why}; mend or remove that comment"
         ))
     })
+}
+
+/// Refuses a trigger that one of the gate's cascades would fire.
+fn check_cascades(name: &str, event: Event, keys: Constraints<'_>) -> Result<(), ServerError> {
+    let mut links = keys.table(name).into_iter().flat_map(NamedTable::links);
+    let fires = |link: &Link<'_>| keys.gates_cascades(link).contains(&event);
+    links.find(fires).map_or(Ok(()), |link| Err(cascade_fires_trigger(&link)))
 }
 
 fn check_trigger(

@@ -2,8 +2,10 @@
 //! is recorded after it.
 
 pub mod checks;
+pub mod enforcement;
 pub mod objects;
 pub mod pending;
 pub mod record;
 pub mod turn;
+pub mod violations;
 pub mod vschema;

@@ -9,6 +9,7 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use twox_hash::XxHash64;
 
+use super::enforcement;
 use super::record::add_entry;
 use crate::backend::admin::error_code;
 use crate::catalog::Directory;
@@ -94,8 +95,16 @@ impl PendingTable {
         }
         directory.refresh_objects(keyspace, &[table]).await?;
         let model = directory.model(keyspace)?;
+        let change = enforcement::Change {
+            tables: &[table.clone()].into(),
+            renames: &[],
+            before: &Model { schema: None, ..model.clone() },
+            after: &model,
+            may_enforce: enforcement::obstacle(directory, keyspace).is_none(),
+        };
         let add = |record: &mut _| {
             add_entry(record, table, (like.as_deref(), entry.as_deref()), &model);
+            change.follow(record);
             Ok(())
         };
         directory.topology.edit_keyspace(keyspace, add).await?;

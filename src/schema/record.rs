@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::enforcement;
 use super::objects::{named_by, renamed_columns};
 use crate::catalog::ids::Ids;
 use crate::catalog::{Directory, Keyspace};
@@ -38,10 +39,22 @@ pub async fn record(
         after.schema = Some(Arc::new(schema));
     }
     let ddl = &after.respell(ddl);
-    let retired = directory
-        .topology
-        .edit_keyspace(keyspace, |record| Ok(follow_ddl(record, ddl, before, &after)))
-        .await?;
+    let tied =
+        enforcement::with_children(named_by(ddl, before).tables.iter().map(String::as_str), &after);
+    let may_enforce = enforcement::obstacle(directory, keyspace).is_none();
+    let change = enforcement::Change {
+        tables: &tied,
+        renames: &ddl.renames(),
+        before,
+        after: &after,
+        may_enforce,
+    };
+    let follow = |record: &mut KeyspaceRecord| {
+        let retired = follow_ddl(record, ddl, before, &after);
+        change.follow(record);
+        Ok(retired)
+    };
+    let retired = directory.topology.edit_keyspace(keyspace, follow).await?;
     for counter in retired {
         ids.retire(keyspace, counter).await?;
     }
@@ -56,16 +69,13 @@ pub async fn record(
         if let Some(counter) = snapshot.keyspace(keyspace)?.counters.get(table) {
             ids.resurvey(keyspace, *counter).await;
         }
-        let known = before.warnings(table);
-        warnings.extend(
-            after
-                .warnings(table)
-                .into_iter()
-                .filter(|warning| after.spread && !known.contains(warning)),
-        );
+        let known = before.warning(table);
+        warnings
+            .extend(after.warning(table).filter(|own| after.spread && known.as_ref() != Some(own)));
         let found = after.schema.as_ref().and_then(|schema| schema.named_table(table));
         warnings.extend(found.and_then(|(name, table)| after.distribution(name, table).err()));
     }
+    warnings.extend(enforcement::warnings(directory, &tied, before, &after));
     Ok(warnings)
 }
 

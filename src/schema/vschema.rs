@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Error, Result, ensure};
 
+use super::enforcement;
 use crate::catalog::{Directory, Keyspace};
 use crate::routing::key::Placement;
 use crate::routing::model::{Distribution, Model};
@@ -94,10 +95,15 @@ async fn replace(
     let is_open = keyspace.shards.values().any(|shard| {
         view.snapshot.shards.get(&shard.id).is_some_and(|record| record.primary.is_some())
     });
-    let warnings = match is_open && view.catalog.get(name).is_some_and(|model| model.spread) {
+    let mut warnings = match is_open && view.catalog.get(name).is_some_and(|model| model.spread) {
         true => check_rows(directory, keyspace, &vschema).await?,
         false => Vec::new(),
     };
+    let before = &directory.model(name)?;
+    let tied = &enforcement::with_children(moved_tables(&old.vschema, &vschema), before);
+    let may_enforce = enforcement::obstacle(directory, name).is_none();
+    let change =
+        enforcement::Change { tables: tied, renames: &[], before, after: before, may_enforce };
     let replace = |record: &mut KeyspaceRecord| {
         record.check_no_workflow("a change of the VSchema").map_err(Error::msg)?;
         ensure!(
@@ -105,13 +111,21 @@ async fn replace(
             "the keyspace changed meanwhile; try again"
         );
         (record.vschema, record.automatic_tables) = (vschema.clone(), automatic.clone());
+        change.follow(record);
         Ok(())
     };
     directory.topology.edit_keyspace(name, replace).await?;
     directory.rebuild();
     // The next statement that needs them reads them if this fails.
     log_failure("read collations", directory.load_weights(name).await);
+    warnings.extend(enforcement::warnings(directory, tied, before, &directory.model(name)?));
     Ok(Report { lines, warnings })
+}
+
+/// The tables that the two place differently.
+fn moved_tables<'a>(old: &'a VSchema, new: &'a VSchema) -> impl Iterator<Item = &'a str> {
+    let entries = old.tables.keys().chain(new.tables.keys()).map(String::as_str);
+    entries.filter(|name| old.layout(name) != new.layout(name))
 }
 
 /// Returns warnings about the tables whose entries change.
@@ -121,9 +135,7 @@ async fn check_rows(
     vschema: &Arc<VSchema>,
 ) -> Result<Vec<String>> {
     let shards = &keyspace.serving(TabletType::Primary).shards;
-    let old = &keyspace.record.vschema;
-    let entries = old.tables.keys().chain(vschema.tables.keys());
-    let tables = entries.filter(|name| old.layout(name) != vschema.layout(name)).cloned().collect();
+    let tables = moved_tables(&keyspace.record.vschema, vschema).map(String::from).collect();
     let changed = ObjectNames { tables, ..ObjectNames::default() };
     let schema = Arc::new(directory.describe(&keyspace.name, &shards[0], vschema, &changed).await?);
     let model = Model {
@@ -131,6 +143,7 @@ async fn check_rows(
         spread: true,
         vschema: vschema.clone(),
         counted: Arc::default(),
+        enforced: Arc::default(),
         schema: Some(schema.clone()),
         generation: 0,
     };
@@ -155,7 +168,7 @@ async fn check_rows(
                 describe(after),
             ),
         }
-        warnings.extend(model.warnings(name));
+        warnings.extend(model.warning(name));
     }
     Ok(warnings)
 }

@@ -2,8 +2,10 @@
 
 mod column;
 pub mod entry;
+pub mod foreign;
 pub mod from_query;
 pub mod trigger;
+pub mod unique;
 
 pub use self::column::ColumnDefinition;
 use super::text::{ObjectName, Span, Text};
@@ -54,6 +56,13 @@ pub enum Alteration {
     ExchangePartition,
 }
 
+impl Alteration {
+    /// Whether stored values may be other ones afterwards, or compare otherwise.
+    pub fn changes_values(&self) -> bool {
+        matches!(self, Self::Column { .. } | Self::DropColumn(_) | Self::ConvertCharset)
+    }
+}
+
 /// The first word of a DDL statement.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Action {
@@ -102,6 +111,11 @@ fn object_kind(text: &Text<'_>) -> usize {
     (1..text.len().min(24))
         .find(|&at| text.is_any(at, KINDS) && !text.follows(at, &["="]))
         .unwrap_or(0)
+}
+
+/// Whether it is `CREATE INDEX` or `DROP INDEX`.
+pub fn is_about_index(text: &Text<'_>) -> bool {
+    text.is(object_kind(text), "INDEX")
 }
 
 /// Whether the statement has a body in which `;` may stand.

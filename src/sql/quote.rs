@@ -12,8 +12,12 @@ pub fn name(name: &str) -> String {
 
 /// A column's quoted name in the client's character set.
 pub fn encoded(text: &Text<'_>, name: &str) -> Result<Vec<u8>, ServerError> {
-    let quoted = self::name(name);
-    let bytes = text.dialect.charset.encode(&quoted).map(|bytes| bytes.to_vec());
+    in_charset(text, &self::name(name))
+}
+
+/// SQL of the gate's own in the client's character set. Only its names may be beyond ASCII.
+pub fn in_charset(text: &Text<'_>, sql: &str) -> Result<Vec<u8>, ServerError> {
+    let bytes = text.dialect.charset.encode(sql).map(|bytes| bytes.to_vec());
     bytes.ok_or_else(|| {
         unsupported("this table's names in the connection's character set; connect with utf8mb4")
     })

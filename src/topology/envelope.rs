@@ -36,7 +36,7 @@ pub fn decode<R: Record>(key: &str, bytes: &[u8]) -> Result<R, Unreadable> {
 }
 
 pub fn encode<R: Record>(record: &R) -> anyhow::Result<Vec<u8>> {
-    Ok(serde_json::to_vec_pretty(&Envelope { format: FORMAT, record })?)
+    Ok(serde_json::to_vec_pretty(&Envelope { format: record.format(), record })?)
 }
 
 #[cfg(test)]
@@ -49,8 +49,8 @@ mod tests {
     #[test]
     fn a_newer_format_is_refused_rather_than_misread() {
         assert_eq!(decode::<Counter>("k", br#"{"format":1,"record":{"next":7}}"#).unwrap().next, 7);
-        let error = decode::<Counter>("k", br#"{"format":2,"record":[]}"#).unwrap_err();
-        assert_eq!(error, Unreadable::Newer { key: "k".into(), format: 2 });
+        let error = decode::<Counter>("k", br#"{"format":3,"record":[]}"#).unwrap_err();
+        assert_eq!(error, Unreadable::Newer { key: "k".into(), format: 3 });
     }
 
     /// Puts an unknown field into each of these objects, and checks that a rewrite keeps it.

@@ -27,15 +27,18 @@ pub enum Feature {
     AtomicCommit,
     /// A keyspace may keep its new tables whole. Older gates would shard them, and drop the setting.
     WholeTables,
+    /// The gates enforce unique and foreign keys across shards. Older gates cannot read a keyspace that has such.
+    KeysAcrossShards,
 }
 
 impl Feature {
-    pub const ALL: [Self; 5] = [
+    pub const ALL: [Self; 6] = [
         Self::AutoRebuild,
         Self::PendingTables,
         Self::ReserveReplicas,
         Self::AtomicCommit,
         Self::WholeTables,
+        Self::KeysAcrossShards,
     ];
 
     pub fn name(self) -> &'static str {
@@ -45,6 +48,7 @@ impl Feature {
             Self::ReserveReplicas => "reserve_replicas",
             Self::AtomicCommit => "atomic_commit",
             Self::WholeTables => "whole_tables",
+            Self::KeysAcrossShards => "keys_across_shards",
         }
     }
 }

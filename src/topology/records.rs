@@ -9,19 +9,36 @@ use serde::{Deserialize, Serialize};
 use super::names::{Address, Durability, Epoch, NewTables, TabletAlias, TabletType};
 use super::workflow::Workflow;
 use crate::gtid::GtidSet;
+use crate::routing::constraints::Enforced;
 use crate::routing::range::{ShardMap, ShardName};
 use crate::routing::vschema::VSchema;
 
-/// Raised when older gates must not ignore what a record has. Every older format stays readable.
-pub const FORMAT: u32 = 1;
+/// The newest that this gate reads. It is raised when older gates must not ignore what a record has.
+/// Every older format stays readable.
+pub const FORMAT: u32 = 2;
 
-pub trait Record: Serialize + DeserializeOwned + Clone + PartialEq {}
+pub trait Record: Serialize + DeserializeOwned + Clone + PartialEq {
+    /// The oldest format that says all that it has.
+    fn format(&self) -> u32 {
+        1
+    }
+}
 
 /// The fields of a later release, which a rewrite keeps.
 pub type UnknownFields = serde_json::Map<String, serde_json::Value>;
 
-impl<R: Record> Record for Arc<R> {}
-impl Record for KeyspaceRecord {}
+impl<R: Record> Record for Arc<R> {
+    fn format(&self) -> u32 {
+        R::format(self)
+    }
+}
+
+impl Record for KeyspaceRecord {
+    fn format(&self) -> u32 {
+        if self.enforced_keys.is_empty() { 1 } else { 2 }
+    }
+}
+
 impl Record for ShardRecord {}
 impl Record for Counter {}
 impl Record for KnownNames {}
@@ -59,6 +76,9 @@ pub struct KeyspaceRecord {
     pub automatic_tables: BTreeSet<String>,
     #[serde(default, skip_serializing_if = "NewTables::are_sharded")]
     pub new_tables: NewTables,
+    /// A gate that ignored this would make duplicates and orphans.
+    #[serde(default, skip_serializing_if = "Enforced::is_empty")]
+    pub enforced_keys: Enforced,
     /// The number of each table's id counter. A table that is made anew gets a new one.
     pub counters: BTreeMap<String, u64>,
     pub last_counter: u64,

@@ -55,6 +55,12 @@ impl Code {
     pub const XA_UNKNOWN_XID: Self = Self(1397, *b"XAE04");
     pub const XA_FAULT: Self = Self(1401, *b"XAE03");
     pub const NO_OPEN_CURSOR: Self = Self(1421, *b"HY000");
+    pub const TOO_LONG: Self = Self(1406, *b"22001");
+    pub const HAS_CHILDREN: Self = Self(1451, *b"23000");
+    pub const LACKS_PARENT: Self = Self(1452, *b"23000");
+    pub const DUPLICATE_BY_CASCADE: Self = Self(1761, *b"23000");
+    pub const CASCADE_TOO_DEEP: Self = Self(3008, *b"HY000");
+    pub const ROW_IS_LOCKED: Self = Self(3572, *b"HY000");
     pub const TOO_MANY_STATEMENTS: Self = Self(1461, *b"42000");
     pub const NO_MORE_IDS: Self = Self(1467, *b"HY000");
     pub const NOT_INSERTABLE: Self = Self(1471, *b"HY000");

@@ -21,7 +21,7 @@ use clusters::{Clusters, Pair};
 use libtest_mimic::{Arguments, Trial};
 
 /// Each file's name and text, the numbers of shards that its cases run on, and what they start with.
-const FILES: [(&str, &str, &[u8], Start); 10] = [
+const FILES: [(&str, &str, &[u8], Start); 12] = [
     ("connection", include_str!("connection.sql"), &[1, 2], Start::Fixture),
     ("session", include_str!("session.sql"), &[1, 2], Start::Fixture),
     ("queries", include_str!("queries.sql"), &[1, 2, 4], Start::Fixture),
@@ -31,6 +31,8 @@ const FILES: [(&str, &str, &[u8], Start); 10] = [
     ("exact", include_str!("exact.sql"), &[1, 2, 4], Start::Empty),
     ("spellings", include_str!("spellings.sql"), &[2, 4], Start::Empty),
     ("whole", include_str!("whole.sql"), &[1, 2, 4], Start::Empty),
+    ("schemas", include_str!("schemas.sql"), &[1, 2, 4], Start::Empty),
+    ("keys", include_str!("keys.sql"), &[2, 4], Start::Empty),
     ("pushdown", include_str!("pushdown.sql"), &[2, 4], Start::Fixture),
 ];
 

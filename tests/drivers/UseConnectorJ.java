@@ -31,7 +31,7 @@ public class UseConnectorJ {
         connection.prepareStatement(
             "insert into customer (email, city) values (?, ?)", Statement.RETURN_GENERATED_KEYS);
     for (int number = 0; number < 300; number++) {
-      insert.setString(1, "zo\u00eb" + number);
+      insert.setString(1, "zo\u00eb" + number + "@" + city);
       insert.setString(2, city);
       insert.addBatch();
     }
@@ -67,7 +67,7 @@ public class UseConnectorJ {
     page.setInt(2, 1);
     rows = page.executeQuery();
     expect(true, rows.next());
-    expect("zo\u00eb297", rows.getString("email"));
+    expect("zo\u00eb297@" + city, rows.getString("email"));
     expect(true, connection.getMetaData().getPrimaryKeys("commerce", null, "orders").next());
   }
 

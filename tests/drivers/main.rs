@@ -77,3 +77,8 @@ fn django_migrates_and_works_on_an_unsharded_keyspace() {
     demo.run(&["vschema", "apply", "commerce", &demo.file("unsharded.json", "{}")]);
     python(&demo, "use_django.py");
 }
+
+#[test]
+fn django_migrates_and_works_on_four_shards() {
+    python(&Demo::shards(4), "use_django.py");
+}

@@ -36,6 +36,7 @@ def use(connection, cursor) -> None:
     assert list(cursor.fetchall()) == [(5,)]
     cursor.execute("delete from orders where quantity = %s order by id limit 9", (70,))
     assert cursor.rowcount == 3
+    cursor.execute("delete from customer where email = %s", ("zoë@x",))
     connection.commit()
     connection.close()
 

@@ -1,8 +1,9 @@
-"""Runs Django's own migrations and its ORM on an unsharded keyspace."""
+"""Runs Django's own migrations and its ORM."""
 
 import sys
 
 import django
+from django.apps import apps as registry
 from django.conf import settings
 from django.contrib.auth import authenticate
 from django.core.management import call_command
@@ -31,6 +32,8 @@ def main(port: int) -> None:
 
     from django.contrib.auth.models import Group, Permission, User
 
+    # Four for each model. Those of later apps are added under a unique key.
+    assert Permission.objects.count() == 4 * len(registry.get_models())
     ann = User.objects.create_user("ann", password="secret")
     User.objects.bulk_create(User(username=f"user{n}") for n in range(20))
     staff = Group.objects.create(name="staff")

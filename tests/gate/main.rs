@@ -16,6 +16,7 @@ mod explicit_ids;
 mod failover;
 mod grpc;
 mod healing;
+mod keys;
 mod layers;
 mod leaks;
 mod logs;

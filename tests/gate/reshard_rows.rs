@@ -181,6 +181,7 @@ fn a_workflow_refuses_or_stops_at_what_it_could_not_keep_right() {
     app.ok(
         "create table member (id bigint primary key, email varchar(50) unique, key (email, id))",
     );
+    demo.sh("keys relax commerce");
     app.ok("insert into member values (1, 'ann'), (4, 'Ann'), (2, 'bob')");
     demo.refuses(&format!("{CREATE} --wait"), "clashes with a row of another source");
     demo.refuses("reshard switch-traffic commerce w", "clashes");

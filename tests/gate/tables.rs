@@ -8,10 +8,9 @@ fn ddl_keeps_the_vschema_true_and_says_what_it_cannot_promise() {
     let demo = Demo::with_table();
     let mut app = demo.app();
     app.fails(1064, "create table broken (a int,)");
-    assert_eq!(app.query("create table u (a int, b int, t_id bigint unsigned, primary key (b, a), unique (a), foreign key (t_id) references t (id))").warnings, 2);
-    let warnings = app.ok("show warnings");
-    assert!(warnings.contains("unique key `a`") && warnings.contains("foreign key"), "{warnings}");
+    assert_eq!(app.query("create table u (a int, b int, t_id bigint unsigned, primary key (b, a), unique (a), foreign key (t_id) references t (id))").warnings, 0);
     app.ok("rename table u to w");
+    assert_eq!(demo.sh("keys status commerce").matches("of `w` is enforced across").count(), 2);
     app.ok("alter table w rename column b to c");
     assert_eq!(app.ok("show vschema vindexes on w"), "c,hash,hash,,");
     app.ok("drop table w");
@@ -20,7 +19,6 @@ fn ddl_keeps_the_vschema_true_and_says_what_it_cannot_promise() {
         "alter table t modify id varchar(20)",
         "alter table t drop id",
         "create trigger g before insert on t for each row set new.id = 1",
-        "update t set id = 4 where id = 1",
     ] {
         app.fails(1235, harmful);
     }

@@ -41,7 +41,7 @@ fn table(heading: &str) -> Vec<Vec<&'static str>> {
     let last = section.split("\n\n").filter(|block| block.starts_with('|')).last().unwrap();
     let rows = last.lines().filter_map(|line| line.strip_prefix("| ")?.strip_suffix(" |"));
     let rows: Vec<Vec<&str>> = rows.skip(1).map(|row| row.split(" | ").collect()).collect();
-    assert!(rows.len() > 5, "{heading}");
+    assert!(rows.len() > 4, "{heading}");
     rows
 }
 
@@ -112,7 +112,7 @@ fn every_listed_refusal_and_difference_holds() {
     for script in common.iter().flat_map(|row| code_spans(row[2])) {
         assert_eq!(play(&mut sharded.app(), script).0.error, None, "{script}");
     }
-    assert_eq!(app.ok("select id from y order by id"), "2 3 4 40 5 6");
+    assert_eq!(app.ok("select id from y order by id"), "1 2 3 4 5 6");
     assert_eq!(app.query("analyze table t").rows.len(), 2);
     assert_eq!(app.query("select cast('x' as signed) from t where id in (2, 4)").warnings, 1);
     app.ok("do get_lock('a', 0)");

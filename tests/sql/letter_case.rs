@@ -37,7 +37,9 @@ fn another_spelling_misplaces_no_row() {
         app.ok(sql);
     }
     assert_eq!([LEFT, RIGHT].map(|tablet| demo.root(tablet).ok("table color")), ["1,1", "1,1"]);
-    app.fails(1235, "update item i set I.id = 6 where id = 1");
+    app.ok("update item i set I.id = 6 where id = 1");
+    assert_eq!(demo.root(RIGHT).ok("select id from item"), "4 6");
+    app.ok("update item i set I.id = 1 where id = 6");
     app.fails(1235, "create trigger x before insert on ITEM for each row set new.id = 1");
     app.fails(1235, "with item as (select 9 id) select id from Item");
     app.ok("update item a join item b on A.id = 1 and B.id = 4 set A.v = B.id");

@@ -104,10 +104,14 @@ fn foreign_keys_follow_renames(app: &mut Client) {
     ] {
         app.ok(sql);
     }
-    assert!(app.fails(1235, "update parent set code = 1").contains("cascade"));
+    app.ok("insert into parent values (1, 4)");
+    app.ok("insert into spare values (1, 4)");
+    app.ok("insert into child values (4)");
     app.ok("rename table parent to swap, spare to parent, swap to spare");
     app.ok("update parent set code = 1");
-    app.fails(1235, "update spare set code = 1");
+    assert_eq!(app.ok("table child"), "4");
+    app.ok("update spare set code = 2");
+    assert_eq!(app.ok("table child"), "2");
     app.ok("drop table child");
     app.ok("update spare set code = 1");
 }

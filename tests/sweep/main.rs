@@ -18,6 +18,7 @@ mod dice;
 mod expressions;
 mod generator;
 mod inserts;
+mod keys;
 mod reads;
 mod report;
 mod runner;
@@ -139,4 +140,10 @@ fn generated_episodes_agree_with_one_mysql() {
     }
     tally.assert_not_tame();
     assert!(unlisted == 0, "{unlisted} statements differ");
+}
+
+#[test]
+fn generated_keys_hold_as_on_one_mysql() {
+    let sharded = Demo::shards(variable("SWEEP_SHARDS").unwrap_or(DEFAULT_SHARDS));
+    keys::check(&sharded, &Demo::shards(1), seeds());
 }

@@ -1,5 +1,6 @@
 //! Carries out operators' commands: checks, then one write of a record, then a wait for the servers.
 
+pub mod keys;
 pub mod keyspaces;
 pub mod tablets;
 
@@ -35,6 +36,8 @@ impl Controller {
                 | Command::ReparentEmergency(_)
                 | Command::Vdiff(_)
                 | Command::Doctor(_)
+                | Command::KeysStatus(_)
+                | Command::KeysEnforce(_)
         );
         let one_at_a_time = if alone { None } else { Some(self.term.lock(LAYOUT).await?) };
         // Only a command that changes the layout can remove what must be remembered.
@@ -46,6 +49,9 @@ impl Controller {
             Command::KeyspaceCreate(create) => self.create_and_open(&create, awaited).await,
             Command::KeyspaceSetDurability(set) => self.set_durability(set, awaited).await,
             Command::KeyspaceSetNewTables(set) => self.set_new_tables(set).await,
+            Command::KeysStatus(named) => self.keys_status(&named).await,
+            Command::KeysEnforce(named) => self.enforce_keys(&named).await,
+            Command::KeysRelax(named) => self.relax_keys(&named).await,
             Command::ShardAdd(NamedShard { shard }) => keyspaces::add_shard(&self.term, &shard)
                 .await
                 .map(|()| format!("added shard {shard}; it serves no traffic")),

@@ -8,8 +8,10 @@ use super::Finding;
 use super::Level::{Problem, Warning};
 use super::reference::{Check, Table, TableCopy};
 use crate::binlog;
+use crate::routing::constraints::Constraints;
 use crate::routing::model::Distribution;
 use crate::routing::range::ShardName;
+use crate::schema::enforcement;
 use crate::topology::names::TabletType;
 use crate::topology::records::KeyspaceRecord;
 use crate::vstream::placer::{Oracle, distribution};
@@ -47,6 +49,7 @@ pub async fn examine(
     }
     let Some((shard, objects)) = first else { return Ok(()) };
     context.engine.directory.refresh(keyspace).await?;
+    examine_keys(context, findings)?;
     let server = &mut context.primary(shard).await?;
     // Rows are compared only between copies that have the same definition.
     let alike = |table: &String| {
@@ -105,6 +108,22 @@ pub async fn examine(
         }
     }
     Check { context, first: shard, rows, fix }.run(&copies, findings).await;
+    Ok(())
+}
+
+/// The keys that hold less on these shards than on one MySQL.
+fn examine_keys(context: &WorkflowContext, findings: &mut Vec<Finding>) -> Result<()> {
+    let (directory, keyspace) = (&context.engine.directory, &context.keyspace);
+    let model = directory.model(keyspace)?;
+    let Some(keys) = Constraints::of(&model).filter(|_| model.spread) else { return Ok(()) };
+    for table in keys.schema.tables.keys() {
+        let fix = match keys.has_unenforced(table) {
+            true => enforcement::way_out(directory, keyspace),
+            false => "change the schema".into(),
+        };
+        findings
+            .extend(keys.warnings(table).iter().map(|finding| Warning.at(keyspace, finding, &fix)));
+    }
     Ok(())
 }
 

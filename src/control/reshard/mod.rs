@@ -15,6 +15,7 @@ use crate::control::arguments::{CancelReshard, CompleteReshard, CreateReshard, N
 use crate::control::commands::keyspaces;
 use crate::control::{Controller, INTERVAL};
 use crate::routing::range::ShardName;
+use crate::schema::enforcement;
 use crate::topology::names::{TabletType, is_plain};
 use crate::topology::workflow::{REVERSE, Stage, Workflow};
 use crate::workflow::schema;
@@ -80,8 +81,14 @@ impl Controller {
         let warnings = schema::warn_of_other_databases(&context, &workflow.sources).await?;
         let runner = self.runners.entry(workflow.id).or_default().clone();
         let _turn = runner.turn.lock().await;
+        let model = self.directory.model(keyspace)?;
+        let takes_keys_over =
+            !model.spread && enforcement::obstacle_of_gates(&self.directory).is_none();
         self.term
             .edit_keyspace(keyspace, |record| {
+                if takes_keys_over {
+                    enforcement::take_over(record, &model);
+                }
                 Ok(record.workflows.insert(name.clone(), workflow.clone()))
             })
             .await?;

@@ -207,6 +207,10 @@ impl ShardConns {
         self.take(id).map(|conn| conn.pins)
     }
 
+    pub fn has_scratch(&self) -> bool {
+        self.any(|conn| conn.is_scratch)
+    }
+
     /// Takes a gather's connection out of the session, if it can serve again.
     pub fn take_scratch(&mut self, id: ConnId) -> Option<Lease> {
         let is_sound =

@@ -1,13 +1,17 @@
 //! Statements that the gate derives from a client's. They are planned and routed like any other,
 //! under their parent's clock and directives, and keep the parameters that their pieces had.
 
+use std::sync::Arc;
+
 use futures_util::future::LocalBoxFuture;
 
 use super::Executor;
+use super::relay::RowWindow;
 use crate::backend::failure::Failure;
 use crate::catalog::View;
 use crate::gate::client::ExecResult;
 use crate::gate::session::request::{Bindings, Request};
+use crate::health::shard::Shard;
 use crate::routing::plan::Plan;
 use crate::sql::directives::Directives;
 use crate::sql::splice::{Outbound, Slot};
@@ -68,12 +72,14 @@ impl<'a> Derived<'a> {
     }
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Role {
+#[derive(Debug, Clone, Copy)]
+pub enum Role<'a> {
     /// It takes the place of the client's statement.
     Replacement,
     /// It writes rows that a gather has worked out, and must not need one itself.
     WriteBack,
+    /// The same on this shard, wherever its plan leads.
+    InPlace(&'a Arc<Shard>),
 }
 
 /// The future is boxed since it recurs.
@@ -81,10 +87,10 @@ pub fn run_derived<'a>(
     exec: &'a mut Executor<'_>,
     parent: &'a Request<'a>,
     statement: Outbound<'a>,
-    role: Role,
+    role: Role<'a>,
 ) -> LocalBoxFuture<'a, ExecResult> {
     Box::pin(async move {
-        let is_write_back = role == Role::WriteBack;
+        let is_write_back = !matches!(role, Role::Replacement);
         let derived = Derived::new(parent, statement, !is_write_back)?;
         let text = derived.lexed.text();
         let (view, plan) = exec.plan(&text).await?;
@@ -97,10 +103,12 @@ pub fn run_derived<'a>(
         let has_many_rows = parent.has_many_rows;
         // A write-back has the context of its parent, whose values stand in it already.
         let has_context = is_write_back;
-        super::run(
-            exec,
-            &Request { directives, is_write_back, has_many_rows, has_context, ..request },
-        )
-        .await
+        let request = &Request { directives, is_write_back, has_many_rows, has_context, ..request };
+        match role {
+            Role::InPlace(shard) => {
+                exec.on_shard(request, shard, &request.whole(), &mut RowWindow::relayed()).await
+            }
+            _ => super::run(exec, request).await,
+        }
     })
 }

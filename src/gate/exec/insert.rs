@@ -6,8 +6,8 @@ use std::sync::Arc;
 
 use super::evaluate::{place_weighed, store_and_read};
 use super::ids::give_ids;
-use super::write::{total, write};
-use super::{Executor, Part, context};
+use super::write::{sum, write};
+use super::{Executor, Part, context, keys};
 use crate::backend::failure::{Failure, FailureKind, Progress};
 use crate::catalog::ids::Stored;
 use crate::cold::cold;
@@ -25,7 +25,9 @@ use crate::wire::ok::OkPacket;
 use crate::wire::rows::Row;
 
 /// Row numbers by shard: in shard order, unless the order of the rows matters.
-type Groups<'a> = Vec<(&'a Arc<Shard>, Vec<usize>)>;
+pub(super) type Groups<'a> = Vec<(&'a Arc<Shard>, Vec<usize>)>;
+/// The rows that one statement has had, and its reply. The copies of a reference table count once.
+pub(super) type Written = Vec<(Vec<usize>, ResultEnd)>;
 
 pub(super) async fn insert(
     exec: &mut Executor<'_>,
@@ -54,8 +56,13 @@ async fn insert_with_ids(
         matches!(row.id, Cell::Given(_, None))
             || (plan.key().is_some() && !plan.key_is_id() && !is_constant(&row.key))
     };
-    let needs_context =
-        !request.plan.scan.set_vars.names.is_empty() || plan.rows.iter().any(is_evaluated);
+    let needs_keeper = request.needs_keeper(exec.vars);
+    if needs_keeper {
+        keys::insert::check_readable(exec, request, plan)?;
+    }
+    let needs_context = plan.keys.as_ref().is_some_and(|keys| needs_keeper && keys.reads_clock)
+        || !request.plan.scan.set_vars.names.is_empty()
+        || plan.rows.iter().any(is_evaluated);
     let fixed = if needs_context { Some(context::fixed(exec, request).await?) } else { None };
     let request = fixed.as_ref().unwrap_or(request);
     let mut fills = vec![Fills::default(); plan.rows.len()];
@@ -93,16 +100,21 @@ async fn insert_rows(
     let request =
         &if groups.len() > 1 { context::fixed(exec, request).await? } else { request.clone() };
     let conditions = exec.vars.diagnostics.new_conditions.len();
-    let ends = write_groups(exec, request, plan, &groups, &fills).await?;
-    let counted = if request.plan.is_broadcast() { 1 } else { usize::MAX };
-    let sizes = groups.iter().map(|(_, rows)| rows.len());
+    let written = match plan.keys.as_ref().filter(|_| request.needs_keeper(exec.vars)) {
+        None => write_groups(exec, request, plan, &groups, &fills).await?,
+        Some(keys) => {
+            let rows = keys::insert::Rows { plan, keys, ids, fills: &fills };
+            cold(keys::insert::write(exec, request, rows, &groups)).await?
+        }
+    };
     let raised = exec.vars.diagnostics.new_conditions.get(conditions..).unwrap_or_default();
-    let (records, duplicates) = count_rows(plan, sizes.zip(&ends).take(counted), raised);
-    let has_last_row = |(_, rows): &(_, Vec<usize>)| rows.last() == Some(&(plan.rows.len() - 1));
-    let last_row_id = groups.iter().position(has_last_row).and_then(|part| ends.get(part));
-    let last_row_id = last_row_id.map(|end| end.ok.insert_id).filter(|id| *id != 0);
-    let last_set_id = ends.iter().map(|end| end.ok.insert_id).rfind(|id| *id != 0);
-    let mut end = total(request, ends);
+    let sizes = written.iter().map(|(rows, end)| (rows.len(), end));
+    let (records, duplicates) = count_rows(plan, sizes, raised);
+    let last_row = written.iter().find(|(rows, _)| rows.last() == Some(&(plan.rows.len() - 1)));
+    let last_row_id = last_row.map(|(_, end)| end.ok.insert_id).filter(|id| *id != 0);
+    let last_set_id = written.iter().map(|(_, end)| end.ok.insert_id).rfind(|id| *id != 0);
+    let is_split = written.len() > 1;
+    let mut end = sum(written.into_iter().map(|(_, end)| end));
     let last_set_id = last_set_id.filter(|_| request.plan.scan.effects.sets_insert_id);
     end.ok.insert_id = last_set_id.map_or(end.ok.insert_id, |_| exec.vars.insert_id);
     if plan.rows.len() > 1 || request.has_many_rows {
@@ -124,9 +136,7 @@ async fn insert_rows(
             end.ok.insert_id = id;
         }
         // With no new id, MySQL names that of the last row, or of the row that it has updated.
-        (None, Some(Some(last)))
-            if groups.len() > 1 && last_set_id.is_none() && end.ok.insert_id != 0 =>
-        {
+        (None, Some(Some(last))) if is_split && last_set_id.is_none() && end.ok.insert_id != 0 => {
             end.ok.insert_id = last_row_id.unwrap_or(*last as u64)
         }
         _ => {}
@@ -134,7 +144,19 @@ async fn insert_rows(
     Ok((end, duplicates))
 }
 
-async fn write_groups(
+pub(super) async fn write_groups(
+    exec: &mut Executor<'_>,
+    request: &Request<'_>,
+    plan: &InsertPlan,
+    groups: &Groups<'_>,
+    fills: &[Fills],
+) -> Result<Written, Failure> {
+    let ends = send_groups(exec, request, plan, groups, fills).await?;
+    let counted = if request.plan.is_broadcast() { 1 } else { usize::MAX };
+    Ok(groups.iter().map(|(_, rows)| rows.clone()).zip(ends).take(counted).collect())
+}
+
+async fn send_groups(
     exec: &mut Executor<'_>,
     request: &Request<'_>,
     plan: &InsertPlan,

@@ -8,11 +8,13 @@ mod executor;
 pub mod gather;
 pub mod ids;
 mod insert;
+mod keys;
 mod merge;
 pub mod relay;
 pub mod retry;
 pub mod route;
 pub mod scatter;
+mod stored_write;
 pub mod tree;
 mod write;
 
@@ -30,6 +32,7 @@ use crate::wire::error::unsupported;
 
 pub async fn run(exec: &mut Executor<'_>, request: &Request<'_>) -> ExecResult {
     let shard = match &request.plan.root {
+        _ if request.plan.crossing.any() => return cold(run_tree(exec, request)).await,
         Op::Any => exec.any_shard(request),
         Op::Keyed(keyed) if keyed.new_ids.is_empty() => {
             match route::shards_at_once(exec, request, keyed) {

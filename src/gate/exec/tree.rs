@@ -42,6 +42,12 @@ pub async fn walk<'a>(exec: &mut Executor<'_>, request: &Request<'a>) -> Result<
     let serving = request.serving();
     let mut leaf =
         Leaf { in_plan: &request.plan.root, child: None, shards: Vec::new(), new_ids: &[] };
+    let needs_keeper = request.needs_keeper(exec.vars);
+    if needs_keeper && request.targeted.is_some() && request.plan.crossing.is_unsharded {
+        let what = "this write to a whole or a reference table with one shard targeted, since a foreign key ties it to other shards; \
+            USE the keyspace, or SET foreign_key_checks = OFF";
+        return Err(unsupported(what).into());
+    }
     loop {
         leaf.in_plan = match leaf.in_plan {
             Op::IfZero(tokens, child) => {
@@ -49,6 +55,12 @@ pub async fn walk<'a>(exec: &mut Executor<'_>, request: &Request<'a>) -> Result<
                     true => child,
                     false => return Err(uses_ranks().into()),
                 }
+            }
+            // The keeper must know each row that is changed, and a gather finds them.
+            Op::Any | Op::Keyed(_) | Op::Broadcast(Broadcast { insert: None, .. })
+                if needs_keeper =>
+            {
+                &GATHER
             }
             Op::Keyed(keyed) => {
                 let reached = route::reach(exec, request, keyed).await?;

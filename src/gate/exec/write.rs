@@ -16,11 +16,15 @@ use crate::wire::rows::Row;
 /// The reply to a statement from those of its parts. The copies of a reference table count once.
 pub fn total(request: &Request<'_>, ends: Vec<ResultEnd>) -> ResultEnd {
     let counted = if request.plan.is_broadcast() { 1 } else { ends.len() };
-    let sum = |mut sum: ResultEnd, part: ResultEnd| {
+    sum(ends.into_iter().take(counted))
+}
+
+pub(super) fn sum(ends: impl Iterator<Item = ResultEnd>) -> ResultEnd {
+    let add = |mut sum: ResultEnd, part: ResultEnd| {
         sum.ok.absorb(&part.ok);
         sum
     };
-    ends.into_iter().take(counted).reduce(sum).unwrap_or_default()
+    ends.reduce(add).unwrap_or_default()
 }
 
 /// A write to a reference table, which must do the very same on every shard.

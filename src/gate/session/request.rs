@@ -8,6 +8,7 @@ use crate::backend::access::Identity;
 use crate::backend::settings::Settings;
 use crate::catalog::{Keyspace, Serving, View};
 use crate::health::shard::Shard;
+use crate::routing::constraints::Crossing;
 use crate::routing::model::Model;
 use crate::routing::plan::{InsertId, Plan};
 use crate::sql::control::Verb;
@@ -75,6 +76,10 @@ pub struct Request<'a> {
     pub is_write_back: bool,
     /// Whether MySQL would take its rows as several, since they are a part of a larger statement's.
     pub has_many_rows: bool,
+    /// Whether it is the keeper's, which sees to its keys.
+    pub is_kept: bool,
+    /// Whether it is half of a row's move to another shard.
+    pub moves_row: bool,
     /// Whether it must not see the session's temporary tables, as a view does not.
     pub bypasses_temporary: bool,
     /// Whether its hints and server values have been fixed, for all its parts alike.
@@ -129,6 +134,8 @@ impl<'a> Request<'a> {
             directives: &plan.directives,
             is_write_back: false,
             has_many_rows: false,
+            is_kept: false,
+            moves_row: false,
             bypasses_temporary: false,
             has_context: false,
             fixed: Vec::new(),
@@ -193,6 +200,8 @@ impl<'a> Request<'a> {
     pub fn inherit(&mut self, vars: &SessionVars, parent: &Request<'a>) {
         self.directives = parent.directives;
         self.bypasses_temporary = parent.bypasses_temporary;
+        self.is_kept = parent.is_kept;
+        self.moves_row = parent.moves_row;
         for (name, value) in &parent.fixed {
             self.fix(vars, name, value);
         }
@@ -207,6 +216,24 @@ impl<'a> Request<'a> {
 
     pub fn sql_mode<'s>(&'s self, vars: &'s SessionVars) -> SqlMode<'s> {
         SqlMode(self.settings(vars).get("sql_mode").unwrap_or_default())
+    }
+
+    pub fn checks_foreign_keys(&self, vars: &SessionVars) -> bool {
+        !matches!(self.settings(vars).get("foreign_key_checks"), Some("OFF" | "0"))
+    }
+
+    /// Whether a hint that is yet to be read sets `foreign_key_checks`.
+    pub fn hints_foreign_keys(&self) -> bool {
+        !self.has_context
+            && self.plan.scan.set_vars.names.iter().any(|name| name == "foreign_key_checks")
+    }
+
+    /// Whether the gate must enforce keys for it, or may have to.
+    pub fn needs_keeper(&self, vars: &SessionVars) -> bool {
+        let Crossing { unique, foreign, .. } = self.plan.crossing;
+        !self.is_kept
+            && (unique
+                || (foreign && (self.checks_foreign_keys(vars) || self.hints_foreign_keys())))
     }
 
     /// A numeric system variable, if the session or the statement has set it.

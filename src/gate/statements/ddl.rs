@@ -1,6 +1,7 @@
 //! Runs DDL on every shard. [`crate::schema`] checks it before, and records it after.
 
 mod from_query;
+mod keys;
 mod shards;
 
 use self::shards::{Sent, named_shards, on_shards, routed_shards};
@@ -17,7 +18,7 @@ use crate::routing::schema::ObjectNames;
 use crate::schema::pending::{self, PendingTable};
 use crate::schema::record::AppliedDdl;
 use crate::schema::{checks, objects, record, turn};
-use crate::sql::ddl::{Action, Ddl, only_switches_keys};
+use crate::sql::ddl::{Action, Ddl, is_about_index, only_switches_keys};
 use crate::sql::splice::Outbound;
 use crate::task::log_failure;
 use crate::topology::live::Lock;
@@ -86,10 +87,13 @@ async fn change_schema(session: &mut Session, request: &Request<'_>, ddl: &Ddl) 
         Ddl::CreateTable(create) if is_spread && let Some(query) = create.query => {
             from_query::create(session, request, (create, query), &before).await
         }
-        Ddl::AlterTable(..) if is_spread => {
+        Ddl::AlterTable(table, _) if is_spread => {
             // A new column's default fills the rows of every copy of a reference table.
             let request = &with_one_clock(exec, request).await?;
-            apply(exec, request, (&ddl, &request.whole()), &before).await
+            keys::alter(exec, request, (&ddl, table), &before).await
+        }
+        Ddl::Other(Some(table)) if is_spread && is_about_index(request.text) => {
+            keys::alter(exec, request, (&ddl, table), &before).await
         }
         _ => apply(exec, request, (&ddl, &request.whole()), &before).await,
     }

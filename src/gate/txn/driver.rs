@@ -78,6 +78,13 @@ impl From<Refusal> for Failure {
                 );
                 return Code::NOT_SUPPORTED.with(words).into();
             }
+            Refusal::Divides(obstacle) => {
+                let words = format!(
+                    "a transaction that moves a row to another shard must commit atomically, and with this write it could not: {}",
+                    obstacle.words()
+                );
+                return Code::NOT_SUPPORTED.with(words).into();
+            }
             Refusal::InTransaction => (
                 Code::IN_TRANSACTION,
                 "Transaction characteristics can't be changed while a transaction is in progress",
@@ -403,10 +410,8 @@ impl TxnDriver<'_> {
         let outcome = outcome
             .map_err(|failure| self.abort_on_broken_conns(failure))
             .and_then(|value| self.check_conns().map(|()| value));
-        match self.txn.close_scope(token, outcome.is_ok()).map_err(|_| nothing_committed())? {
-            ScopeEnd::Nothing => return outcome,
-            ScopeEnd::Undo(broadcast) => self.run_on_all(broadcast).await?,
-            ScopeEnd::End(ending) => self.run_ending(ending).await?,
+        if !self.end_scope(token, outcome.is_ok()).await? {
+            return outcome;
         }
         outcome.map_err(|failure| match failure.progress {
             Progress::OutcomeUnknown => {
@@ -418,6 +423,24 @@ impl TxnDriver<'_> {
             }
             _ => failure,
         })
+    }
+
+    /// Undoes the work of a scope in which nothing has failed.
+    pub async fn undo_scope(&mut self, token: ScopeToken) -> Result<(), Failure> {
+        match self.check_conns() {
+            Ok(()) => self.end_scope(token, false).await.map(drop),
+            lost => self.close_scope(token, lost).await,
+        }
+    }
+
+    /// Returns whether that took anything of the shards.
+    async fn end_scope(&mut self, token: ScopeToken, keep: bool) -> Result<bool, Failure> {
+        match self.txn.close_scope(token, keep).map_err(|_| nothing_committed())? {
+            ScopeEnd::Nothing => return Ok(false),
+            ScopeEnd::Undo(broadcast) => self.run_on_all(broadcast).await?,
+            ScopeEnd::End(ending) => self.run_ending(ending).await?,
+        }
+        Ok(true)
     }
 
     /// Closes the broken connections, and with a participant among them all the others too.

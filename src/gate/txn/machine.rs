@@ -53,6 +53,8 @@ pub enum Refusal {
     SpansShards,
     /// Under `twopc`, a write that would make the transaction commit in turn.
     NotAtomic(Obstacle),
+    /// The same in a transaction that moves a row.
+    Divides(Obstacle),
     InTransaction,
     NoSuchSavepoint,
     TooManySavepoints,
@@ -82,6 +84,8 @@ struct Open<P> {
     /// Whether a participant has joined with an isolation level that locks no gaps.
     reads_committed: bool,
     mode: TransactionMode,
+    /// Whether it has moved a row, which a commit in turn could lose or double.
+    is_indivisible: bool,
     /// The participant whose commit decides for the XA branches. One is chosen when a second joins.
     decider: Option<(P, TransactionId)>,
     /// The targets whose shards have got their snapshots together.
@@ -128,6 +132,7 @@ impl<P> Open<P> {
             scopes: Vec::new(),
             reads_committed: false,
             mode: TransactionMode::default(),
+            is_indivisible: false,
             decider: None,
             snapshots: Vec::new(),
         }
@@ -329,13 +334,20 @@ impl<P: Copy + PartialEq> TxnMachine<P> {
         let locked = write.locks_tables.then_some(Obstacle::LockedTables);
         let obstacle = locked.or(before.obstacle).or(keyless);
         open.participants[index] = Participant { wrote: true, obstacle, ..before };
-        open.mode = write.mode;
+        let earlier_mode = open.mode;
+        let is_indivisible = open.is_indivisible || write.is_indivisible;
+        open.mode = if is_indivisible { TransactionMode::TwoPc } else { write.mode };
         if open.mode == TransactionMode::TwoPc
             && let Manner::Hindered(obstacle) = open.manner()
         {
             open.participants[index] = before;
-            return Err(Refusal::NotAtomic(obstacle));
+            open.mode = earlier_mode;
+            return Err(match is_indivisible {
+                true => Refusal::Divides(obstacle),
+                false => Refusal::NotAtomic(obstacle),
+            });
         }
+        open.is_indivisible = is_indivisible;
         let mut steps = Vec::new();
         for (depth, scope) in open.scopes.iter_mut().enumerate() {
             if !scope.owns_transaction && !scope.marked.contains(&id) {
@@ -523,6 +535,8 @@ pub struct Writing {
     pub is_keyless: bool,
     /// Whether its connection is under `LOCK TABLES`.
     pub locks_tables: bool,
+    /// Whether it is half of a row's move.
+    pub is_indivisible: bool,
 }
 
 /// How the transaction after a `COMMIT AND CHAIN` starts.

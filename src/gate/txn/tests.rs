@@ -21,8 +21,12 @@ const JOINING: Joining = Joining {
     branch: None,
     snapshot: false,
 };
-const IN_TURN: Writing =
-    Writing { mode: TransactionMode::Multi, is_keyless: false, locks_tables: false };
+const IN_TURN: Writing = Writing {
+    mode: TransactionMode::Multi,
+    is_keyless: false,
+    locks_tables: false,
+    is_indivisible: false,
+};
 const STILL_OPEN: Reply =
     Reply { in_transaction: true, failed: false, aborted: false, may_have_written: true };
 

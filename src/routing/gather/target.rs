@@ -1,8 +1,11 @@
 //! UPDATE and DELETE: the statement runs on copies of rows that stay locked on their shards, and
 //! marks those that it finds. The gate then changes each marked row there by its key.
 
+use std::sync::Arc;
+
 use super::rename::alias;
 use super::{Builder, ColumnCodec, Oddities, refusal};
+use crate::routing::image::{Datum, Image};
 use crate::routing::schema::{Column, Table};
 use crate::routing::stored::Access;
 use crate::routing::table::ColumnDefault;
@@ -27,8 +30,8 @@ pub struct Target {
     identity: Vec<Named>,
     /// Empty for a DELETE.
     assigned: Vec<Named>,
-    /// The columns of its shard key.
-    pub key: Vec<String>,
+    /// The keyspace and the table that stores the rows, unless they must be written as the statement names them.
+    pub stored: Option<(Arc<str>, String)>,
     head: Template,
     /// Whether `IGNORE` may skip a row in one copy of a reference table and not in another.
     pub ignores_by_copy: bool,
@@ -44,7 +47,8 @@ pub struct Changed {
     /// What follows SET. Rows that agree in it can go in one statement.
     pub assignments: Vec<u8>,
     pub condition: Vec<u8>,
-    pub changes_key: bool,
+    /// [`Target::assigned_values`], once they are asked for.
+    pub set: Option<Image>,
     pub oddities: Oddities,
 }
 
@@ -128,13 +132,30 @@ impl Target {
             match self.identity.iter().position(|(_, own)| own == name) {
                 _ if codec.column.generated => out.extend(b"DEFAULT"),
                 Some(former) if row.get(former) == value => out.extend(name),
-                _ => {
-                    changed.changes_key |= self.key.contains(&codec.column.name);
-                    changed.oddities.add(codec.put(value, false, out)?);
-                }
+                _ => changed.oddities.add(codec.put(value, false, out)?),
             }
         }
         Ok(changed)
+    }
+
+    /// What finds the row, by stored columns.
+    pub fn identity(&self, row: &Cells) -> Result<Image, Malformed> {
+        let value = |(position, (codec, _)): (usize, &Named)| {
+            Ok((codec.column.stored_name().into(), Datum::stored(codec, row.get(position))?))
+        };
+        self.identity.iter().enumerate().map(value).collect()
+    }
+
+    /// What an UPDATE sets in the row, by stored columns. A key that stays as it is does not count.
+    pub fn assigned_values(&self, row: &Cells) -> Result<Option<Image>, Malformed> {
+        let mut set = Image::default();
+        for (position, (codec, name)) in (self.identity.len()..).zip(&self.assigned) {
+            let former = self.identity.iter().position(|(_, own)| own == name);
+            if !codec.column.generated && former.is_none_or(|at| row.get(at) != row.get(position)) {
+                set.add(codec.column.stored_name(), Datum::stored(codec, row.get(position))?);
+            }
+        }
+        Ok(self.is_updated().then_some(set))
     }
 
     /// The statement for the rows that meet a condition.
@@ -244,16 +265,26 @@ impl Builder<'_> {
         let refers_to_itself = stored.is_some_and(|stored| stored.refers_to_itself());
         let effects = &self.setting.plan.scan.effects;
         let triggers_assign = !definition.triggers.effects.assigns.is_empty() || effects.opaque;
+        let sets = Vec::from_iter(assigned.iter().map(|column| column.stored_name()));
+        let keys_need_order =
+            stored.filter(|_| self.setting.plan.crossing.any()).is_some_and(|own| {
+                let (keys, table) = own.constraints();
+                ignores || !keys.is_order_free(table, (!deletes).then_some(&sets))
+            });
         Ok(Target {
             table,
             identity: named(&identity)?,
             assigned: named(assigned)?,
-            key: key.iter().map(|column| column.name.clone()).collect(),
+            stored: stored
+                .filter(|own| own.access != Access::ThroughView { has_check_option: true })
+                .filter(|own| own.key().is_none() || !key.is_empty())
+                .map(|own| (own.model.name.clone(), own.name.into())),
             head,
             ignores_by_copy: ignores
                 && reference.is_some_and(|own| own.model.has_spread_children(own.name)),
-            is_ordered: outline.blocks[0].order.is_some()
-                && (refers_to_itself || triggers_assign || (ignores && !deletes)),
+            is_ordered: keys_need_order
+                || (outline.blocks[0].order.is_some()
+                    && (refers_to_itself || triggers_assign || (ignores && !deletes))),
             may_miss_rows: ignores || refers_to_itself,
         })
     }

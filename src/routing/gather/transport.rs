@@ -38,10 +38,23 @@ pub struct Oddities {
     pub blanks: usize,
 }
 
+impl std::iter::Sum for Oddities {
+    fn sum<I: Iterator<Item = Self>>(parts: I) -> Self {
+        let mut sum = Self::default();
+        parts.for_each(|part| sum.add(part));
+        sum
+    }
+}
+
 impl Oddities {
     pub fn add(&mut self, other: Self) {
         self.has_dates |= other.has_dates;
         self.blanks += other.blanks;
+    }
+
+    /// What matters of these when the values are only compared.
+    pub fn when_compared(self) -> Self {
+        Self { blanks: 0, ..self }
     }
 
     /// The user's mode, changed no more than storing these needs, since it also rules defaults,

@@ -1,12 +1,14 @@
 //! Plans an INSERT whose rows go to different shards or need ids, and writes each shard's part.
 
 mod cells;
+mod keys;
 mod question;
 
 use std::sync::Arc;
 
 pub use self::cells::Cell;
 pub(super) use self::cells::{columns_read, listed, native_insert_id, uses_default};
+pub use self::keys::{Known, RowKeys};
 pub use self::question::Question;
 use super::key::ShardKey;
 use super::range::KeyspaceId;
@@ -73,6 +75,8 @@ pub struct InsertPlan {
     pub runs_once: bool,
     /// Whether a shard key or an id is worked out from other columns of its row.
     pub key_reads_row: bool,
+    /// If the gate must enforce foreign keys for it.
+    pub keys: Option<RowKeys>,
     /// The quoted columns. Where the statement has no list, the gate adds the one that it planned by,
     /// so a column order changed behind its back cannot put a row on the wrong shard.
     names: Vec<Vec<u8>>,
@@ -155,6 +159,7 @@ impl InsertPlan {
             upsert: insert.replace || !insert.on_duplicate.is_empty(),
             runs_once: false,
             key_reads_row,
+            keys: None,
             names: Vec::new(),
             head: insert.head.clone(),
             instead_of_view: None,

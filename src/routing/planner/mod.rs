@@ -13,6 +13,7 @@ use std::sync::Arc;
 pub use self::branch::{Choices, branch, temporary_tables};
 use self::objects::{keyspace_of, named_objects};
 use super::colocate::Colocation;
+use super::constraints::{Crossing, Effect};
 use super::insert::{self, IdColumn};
 use super::model::{Catalog, Model, is_system_schema};
 use super::op::{Keyed, Limit, Op, Reach, Strategy};
@@ -202,6 +203,9 @@ impl<'a> Planner<'a> {
         let targeted = self.context.targeted && self.context.database == Some(&self.model.name);
         if !several && (targeted || !self.model.spread) {
             let outline = outline.ok();
+            if self.model.spread {
+                self.plan.crossing = self.crossing(outline.as_ref());
+            }
             let adds_rows = self.plan.verb == Verb::Load
                 || outline.as_ref().is_some_and(|own| matches!(own.change, Change::Insert(_)));
             if adds_rows && self.model.spread {
@@ -251,16 +255,15 @@ impl<'a> Planner<'a> {
             Verb::Describe => self.home_of_named(schema).map_or(Op::Any, Op::At),
             Verb::Maintain => self.home_of_named(schema).map_or(Op::All, Op::At),
             Verb::LockTables => Op::All,
-            Verb::Direct if let Some(home) = self.home_of_named(schema) => Op::At(home),
-            Verb::Direct => {
+            Verb::Direct => Op::At(self.home_of_named(schema).ok_or_else(|| {
                 let verb = self.text.keyword(0);
-                return Err(unsupported(format_args!(
+                unsupported(format_args!(
                     "{verb} across shards; target one shard at a time with USE `keyspace:shard`"
                 ))
-                .into());
-            }
+            })?),
             Verb::Load => {
                 let site = self.site_of(&programs)?;
+                self.plan.crossing = self.crossing(None);
                 if let Some(home) = self.home_of_load(schema, &site) {
                     self.plan.insert_id = InsertId::Ask;
                     Op::At(home)
@@ -271,7 +274,10 @@ impl<'a> Planner<'a> {
             _ => {
                 let site = self.site_of(&programs)?;
                 let scope = Scope::new(self.text, &outline, self.context)?;
-                if let Some(home) = self.home(schema, &scope, site.clone()).filter(|_| !several) {
+                self.plan.crossing = scope.crossing();
+                let may_go_home = !several && !self.plan.crossing.any();
+                if let Some(home) = self.home(schema, &scope, site.clone()).filter(|_| may_go_home)
+                {
                     self.plan.root = Op::Keyed(Keyed::new(vec![Reach::At(home)], GATHER));
                     return self.pass_through(schema, Some(&outline));
                 } else if site != Site::Anywhere {
@@ -285,6 +291,20 @@ impl<'a> Planner<'a> {
             }
         };
         Ok(())
+    }
+
+    /// For a statement that needs no scope otherwise.
+    fn crossing(&self, outline: Option<&Outline>) -> Crossing {
+        if self.plan.verb != Verb::Load {
+            let scope = outline.and_then(|own| Scope::new(self.text, own, self.context).ok());
+            return scope.map(|scope| scope.crossing()).unwrap_or_default();
+        }
+        let deletes = (0..self.text.len()).any(|at| self.text.are(at, &["REPLACE", "INTO"]));
+        let stored =
+            self.named.first().and_then(|own| Stored::find(own, self.context, true).ok()?);
+        stored
+            .map(|own| own.crossing(&Effect { inserts: true, deletes, sets: None }))
+            .unwrap_or_default()
     }
 
     fn pass_through(

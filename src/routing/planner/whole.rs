@@ -24,10 +24,7 @@ impl Planner<'_> {
         for (table, used) in scope.outline.tables.iter().enumerate() {
             let writes = written.contains(&table);
             let stored = scope.stored[table].as_ref();
-            let needs_gate = stored.is_some_and(|stored| {
-                stored.id_column().is_some() || self.model.cascades_into_key(stored.name)
-            });
-            if writes && needs_gate {
+            if writes && stored.is_some_and(|stored| stored.id_column().is_some()) {
                 return None;
             }
             if let Some(view) = used.name.as_ref().and_then(|name| self.view(schema, name)) {
@@ -72,7 +69,7 @@ impl Planner<'_> {
         });
         let needs_gate = has_subquery
             || self.model.id_column(name, table).is_some()
-            || self.model.cascades_into_key(name)
+            || self.plan.crossing.any()
             || !programs.suits(self.model, name);
         self.home_of_named(schema).filter(|_| !needs_gate)
     }

@@ -2,10 +2,10 @@
 
 use super::{GATHER, PlanError, Planner};
 use crate::routing::colocate::Colocation;
-use crate::routing::insert::{self, Destination, InsertPlan};
+use crate::routing::insert::{self, Destination, InsertPlan, RowKeys};
 use crate::routing::model::Distribution;
 use crate::routing::op::{Broadcast, Op};
-use crate::routing::plan::{InsertId, moves_row};
+use crate::routing::plan::InsertId;
 use crate::routing::scope::Scope;
 use crate::routing::stored::Stored;
 use crate::sql::expr;
@@ -32,15 +32,7 @@ impl Planner<'_> {
         }
         let targets: Vec<&Stored<'_>> =
             written.iter().filter_map(|&table| scope.stored[table].as_ref()).collect();
-        let only_adds =
-            insert.is_some_and(|insert| !insert.replace && insert.on_duplicate.is_empty());
-        let cascades =
-            |stored: &&&Stored<'_>| !only_adds && self.model.cascades_into_key(stored.name);
-        if let Some(stored) = targets.iter().find(cascades) {
-            let name = stored.name;
-            let what = format!("changing `{name}`, whose foreign keys cascade into a shard key");
-            return Err(unsupported(what).into());
-        } else if targets.iter().any(|stored| stored.is_reference()) {
+        if targets.iter().any(|stored| stored.is_reference()) {
             return self.broadcast(scope, insert, &targets).map(Some);
         }
         let Some(insert) = insert else { return Ok(None) };
@@ -57,6 +49,10 @@ impl Planner<'_> {
         {
             return Ok(Some(GATHER));
         }
+        if stored.id_column().is_none() && stored.base.columns.iter().any(|own| own.auto_increment)
+        {
+            self.plan.insert_id = insert::native_insert_id(self.text, insert, Some(&stored.table));
+        }
         let mut plan = self.insert(insert, stored)?;
         plan.runs_once = runs_once;
         Ok(Some(if plan.key_reads_row { GATHER } else { Op::Insert(Box::new(plan)) }))
@@ -69,11 +65,24 @@ impl Planner<'_> {
             _ => Destination::Everywhere,
         };
         self.check_upsert(insert, stored)?;
-        let plan = InsertPlan::new(self.text, insert, stored, destination);
+        let plan = self.insert_plan(insert, stored, destination);
         plan.map_err(|error| match error.is(Code::VALUE_COUNT) {
             true => PlanError::stale(self.model, &self.named[0].name, error),
             false => error.into(),
         })
+    }
+
+    fn insert_plan(
+        &self,
+        insert: &Insert,
+        stored: &Stored<'_>,
+        destination: Destination,
+    ) -> Result<InsertPlan, ServerError> {
+        let mut plan = InsertPlan::new(self.text, insert, stored, destination)?;
+        if self.plan.crossing.any() {
+            plan.keys = Some(RowKeys::new(self.text, insert, stored)?);
+        }
+        Ok(plan)
     }
 
     /// An INSERT that one shard gets whole. `None` if the gate has nothing to add to it.
@@ -92,7 +101,10 @@ impl Planner<'_> {
             }
             None => return Ok(None),
         };
-        let plan = InsertPlan::new(self.text, insert, stored, destination);
+        if self.plan.crossing.any() {
+            self.check_upsert(insert, stored)?;
+        }
+        let plan = self.insert_plan(insert, stored, destination);
         plan.map(Some).map_err(|error| PlanError::stale(self.model, stored.name, error))
     }
 
@@ -111,7 +123,10 @@ impl Planner<'_> {
             {
                 continue;
             } else if stored.is_in_key(column) {
-                return Err(moves_row(&column.name));
+                return Err(unsupported(format_args!(
+                    "changing shard key `{}` in an upsert; use an UPDATE, which moves the row",
+                    column.name
+                )));
             } else if stored.is_id(column) {
                 let name = &column.name;
                 return Err(unsupported(format!(
@@ -150,7 +165,7 @@ impl Planner<'_> {
             is_upsert,
         };
         if let (Some(insert), [stored]) = (insert, targets)
-            && stored.id_column().is_some()
+            && (stored.id_column().is_some() || self.plan.crossing.any())
         {
             if matches!(insert.source, Source::Query) {
                 return Ok(GATHER);

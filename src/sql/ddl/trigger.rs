@@ -1,6 +1,30 @@
-//! Reads the body of `CREATE TRIGGER`.
+//! Reads `CREATE TRIGGER`.
 
 use crate::sql::text::{Span, Text};
+
+/// What fires a trigger.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Event {
+    Insert,
+    Update,
+    Delete,
+}
+
+impl Event {
+    pub fn named(word: &str) -> Self {
+        match word {
+            "INSERT" => Self::Insert,
+            "UPDATE" => Self::Update,
+            _ => Self::Delete,
+        }
+    }
+
+    /// That of a `CREATE TRIGGER`.
+    pub fn of(text: &Text<'_>) -> Self {
+        let on = (1..text.len()).find(|&at| text.is(at, "ON")).unwrap_or(1);
+        Self::named(&text.keyword(on - 1))
+    }
+}
 
 /// The body at `span`, as a text of its own.
 pub fn body<'a>(text: &Text<'a>, span: &Span) -> Text<'a> {

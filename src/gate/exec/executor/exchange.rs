@@ -206,6 +206,7 @@ impl Executor<'_> {
                 self.vars.options.transaction_mode
             },
             is_keyless: request.plan.writes_keyless,
+            is_indivisible: request.moves_row,
             locks_tables: self.conns.get(id)?.pins.locked_tables,
         };
         self.driver().before_write(id, write).await

@@ -1,6 +1,7 @@
 //! What an operator may do with a session: plan, run statements on shards, make several of them
 //! atomic, and ask MySQL questions. The connections and the transaction are private to this folder.
 
+mod aside;
 mod connect;
 mod exchange;
 mod fan_out;
@@ -112,6 +113,21 @@ impl<'a> Executor<'a> {
     ) -> Result<T, Failure> {
         let scope = self.txn.open_scope(false)?;
         let outcome = work(self).await;
+        self.driver().close_scope(scope, outcome).await
+    }
+
+    /// The same, but work that succeeds is undone too unless it is `wanted`. The rows that it has
+    /// changed stay locked. It must run inside [`Self::atomically`].
+    pub async fn tentatively<T>(
+        &mut self,
+        work: impl AsyncFnOnce(&mut Self) -> Result<T, Failure>,
+        wanted: impl FnOnce(&T) -> bool,
+    ) -> Result<T, Failure> {
+        let scope = self.txn.open_scope(false)?;
+        let outcome = work(self).await;
+        if outcome.as_ref().is_ok_and(|value| !wanted(value)) {
+            return self.driver().undo_scope(scope).await.and(outcome);
+        }
         self.driver().close_scope(scope, outcome).await
     }
 

@@ -118,6 +118,16 @@ impl Executor<'_> {
         work: impl AsyncFnOnce(&mut Self, &mut Scratch) -> Result<T, Failure>,
     ) -> Result<T, Failure> {
         let beside = self.any_connection(request).await?;
+        self.with_scratch_beside(request, beside, work).await
+    }
+
+    /// The same on the tablet of this connection.
+    pub(super) async fn with_scratch_beside<T>(
+        &mut self,
+        request: &Request<'_>,
+        beside: ConnId,
+        work: impl AsyncFnOnce(&mut Self, &mut Scratch) -> Result<T, Failure>,
+    ) -> Result<T, Failure> {
         let id = self.lease_scratch(request, beside, false).await?;
         let (tables, wanted, unsent) = Default::default();
         let mut scratch =

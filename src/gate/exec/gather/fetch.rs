@@ -200,12 +200,15 @@ pub async fn planned_shards<'a>(
     locks: bool,
 ) -> Result<(Vec<&'a Arc<Shard>>, bool), Failure> {
     let all = &step.serving().shards;
+    if let Some(shard) = step.targeted {
+        return Ok((vec![shard], false));
+    }
     match step.plan {
         Plan { root: Op::Keyed(keyed), .. } => {
             let reached = route::reach(exec, step, keyed).await?;
             Ok((reached.shards.iter().map(|&index| &all[index]).collect(), reached.unbounded))
         }
-        _ if locks && step.targeted.is_none() => Ok((vec![&all[0]], false)),
+        _ if locks => Ok((vec![&all[0]], false)),
         _ => Ok((vec![exec.any_shard(step)], false)),
     }
 }

@@ -2,13 +2,13 @@
 
 use super::fetch::Filled;
 use super::run_statement;
-use super::write_back::{BATCH_ROWS, Write, write};
 use crate::backend::failure::Failure;
 use crate::gate::client::{ExecResult, ResultEnd};
 use crate::gate::exec::Executor;
 use crate::gate::exec::executor::{BATCH_BYTES, Scratch};
 use crate::gate::exec::insert::records_and_duplicates;
 use crate::gate::exec::relay::RowWindow;
+use crate::gate::exec::stored_write::{BATCH_ROWS, Write, write};
 use crate::gate::session::diagnostics::strict_error;
 use crate::gate::session::request::Request;
 use crate::routing::gather::{ColumnCodec, Extras, Gather, Oddities, Staging};

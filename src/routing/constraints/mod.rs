@@ -1,0 +1,191 @@
+//! The unique and foreign keys that no shard can check alone, and the writes that they concern.
+
+mod foreign;
+mod unique;
+
+use std::collections::BTreeSet;
+
+use serde::{Deserialize, Serialize};
+
+pub use self::foreign::{Link, cascade_fires_trigger};
+pub use self::unique::GlobalKey;
+use super::model::Model;
+use super::schema::{Column, Schema, Table};
+use super::vschema::Layout;
+use crate::sql::expr::same_name;
+
+/// The tables whose keys of each kind the gates enforce across shards. MySQL has the others' to itself.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Enforced {
+    pub unique: BTreeSet<String>,
+    pub foreign: BTreeSet<String>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Kind {
+    Unique,
+    Foreign,
+}
+
+impl Kind {
+    pub const ALL: [Self; 2] = [Self::Unique, Self::Foreign];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Unique => "unique",
+            Self::Foreign => "foreign",
+        }
+    }
+}
+
+impl Enforced {
+    pub fn is_empty(&self) -> bool {
+        self.unique.is_empty() && self.foreign.is_empty()
+    }
+
+    pub fn tables(&self, kind: Kind) -> &BTreeSet<String> {
+        match kind {
+            Kind::Unique => &self.unique,
+            Kind::Foreign => &self.foreign,
+        }
+    }
+
+    pub fn tables_mut(&mut self, kind: Kind) -> &mut BTreeSet<String> {
+        match kind {
+            Kind::Unique => &mut self.unique,
+            Kind::Foreign => &mut self.foreign,
+        }
+    }
+}
+
+/// The kinds of key that the gate must enforce for a write.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Crossing {
+    pub unique: bool,
+    /// Unless the session has their checks off.
+    pub foreign: bool,
+    /// Whether that is for a whole or a reference table.
+    pub is_unsharded: bool,
+}
+
+impl Crossing {
+    pub fn any(self) -> bool {
+        self.unique || self.foreign
+    }
+
+    pub fn or(self, other: Self) -> Self {
+        Self {
+            unique: self.unique || other.unique,
+            foreign: self.foreign || other.foreign,
+            is_unsharded: self.is_unsharded || other.is_unsharded,
+        }
+    }
+}
+
+/// What a statement does to the rows of one table.
+#[derive(Debug, Clone, Default)]
+pub struct Effect {
+    pub inserts: bool,
+    pub deletes: bool,
+    /// If it updates rows: the stored columns that it sets.
+    pub sets: Option<Vec<String>>,
+}
+
+impl Effect {
+    pub fn set_columns(&self) -> Option<Vec<&str>> {
+        Some(self.sets.as_ref()?.iter().map(String::as_str).collect())
+    }
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct NamedTable<'a> {
+    pub name: &'a str,
+    pub table: &'a Table,
+}
+
+impl NamedTable<'_> {
+    /// Whether an UPDATE that sets these columns may change this one. A part of an index that has no
+    /// name is an expression.
+    pub fn may_change(self, sets: &[&str], name: &str) -> bool {
+        sets.iter().any(|set| same_name(set, name))
+            || self.table.column(name).is_none_or(|column| self.table.changes_by_itself(column))
+    }
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct Constraints<'a> {
+    pub model: &'a Model,
+    pub schema: &'a Schema,
+}
+
+impl<'a> Constraints<'a> {
+    pub fn of(model: &'a Model) -> Option<Self> {
+        Some(Self { model, schema: model.schema.as_deref()? })
+    }
+
+    pub fn table(&self, name: &str) -> Option<NamedTable<'a>> {
+        self.schema.named_table(name).map(|(name, table)| NamedTable { name, table })
+    }
+
+    fn shard_key(&self, table: &str) -> Option<String> {
+        match self.model.vschema.layout(table)? {
+            Layout::Keyed { column, .. } => Some(column),
+            _ => None,
+        }
+    }
+
+    pub fn sets_shard_key(&self, table: NamedTable<'_>, sets: &[&str]) -> bool {
+        self.shard_key(table.name).is_some_and(|key| sets.iter().any(|set| same_name(set, &key)))
+    }
+
+    /// The columns that find a row on its shard, if the table has such.
+    pub fn identity(&self, table: NamedTable<'a>) -> Option<Vec<&'a Column>> {
+        let mut columns = table.table.identity()?;
+        let key = self.shard_key(table.name).and_then(|name| table.table.column(&name));
+        columns.extend(key.filter(|key| !columns.contains(key)));
+        Some(columns)
+    }
+
+    /// The columns whose values matter to a key, after those that find a row.
+    pub fn watched(&self, table: NamedTable<'a>) -> Vec<&'a Column> {
+        let mut columns = self.identity(table).unwrap_or_default();
+        let tied = self.tied_columns(table).into_iter().filter_map(|name| table.table.column(name));
+        let unique = self.global_keys(table).into_iter().flat_map(|key| key.columns);
+        let key = self.shard_key(table.name).and_then(|name| table.table.column(&name));
+        for column in tied.chain(unique).chain(key) {
+            columns.extend(Some(column).filter(|column| !columns.contains(column)));
+        }
+        columns
+    }
+
+    pub fn crossing(&self, table: NamedTable<'a>, effect: &Effect) -> Crossing {
+        let unique = (effect.inserts && !self.global_keys(table).is_empty())
+            || effect.set_columns().is_some_and(|sets| self.changes_global_key(table, &sets));
+        let foreign = self.needs_gate(table, effect);
+        Crossing { unique, foreign, is_unsharded: foreign && self.shard_key(table.name).is_none() }
+    }
+
+    /// Whether the table has a key of this kind that spans shards, and that the gate can enforce.
+    pub fn has_spanning(&self, kind: Kind, name: &str) -> bool {
+        match kind {
+            Kind::Unique => {
+                self.table(name).is_some_and(|table| !self.enforceable_keys(table).is_empty())
+            }
+            Kind::Foreign => !self.spanning(name).is_empty(),
+        }
+    }
+
+    /// Whether it has such a key that the gate leaves to each shard.
+    pub fn has_unenforced(&self, name: &str) -> bool {
+        let is_left = |kind| {
+            self.has_spanning(kind, name) && !self.model.enforced.tables(kind).contains(name)
+        };
+        Kind::ALL.into_iter().any(is_left)
+    }
+
+    /// The table's keys that hold less than they say, or whose cascades cannot run.
+    pub fn warnings(&self, name: &str) -> Vec<String> {
+        [self.unique_warnings(name), self.foreign_warnings(name)].concat()
+    }
+}

@@ -1,0 +1,117 @@
+//! Which tables' keys the gates enforce. A table is listed when its keys of one kind first come to span
+//! shards. One whose keys did so before stays as it is, until an operator asks.
+
+use std::collections::BTreeSet;
+use std::sync::atomic::Ordering;
+
+use crate::catalog::Directory;
+use crate::routing::constraints::{Constraints, Kind};
+use crate::routing::model::Model;
+use crate::topology::features::Feature;
+use crate::topology::names::TabletType;
+use crate::topology::records::KeyspaceRecord;
+
+/// Why the gates of this cluster cannot take keys on, whatever the shards.
+pub fn obstacle_of_gates(directory: &Directory) -> Option<&'static str> {
+    if !directory.topology.all_gates_know(Feature::KeysAcrossShards) {
+        Some("a gate of an older release is running; upgrade it")
+    } else if !directory.allows_atomic_commits.load(Ordering::Relaxed) {
+        Some(
+            "the config allows no atomic commit; see routing.cross_shard_transactions and routing.transaction_mode",
+        )
+    } else {
+        None
+    }
+}
+
+/// Why they cannot take on a keyspace's keys now.
+pub fn obstacle(directory: &Directory, keyspace: &str) -> Option<&'static str> {
+    let view = directory.view();
+    let shards = &view.keyspaces.get(keyspace)?.serving(TabletType::Primary).shards;
+    let is_unfit =
+        shards.len() > 1 && !shards.iter().all(|shard| view.snapshot.takes_xa(&shard.id));
+    obstacle_of_gates(directory)
+        .or(is_unfit.then_some("a shard is not set up for atomic commits; see `shardgate doctor`"))
+}
+
+fn spans(model: &Model, kind: Kind, table: &str) -> bool {
+    Constraints::of(model).is_some_and(|keys| keys.has_spanning(kind, table))
+}
+
+/// What to do about a table's keys that are left to each shard.
+pub fn way_out(directory: &Directory, keyspace: &str) -> String {
+    obstacle(directory, keyspace)
+        .map_or(format!("run `shardgate keys enforce {keyspace}`"), String::from)
+}
+
+/// These tables, and those that refer to them.
+pub fn with_children<'a>(tables: impl Iterator<Item = &'a str>, model: &Model) -> BTreeSet<String> {
+    let mut names = BTreeSet::new();
+    for table in tables {
+        let children = model.schema.iter().flat_map(|schema| schema.children(table));
+        names.extend(children.map(|(name, _)| name).chain([table]).map(String::from));
+    }
+    names
+}
+
+/// A change of some tables, or of their entries in the VSchema.
+pub struct Change<'a> {
+    pub tables: &'a BTreeSet<String>,
+    /// Pairs of an old and a new name, in order.
+    pub renames: &'a [(&'a str, &'a str)],
+    pub before: &'a Model,
+    /// Only its schema counts. The VSchema is the record's.
+    pub after: &'a Model,
+    pub may_enforce: bool,
+}
+
+impl Change<'_> {
+    pub fn follow(&self, record: &mut KeyspaceRecord) {
+        let after = Model { vschema: record.vschema.clone(), ..self.after.clone() };
+        let earlier = record.enforced_keys.clone();
+        for (table, kind) in
+            self.tables.iter().flat_map(|table| Kind::ALL.map(|kind| (table, kind)))
+        {
+            let undo = |name, &(from, to): &(_, &str)| if to == name { from } else { name };
+            let origin = self.renames.iter().rev().fold(table.as_str(), undo);
+            let is_new = self.may_enforce && after.spread && !spans(self.before, kind, origin);
+            let listed = record.enforced_keys.tables_mut(kind);
+            match spans(&after, kind, table) && (is_new || earlier.tables(kind).contains(origin)) {
+                true => listed.insert(table.clone()),
+                false => listed.remove(table),
+            };
+        }
+    }
+}
+
+/// What a change has newly left unenforced among these tables' keys, and why.
+pub fn warnings(
+    directory: &Directory,
+    tables: &BTreeSet<String>,
+    before: &Model,
+    after: &Model,
+) -> Vec<String> {
+    let of =
+        |model, table| Constraints::of(model).map(|keys| keys.warnings(table)).unwrap_or_default();
+    let mut warnings = Vec::new();
+    for table in tables.iter().filter(|_| after.spread) {
+        let known = of(before, table);
+        let why = match Constraints::of(after).is_some_and(|keys| keys.has_unenforced(table)) {
+            true => format!("; {}", way_out(directory, &after.name)),
+            false => String::new(),
+        };
+        let new = of(after, table).into_iter().filter(|warning| !known.contains(warning));
+        warnings.extend(new.map(|warning| warning + &why));
+    }
+    warnings
+}
+
+/// Lists every table whose keys will span shards, for a keyspace that has one shard so far. MySQL has
+/// enforced those until now, so they need no check.
+pub fn take_over(record: &mut KeyspaceRecord, model: &Model) {
+    for kind in Kind::ALL {
+        let tables = model.schema.iter().flat_map(|schema| schema.tables.keys());
+        let spanning = tables.filter(|table| spans(model, kind, table));
+        record.enforced_keys.tables_mut(kind).extend(spanning.cloned());
+    }
+}

@@ -1,0 +1,309 @@
+//! Random schemas with unique and foreign keys, and random writes on them, agree with one MySQL: each
+//! reply, and all tables after every few statements.
+
+use std::fmt::Write;
+
+use crate::dice::Dice;
+use crate::support::client::{APP, Login};
+use crate::support::demo::Demo;
+use crate::support::twins::{Manner, Twins, ask, difference};
+
+const STATEMENTS: usize = 100;
+/// The tables are compared after every so many statements.
+const STRIDE: usize = 5;
+const CLIENT_FOUND_ROWS: u32 = 2;
+/// Of two faults in one statement, the gate may name the other.
+const FAULTS: [u16; 6] = [1048, 1062, 1451, 1452, 1761, 1762];
+
+#[derive(Clone, Copy, PartialEq)]
+enum Type {
+    Number,
+    Text,
+}
+
+#[derive(Clone)]
+struct Column {
+    name: String,
+    kind: Type,
+    is_nullable: bool,
+}
+
+struct Table {
+    name: String,
+    columns: Vec<Column>,
+    /// The primary key first.
+    unique: Vec<Vec<usize>>,
+    /// A column that an upsert may set only to the new row's value.
+    shard_key: usize,
+}
+
+struct Generator {
+    dice: Dice,
+    tables: Vec<Table>,
+}
+
+impl Table {
+    fn list(&self, columns: &[usize]) -> String {
+        Vec::from_iter(columns.iter().map(|&at| self.columns[at].name.as_str())).join(", ")
+    }
+
+    fn add(&mut self, name: String, kind: Type, is_nullable: bool) -> usize {
+        self.columns.push(Column { name, kind, is_nullable });
+        self.columns.len() - 1
+    }
+}
+
+impl Generator {
+    fn kind(&self) -> Type {
+        if self.dice.chance(70) { Type::Number } else { Type::Text }
+    }
+
+    /// Returns the statement for the VSchema, if any, and that for the table.
+    fn add_table(&mut self, name: String) -> (Option<String>, String) {
+        let dice = &self.dice;
+        let mut table = Table { name, columns: Vec::new(), unique: Vec::new(), shard_key: 0 };
+        let primary = (0..if dice.chance(20) { 2 } else { 1 })
+            .map(|n| table.add(format!("k{n}"), self.kind(), false));
+        let primary = primary.collect();
+        table.unique.push(primary);
+        for number in 0..dice.below(3) {
+            let column = table.add(format!("u{number}"), self.kind(), dice.chance(60));
+            let other = dice.chance(25).then(|| dice.below(column));
+            table.unique.push([column].into_iter().chain(other).collect());
+        }
+        let mut clauses = Vec::new();
+        for number in 0..dice.below(3) {
+            let is_own = self.tables.is_empty() || dice.chance(15);
+            let parent = if is_own { &table } else { dice.pick(&self.tables) };
+            let key = dice.pick(&parent.unique);
+            let (target, kinds) = (
+                format!("{} ({})", parent.name, parent.list(key)),
+                Vec::from_iter(key.iter().map(|&at| parent.columns[at].kind)),
+            );
+            let shares_key =
+                !is_own && number == 0 && kinds == [table.columns[0].kind] && dice.chance(25);
+            let is_nullable = !shares_key && (is_own || dice.chance(80));
+            let add = |(part, kind)| table.add(format!("f{number}_{part}"), kind, is_nullable);
+            let columns =
+                if shares_key { vec![0] } else { kinds.into_iter().enumerate().map(add).collect() };
+            let rule = || {
+                dice.one_of(if is_nullable {
+                    "cascade|cascade|set null|restrict"
+                } else {
+                    "cascade|cascade|no action"
+                })
+            };
+            clauses.push(format!(
+                "foreign key ({}) references {target} on delete {} on update {}",
+                table.list(&columns),
+                rule(),
+                rule()
+            ));
+            if !shares_key && !is_own && dice.chance(15) {
+                table.unique.push(columns);
+            }
+        }
+        table.add("v".into(), Type::Number, true);
+        let keys = table.unique.iter().enumerate().map(|(number, key)| {
+            format!("{} ({})", if number == 0 { "primary key" } else { "unique" }, table.list(key))
+        });
+        let columns = table.columns.iter().map(|Column { name, kind, is_nullable }| {
+            let kind = if *kind == Type::Number { "int" } else { "varchar(4)" };
+            format!("{name} {kind}{}", if *is_nullable { "" } else { " not null" })
+        });
+        let create = format!(
+            "create table {} ({})",
+            table.name,
+            Vec::from_iter(columns.chain(keys).chain(clauses)).join(", ")
+        );
+        let fit = (1..table.columns.len()).filter(|&at| !table.columns[at].is_nullable);
+        let layout = match (dice.below(10), dice.any(fit)) {
+            (0, _) => Some(format!("add whole table {}", table.name)),
+            (1, _) => Some(format!("add reference table {}", table.name)),
+            (2..5, Some(at)) => {
+                table.shard_key = at;
+                let Column { name, kind, .. } = &table.columns[at];
+                let vindex = if *kind == Type::Number { "hash" } else { "collation_xxhash" };
+                Some(format!("on {} add vindex {vindex} ({name})", table.name))
+            }
+            _ => None,
+        };
+        self.tables.push(table);
+        (layout.map(|words| format!("alter vschema {words}")), create)
+    }
+
+    fn value(&self, column: &Column) -> String {
+        match column.kind {
+            _ if column.is_nullable && self.dice.chance(30) => "null".into(),
+            Type::Number => self.dice.one_of("1|2|3|4|5|6|11|1|2|4|6|'4'|2 + 1").into(),
+            Type::Text => {
+                self.dice.one_of("'a'|'A'|'b'|'c'|'d'|'e'|'é'|'f'|'a'|'b'|lower('C')").into()
+            }
+        }
+    }
+
+    /// MySQL finds them in the order of the primary key, since no other index can serve. It is not
+    /// asked to sort them all, as a sorted DELETE stops at a row that a cascade has taken.
+    fn some_rows(&self, table: &Table) -> String {
+        let column = self.dice.pick(&table.columns);
+        let (name, test) = (&column.name, self.dice.one_of("=|=|=|>|<>"));
+        let condition = match self.dice.below(10) {
+            0 => "coalesce(v, 0) >= 0".into(),
+            1..4 if table.unique[0].len() == 1 => format!("k0 = {}", self.value(&table.columns[0])),
+            _ if name.starts_with('f') => format!("v {test} {}", self.dice.below(5)),
+            _ => format!("coalesce({name}) {test} {}", self.value(column)),
+        };
+        let first = format!(" order by {} limit 1", table.list(&table.unique[0]));
+        format!("where {condition}{}", self.dice.maybe(15, &first))
+    }
+
+    fn insert(&self, table: &Table) -> String {
+        let dice = &self.dice;
+        let row = || {
+            format!(
+                "({})",
+                Vec::from_iter(table.columns.iter().map(|own| self.value(own))).join(", ")
+            )
+        };
+        let rows = dice.some(if dice.chance(50) { 1 } else { 4 }, row).join(", ");
+        let assign = || {
+            let at = dice.below(table.columns.len());
+            let column @ Column { name, .. } = &table.columns[at];
+            match at == table.shard_key || table.unique[0].contains(&at) || dice.chance(60) {
+                true => format!("{name} = new.{name}"),
+                false => format!("{name} = {}", self.value(column)),
+            }
+        };
+        let name = &table.name;
+        match dice.below(10) {
+            0..2 => format!("insert into {name} values {rows}"),
+            2..6 => format!("insert ignore into {name} values {rows}"),
+            6 => format!("replace into {name} values {rows}"),
+            _ => format!(
+                "insert {}into {name} values {rows} as new on duplicate key update {}",
+                dice.maybe(20, "ignore "),
+                dice.some(2, assign).join(", ")
+            ),
+        }
+    }
+
+    fn statement(&self, number: usize) -> String {
+        let dice = &self.dice;
+        let table = dice.pick(&self.tables);
+        let ignore = dice.maybe(20, "ignore ");
+        let assign = || {
+            let column @ Column { name, kind, .. } = dice.pick(&table.columns);
+            match *kind == Type::Number && dice.chance(25) {
+                true => format!("{name} = {name} {} 1", dice.one_of("+|-")),
+                false => format!("{name} = {}", self.value(column)),
+            }
+        };
+        match dice.below(if number < STATEMENTS / 5 { 1 } else { 20 }) {
+            0..10 => self.insert(table),
+            10..16 => format!(
+                "update {ignore}{} set {} {}",
+                table.name,
+                dice.some(2, assign).join(", "),
+                self.some_rows(table)
+            ),
+            16..19 => format!("delete {ignore}from {} {}", table.name, self.some_rows(table)),
+            _ => dice.one_of("begin|begin|commit|rollback").into(),
+        }
+    }
+}
+
+#[derive(Default)]
+struct Tally {
+    statements: usize,
+    changes: usize,
+    /// By the plain server's error.
+    faults: std::collections::BTreeMap<u16, usize>,
+    other_faults: usize,
+    differences: Vec<String>,
+}
+
+/// An episode ends at its first difference.
+fn play((sharded, plain): (&Demo, &Demo), seed: u64, tally: &mut Tally) {
+    let counts_found_rows = seed.is_multiple_of(3);
+    let flags = APP.flags | if counts_found_rows { CLIENT_FOUND_ROWS } else { 0 };
+    let twins = &mut Twins::new(sharded, plain, Login { flags, ..APP });
+    let mut generator = Generator { dice: Dice::new(seed), tables: Vec::new() };
+    let mut script = String::new();
+    for number in 0..generator.dice.within(2..5) {
+        let (layout, create) = generator.add_table(format!("k{seed}_{number}"));
+        if let Some(layout) = layout {
+            writeln!(script, "{layout};").unwrap();
+            twins.gate.ok(&layout);
+        }
+        writeln!(script, "{create};").unwrap();
+        twins.agree(&create);
+    }
+    if generator.dice.chance(30) {
+        twins.agree("set transaction_isolation = 'READ-COMMITTED'");
+    }
+    let contents = |table: &Table| {
+        format!(
+            "select json_array('{}', {}) from {0}",
+            table.name,
+            table.list(&Vec::from_iter(0..table.columns.len()))
+        )
+    };
+    let contents = Vec::from_iter(generator.tables.iter().map(contents));
+    let mut recent = Vec::new();
+    for number in 0..STATEMENTS {
+        let sql = generator.statement(number);
+        let binary = sql != "begin" && generator.dice.chance(25);
+        let [mut gate, plain] =
+            [&mut twins.gate, &mut twins.plain].map(|client| ask(client, &sql, binary).remove(0));
+        if counts_found_rows && sql.contains("duplicate") && gate.error.is_none() {
+            // The reply for one row does not tell an insert from an update that has changed nothing.
+            gate.message.clone_from(&plain.message);
+        }
+        recent.push(sql);
+        tally.statements += 1;
+        tally.changes += usize::from(plain.affected > 0);
+        plain.error.inspect(|code| *tally.faults.entry(*code).or_default() += 1);
+        let mut found = difference([&gate, &plain], Manner::default());
+        if found.is_some()
+            && [&gate, &plain]
+                .iter()
+                .all(|own| own.error.is_some_and(|code| FAULTS.contains(&code)))
+        {
+            tally.other_faults += 1;
+            found = None;
+        }
+        let mut due = contents.iter().filter(|_| (number + 1) % STRIDE == 0);
+        found = found.or_else(|| due.find_map(|sql| twins.compare(sql, Manner::default()).err()));
+        if let Some(found) = found {
+            let last = recent[number - number % STRIDE..].join(";\n");
+            let rows = Vec::from_iter(contents.iter().map(|sql| twins.plain.ok(sql))).join("\n");
+            tally.differences.push(format!("seed {seed}, statement {number}:\n{script}{last};\n{found}\nrows on one MySQL:\n{rows}"));
+            break;
+        }
+    }
+    twins.agree("rollback");
+    twins.agree(&format!(
+        "drop table {}",
+        Vec::from_iter(generator.tables.iter().map(|own| own.name.as_str())).join(", ")
+    ));
+}
+
+/// Fails if any episode of these seeds differs.
+pub fn check(sharded: &Demo, plain: &Demo, seeds: std::ops::Range<u64>) {
+    let mut tally = Tally::default();
+    for seed in seeds {
+        play((sharded, plain), seed, &mut tally);
+    }
+    let Tally { statements, changes, faults, other_faults, differences } = tally;
+    println!("{}", differences.join("\n\n"));
+    println!(
+        "{statements} statements: {changes} changed rows; errors {faults:?}, of which {other_faults} named another fault"
+    );
+    assert!(differences.is_empty(), "{} episodes differ", differences.len());
+    assert!(changes * 5 > statements, "too few statements change rows");
+    assert!(
+        [1062, 1451, 1452].iter().all(|code| faults.contains_key(code)),
+        "too few keys are broken"
+    );
+    assert!(other_faults * 10 < faults.values().sum(), "too many errors differ");
+}
