@@ -8,6 +8,7 @@ use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
 use crate::habit::{HABITS, Habit};
+use crate::keys::{self, Told};
 use crate::rounds::{self, Fate, Rounds, Write};
 use crate::support::book::Book;
 use crate::support::client::{APP, Client, Reply};
@@ -24,6 +25,7 @@ pub struct Load {
     book: Arc<Book>,
     clients: Vec<JoinHandle<()>>,
     readers: Vec<JoinHandle<Vec<String>>>,
+    racers: Vec<JoinHandle<Told>>,
 }
 
 /// `entry` is not unique, so that a write which is applied twice shows.
@@ -34,6 +36,7 @@ pub fn create(app: &mut Client) {
         (0..OWNERS * PURSES).map(|id| format!("({}, {id}, {OPENING_BALANCE})", id / PURSES));
     app.ok(&format!("insert into purse values {}", purses.collect::<Vec<_>>().join(",")));
     rounds::create(app);
+    keys::create(app);
 }
 
 /// One transaction's statements.
@@ -75,17 +78,17 @@ fn transfer(random: &mut StdRng) -> [String; 2] {
 }
 
 /// `None` if the connection is lost, at which the test client panics.
-fn survive<T>(call: impl FnOnce() -> T) -> Option<T> {
+pub fn survive<T>(call: impl FnOnce() -> T) -> Option<T> {
     std::panic::catch_unwind(std::panic::AssertUnwindSafe(call)).ok()
 }
 
-fn connect(port: u16, habit: Habit) -> Option<Client> {
+pub fn connect(port: u16, habit: Habit) -> Option<Client> {
     let mut app = survive(|| Client::connect(port, APP).unwrap())?;
     first_error(&mut app, &[habit.setup()]).is_none().then_some(app)
 }
 
 /// Sends the statements until one fails.
-fn first_error(app: &mut Client, statements: &[String]) -> Option<Reply> {
+pub fn first_error(app: &mut Client, statements: &[String]) -> Option<Reply> {
     statements.iter().find_map(|sql| match survive(|| app.query(sql)) {
         Some(reply) => reply.error.map(|_| reply),
         None => Some(Reply {
@@ -141,6 +144,10 @@ fn read(book: &Book, port: u16) -> Vec<String> {
     sums
 }
 
+fn spawn<T: Send + 'static>(client: impl FnOnce() -> T + Send + 'static) -> JoinHandle<T> {
+    std::thread::Builder::new().name("load".into()).spawn(client).unwrap()
+}
+
 impl Load {
     pub fn start(ports: [u16; 2], seed: u64) -> Self {
         let book = Arc::<Book>::default();
@@ -151,24 +158,27 @@ impl Load {
             }
         }));
         let rounds = Arc::new(Rounds::start());
+        let random = |number: usize| StdRng::seed_from_u64(seed * 100 + number as u64);
         let start = |number: usize| {
-            let book = book.clone();
-            let rounds = rounds.clone();
-            let random = StdRng::seed_from_u64(seed * CLIENTS as u64 + number as u64);
-            std::thread::Builder::new()
-                .name("load".into())
-                .spawn(move || write(&book, &rounds, ports[number % 2], HABITS[number / 2], random))
-                .unwrap()
+            let (book, rounds, random) = (book.clone(), rounds.clone(), random(number));
+            spawn(move || write(&book, &rounds, ports[number % 2], HABITS[number / 2], random))
+        };
+        let start_racer = |number: usize| {
+            let (book, random) = (book.clone(), random(CLIENTS + number));
+            spawn(move || keys::race(&book, ports[number % 2], HABITS[number / 2], random))
         };
         let start_reader = |port| {
             let book = book.clone();
-            std::thread::Builder::new()
-                .name("load".into())
-                .spawn(move || read(&book, port))
-                .unwrap()
+            spawn(move || read(&book, port))
         };
         let readers = ports.map(start_reader).into();
-        Self { clients: (0..CLIENTS).map(start).collect(), readers, book, rounds }
+        let racers = (0..CLIENTS).map(start_racer).collect();
+        Self { clients: (0..CLIENTS).map(start).collect(), readers, racers, book, rounds }
+    }
+
+    /// Waits for the clients that race under keys, which [`Self::audit`] stops.
+    pub fn join_racers(&mut self) -> Vec<Told> {
+        self.racers.drain(..).map(|racer| racer.join().unwrap()).collect()
     }
 
     pub fn wait_for_progress(&self) {

@@ -4,6 +4,7 @@
 
 mod cluster;
 mod habit;
+mod keys;
 mod load;
 mod rounds;
 #[path = "../support/mod.rs"]
@@ -78,6 +79,7 @@ fn nothing_acknowledged_is_lost_whatever_fails() {
     let mut app = cluster.gates[0].app();
     load.rounds.wait_for_enough();
     let (acknowledged, failed, snapshots) = load.audit(&mut app);
+    let told = load.join_racers();
     app.ok("insert into ledger (owner, entry) values (1, -1), (4, -1)");
     let replay = stream.join().unwrap();
     for (table, column) in [("ledger", "entry"), ("purse", "balance")] {
@@ -89,6 +91,7 @@ fn nothing_acknowledged_is_lost_whatever_fails() {
     cluster.insist("reshard complete commerce w");
     let mut primaries = ["-80", "80-"].map(|shard| cluster.primary_of(shard));
     let compared = load.rounds.audit(&mut primaries);
+    let refused = keys::audit(&told, &mut primaries);
 
     let (early, late) = footprints.split_at(footprints.len().div_ceil(2));
     let peak = |part: &[(usize, usize)]| {
@@ -96,7 +99,7 @@ fn nothing_acknowledged_is_lost_whatever_fails() {
     };
     let (early, late) = (peak(early), peak(late));
     eprintln!(
-        "seed {seed}: {} faults; {acknowledged} writes acknowledged and {failed} failed; {snapshots} snapshots; {compared} rounds from two shards compared; MiB and files {early:?} in the first half, {late:?} in the second",
+        "seed {seed}: {} faults; {acknowledged} writes acknowledged and {failed} failed; {snapshots} snapshots; {compared} rounds from two shards compared; {refused} writes refused by keys; MiB and files {early:?} in the first half, {late:?} in the second",
         footprints.len()
     );
     assert!(late.0 <= early.0 + 16 && late.1 <= early.1 + 50, "the gate grows");
