@@ -170,6 +170,14 @@ impl Source {
         Ok(row)
     }
 
+    /// Whether this primary has exactly this row. The lock waits for a commit that is in the binlog
+    /// already and cannot be seen yet, as while it awaits an acknowledgement.
+    pub async fn has_now(&mut self, definition: &Definition, row: &Row) -> Result<bool> {
+        let at_key = definition.at_key(&definition.key.of(row))?;
+        let sql = format!("{} WHERE {at_key} FOR SHARE", definition.select_all());
+        Ok(self.one_row(definition, &sql).await?.as_ref() == Some(row))
+    }
+
     /// Runs a query through the binary protocol. [`Self::columns`] and [`Self::next_row`] read its answer.
     pub async fn start_rows(&mut self, sql: &str) -> Result<()> {
         let id = self.connection.prepare(sql.as_bytes()).await.map_err(explain)?.head.id;

@@ -175,7 +175,19 @@ impl Pinned {
                         }
                     }
                 }
-                expected.into_values().for_each(|row| report.note(&layout, shard, Some(row), None));
+                // A flow leaves out a row that is in the way of another source's, if it has changed since.
+                let mut primary = match layout.contested.is_some() && !expected.is_empty() {
+                    true => Some(context.primary(name).await?),
+                    false => None,
+                };
+                for row in expected.into_values() {
+                    if let Some(primary) = &mut primary
+                        && !primary.has_now(definition, row).await?
+                    {
+                        continue;
+                    }
+                    report.note(&layout, shard, Some(row), None);
+                }
             }
             if through.is_none() {
                 return Ok(report);

@@ -209,23 +209,15 @@ impl Writer {
             .map(|_| true)
     }
 
-    /// Whether a source has exactly this row now.
+    /// If not, a change of that row is still to come from this source.
     async fn is_current(&mut self, layout: &Layout, source: &ShardName, row: &Row) -> Result<bool> {
-        let (definition, mut server) = (
-            &layout.definition,
-            match self.primaries.remove(source) {
-                Some(server) => server,
-                None => self.context.primary(source).await?,
-            },
-        );
-        let sql = format!(
-            "{} WHERE {}",
-            definition.select_all(),
-            definition.at_key(&definition.key.of(row))?
-        );
-        let found = server.one_row(definition, &sql).await?;
+        let mut server = match self.primaries.remove(source) {
+            Some(server) => server,
+            None => self.context.primary(source).await?,
+        };
+        let is_current = server.has_now(&layout.definition, row).await?;
         self.primaries.insert(source.clone(), server);
-        Ok(found.as_ref() == Some(row))
+        Ok(is_current)
     }
 }
 

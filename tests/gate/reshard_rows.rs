@@ -195,6 +195,16 @@ fn a_workflow_refuses_or_stops_at_what_it_could_not_keep_right() {
     following();
     demo.sh("vdiff commerce w");
 
+    // A commit can be in the binlog before it is seen, so a row is judged only once it is not locked.
+    let mut rival = demo.root(RIGHT);
+    rival.ok("begin");
+    rival.ok("update member set email = 'amy' where id = 4");
+    app.ok("update member set email = 'eve' where id = 2");
+    demo.wait_for_lock_wait(RIGHT);
+    rival.ok("commit");
+    following();
+    demo.sh("vdiff commerce w");
+
     // A row of the same source that is in the way is only out of date.
     demo.root(&target).ok("insert into member values (3, 'stale')");
     app.ok("insert into member values (5, 'stale')");

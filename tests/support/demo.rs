@@ -56,8 +56,10 @@ pub fn wait_within<T>(limit: Duration, what: &str, mut condition: impl FnMut() -
 /// What a command printed. It must have succeeded.
 #[track_caller]
 pub fn printed(arguments: &[&str], output: Output) -> String {
-    assert!(output.status.success(), "{arguments:?}: {}", String::from_utf8_lossy(&output.stderr));
-    String::from_utf8(output.stdout).unwrap()
+    let (printed, errors) =
+        (String::from_utf8(output.stdout).unwrap(), String::from_utf8_lossy(&output.stderr));
+    assert!(output.status.success(), "{arguments:?}: {errors}{printed}");
+    printed
 }
 
 pub fn signal(pid: u32, signal: Signal) {
