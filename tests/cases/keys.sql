@@ -279,7 +279,7 @@ replace into u values (1, 'x'), (6, 'x'), (2, 'x')
 select * from u
 -- case: an upsert that respells a key moves its row
 alter vschema on u add vindex xxhash (k)
-create table u (k varchar(9) primary key, mail varchar(9) unique)
+create table u (k varchar(9) primary key, mail varchar(9) unique) -- warns
 insert into u values ('a', '1'), ('b', '2'), ('c', '3'), ('d', '4')
 insert into u values ('A', '1'), ('B', '2'), ('C', '3'), ('D', '4') on duplicate key update k = values(k)
 replace into u values ('A', '5'), ('B', '6'), ('C', '7'), ('D', '8')
@@ -291,6 +291,7 @@ insert into p values (1, 'long')
 insert into c values (4, 'long')
 set sql_mode = ''
 alter table c modify code varchar(2) -- fails
+set sql_mode = default
 alter table c modify code varchar(9) not null
 alter table c modify code varchar(12) not null
 select * from c
