@@ -1,8 +1,9 @@
 //! Clients that race for the same names, and add children while parents are deleted or moved.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::LazyLock;
 use std::thread::sleep;
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::time::{Duration, Instant};
 
 use rand::RngExt;
 use rand::rngs::StdRng;
@@ -31,7 +32,8 @@ pub fn create(app: &mut Client) {
 
 /// Waits for the next beat, and returns the number of its name.
 fn next_name() -> u64 {
-    let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_millis() as u64;
+    static BEGAN: LazyLock<Instant> = LazyLock::new(Instant::now);
+    let now = BEGAN.elapsed().as_millis() as u64;
     let beat = now / BEAT_MILLIS + 1;
     sleep(Duration::from_millis(beat * BEAT_MILLIS - now));
     beat / BEATS_OF_A_NAME

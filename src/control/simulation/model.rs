@@ -307,6 +307,10 @@ impl Model {
                 self.apply(index, &Step::DiscardRelayLog)?;
                 self.nodes[index].source = None;
             }
+            // It waits for those connections to end, and one that is committing does not.
+            Step::EndBranchSessions if node.mode == Mode::SuperReadOnly => {
+                ensure!(node.waiting | node.unlogged == 0, "a connection does not end");
+            }
             Step::Fence | Step::SetHeartbeat | Step::EndBranchSessions | Step::Resolve(..) => {}
             Step::SetOutOfService(_) => bail!("this is no step for a server"),
         }

@@ -197,8 +197,10 @@ fn each_rule_is_needed() {
     }
 }
 
-/// In this schedule such a commit ends only when the former primary's semi-sync is turned off.
+/// In these schedules it waits for an acknowledgement, or for disk space.
 #[test]
-fn a_former_primary_is_compared_after_its_waiting_commits() {
-    assert!(simulate(run(new_world(47890, None))).is_some());
+fn an_xa_statement_that_outlasts_the_fence_leaves_no_errant_replica() {
+    for seed in [47890, 85320] {
+        assert!(simulate(run(new_world(seed, None))).is_some(), "seed {seed}");
+    }
 }
