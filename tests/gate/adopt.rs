@@ -190,7 +190,7 @@ fn doctor_passes_on_the_demo_and_finds_what_is_planted() {
         // The controller may close it again in between, which FLUSH does not mind.
         replica.query(sql);
     }
-    demo.root(LEFT).ok("insert into customer values (4000, 'x', null), (4, 'x', null)");
+    demo.root(LEFT).ok("insert into customer values (4000, 'x', null), (4, 'y', null)");
     demo.root(RIGHT).ok("alter table orders add key (quantity)");
     demo.wait_for_replicas(&[REPLICA]);
     // That fence would end doctor's connection while it logs in.

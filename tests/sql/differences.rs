@@ -163,7 +163,7 @@ fn outcome(example: &str, connect: impl Fn() -> Client) -> String {
 
 /// The gate reads schemas from the first shard, so it never learns of this column.
 fn a_gather_keeps_the_columns_that_it_knows(demo: &Demo, app: &mut Client) {
-    app.ok("replace into n values (1, 7), (4, 7)");
+    app.ok("replace into n values (1, 6), (4, 7)");
     demo.root(RIGHT).ok("alter table n add extra int default 8");
     assert_eq!(app.ok("select * from n where id = 4"), "4,7,8");
     assert_eq!(app.ok("select a.* from n a, n b where a.id = 4 and b.id = 1"), "4,7");
