@@ -216,7 +216,7 @@ fn attach(
         steps.extend(tablet.waits_for_acks.then_some(Step::WaitForAcks(false)));
         steps.extend(tablet.seen.offline.then_some(Step::Admit));
         if tablet.waits_for_acks && tablet.waiting_commits > 0 {
-            // The same holds for XA statements, which pass `super_read_only`.
+            // An XA statement has passed `super_read_only` and commits now, so the comparison waits.
             return Ok(());
         }
     }
