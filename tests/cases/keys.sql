@@ -295,3 +295,12 @@ set sql_mode = default
 alter table c modify code varchar(9) not null
 alter table c modify code varchar(12) not null
 select * from c
+-- case: a cascade sets only the columns that have changed
+create table p (id int primary key, a varchar(9), b int, unique (a, b))
+create table c (id int primary key, a varchar(9), b int, foreign key (a, b) references p (a, b) on update cascade)
+insert into p values (1, 'A', 1)
+insert into c values (1, 'a', 1), (4, 'a', 1)
+update p set b = 2
+select * from c order by id
+update p set a = 'Á'
+select * from c order by id

@@ -61,12 +61,20 @@ impl Keeper<'_> {
         let as_child = |row: &Image| row.renamed(key.parent_columns(), key.child_columns());
         let before = path.rows.iter().filter_map(|row| as_child(row));
         let before = image::distinct(before.filter(|values| !values.has_null()));
+        if before.is_empty() {
+            return Ok(());
+        }
         let rule = if after.is_some() { key.on_update } else { key.on_delete };
         let set = match rule {
             Rule::SetNull => {
                 Some(key.child_columns().map(|name| (name.into(), Datum::null())).collect())
             }
-            _ => after.and_then(as_child),
+            // In a column that stays as it is, a child keeps its own spelling.
+            _ => after.and_then(as_child).map(|new| {
+                let has_changed = |name: &str| !before.iter().all(|old| old.agrees_in(&new, name));
+                let changed = new.values().filter(|(name, _)| has_changed(name));
+                changed.map(|(name, datum)| (name.into(), datum.clone())).collect()
+            }),
         };
         // A cascade may not update a table that has been updated on the way to it.
         let comes_back = set.is_some()
