@@ -209,7 +209,7 @@ impl Writer {
             .map(|_| true)
     }
 
-    /// If not, a change of that row is still to come from this source.
+    /// Whether a source has exactly this row now. If not, a change of the row is still to come from there.
     async fn is_current(&mut self, layout: &Layout, source: &ShardName, row: &Row) -> Result<bool> {
         let mut server = match self.primaries.remove(source) {
             Some(server) => server,

@@ -75,7 +75,7 @@ pub struct InsertPlan {
     pub runs_once: bool,
     /// Whether a shard key or an id is worked out from other columns of its row.
     pub key_reads_row: bool,
-    /// If the gate must enforce foreign keys for it.
+    /// If the gate must enforce unique or foreign keys for it.
     pub keys: Option<RowKeys>,
     /// The quoted columns. Where the statement has no list, the gate adds the one that it planned by,
     /// so a column order changed behind its back cannot put a row on the wrong shard.
