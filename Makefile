@@ -1,5 +1,5 @@
 # Each target finds MySQL's mysqld by itself, or installs it; see the README.
-.PHONY: demo test test-all test-install lint bench chaos crashes simulation test-upgrade model sweep fuzz
+.PHONY: demo test test-all test-apps test-install lint bench chaos crashes simulation test-upgrade model sweep fuzz
 
 # Tests that fill disks mount small ones, which end with them.
 OWN_MOUNTS = unshare --map-root-user --mount
@@ -15,10 +15,15 @@ test:
 # then Docker with Compose, mmdebstrap and micromamba.
 test-all: test
 	cargo test --locked --test drivers
+	cargo test --locked --test apps django
 	$(OWN_MOUNTS) cargo test --locked --test disks
 	$(OWN_MOUNTS) cargo test --locked --test chaos
 	cargo test --locked --test vitess
 	cargo test --locked --test containers
+
+# Also needs Alembic, and Debian's wordpress and mediawiki, or their folders in $(WORDPRESS) and $(MEDIAWIKI).
+test-apps:
+	cargo test --locked --test apps
 
 # Installs the last commit, from git and from its package file.
 test-install:
@@ -32,14 +37,14 @@ test-upgrade:
 lint:
 	cargo fmt --check
 	cargo clippy --locked --all-targets -- -D warnings
-	cargo clippy --locked --test drivers --test vitess --test containers --test chaos --test install --test disks --test rolling_upgrade -- -D warnings
+	cargo clippy --locked --test drivers --test apps --test vitess --test containers --test chaos --test install --test disks --test rolling_upgrade -- -D warnings
 	cargo fmt --check --manifest-path fuzz/Cargo.toml
 	cargo clippy --locked --manifest-path fuzz/Cargo.toml --target-dir target -- -D warnings
 	biome lint --error-on-warnings src/admin/page
 	ruff check --no-cache tests
 	ruff format --no-cache --check tests
 	rubocop --lint --cache false tests/drivers
-	phpcs -n --standard=PSR12 tests/drivers
+	phpcs -n --standard=PSR12 tests/drivers tests/apps
 	shellcheck .ci/run fuzz/run tests/containers/*.sh
 
 # Needs sysbench and haproxy.
@@ -47,6 +52,7 @@ bench:
 	cargo bench --locked --bench proxies
 	cargo bench --locked --bench sql
 	cargo bench --locked --bench schema
+	cargo bench --locked --bench keys
 	cargo bench --locked --bench path
 
 # Ten minutes of faults; SEED chooses which.

@@ -46,8 +46,7 @@ fn lexing(criterion: &mut Criterion) {
 
 fn routing(criterion: &mut Criterion) {
     let (catalog, cache, selects) = (catalog(), PlanCache::default(), point_selects());
-    let context =
-        Context { catalog: &catalog, database: Some("shop"), targeted: false, temporary: &[] };
+    let context = Context::new(&catalog, "shop");
     let (mut shape, mut storage) = (Vec::new(), vec![Vec::new(); selects.len()]);
     let texts: Vec<_> =
         selects.iter().zip(&mut storage).map(|(sql, tokens)| lex(sql, tokens)).collect();

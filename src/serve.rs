@@ -162,6 +162,7 @@ pub async fn start(settings: Settings) -> Result<Running> {
     );
     tasks.spawn(endless("sweep", &gate, Gate::sweep_each_second));
     tasks.spawn(endless("deadlocks", &gate, Gate::end_deadlocks));
+    tasks.spawn(endless("hints", &gate, Gate::store_hints));
     tasks.spawn(endless("barrier", &gate, Gate::run_barrier));
     tasks.spawn(listener::serve(gate.clone(), clients));
     tasks.spawn(axum::serve(TlsListener::new(operators, admin_tls), admin.router()).into_future());

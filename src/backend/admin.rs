@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use mysql_async::prelude::{FromRow, FromValue, Queryable};
-use mysql_async::{Conn, OptsBuilder, QueryResult, Row, SslOpts, TextProtocol};
+use mysql_async::{Conn, OptsBuilder, QueryResult, Row, SslOpts, TextProtocol, Value};
 
 use super::access::{BackendSettings, Credentials};
 use crate::net::tls::Verify;
@@ -100,6 +100,11 @@ pub fn check_version(version: &str) -> Result<()> {
 /// A column by name; `None` for NULL too.
 pub fn cell<T: FromValue>(row: &Row, name: &str) -> Option<T> {
     row.get_opt(name)?.ok()
+}
+
+/// A column by its number, as the text protocol gives it.
+pub fn bytes(row: &Row, at: usize) -> Option<&[u8]> {
+    if let Value::Bytes(bytes) = row.as_ref(at)? { Some(bytes) } else { None }
 }
 
 impl Admin {

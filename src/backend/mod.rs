@@ -4,6 +4,7 @@ pub mod access;
 pub mod admin;
 pub mod connection;
 pub mod decisions;
+pub mod entries;
 pub mod failure;
 mod login;
 pub mod pool;

@@ -8,7 +8,7 @@ use anyhow::Result;
 use super::schema::Reading;
 use crate::backend::admin::Admin;
 use crate::routing::key::Weights;
-use crate::routing::model::weighed_collation;
+use crate::routing::model::weighed_collations;
 use crate::sql::quote;
 
 impl Reading<'_> {
@@ -22,11 +22,11 @@ impl Reading<'_> {
                     schema.paddings.insert(collation.clone(), padding);
                 }
             }
-            if let Some((charset, collation)) = weighed_collation(self.vschema, name, table)
-                && !schema.weights.contains_key(collation)
-            {
-                let weights = read_weights(self.admin, charset, collation).await?;
-                schema.weights.insert(collation.into(), Arc::new(weights));
+            for (charset, collation) in weighed_collations(self.vschema, name, table) {
+                if !schema.weights.contains_key(collation) {
+                    let weights = read_weights(self.admin, charset, collation).await?;
+                    schema.weights.insert(collation.into(), Arc::new(weights));
+                }
             }
         }
         Ok(())

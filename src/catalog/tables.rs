@@ -7,10 +7,12 @@ use anyhow::Result;
 
 use super::columns;
 use super::schema::{Reading, Scope};
+use crate::routing::program::SourceKind;
 use crate::routing::schema::{Column, KeyPart, Table};
 use crate::sql::ddl::foreign::Rule;
 use crate::sql::ddl::trigger::{self, Event};
 use crate::sql::expr::same_name;
+use crate::sql::key_expression::KeyExpression;
 use crate::sql::split::Lexed;
 use crate::sql::{labels, quote};
 
@@ -32,19 +34,22 @@ impl Reading<'_> {
     /// The tables have their foreign keys already.
     async fn read_indexes(&mut self, scope: Scope<'_>, tables: &mut Tables) -> Result<()> {
         let sql = format!(
-            "SELECT table_name, index_name, non_unique = 0, column_name, sub_part IS NOT NULL \
+            "SELECT table_name, index_name, non_unique = 0, column_name, sub_part, expression \
              FROM information_schema.statistics WHERE table_schema = {} AND {} ORDER BY 1, 2, seq_in_index",
             quote::text(self.database),
             scope.on("table_name")
         );
-        let rows: Vec<(String, String, bool, Option<String>, bool)> = self.admin.rows(sql).await?;
+        type Part = (String, String, bool, Option<String>, Option<usize>, Option<String>);
+        let rows: Vec<Part> = self.admin.rows(sql).await?;
         for index in rows.chunk_by(|a, b| (&a.0, &a.1) == (&b.0, &b.1)) {
             let (table, name, is_unique, ..) = &index[0];
             let Some(table) = tables.get_mut(table) else { continue };
-            let parts = Vec::from_iter(index.iter().map(|(.., column, prefix_only)| KeyPart {
-                column: column.clone().unwrap_or_default(),
-                prefix_only: *prefix_only,
-            }));
+            let parts =
+                Vec::from_iter(index.iter().map(|(.., column, prefix, expression)| KeyPart {
+                    column: column.clone().unwrap_or_default(),
+                    prefix: *prefix,
+                    expression: expression.as_deref().and_then(KeyExpression::read),
+                }));
             for key in table.foreign_keys.values_mut() {
                 let Some((first, rest)) = parts.split_at_checked(key.columns.len()) else {
                     continue;
@@ -108,19 +113,25 @@ impl Reading<'_> {
 
     async fn read_triggers(&mut self, scope: Scope<'_>, tables: &mut Tables) -> Result<()> {
         let sql = format!(
-            "SELECT event_object_table, trigger_name, event_manipulation, action_statement, sql_mode FROM information_schema.triggers \
-             WHERE trigger_schema = {} AND {}",
+            "SELECT event_object_table, trigger_name, event_manipulation, action_statement, sql_mode, action_timing = 'BEFORE' \
+             FROM information_schema.triggers WHERE trigger_schema = {} AND {} ORDER BY 2",
             quote::text(self.database),
             scope.on("event_object_table")
         );
-        type Trigger = (String, String, String, Option<Vec<u8>>, String);
+        type Trigger = (String, String, String, Option<Vec<u8>>, String, bool);
         let triggers: Vec<Trigger> = self.admin.rows(sql).await?;
-        for (name, trigger, event, body, sql_mode) in triggers {
+        for (name, trigger, event, body, sql_mode, is_before) in triggers {
             if let Some(table) = tables.get_mut(&name) {
-                table.triggers.merge(&self.program(body.as_deref(), &sql_mode));
+                let known = self.known.tables.get(&name).map(|known| &known.triggers);
+                let (program, own) = (
+                    (&mut table.triggers, known),
+                    (trigger.as_str(), SourceKind::Trigger(Event::named(&event))),
+                );
+                let source =
+                    self.add_source(program, own, (body.clone(), &sql_mode), Vec::new()).await?;
                 table.trigger_events.insert(Event::named(&event));
-                let body = String::from_utf8_lossy(body.as_deref().unwrap_or_default());
-                if let Ok(lexed) = Lexed::whole(&*body, self.dialect.with_sql_mode(&sql_mode)) {
+                let body = source.body.clone().map(String::into_bytes).or(body).unwrap_or_default();
+                if is_before && let Ok(lexed) = Lexed::whole(body, source.dialect) {
                     let columns = trigger::assigned_columns(&lexed.text());
                     table.set_by_triggers.extend(columns.iter().map(|name| name.to_lowercase()));
                 }

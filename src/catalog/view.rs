@@ -229,8 +229,7 @@ mod tests {
         let lexed = Lexed::new("select * from item", Dialect::default()).unwrap();
         let plans_of = |catalog: &Catalog, cache: &PlanCache| {
             ["shop", "plain"].map(|name| {
-                let context =
-                    Context { catalog, database: Some(name), targeted: false, temporary: &[] };
+                let context = Context::new(catalog, name);
                 cache.plan(&lexed.text(), context, &mut Vec::new()).unwrap()
             })
         };

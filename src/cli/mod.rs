@@ -5,7 +5,9 @@ mod adopt;
 pub mod client;
 mod doctor;
 mod examples;
+mod keys;
 mod logs;
+mod progress;
 mod reshard;
 pub mod stderr;
 mod stream;
@@ -67,7 +69,7 @@ enum Command {
     Keyspace(Keyspace),
     /// Show or choose which keys hold across shards
     #[command(subcommand)]
-    Keys(Keys),
+    Keys(keys::Keys),
     /// Add, open or remove a shard
     #[command(subcommand)]
     Shard(Shard),
@@ -124,16 +126,6 @@ enum Keyspace {
     SetDurability(arguments::SetDurability),
     /// Choose whether CREATE TABLE shards a table or keeps it whole
     SetNewTables(arguments::SetNewTables),
-}
-
-#[derive(Subcommand)]
-enum Keys {
-    /// List the keys that span shards, and say how far each holds
-    Status(arguments::NamedTables),
-    /// Enforce unique and foreign keys across shards, and list the rows that break them
-    Enforce(arguments::NamedTables),
-    /// Leave keys to each shard's MySQL, which is faster but sees only its own rows
-    Relax(arguments::NamedTables),
 }
 
 #[derive(Subcommand)]
@@ -310,9 +302,7 @@ fn run(Cli { config, command, .. }: Cli, stderr: &Stderr) -> Result<Option<Strin
         Command::Keyspace(Keyspace::Create(create)) => Change::KeyspaceCreate(create),
         Command::Keyspace(Keyspace::SetDurability(set)) => Change::KeyspaceSetDurability(set),
         Command::Keyspace(Keyspace::SetNewTables(set)) => Change::KeyspaceSetNewTables(set),
-        Command::Keys(Keys::Status(tables)) => Change::KeysStatus(tables),
-        Command::Keys(Keys::Enforce(tables)) => Change::KeysEnforce(tables),
-        Command::Keys(Keys::Relax(tables)) => Change::KeysRelax(tables),
+        Command::Keys(command) => return keys::run(&client()?, command).map(Some),
         Command::Shard(Shard::Add(shard)) => Change::ShardAdd(shard),
         Command::Shard(Shard::Init(init)) => Change::ShardInit(init),
         Command::Shard(Shard::Remove(shard)) => Change::ShardRemove(shard),

@@ -1,12 +1,13 @@
 //! `shardgate reshard` and `shardgate vdiff`.
 
 use std::io::{IsTerminal, Write};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::{Args, Subcommand};
 
 use super::client::Client;
+use super::progress::{self, Board};
 use super::table::{table, word};
 use crate::control::arguments::{self, Command, NamedWorkflow, SwitchTraffic};
 use crate::topology::workflow::REVERSE;
@@ -14,10 +15,7 @@ use crate::workflow::diff::Report;
 use crate::workflow::progress::{ShardProgress, State, WorkflowStatus};
 use crate::workflow::traffic::list;
 
-const BAR_WIDTH: u64 = 20;
 const POLL: Duration = Duration::from_millis(100);
-/// How often progress is printed where it cannot be redrawn.
-const LOG_INTERVAL: Duration = Duration::from_secs(5);
 
 #[derive(Subcommand)]
 pub enum Reshard {
@@ -59,11 +57,6 @@ pub struct Vdiff {
 
 fn bar(shard: &ShardProgress) -> String {
     let ShardProgress { rows, estimated_rows, rows_per_second, .. } = shard;
-    let is_done = shard.state == State::Following;
-    // The estimate may be too low, so only the end of the copy fills the bar.
-    let percent =
-        if is_done { 100 } else { (rows * 100).checked_div(*estimated_rows).unwrap_or(0).min(99) };
-    let (filled, width) = ((percent * BAR_WIDTH / 100) as usize, BAR_WIDTH as usize);
     let mut facts = vec![word(&shard.state), format!("{rows} rows")];
     if let Some(table) = &shard.table {
         facts = vec![
@@ -78,12 +71,8 @@ fn bar(shard: &ShardProgress) -> String {
         );
     }
     facts.push(shard.lag_seconds.map_or("lag ?".into(), |lag| format!("lag {lag:.1}s")));
-    format!(
-        "  {:8} [{:.<width$}] {percent:3}%  {}",
-        shard.shard,
-        "#".repeat(filled),
-        facts.join(", ")
-    )
+    let bar = progress::bar(*rows, *estimated_rows, shard.state == State::Following);
+    format!("  {:8} {bar}  {}", shard.shard, facts.join(", "))
 }
 
 pub fn describe(status: &WorkflowStatus) -> String {
@@ -115,26 +104,14 @@ fn find(
 }
 
 fn wait(client: &Client, named: &NamedWorkflow) -> Result<WorkflowStatus> {
-    let (mut errors, mut drawn, mut logged) = (std::io::stderr(), 0, Instant::now());
+    let mut board = Board::new();
     loop {
         let status = find(client, named)?;
         let is_done = status.state == State::Following
             && status.shards.iter().all(|shard| shard.lag_seconds.is_some_and(|lag| lag <= 1.0));
         let lines: Vec<String> =
             status.shards.iter().map(bar).chain(status.reason.clone()).collect();
-        if errors.is_terminal() {
-            // Lines do not wrap meanwhile, so that going up by their number finds the first.
-            let text = if is_done {
-                String::new()
-            } else {
-                lines.iter().map(|line| format!("{}\n", line.replace('\n', " "))).collect()
-            };
-            drop(write!(errors, "{}\x1b[J\x1b[?7l{text}\x1b[?7h", "\x1b[A".repeat(drawn)));
-            drawn = lines.len();
-        } else if logged.elapsed() >= LOG_INTERVAL {
-            drop(writeln!(errors, "{}", lines.join("\n")));
-            logged = Instant::now();
-        }
+        board.draw(&lines);
         match status.state {
             _ if is_done => return Ok(status),
             State::Stopped => {
@@ -225,5 +202,12 @@ pub fn vdiff(client: &Client, Vdiff { diff, json }: Vdiff) -> Result<()> {
     drop(writeln!(std::io::stdout(), "{text}"));
     let differences: u64 = tables.iter().map(|report| report.differences()).sum();
     ensure!(differences == 0, "rows that differ: {differences}");
+    if let Some(report) = tables.iter().find(|report| report.missing_entries > 0) {
+        bail!(
+            "{} rows of `{}` lack their entry in a lookup; run `shardgate keys enforce`",
+            report.missing_entries,
+            report.table
+        );
+    }
     Ok(())
 }

@@ -16,6 +16,7 @@ pub enum Command {
     KeyspaceSetDurability(SetDurability),
     KeyspaceSetNewTables(SetNewTables),
     KeysStatus(NamedTables),
+    KeysProgress(NamedTables),
     KeysEnforce(NamedTables),
     KeysRelax(NamedTables),
     ShardAdd(NamedShard),
@@ -74,7 +75,7 @@ pub struct SetNewTables {
     pub new_tables: NewTables,
 }
 
-#[derive(Debug, Args, Serialize, Deserialize)]
+#[derive(Debug, Clone, Args, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct NamedTables {
     pub keyspace: String,

@@ -59,6 +59,8 @@ impl Leadership {
                 work: DashMap::new(),
                 engine: self.engine.clone(),
                 runners: DashMap::new(),
+                meters: Default::default(),
+                entry_failures: Default::default(),
             });
             self.controller.send_replace(Some(controller.clone()));
             // The rebuilds in it hold the controller, and must end with the term even after a panic.

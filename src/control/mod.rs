@@ -6,7 +6,9 @@ pub mod backup;
 pub mod commands;
 pub mod declare;
 pub mod doctor;
+mod entries;
 pub mod leadership;
+pub mod meters;
 pub mod queue;
 mod reshard;
 pub mod shard;
@@ -73,6 +75,9 @@ pub struct Controller {
     engine: Arc<Engine>,
     /// By the workflow's id.
     runners: DashMap<u32, Arc<Runner>>,
+    meters: meters::Meters,
+    /// By keyspace: why its entries cannot be built.
+    entry_failures: DashMap<String, String>,
 }
 
 impl Controller {
@@ -81,6 +86,7 @@ impl Controller {
         let (mut topology, mut tasks) = (self.term.subscribe(), JoinSet::new());
         let mut running = HashMap::<ShardId, AbortHandle>::new();
         let mut supervised = HashMap::<u32, AbortHandle>::new();
+        let mut keyspaces = HashMap::<String, AbortHandle>::new();
         let controller = self.clone();
         tasks.spawn(supervise("decisions".into(), move || controller.clone().forget_decisions()));
         loop {
@@ -110,6 +116,15 @@ impl Controller {
                 task.abort();
                 self.work.remove(&id);
             });
+            let gone = keyspaces.extract_if(|name, _| !snapshot.keyspaces.contains_key(name));
+            gone.for_each(|(_, task)| task.abort());
+            for name in snapshot.keyspaces.keys() {
+                keyspaces.entry(name.clone()).or_insert_with(|| {
+                    let (controller, own) = (self.clone(), name.clone());
+                    let run = move || controller.clone().keep_entries(own.clone());
+                    tasks.spawn_on(supervise(format!("entries {name}"), run), &self.engine.runtime)
+                });
+            }
             while tasks.try_join_next().is_some() {}
             for id in snapshot.shards.keys() {
                 running.entry(id.clone()).or_insert_with(|| {

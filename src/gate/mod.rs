@@ -10,6 +10,7 @@ mod deadlock;
 pub mod embedded;
 mod exec;
 mod frontend;
+mod hints;
 pub mod listener;
 mod login;
 pub mod presence;
@@ -80,6 +81,7 @@ pub struct Gate {
     settings: ArcSwap<GateSettings>,
     directory: Arc<Directory>,
     ids: Ids,
+    hints: hints::Hints,
     budget: Budget,
     barrier: barrier::Barrier,
     registry: Registry,
@@ -105,6 +107,7 @@ impl Gate {
             draining: watch::Sender::new(false),
             ids: Ids::new(directory.clone()),
             directory,
+            hints: hints::Hints::default(),
             budget: Budget::default(),
             barrier: barrier::Barrier::default(),
             registry: Registry::default(),

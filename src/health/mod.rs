@@ -4,6 +4,7 @@ pub mod commits;
 mod fresh;
 pub mod judge;
 mod lag;
+pub mod news;
 pub mod probe;
 mod prober;
 pub mod shard;

@@ -11,6 +11,7 @@ use tokio::sync::watch;
 
 use super::HealthSettings;
 use super::judge::{self, Rank};
+use super::news::News;
 use super::probe::Observation;
 use super::state::{ShardIntent, ShardState, TabletState};
 use super::unhealthy::Impairment;
@@ -68,6 +69,7 @@ pub struct Shard {
     pub buffer: Buffer,
     serves: AtomicBool,
     missed_switch: AtomicBool,
+    pub news: News,
     /// Whether it is under a hold, and this gate still has work running on its primary.
     pub draining: AtomicBool,
     /// The number of the last request for a probe out of turn, and of the last that the primary's met.
@@ -81,6 +83,7 @@ impl Shard {
             buffer: Buffer::new(id.clone(), &settings.buffer),
             serves: AtomicBool::new(true),
             missed_switch: AtomicBool::new(false),
+            news: News::new(Instant::now()),
             draining: AtomicBool::new(false),
             probe_requests: watch::Sender::new(0),
             probe_answers: watch::Sender::new(0),
@@ -138,6 +141,7 @@ impl Shard {
     }
 
     pub(super) fn handle_journal(&self, switch: u64) {
+        self.news.handle_journal(switch);
         let mut state = self.state.lock();
         state.journal = state.journal.max(switch);
         self.missed_switch.store(state.journal > state.health.intent().switches, Ordering::Relaxed);
@@ -275,6 +279,9 @@ impl Shard {
         probe: Result<Observation, String>,
     ) {
         let mut state = self.state.lock();
+        if probe.is_ok() && state.health.primary().is_some_and(|primary| primary.alias == *alias) {
+            self.news.handle_probe(began);
+        }
         let was_healthy = state.health.tablet(alias).is_some_and(TabletState::is_healthy);
         if state.health.handle_probe(alias, began, probe, &self.settings) {
             self.publish(&state);

@@ -147,8 +147,7 @@ mod tests {
     #[test]
     fn shapes_share_a_plan_and_endless_new_ones_do_not_grow_the_cache() {
         let (catalog, cache) = (sample::catalog(), PlanCache::default());
-        let context =
-            Context { catalog: &catalog, database: Some("shop"), targeted: false, temporary: &[] };
+        let context = Context::new(&catalog, "shop");
         let plan = |sql: String| {
             cache
                 .plan(

@@ -1,14 +1,21 @@
 //! Works out which of a statement's tables are limited to given keys, and which lie together.
 
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::lookup::{Index, Lookup};
 use super::model::Distribution;
 use super::op::Reach;
 use super::scope::{Found, Resolved, Scope};
+use super::stored::Access;
 use crate::sql::expr::{self, ColumnName, Constant, Fact};
 use crate::sql::outline::{Condition, Outline, Test};
 
 pub struct Colocation<'a> {
     scope: &'a Scope<'a>,
-    values: Vec<Option<Vec<Constant>>>,
+    /// For each table, the values that its stored columns are limited to.
+    values: Vec<BTreeMap<String, Vec<Constant>>>,
+    /// The parts of the shard key in which a table equals its leader, by the leader and itself.
+    equal_parts: BTreeMap<(usize, usize), BTreeSet<usize>>,
     /// `followers[a]` holds `b` if a row of `b` matters only beside a row of `a` with its key.
     followers: Vec<Vec<usize>>,
     /// Whether a common table expression is used twice, so that one use does not limit its tables.
@@ -23,7 +30,8 @@ impl<'a> Colocation<'a> {
         ctes.sort_unstable();
         let mut this = Self {
             scope,
-            values: vec![None; count],
+            values: vec![BTreeMap::new(); count],
+            equal_parts: BTreeMap::new(),
             followers: vec![Vec::new(); count],
             shares_queries: ctes.windows(2).any(|pair| pair[0] == pair[1]),
         };
@@ -56,11 +64,13 @@ impl<'a> Colocation<'a> {
         let key = |name: &ColumnName| self.key(scope.each_seen_from(condition, name));
         match fact {
             Fact::OneOf(column, values) => {
-                let found = key(&column).filter(|found| scope.filters(condition, found));
-                if let Some(known) = found.map(|found| &mut self.values[found.table])
-                    && known.as_ref().is_none_or(|known| values.len() < known.len())
-                {
-                    *known = Some(values);
+                let found = self.column(scope.each_seen_from(condition, &column));
+                if let Some(found) = found.filter(|found| scope.filters(condition, found)) {
+                    let name = found.column.stored_name();
+                    let known = &mut self.values[found.table];
+                    if known.get(name).is_none_or(|known| values.len() < known.len()) {
+                        known.insert(name.into(), values);
+                    }
                 }
             }
             Fact::Equal(a, b) => {
@@ -74,6 +84,7 @@ impl<'a> Colocation<'a> {
                 });
                 let inner = selected.and_then(|(_, found)| self.key(vec![Found::Column(found)]));
                 if let (Some(outer), Some(inner)) = (key(&column), inner)
+                    && scope.is_key(&outer)
                     && self.lie_together(&outer, &inner)
                 {
                     self.followers[outer.table].push(inner.table);
@@ -83,28 +94,40 @@ impl<'a> Colocation<'a> {
         }
     }
 
+    /// Which part of its table's shard key a column is, and how many parts that has.
+    fn part(&self, found: &Resolved<'_>) -> Option<(usize, usize)> {
+        let stored = self.scope.stored[found.table].as_ref()?;
+        Some((stored.key_part(found.column)?, stored.key()?.parts.len()))
+    }
+
+    /// Whether both are the same part of keys that place equal rows together.
     fn lie_together(&self, a: &Resolved<'_>, b: &Resolved<'_>) -> bool {
         let stored = |found: &Resolved<'_>| self.scope.stored[found.table].as_ref();
         stored(a).zip(stored(b)).is_some_and(|(a, b)| a.lies_with(b))
+            && self.part(a).is_some_and(|part| Some(part) == self.part(b))
     }
 
     fn join(&mut self, condition: &Condition, a: Resolved<'_>, b: Resolved<'_>) {
+        let Some((part, count)) = self.part(&a).filter(|_| self.lie_together(&a, &b)) else {
+            return;
+        };
         for (leader, follower) in [(a, b), (b, a)] {
-            if self.lie_together(&a, &b) && self.scope.filters(condition, &follower) {
-                self.followers[leader.table].push(follower.table);
+            if self.scope.filters(condition, &follower) {
+                let equal = self.equal_parts.entry((leader.table, follower.table)).or_default();
+                if equal.insert(part) && equal.len() == count {
+                    self.followers[leader.table].push(follower.table);
+                }
             }
         }
     }
 
-    /// The shard key that a name certainly is, given the tables that have it. Several have it only
-    /// under USING, where it is that of a side that is kept.
-    fn key(&self, candidates: Vec<Found<'a>>) -> Option<Resolved<'a>> {
-        let is_key = |found: &Resolved<'_>| {
-            found.is_direct
-                && self.scope.is_key(found)
-                && (found.via == found.table || !self.shares_queries)
+    /// The column that a name certainly is, given the tables that have it. Several have it only under
+    /// USING, where it counts if it is a part of their shard keys, as that of a side that is kept.
+    fn column(&self, candidates: Vec<Found<'a>>) -> Option<Resolved<'a>> {
+        let is_sure = |found: &Resolved<'_>| {
+            found.is_direct && (found.via == found.table || !self.shares_queries)
         };
-        let keys = candidates.into_iter().map(|found| found.column().filter(is_key));
+        let keys = candidates.into_iter().map(|found| found.column().filter(is_sure));
         let keys: Vec<Resolved<'a>> = keys.collect::<Option<_>>()?;
         if let [only] = keys.as_slice() {
             return Some(*only);
@@ -113,15 +136,46 @@ impl<'a> Colocation<'a> {
         keys.iter().all(|other| self.lie_together(kept, other)).then_some(*kept)
     }
 
+    /// The same if it is a part of a shard key.
+    fn key(&self, candidates: Vec<Found<'a>>) -> Option<Resolved<'a>> {
+        self.column(candidates).filter(|found| self.part(found).is_some())
+    }
+
+    /// The values that a stored column of a table is limited to.
+    pub fn values(&self, table: usize, column: &str) -> Option<&Vec<Constant>> {
+        self.values[table].get(column)
+    }
+
     /// What limits the rows of one table, whatever those of the others are.
     pub fn reach(&self, table: usize) -> Reach {
-        match (self.scope.home(table), &self.values[table]) {
-            (Some(Distribution::Pinned(id)), _) => Reach::At(id.clone()),
-            (Some(Distribution::Keyed(key)), Some(values)) => {
-                Reach::Values(key.clone(), values.clone())
+        match self.scope.home(table) {
+            Some(Distribution::Pinned(id)) => Reach::At(id.clone()),
+            Some(Distribution::Keyed(key)) => {
+                let known = key.columns().map_while(|own| self.values(table, &own.name).cloned());
+                match Vec::from_iter(known) {
+                    known if known.is_empty() => Reach::All,
+                    known => Reach::Values(key.clone(), known),
+                }
             }
             _ => Reach::All,
         }
+    }
+
+    /// The best index that limits a table's rows, where its shard key does not.
+    pub fn lookup(&self, table: usize) -> Option<Lookup> {
+        let stored =
+            self.scope.stored[table].as_ref().filter(|own| own.access == Access::Direct)?;
+        if self.values[table].is_empty() || !matches!(self.reach(table), Reach::All) {
+            return None;
+        }
+        let lookup = |index: Index| {
+            let values =
+                index.parts.iter().map(|part| self.values(table, &part.column.name).cloned());
+            Lookup::new(values.collect::<Option<_>>()?, index)
+        };
+        let (keys, named) = stored.constraints();
+        let lookups = keys.indexes(named).into_iter().filter_map(lookup);
+        lookups.min_by_key(|lookup| (!lookup.index.is_unique, lookup.count()))
     }
 
     /// Whether the shard of a row of `leader` has every row of these tables that matters beside it.
@@ -185,14 +239,17 @@ impl<'a> Colocation<'a> {
         used.block == 0 && !used.optional
     }
 
-    /// The reach of each group of tables, and whether shards can answer each for its own rows.
-    pub fn groups(&self) -> (Vec<Reach>, bool) {
+    /// The reach of each group of tables. If shards can answer each for its own rows, there is one
+    /// group, and the table that leads it comes second.
+    pub fn groups(&self) -> (Vec<Reach>, Option<usize>) {
         let scope = self.scope;
         let mut spread: Vec<usize> = scope.all().filter(|&table| scope.is_spread(table)).collect();
-        spread.sort_by_key(|&table| match (&self.values[table], scope.home(table)) {
-            (_, Some(Distribution::Pinned(_))) => 0,
-            (Some(values), _) => values.len(),
-            (None, _) => usize::MAX,
+        spread.sort_by_cached_key(|&table| match self.reach(table) {
+            Reach::Values(key, known) => {
+                (key.parts.len() - known.len(), known.iter().map(Vec::len).max().unwrap_or(0))
+            }
+            Reach::All => (usize::MAX, self.lookup(table).map_or(usize::MAX, |own| own.count())),
+            _ => (0, 0),
         });
         let leads_all = |&leader: &usize| {
             let mut covered = vec![false; self.followers.len()];
@@ -202,7 +259,7 @@ impl<'a> Colocation<'a> {
         // Each row of the result must come from exactly one row of the leading table.
         let in_every_row = |&table: &usize| self.is_in_every_row(table);
         if let Some(root) = spread.iter().copied().filter(in_every_row).find(leads_all) {
-            return (vec![self.reach(root)], true);
+            return (vec![self.reach(root)], Some(root));
         }
         let mut covered = vec![false; self.followers.len()];
         let mut groups = Vec::new();
@@ -212,6 +269,6 @@ impl<'a> Colocation<'a> {
                 groups.push(self.reach(table));
             }
         }
-        (groups, false)
+        (groups, None)
     }
 }

@@ -1,8 +1,8 @@
 //! How an operator prints itself: the SQL that it would send, and where to.
 
 use super::gather::Output;
-use super::insert::{Cell, Destination, Fill, Fills, Form, InsertPlan};
-use super::key::{Placement, ShardKey};
+use super::insert::{Cell, Fill, Fills, Form, InsertPlan};
+use super::key::{KeyColumn, Placement};
 use super::op::{Limit, Op};
 use super::plan::Plan;
 use super::range::ShardMap;
@@ -39,7 +39,7 @@ pub trait Printed {
     fn passes_through(&self) -> bool;
     /// How many rows the client skips, and how many it takes.
     fn window(&self, limit: Option<&Limit>) -> Result<(u64, u64), ServerError>;
-    fn place_new_key(&self, key: &ShardKey, value: Constant) -> Placement;
+    fn place_new_key(&self, key: &KeyColumn, value: Constant) -> Placement;
     fn most_gathered_rows(&self) -> u64;
 }
 
@@ -115,25 +115,15 @@ impl InsertPlan {
     fn explain(&self, statement: &impl Printed) -> Vec<Step<'_>> {
         let later = |is_absent: bool| is_absent.then(|| Fill::Sql("?".into()));
         let first = self.rows.first();
-        let has_own_key = self.key().is_some() && !self.key_is_id();
         let fills = Fills {
             id: later(self.id.is_some() && first.is_some_and(|row| row.id == Cell::Absent)),
-            key: later(has_own_key && first.is_some_and(|row| row.key == Cell::Absent)),
+            key: self.absent_parts().map(|part| (part, Fill::Sql("?".into()))).collect(),
         };
         let mut groups = std::collections::BTreeMap::<_, Vec<_>>::new();
         for row in &self.rows {
-            let placement = match (&self.destination, &row.key) {
-                (Destination::At(id), _) => Placement::At(id.clone()),
-                (Destination::Keyed(key), Cell::Given(_, Some(value))) => {
-                    statement.place_new_key(key, *value)
-                }
-                _ => Placement::Unsure,
-            };
-            let shard = if let Placement::At(id) = placement {
-                Some(statement.map().find(&id))
-            } else {
-                None
-            };
+            let placement =
+                self.place_constants(row, |key, value| statement.place_new_key(key, value));
+            let shard = placement.id().map(|id| statement.map().find(id));
             groups.entry(shard).or_default().push((row, &fills));
         }
         let step = |(shard, rows): (Option<usize>, Vec<_>)| {

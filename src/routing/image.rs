@@ -172,6 +172,31 @@ impl Image {
         Vec::from_iter(self.values().map(part)).join(", ")
     }
 
+    /// A table of one row, whose columns have its values and the types of these. MySQL has no cast to
+    /// most types, but `JSON_TABLE` takes them all.
+    pub fn as_table(&self, columns: &[&Column]) -> String {
+        let (mut members, mut definitions) = (Vec::new(), Vec::new());
+        for (at, column) in columns.iter().enumerate() {
+            match self.get(&column.name).filter(|datum| !datum.is_null()) {
+                Some(Datum { sql, .. }) if column.type_name() == "json" => {
+                    members.push(format!("'v{at}', CAST({sql} AS JSON)"))
+                }
+                Some(Datum { sql, .. }) => members.push(format!("'v{at}', {sql}")),
+                None => {}
+            }
+            let collation =
+                column.collation.as_ref().map(|own| format!(" COLLATE {}", quote::name(own)));
+            let (name, declared) = (quote::name(&column.name), &column.declared);
+            definitions
+                .push(format!("{name} {declared}{} PATH '$.v{at}'", collation.unwrap_or_default()));
+        }
+        format!(
+            "JSON_TABLE(JSON_OBJECT({}), '$' COLUMNS ({})) given",
+            members.join(", "),
+            definitions.join(", ")
+        )
+    }
+
     /// A condition for the rows that have these values.
     pub fn condition(&self) -> String {
         let test = |(name, datum): (&str, &Datum)| {

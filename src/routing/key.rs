@@ -7,7 +7,6 @@ use super::range::KeyspaceId;
 use super::schema::{Column, ColumnType};
 use super::vindex::{Key, Vindex};
 use crate::sql::charset::holds_ascii;
-use crate::sql::expr::same_name;
 use crate::sql::quote;
 use crate::sql::value::{self, Encoding, Value};
 
@@ -66,45 +65,27 @@ pub enum Placement {
     At(KeyspaceId),
     /// No row has or can have this key.
     Nowhere,
-    /// MySQL must evaluate this expression; [`ShardKey::by_weights`] takes the result.
+    /// MySQL must evaluate this expression; [`KeyColumn::by_weights`] takes the result.
     Weigh(String),
     Unsure,
 }
 
+impl Placement {
+    pub fn id(&self) -> Option<&KeyspaceId> {
+        if let Self::At(id) = self { Some(id) } else { None }
+    }
+}
+
+/// One column of a key, and the vindex that places its values.
 #[derive(Debug, Clone, PartialEq)]
-pub struct ShardKey {
-    pub(super) column: Column,
+pub struct KeyColumn {
+    pub column: Column,
     pub vindex: Vindex,
     pub exact_spelling: bool,
     pub weights: Option<Arc<Weights>>,
 }
 
-impl ShardKey {
-    /// A key that is no table's own, and places values by their bytes.
-    pub fn by_bytes(column: Column, vindex: Vindex) -> Self {
-        Self { column, vindex, exact_spelling: true, weights: None }
-    }
-
-    /// Its columns, in order.
-    pub fn columns(&self) -> impl Iterator<Item = &Column> {
-        std::iter::once(&self.column)
-    }
-
-    /// Whether the table's column of this name is part of it.
-    pub fn has_column(&self, name: &str) -> bool {
-        self.columns().any(|column| same_name(&column.name, name))
-    }
-
-    /// Whether that column alone places a row.
-    pub fn is_column(&self, name: &str) -> bool {
-        self.columns().all(|column| same_name(&column.name, name))
-    }
-
-    /// Its columns' names, for messages.
-    pub fn name(&self) -> String {
-        self.columns().map(|column| column.name.as_str()).collect::<Vec<_>>().join(", ")
-    }
-
+impl KeyColumn {
     /// The vindex that a new table gets.
     pub fn default_vindex(kind: &ColumnType) -> Vindex {
         match kind {
@@ -124,6 +105,11 @@ impl ShardKey {
             }
             _ => true,
         }
+    }
+
+    /// Whether two texts that MySQL calls equal can be stored on different shards.
+    pub fn may_part_equals(&self) -> bool {
+        !self.keeps_equals_together() && !self.vindex.takes_numbers()
     }
 
     /// Whether equal keys of two tables lie on the same shard.
@@ -244,9 +230,24 @@ impl ShardKey {
         }
     }
 
+    /// SQL that compares with the column as a value does, if that has a place.
+    pub fn compared_sql(&self, value: &Value<'_>, charsets: Charsets<'_>) -> Option<String> {
+        match (&self.column.kind, value, Spelled::of(value, charsets)) {
+            (ColumnType::Integer { .. }, _, text) => Some(integer(value, text)?.to_string()),
+            (_, Value::Date(date), _) => Some(quote::bytes("ascii", date.as_bytes())),
+            (.., text) => text.map(|text| quote::bytes(text.charset, text.bytes)),
+        }
+    }
+
     fn at(&self, key: Key<'_>) -> Placement {
         self.vindex.map(key).map_or(Placement::Nowhere, Placement::At)
     }
+}
+
+/// The select list whose cells [`KeyColumn::place_stored`] takes.
+pub fn stored_list(parts: &[KeyColumn]) -> String {
+    let stored = parts.iter().map(|part| part.stored_sql(&quote::name(&part.column.name)));
+    Vec::from_iter(stored).join(", ")
 }
 
 /// The digits or the bytes that a column stores for a value, where that is certain under any mode.

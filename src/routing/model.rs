@@ -4,9 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use super::constraints::Enforced;
-use super::key::ShardKey;
+use super::key::KeyColumn;
 use super::range::KeyspaceId;
 use super::schema::{Column, ColumnType, Schema, Table};
+use super::shard_key::ShardKey;
 use super::vindex::Vindex;
 use super::vschema::{Layout, VSchema};
 use crate::sql::ddl::Ddl;
@@ -48,14 +49,22 @@ impl Model {
     /// How a table's rows are spread, or why that is not known.
     pub fn distribution(&self, name: &str, table: &Table) -> Result<Distribution, String> {
         let mut distribution = self.unweighed_distribution(name, table)?;
-        if let Distribution::Keyed(key) = &mut distribution
-            && let Some((_, collation)) = weighed_collation(&self.vschema, name, table)
+        if let Distribution::Keyed(key) = &mut distribution {
+            Arc::make_mut(key).parts.iter_mut().try_for_each(|part| self.weigh(part))?;
+        }
+        Ok(distribution)
+    }
+
+    /// Gives a column the weights that its vindex needs.
+    pub(super) fn weigh(&self, part: &mut KeyColumn) -> Result<(), String> {
+        if let (Vindex::CollationXxhash, ColumnType::Text { collation, .. }) =
+            (part.vindex, &part.column.kind)
         {
             let known = self.schema.as_ref().and_then(|schema| schema.weights.get(collation));
             let missing = || format!("the weights of collation {collation} are not loaded yet");
-            Arc::make_mut(key).weights = Some(known.cloned().ok_or_else(missing)?);
+            part.weights = Some(known.cloned().ok_or_else(missing)?);
         }
-        Ok(distribution)
+        Ok(())
     }
 
     /// The same for comparing two tables. It cannot place a text.
@@ -64,28 +73,31 @@ impl Model {
         name: &str,
         table: &Table,
     ) -> Result<Distribution, String> {
-        let (column, vindex) = match self.vschema.layout(name) {
+        let (columns, widths) = match self.vschema.layout(name) {
             Some(Layout::Reference) => return Ok(Distribution::Reference),
             Some(Layout::Pinned(id)) => return Ok(Distribution::Pinned(id)),
-            Some(Layout::Keyed { column, vindex }) => (column, vindex),
+            Some(Layout::Keyed { columns, widths }) => (columns, widths),
             None => {
                 return Err(format!(
                     "table `{name}` has no VSchema entry; add one with ALTER VSCHEMA or `shardgate vschema apply`"
                 ));
             }
         };
-        let column = table
-            .column(&column)
-            .ok_or_else(|| format!("table `{name}` lacks its shard key `{column}`"))?;
-        if !column.can_place_rows() {
-            return Err(format!(
-                "column `{}` of `{name}` cannot be a shard key: {UNFIT_KEY}",
-                column.name
-            ));
-        }
         let exact_spelling = self.vschema.exact_spelling(name);
-        let key = ShardKey { column: column.clone(), vindex, exact_spelling, weights: None };
-        Ok(Distribution::Keyed(Arc::new(key)))
+        let mut parts = Vec::new();
+        for (column, vindex) in columns {
+            let column = table
+                .column(&column)
+                .ok_or_else(|| format!("table `{name}` lacks its shard key `{column}`"))?;
+            if !column.can_place_rows() {
+                return Err(format!(
+                    "column `{}` of `{name}` cannot be a shard key: {UNFIT_KEY}",
+                    column.name
+                ));
+            }
+            parts.push(KeyColumn { column: column.clone(), vindex, exact_spelling, weights: None });
+        }
+        Ok(Distribution::Keyed(Arc::new(ShardKey { parts, widths })))
     }
 
     /// The DDL with each table that exists spelled as MySQL has it, and so as the VSchema does.
@@ -100,12 +112,12 @@ impl Model {
         ddl
     }
 
-    /// Whether a table's shard key needs the weights of a collation that is not loaded.
+    /// Whether a table's keys need the weights of a collation that is not loaded.
     pub fn lacks_weights(&self, table: &str) -> bool {
         let Some(schema) = &self.schema else { return false };
         let found = schema.named_table(table);
-        let needed = found.and_then(|(name, table)| weighed_collation(&self.vschema, name, table));
-        needed.is_some_and(|(_, collation)| !schema.weights.contains_key(collation))
+        let needed = found.map(|(name, table)| weighed_collations(&self.vschema, name, table));
+        needed.into_iter().flatten().any(|(_, collation)| !schema.weights.contains_key(collation))
     }
 
     /// The column for which the gate makes ids. A whole table's are MySQL's own, unless it is told to.
@@ -150,30 +162,36 @@ impl Model {
         let Ok(Distribution::Keyed(key)) = self.unweighed_distribution(name, table) else {
             return None;
         };
-        (!key.keeps_equals_together() && !key.vindex.takes_numbers()).then(|| {
-            format!(
-                "vindex `{}` places `{name}`.`{}` by its bytes, so equal keys can lie on different shards and \
-                 reads scatter; use collation_xxhash, or set the vindex parameter exact_spelling",
-                key.vindex.name(),
-                key.name()
-            )
-        })
+        let part = key.parts.iter().find(|part| part.may_part_equals())?;
+        Some(format!(
+            "vindex `{}` places `{name}`.`{}` by its bytes, so equal keys can lie on different shards and \
+             reads scatter; use collation_xxhash, or set the vindex parameter exact_spelling",
+            part.vindex.name(),
+            part.column.name
+        ))
     }
 }
 
-/// The character set and collation by whose weights a table's rows are placed.
-pub fn weighed_collation<'a>(
+/// The character sets and collations by whose weights a table's rows, or their entries, are placed.
+pub fn weighed_collations<'a>(
     vschema: &VSchema,
     name: &str,
     table: &'a Table,
-) -> Option<(&'a str, &'a str)> {
-    let Layout::Keyed { column, vindex: Vindex::CollationXxhash } = vschema.layout(name)? else {
-        return None;
-    };
-    match &table.column(&column)?.kind {
-        ColumnType::Text { charset, collation, .. } => Some((charset, collation)),
+) -> Vec<(&'a str, &'a str)> {
+    let Some(Layout::Keyed { columns, .. }) = vschema.layout(name) else { return Vec::new() };
+    let placing = columns.iter().filter(|(_, vindex)| *vindex == Vindex::CollationXxhash);
+    let unique = table.unique_keys.values().flatten().map(|part| part.column.as_str());
+    let looked_up = vschema.lookups(name).into_iter().map(|lookup| lookup.column);
+    let collation = |name: &str| match &table.column(name)?.kind {
+        ColumnType::Text { charset, collation, .. } => Some((charset.as_str(), collation.as_str())),
         _ => None,
-    }
+    };
+    placing
+        .map(|(name, _)| name.as_str())
+        .chain(unique)
+        .chain(looked_up)
+        .filter_map(collation)
+        .collect()
 }
 
 const UNFIT_KEY: &str = "FLOAT, DOUBLE, BIT, SET, JSON, spatial, generated and ON UPDATE columns do not place a row reliably";

@@ -1,18 +1,24 @@
 //! The operators that a plan is a tree of. An inner one chooses a child by the statement's values; a
 //! leaf says what the shards get. The gate runs the leaf, and `VEXPLAIN` prints it.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use smallvec::SmallVec;
 
 use super::gather::{Gather, Rewrite};
 use super::insert::{IdColumn, InsertPlan};
-use super::key::{Placement, Purpose, ShardKey};
+use super::key::{KeyColumn, Placement, Purpose};
+use super::lookup::Lookup;
 use super::merge::Merge;
 use super::range::{KeyspaceId, ShardMap};
+use super::shard_key::ShardKey;
 use crate::sql::expr::{self, Constant};
 use crate::sql::splice::{Outbound, Splice};
 use crate::sql::text::{Span, Text};
+
+/// Past so many combinations of their values, a key's later columns narrow nothing.
+const MAX_COMBINATIONS: usize = 1000;
 
 #[derive(Debug, Clone)]
 pub enum Op {
@@ -68,17 +74,29 @@ pub struct Broadcast {
 /// What limits the rows of one table that a statement can touch.
 #[derive(Debug, Clone)]
 pub enum Reach {
-    Values(Arc<ShardKey>, Vec<Constant>),
+    /// For each of the key's first columns, the values that it can have.
+    Values(Arc<ShardKey>, Vec<Vec<Constant>>),
+    /// The rows that a routine reaches by the key that its parameters hold.
+    Arguments(NewKey),
     At(KeyspaceId),
     All,
+}
+
+/// A value for each part of a key, which is to be stored.
+#[derive(Debug, Clone)]
+pub struct NewKey {
+    pub key: Arc<ShardKey>,
+    pub values: Vec<Constant>,
 }
 
 #[derive(Debug, Clone)]
 pub struct Keyed {
     /// One entry for each group of tables whose rows lie together.
     pub groups: Vec<Reach>,
-    /// Values that an UPDATE gives to shard keys.
-    pub new_keys: Vec<(Arc<ShardKey>, Constant)>,
+    /// Another key that limits its only group.
+    pub lookup: Option<Box<Lookup>>,
+    /// The shard keys that an UPDATE leaves its rows with, if it sets one.
+    pub new_keys: Vec<NewKey>,
     /// Values that an UPDATE gives to AUTO_INCREMENT columns.
     pub new_ids: Vec<(IdColumn, Constant)>,
     /// How it runs when its keys lead to several shards.
@@ -144,15 +162,58 @@ impl Limit {
 /// Indices into a [`ShardMap`], ascending.
 pub type Shards = SmallVec<[usize; 4]>;
 
+impl NewKey {
+    fn place(
+        &self,
+        place: &mut impl FnMut(&KeyColumn, Constant, Purpose) -> Placement,
+    ) -> Placement {
+        let parts = self.key.parts.iter().zip(&self.values);
+        self.key.join(parts.map(|(part, value)| place(part, *value, Purpose::Store)))
+    }
+}
+
+/// Adds the shards of the rows whose first columns have these values. Returns false if any may have some.
+#[cold]
+fn add_by_columns(
+    (key, columns): (&ShardKey, &[Vec<Constant>]),
+    map: &ShardMap,
+    place: &mut impl FnMut(&KeyColumn, Constant, Purpose) -> Placement,
+    shards: &mut Shards,
+) -> bool {
+    let placed = Vec::from_iter(key.parts.iter().zip(columns).map(|(part, values)| {
+        let placed = values.iter().map(|value| place(part, *value, Purpose::Compare));
+        Vec::from_iter(placed.filter(|own| *own != Placement::Nowhere))
+    }));
+    let mut prefixes = vec![Vec::new()];
+    for (number, column) in placed.iter().enumerate() {
+        match column.iter().map(Placement::id).collect::<Option<Vec<_>>>() {
+            None if number == 0 => return false,
+            Some(ids) if number == 0 || prefixes.len() * ids.len() <= MAX_COMBINATIONS => {
+                prefixes = combined(&prefixes, &ids);
+            }
+            _ => break,
+        }
+    }
+    shards.extend(BTreeSet::from_iter(prefixes.iter().flat_map(|ids| key.shards_from(ids, map))));
+    true
+}
+
+/// Each of these rows, with each of the values at its end.
+pub fn combined<T: Clone>(rows: &[Vec<T>], values: &[T]) -> Vec<Vec<T>> {
+    let longer = |row: &Vec<T>, value| [row.as_slice(), std::slice::from_ref(value)].concat();
+    rows.iter().flat_map(|row| values.iter().map(move |value| longer(row, value))).collect()
+}
+
 impl Keyed {
     pub fn new(groups: Vec<Reach>, across: Op) -> Self {
-        Self { groups, new_keys: Vec::new(), new_ids: Vec::new(), across: Box::new(across) }
+        let (lookup, new_keys, new_ids) = Default::default();
+        Self { groups, lookup, new_keys, new_ids, across: Box::new(across) }
     }
 
     pub fn shards(
         &self,
         map: &ShardMap,
-        mut place: impl FnMut(&ShardKey, Constant, Purpose) -> Placement,
+        mut place: impl FnMut(&KeyColumn, Constant, Purpose) -> Placement,
     ) -> Reached {
         let mut shards = Shards::new();
         let mut everywhere = false;
@@ -160,9 +221,17 @@ impl Keyed {
             match group {
                 Reach::All => everywhere = true,
                 Reach::At(id) => shards.push(map.find(id)),
-                Reach::Values(key, values) => {
-                    for value in values {
-                        match place(key, *value, Purpose::Compare) {
+                Reach::Arguments(key) => match key.place(&mut place) {
+                    Placement::At(id) => shards.push(map.find(&id)),
+                    _ => everywhere = true,
+                },
+                Reach::Values(key, columns) => {
+                    let Some(only) = key.only() else {
+                        everywhere |= !add_by_columns((key, columns), map, &mut place, &mut shards);
+                        continue;
+                    };
+                    for value in columns.iter().flatten() {
+                        match place(only, *value, Purpose::Compare) {
                             Placement::At(id) => shards.push(map.find(&id)),
                             Placement::Nowhere => {}
                             Placement::Weigh(_) | Placement::Unsure => everywhere = true,
@@ -176,8 +245,8 @@ impl Keyed {
         }
         shards.sort_unstable();
         shards.dedup();
-        let may_move = self.new_keys.iter().any(|(key, value)| {
-            !matches!(place(key, *value, Purpose::Store), Placement::At(id) if shards.iter().all(|shard| *shard == map.find(&id)))
+        let may_move = self.new_keys.iter().any(|key| {
+            !matches!(key.place(&mut place), Placement::At(id) if shards.iter().all(|shard| *shard == map.find(&id)))
         });
         if shards.is_empty() {
             shards.push(0);

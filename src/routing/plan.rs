@@ -39,6 +39,8 @@ pub struct Plan {
     pub routine_writes: bool,
     /// Whether a routine or trigger that it runs may select from a table.
     pub program_selects: bool,
+    /// Whether it calls a routine that must run on the shard of the rows that it uses.
+    pub needs_own_rows: bool,
     /// Whether it may write a table that has no key.
     pub writes_keyless: bool,
     pub crossing: Crossing,
@@ -72,6 +74,7 @@ impl Plan {
             routine_reads: false,
             routine_writes: false,
             program_selects: false,
+            needs_own_rows: false,
             writes_keyless: false,
             crossing: Crossing::default(),
             calls_unknown: false,

@@ -1,8 +1,11 @@
 //! What a stored program may do, as far as its text tells.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
+use super::table::Column;
 use crate::sql::control::mentions_tracking;
+use crate::sql::ddl::trigger::Event;
 use crate::sql::effects::{Effects, Scan};
 use crate::sql::lexer::Dialect;
 use crate::sql::split::Lexed;
@@ -24,6 +27,31 @@ pub struct Program {
     pub defines: bool,
     /// Runs SQL that is not in its text.
     pub dynamic: bool,
+    /// The routines or triggers that it is made of. A merge leaves them out.
+    pub sources: Vec<Arc<Source>>,
+}
+
+/// One routine or trigger.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Source {
+    pub name: String,
+    pub kind: SourceKind,
+    /// `None` unless the gate has read it exactly.
+    pub body: Option<String>,
+    /// A hash of what `information_schema` prints of it.
+    pub digest: u64,
+    pub dialect: Dialect,
+    /// Whether it fails, rather than cut a value to fit a column.
+    pub is_strict: bool,
+    /// Each with whether it is only an input.
+    pub parameters: Vec<(Column, bool)>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum SourceKind {
+    Procedure,
+    Function,
+    Trigger(Event),
 }
 
 impl Program {
@@ -93,7 +121,17 @@ impl Program {
         }
         let calls = calls.into_iter().map(|call| call.name.to_lowercase()).collect();
         let (selects, sets) = (has(&["SELECT"]), has(&["SET"]));
-        Self { effects, tables, calls, writes, selects, sets, defines, dynamic }
+        Self {
+            effects,
+            tables,
+            calls,
+            writes,
+            selects,
+            sets,
+            defines,
+            dynamic,
+            sources: Vec::new(),
+        }
     }
 
     pub fn merge(&mut self, other: &Self) {

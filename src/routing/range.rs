@@ -16,6 +16,10 @@ impl KeyspaceId {
         Self(SmallVec::from_slice(&bytes[..length]))
     }
 
+    pub fn bytes(&self) -> &[u8] {
+        &self.0
+    }
+
     /// The first eight bytes as a number that sorts as the ids do.
     fn prefix(&self) -> u64 {
         self.0.iter().zip((0..8).rev()).map(|(byte, place)| u64::from(*byte) << (8 * place)).sum()
@@ -143,6 +147,11 @@ impl ShardMap {
 
     pub fn names(&self) -> &[ShardName] {
         &self.names
+    }
+
+    /// The indexes of the shards that own any id of a range.
+    pub fn overlapping(&self, range: &ShardName) -> impl Iterator<Item = usize> {
+        (self.find(&range.start)..self.names.len()).take_while(|&at| self.names[at].overlaps(range))
     }
 
     /// The index of the shard that owns `id`.

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::model::{Catalog, Model};
-use super::program::Program;
+use super::program::{Program, Source, SourceKind};
 use super::schema::{Column, ColumnType, KeyPart, Schema, Table};
 use super::vschema::VSchema;
 use crate::sql::lexer::Dialect;
@@ -19,12 +19,23 @@ pub fn catalog() -> Catalog {
             declared: "bigint".into(),
             ..Column::default()
         };
-        let key =
-            names.iter().take(1).map(|name| KeyPart { column: (*name).into(), prefix_only: false });
+        let key = names.iter().take(1).map(|name| KeyPart::whole(name));
         let unique_keys = [("PRIMARY".to_owned(), key.collect())].into();
         Table { columns: names.iter().map(column).collect(), unique_keys, ..Table::default() }
     };
     let program = |body| Program::read(Some(body), Dialect::default());
+    let function = |name: &str, body| {
+        let source = Source {
+            name: name.into(),
+            kind: SourceKind::Function,
+            body: Some(String::from(body)),
+            digest: 0,
+            dialect: Dialect::default(),
+            is_strict: true,
+            parameters: Vec::new(),
+        };
+        (name.to_owned(), Program { sources: vec![source.into()], ..program(body) })
+    };
     let schema = Schema {
         tables: [
             ("item", table(&["id", "qty"])),
@@ -35,8 +46,8 @@ pub fn catalog() -> Catalog {
         .into(),
         views: [("stock".to_owned(), program("select qty from item"))].into(),
         routines: [
-            ("total".to_owned(), program("return (select sum(n) from sale)")),
-            ("twice".to_owned(), program("return x * 2")),
+            function("total", "return (select sum(n) from sale)"),
+            function("twice", "return x * 2"),
         ]
         .into(),
         ..Schema::default()

@@ -8,6 +8,7 @@ use super::model::{Distribution, is_system_schema};
 use super::planner::{Context, PlanError};
 use super::range::KeyspaceId;
 use super::schema::Column;
+use super::shard_key::ShardKey;
 use super::stored::Stored;
 use crate::sql::MAX_DEPTH;
 use crate::sql::expr::{self, ColumnName, same_name};
@@ -107,6 +108,20 @@ impl<'a> Scope<'a> {
         self.stored[found.table].as_ref().is_some_and(|stored| stored.is_key(found.column))
     }
 
+    /// The table whose shard key these expressions of a block are, part by part, and that key.
+    pub fn key_of_row(&self, block: usize, values: &[Span]) -> Option<(usize, &ShardKey)> {
+        let columns = values.iter().map(|span| self.column(block, span.clone()));
+        let columns: Vec<Resolved<'_>> = columns.collect::<Option<_>>()?;
+        let table = columns.first()?.table;
+        let stored = self.stored[table].as_ref()?;
+        let is_part = |(part, found): (usize, &Resolved<'_>)| {
+            (found.table, found.via) == (table, table)
+                && stored.key_part(found.column) == Some(part)
+        };
+        let key = stored.key().filter(|key| key.parts.len() == columns.len())?;
+        columns.iter().enumerate().all(is_part).then_some((table, &**key))
+    }
+
     /// The entries of the outline's tables whose rows the statement changes.
     pub fn written(&self) -> Vec<usize> {
         let tables = &self.outline.tables;
@@ -195,6 +210,33 @@ impl<'a> Scope<'a> {
         let block = self.outline.block_of(at);
         let mut names = self.names(at + 1..self.text.step(at + 1)).peekable();
         names.peek().is_some() && !names.any(|(span, _)| self.column(block, span).is_some())
+    }
+
+    /// The locking clause for a table: that of its block, or of a query that selects from that.
+    pub fn lock(&self, mut table: usize) -> String {
+        let (text, outline) = (self.text, self.outline);
+        for _ in 0..MAX_DEPTH {
+            let used = &outline.tables[table];
+            let applies = |clause: &&Span| {
+                !text.is(clause.start + 2, "OF")
+                    || Span::clone(clause)
+                        .any(|at| text.name(at).is_some_and(|name| used.is_called(&name)))
+            };
+            if let Some(clause) = outline.blocks[used.block].locks.iter().find(applies) {
+                let strength = if text.is(clause.start + 1, "UPDATE") { "UPDATE" } else { "SHARE" };
+                let patience = match text.keyword(clause.end - 1).as_str() {
+                    "NOWAIT" => " NOWAIT",
+                    "LOCKED" => " SKIP LOCKED",
+                    _ => "",
+                };
+                return format!(" FOR {strength}{patience}");
+            }
+            match outline.tables.iter().position(|outer| outer.body == Some(used.block)) {
+                Some(outer) => table = outer,
+                None => break,
+            }
+        }
+        String::new()
     }
 
     pub fn all(&self) -> Range<usize> {

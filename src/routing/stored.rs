@@ -4,10 +4,10 @@ use std::borrow::Cow;
 use std::sync::Arc;
 
 use super::constraints::{Constraints, Crossing, Effect, NamedTable};
-use super::key::ShardKey;
 use super::model::{Distribution, Model};
 use super::planner::{Context, PlanError};
 use super::schema::{Column, Schema, Table};
+use super::shard_key::ShardKey;
 use super::view::Shown;
 use crate::sql::expr::{self, same_name};
 use crate::sql::outline::{Assignment, Change, Insert};
@@ -68,6 +68,10 @@ impl<'a> Stored<'a> {
             let (name, base) = schema.named_table(&object.name).ok_or_else(missing)?;
             (name, base, Cow::Borrowed(base), Access::Direct)
         };
+        if model.spread && model.lacks_weights(name) {
+            let why = format!("the collations of `{name}` are not loaded yet");
+            return Err(PlanError::stale(model, name, Code::GENERAL.with(why)));
+        }
         let distribution = model.spread.then(|| model.distribution(name, base)).transpose();
         let distribution = distribution
             .map_err(|why| PlanError::stale(model, name, Code::NOT_SUPPORTED.with(why)))?;
@@ -126,8 +130,13 @@ impl<'a> Stored<'a> {
         self.key().is_some_and(|key| key.is_column(column.stored_name()))
     }
 
+    /// Which part of the shard key it is.
+    pub fn key_part(&self, column: &Column) -> Option<usize> {
+        self.key()?.position(column.stored_name())
+    }
+
     pub fn is_in_key(&self, column: &Column) -> bool {
-        self.key().is_some_and(|key| key.has_column(column.stored_name()))
+        self.key_part(column).is_some()
     }
 
     pub fn is_reference(&self) -> bool {

@@ -5,7 +5,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::program::Program;
 use crate::sql::ddl::foreign::ForeignKey;
 use crate::sql::ddl::trigger::Event;
+use crate::sql::ddl::unique::DeclaredPart;
 use crate::sql::expr::same_name;
+use crate::sql::key_expression::KeyExpression;
+use crate::sql::text::Text;
 
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Table {
@@ -20,10 +23,36 @@ pub struct Table {
     pub set_by_triggers: BTreeSet<String>,
 }
 
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, Default, PartialEq)]
 pub struct KeyPart {
+    /// Empty for an expression.
     pub column: String,
-    pub prefix_only: bool,
+    /// How many characters of the column it has, or bytes of a binary one, if not all.
+    pub prefix: Option<usize>,
+    pub expression: Option<KeyExpression>,
+}
+
+impl KeyPart {
+    pub fn whole(column: &str) -> Self {
+        Self { column: column.into(), ..Self::default() }
+    }
+
+    /// A part that DDL declares for this table.
+    pub fn declared(text: &Text<'_>, part: &DeclaredPart, table: &Table) -> Self {
+        match part {
+            DeclaredPart::Column(name, prefix) => Self { prefix: *prefix, ..Self::whole(name) },
+            DeclaredPart::Expression(span) => {
+                let expression =
+                    KeyExpression::of(text, span.clone(), |name| table.column(name).is_some());
+                Self { expression, ..Self::default() }
+            }
+        }
+    }
+
+    /// The columns that its value depends on.
+    pub fn columns(&self) -> &[String] {
+        self.expression.as_ref().map_or(std::slice::from_ref(&self.column), |own| &own.columns)
+    }
 }
 
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -145,7 +174,7 @@ impl Table {
     /// The columns of a unique key, if it covers them whole and none can be NULL.
     pub fn identifying(&self, key: &str) -> Option<Vec<&Column>> {
         let whole = |part: &KeyPart| {
-            self.column(&part.column).filter(|column| !part.prefix_only && !column.nullable)
+            self.column(&part.column).filter(|column| part.prefix.is_none() && !column.nullable)
         };
         self.unique_keys.get(key)?.iter().map(whole).collect()
     }

@@ -17,8 +17,7 @@ use crate::sql::value::Value;
 fn route(sql: &str) -> String {
     let (catalog, lexed) = (sample::catalog(), Lexed::new(sql, Dialect::default()).unwrap());
     let (text, map) = (lexed.text(), ShardMap::new(ShardName::even_split(2)).unwrap());
-    let context =
-        Context { catalog: &catalog, database: Some("shop"), targeted: false, temporary: &[] };
+    let context = Context::new(&catalog, "shop");
     let charsets = Charsets { client: "utf8mb4", connection: "utf8mb4" };
     match plan(&text, context).map(|plan| plan.root) {
         Err(error) => error.into_error().code.0.to_string(),
@@ -137,8 +136,7 @@ fn deep_nesting_is_refused_or_scattered_without_recursion() {
 /// Plans a statement as a merge and as a gather, whatever its route, and gives the fetches.
 fn fetches(sql: &str) -> Option<Vec<String>> {
     let (catalog, lexed) = (sample::catalog(), Lexed::new(sql, Dialect::default()).unwrap());
-    let context =
-        Context { catalog: &catalog, database: Some("shop"), targeted: false, temporary: &[] };
+    let context = Context::new(&catalog, "shop");
     let (text, plan) = (&lexed.text(), &plan(&lexed.text(), context).ok()?);
     let plan_as = |strategy| {
         let fallbacks = Fallbacks::default();

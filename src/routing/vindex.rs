@@ -1,5 +1,6 @@
 //! The functions from a key to a keyspace id. Stored rows depend on them: they never change.
 
+use std::collections::BTreeMap;
 use std::sync::LazyLock;
 
 use des::Des;
@@ -9,6 +10,11 @@ use twox_hash::XxHash64;
 
 use super::range::KeyspaceId;
 use crate::sql::value;
+
+/// The type of a vindex over several columns.
+pub const MULTICOL: &str = "multicol";
+/// The bytes of its ids, and so the most columns that it can have.
+const MULTICOL_BYTES: usize = 8;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Vindex {
@@ -87,6 +93,49 @@ impl Vindex {
             }
         })
     }
+}
+
+/// The vindex of each of `count` columns under `multicol`, and how many bytes of its id it gives.
+pub fn multicol_parts(
+    params: &BTreeMap<String, String>,
+    count: usize,
+) -> Result<Vec<(Vindex, usize)>, String> {
+    if !(1..=MULTICOL_BYTES).contains(&count) {
+        return Err(format!("multicol takes 1 to {MULTICOL_BYTES} columns"));
+    } else if params.get("column_count").is_some_and(|own| own.trim().parse() != Ok(count)) {
+        return Err(format!("its column_count must be that of the columns, {count}"));
+    }
+    let list = |name: &str| {
+        let given = params.get(name).into_iter().flat_map(|list| list.split(','));
+        let mut items =
+            Vec::from_iter(given.map(|item| Some(item.trim()).filter(|own| !own.is_empty())));
+        if items.len() > count {
+            return Err(format!("its {name} has more entries than there are columns"));
+        }
+        items.resize(count, None);
+        Ok(items)
+    };
+    let width = |text: &str| text.parse::<u8>().ok().filter(|width| *width > 0).map(usize::from);
+    let width = |text: &str| width(text).ok_or(format!("`{text}` in its column_bytes is no width"));
+    let widths = list("column_bytes")?.into_iter().map(|own| own.map(width).transpose());
+    let widths: Vec<Option<usize>> = widths.collect::<Result<_, _>>()?;
+    let mut open = widths.iter().filter(|width| width.is_none()).count();
+    let mut left = (MULTICOL_BYTES.checked_sub(widths.iter().flatten().sum()))
+        .filter(|left| *left >= open)
+        .ok_or(format!("its column_bytes need more than {MULTICOL_BYTES} bytes"))?;
+    let mut parts = Vec::new();
+    for (name, width) in list("column_vindex")?.into_iter().zip(widths) {
+        let name = name.unwrap_or("hash");
+        let vindex = Vindex::named(name)
+            .ok_or_else(|| format!("`{name}` in its column_vindex is no type of vindex"))?;
+        let share = || {
+            let share = left.div_ceil(open);
+            (left, open) = (left - share, open - 1);
+            share
+        };
+        parts.push((vindex, width.unwrap_or_else(share)));
+    }
+    Ok(parts)
 }
 
 #[cfg(test)]

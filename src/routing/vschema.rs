@@ -7,13 +7,36 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::range::KeyspaceId;
-use super::vindex::Vindex;
+use super::vindex::{MULTICOL, Vindex, multicol_parts};
 use crate::document;
+use crate::sql::expr::same_name;
 use crate::sql::vschema::{VSchemaChange, VindexType};
 
 /// The keyspace id of whole tables. It is the lowest, so the first shard has them, beside named locks
 /// and most temporary tables.
 const HOME: &str = "00";
+
+/// Vitess's types of vindex that keep a table of their own. Each stands for a lookup index here.
+const LOOKUPS: [&str; 6] = [
+    "lookup",
+    "lookup_unique",
+    "lookup_hash",
+    "lookup_hash_unique",
+    "consistent_lookup",
+    "consistent_lookup_unique",
+];
+const LOOKUP_PARAMS: &[&str] = &[
+    "table",
+    "from",
+    "to",
+    "write_only",
+    "ignore_nulls",
+    "no_verify",
+    "read_lock",
+    "batch_lookup",
+    "autocommit",
+    "multi_shard_autocommit",
+];
 
 fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
@@ -88,11 +111,48 @@ pub struct AutoIncrement {
 pub enum Layout {
     Reference,
     Pinned(KeyspaceId),
-    /// The column's name is in lower case.
     Keyed {
-        column: String,
-        vindex: Vindex,
+        /// Their names are in lower case.
+        columns: Vec<(String, Vindex)>,
+        /// See [`super::shard_key::ShardKey::widths`].
+        widths: Vec<usize>,
     },
+}
+
+/// A column that a lookup vindex is on.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct LookupColumn<'a> {
+    pub column: &'a str,
+    /// Whether its type says that no two rows have one value.
+    pub says_unique: bool,
+}
+
+impl VindexSpec {
+    fn is_lookup(&self) -> bool {
+        LOOKUPS.contains(&self.kind.as_str())
+    }
+
+    fn check(&self) -> Result<(), String> {
+        let params: &[&str] = match self.kind.as_str() {
+            _ if self.is_lookup() => LOOKUP_PARAMS,
+            MULTICOL => &["column_count", "column_bytes", "column_vindex", "exact_spelling"],
+            kind if Vindex::named(kind).is_some() => &["exact_spelling"],
+            kind => {
+                let known = Vindex::NAMED.map(|(name, _)| name).join(", ");
+                return Err(format!(
+                    ".type: unknown vindex type `{kind}`; the types are {known}, {MULTICOL} and lookup"
+                ));
+            }
+        };
+        for (key, value) in &self.params {
+            if !params.contains(&key.as_str()) {
+                return Err(format!(".params.{key}: this type takes only {}", params.join(", ")));
+            } else if key == "exact_spelling" && value.parse::<bool>().is_err() {
+                return Err(format!(".params.{key}: it must be \"true\" or \"false\""));
+            }
+        }
+        Ok(())
+    }
 }
 
 impl ColumnVindex {
@@ -148,22 +208,7 @@ impl VSchema {
             );
         }
         for (name, spec) in &self.vindexes {
-            if Vindex::named(&spec.kind).is_none() {
-                let known = Vindex::NAMED.map(|(name, _)| name).join(", ");
-                return Err(format!(
-                    "vindexes.{name}.type: unknown vindex type `{}`; the types are {known}",
-                    spec.kind
-                ));
-            }
-            if let Some((key, _)) = spec
-                .params
-                .iter()
-                .find(|(key, value)| *key != "exact_spelling" || value.parse::<bool>().is_err())
-            {
-                return Err(format!(
-                    "vindexes.{name}.params.{key}: the only parameter is `exact_spelling`, \"true\" or \"false\""
-                ));
-            }
+            spec.check().map_err(|why| format!("vindexes.{name}{why}"))?;
         }
         self.tables.iter().try_for_each(|(name, table)| {
             self.check_table(table).map_err(|why| format!("tables.{name}{why}"))
@@ -202,14 +247,31 @@ impl VSchema {
             if entry.name.is_empty() {
                 return Err(format!(".column_vindexes[{index}]: it needs the `name` of a vindex"));
             }
-            if !self.vindexes.contains_key(&entry.name) {
+            let Some(spec) = self.vindexes.get(&entry.name) else {
                 return Err(format!(
                     ".column_vindexes[{index}].name: `{}` is not under `vindexes`",
                     entry.name
                 ));
-            }
-            if entry.columns().len() != 1 {
-                return Err(format!(".column_vindexes[{index}]: name exactly one column"));
+            };
+            let columns = entry.columns();
+            let is_repeat = |(at, name): (usize, &&str)| {
+                columns[..at].iter().any(|earlier| same_name(earlier, name))
+            };
+            let fault = match (spec.kind.as_str(), columns.len()) {
+                _ if spec.is_lookup() && index == 0 => Some(
+                    "a lookup cannot place rows; give the table a vindex such as `hash` first"
+                        .into(),
+                ),
+                _ if columns.iter().enumerate().any(is_repeat) => {
+                    Some("a column is named twice".into())
+                }
+                (MULTICOL, count) => multicol_parts(&spec.params, count).err(),
+                (_, 1) => None,
+                (_, 2..) if spec.is_lookup() => None,
+                _ => Some("name exactly one column, or use a vindex of type multicol".into()),
+            };
+            if let Some(fault) = fault {
+                return Err(format!(".column_vindexes[{index}]: {fault}"));
             }
         }
         Ok(())
@@ -223,8 +285,50 @@ impl VSchema {
         if !spec.pinned.is_empty() {
             return Some(Layout::Pinned(KeyspaceId::new(&hex::decode(&spec.pinned).ok()?)));
         }
-        let column = spec.column_vindexes.first()?.columns().first()?.to_lowercase();
-        Some(Layout::Keyed { column, vindex: Vindex::named(&self.primary_vindex(table)?.kind)? })
+        let (names, vindex) =
+            (spec.column_vindexes.first()?.columns(), self.primary_vindex(table)?);
+        let (vindexes, widths) = match vindex.kind.as_str() {
+            MULTICOL => multicol_parts(&vindex.params, names.len()).ok()?.into_iter().unzip(),
+            kind => (vec![Vindex::named(kind)?], Vec::new()),
+        };
+        let columns = names.into_iter().map(str::to_lowercase).zip(vindexes).collect();
+        Some(Layout::Keyed { columns, widths })
+    }
+
+    /// The names of a table's shard key, in lower case. A table that is not sharded has none.
+    pub fn key_columns(&self, table: &str) -> Vec<String> {
+        match self.layout(table) {
+            Some(Layout::Keyed { columns, .. }) => columns.into_iter().map(|own| own.0).collect(),
+            _ => Vec::new(),
+        }
+    }
+
+    /// Those of a sharded table's own lookups. One that another table owns, or that Vitess leaves to
+    /// the application, is none of them.
+    pub fn lookups(&self, table: &str) -> Vec<LookupColumn<'_>> {
+        let spec = self.tables.get(table).filter(|spec| self.sharded && spec.pinned.is_empty());
+        let lookups = spec.into_iter().flat_map(|spec| &spec.column_vindexes).filter_map(|entry| {
+            let vindex = self.vindexes.get(&entry.name).filter(|own| own.is_lookup())?;
+            let is_own = vindex.owner == table
+                || (vindex.owner.is_empty() && !vindex.params.contains_key("table"));
+            let column = entry.columns().into_iter().next().filter(|_| is_own)?;
+            Some(LookupColumn { column, says_unique: vindex.kind.ends_with("_unique") })
+        });
+        lookups.collect()
+    }
+
+    /// Whether it has a vindex of a type that the first release does not know.
+    pub fn has_later_types(&self) -> bool {
+        self.vindexes.values().any(|spec| spec.kind == MULTICOL || spec.is_lookup())
+    }
+
+    /// Makes a table's entry, and the vindexes that it owns, follow its new name.
+    pub fn rename_table(&mut self, from: &str, to: &str) {
+        let Some(spec) = self.tables.remove(from) else { return };
+        self.tables.insert(to.into(), spec);
+        for vindex in self.vindexes.values_mut().filter(|vindex| vindex.owner == from) {
+            vindex.owner = to.into();
+        }
     }
 
     /// Where a table lies, if it is whole on one shard.
@@ -266,8 +370,9 @@ impl VSchema {
     /// This VSchema after an `ALTER VSCHEMA` of the table or vindex `name`.
     pub fn altered(&self, name: &str, change: &VSchemaChange) -> Result<Self, String> {
         let mut new = self.clone();
-        let mut define = |name: &str, VindexType { kind, params }: VindexType| {
-            let spec = VindexSpec { kind, params, ..VindexSpec::default() };
+        let mut define = |name: &str, VindexType { kind, mut params }: VindexType| {
+            let owner = params.remove("owner").unwrap_or_default();
+            let spec = VindexSpec { kind, params, owner };
             match *new.vindexes.entry(name.into()).or_insert(spec.clone()) == spec {
                 true => Ok(()),
                 false => Err(format!("vindex `{name}` is defined otherwise; choose another name")),
@@ -285,15 +390,36 @@ impl VSchema {
             }
             VSchemaChange::AddWholeTable => new.add_whole_table(name),
             VSchemaChange::DropTable => drop(new.tables.remove(name).ok_or_else(no_entry)?),
-            VSchemaChange::ShardBy { vindex, column, using } => {
-                let implied = || VindexType { kind: vindex.clone(), params: BTreeMap::new() };
+            VSchemaChange::AddVindex { vindex, mut columns, using } => {
+                let implied =
+                    || VindexType { kind: vindex.to_lowercase(), params: BTreeMap::new() };
                 if using.is_some() || !self.vindexes.contains_key(&vindex) {
                     define(&vindex, using.unwrap_or_else(implied))?;
                 }
+                let is_lookup =
+                    |name: &str| new.vindexes.get(name).is_some_and(VindexSpec::is_lookup);
+                let column = if columns.len() == 1 { columns.remove(0) } else { String::new() };
+                let entry = ColumnVindex { column, columns, name: vindex };
                 let spec = Arc::make_mut(new.tables.entry(name.into()).or_default());
-                spec.column_vindexes =
-                    vec![ColumnVindex { column, name: vindex, columns: Vec::new() }];
-                (spec.kind, spec.pinned) = Default::default();
+                if !is_lookup(&entry.name) {
+                    spec.column_vindexes.retain(|own| is_lookup(&own.name));
+                    spec.column_vindexes.insert(0, entry);
+                    (spec.kind, spec.pinned) = Default::default();
+                } else if !spec.column_vindexes.contains(&entry) {
+                    spec.column_vindexes.push(entry);
+                }
+            }
+            VSchemaChange::RemoveVindex { vindex, columns } => {
+                let spec = Arc::make_mut(new.tables.get_mut(name).ok_or_else(no_entry)?);
+                let is_meant = |entry: &ColumnVindex| {
+                    let own = entry.columns();
+                    entry.name == vindex
+                        && columns.iter().all(|column| own.iter().any(|own| same_name(own, column)))
+                };
+                let further = 1.min(spec.column_vindexes.len())..;
+                if spec.column_vindexes.extract_if(further, |own| is_meant(own)).count() == 0 {
+                    return Err(format!("`{name}` has no such vindex `{vindex}` beside its first"));
+                }
             }
             VSchemaChange::AutoIncrement { column, sequence } => {
                 let spec = Arc::make_mut(new.tables.get_mut(name).ok_or_else(no_entry)?);
@@ -313,10 +439,11 @@ impl VSchema {
     /// Reads what [`Self::export_table`] gave, as the entry of a table of this name.
     pub fn import_table(json: &str, table: &str) -> Result<Self, String> {
         let mut only = Self::parse(json.as_bytes())?;
-        let (_, spec) = (only.tables.pop_first())
+        let (name, spec) = (only.tables.pop_first())
             .filter(|_| only.sharded && only.tables.is_empty())
             .ok_or("it must be sharded, and have exactly one table")?;
-        only.tables.insert(table.into(), spec);
+        only.tables.insert(name.clone(), spec);
+        only.rename_table(&name, table);
         Ok(only)
     }
 
@@ -373,7 +500,7 @@ mod tests {
         assert_eq!(serde_json::to_string(&vschema).unwrap(), snake);
         assert_eq!(
             vschema.layout("t"),
-            Some(Layout::Keyed { column: "id".into(), vindex: Vindex::Hash })
+            Some(Layout::Keyed { columns: vec![("id".into(), Vindex::Hash)], widths: Vec::new() })
         );
     }
 
@@ -384,9 +511,16 @@ mod tests {
                 "{\n\"shraded\": true}",
                 "line 2 (shraded): unknown key `shraded`; did you mean `sharded`?",
             ),
+            (r#"{"vindexes":{"v":{"type":"cfc"}}}"#, "vindexes.v.type: unknown vindex type `cfc`"),
             (
-                r#"{"vindexes":{"v":{"type":"lookup"}}}"#,
-                "vindexes.v.type: unknown vindex type `lookup`",
+                r#"{"sharded":true,"vindexes":{"m":{"type":"multicol","params":{"column_bytes":"8"}}},
+                    "tables":{"t":{"column_vindexes":[{"columns":["a","b"],"name":"m"}]}}}"#,
+                "tables.t.column_vindexes[0]: its column_bytes need more than 8 bytes",
+            ),
+            (
+                r#"{"sharded":true,"vindexes":{"l":{"type":"lookup"}},
+                    "tables":{"t":{"column_vindexes":[{"column":"a","name":"l"}]}}}"#,
+                "tables.t.column_vindexes[0]: a lookup cannot place rows",
             ),
             (r#"{"sharded":true,"tables":{"t":{}}}"#, "tables.t: give it column_vindexes"),
             (

@@ -5,10 +5,11 @@ use std::collections::BTreeMap;
 use crate::backend::failure::Failure;
 use crate::catalog::{Directory, Keyspace};
 use crate::routing::constraints::{Constraints, Link, NamedTable, cascade_fires_trigger};
-use crate::routing::key::ShardKey;
 use crate::routing::model::{Distribution, Model};
+use crate::routing::planner::check_tied_trigger;
 use crate::routing::program::Program;
 use crate::routing::schema::{Column, ColumnType, Schema};
+use crate::routing::shard_key::ShardKey;
 use crate::routing::site::Site;
 use crate::routing::vschema::{Layout, VSchema};
 use crate::sql::ddl::trigger::Event;
@@ -67,8 +68,13 @@ fn hazards(
         }
         Ddl::CreateTrigger(table, body) => {
             check_cascades(&table.name, Event::of(text), Constraints { model, schema })?;
-            check_trigger(&table.name, &trigger::body(text, body), model, schema)
-                .map(|()| Vec::new())
+            check_trigger(
+                &table.name,
+                (&trigger::body(text, body), trigger::is_after(text)),
+                model,
+                schema,
+            )
+            .map(|()| Vec::new())
         }
         Ddl::AlterTable(table, changes) => {
             let Some((name, table)) = schema.named_table(&table.name) else {
@@ -132,28 +138,30 @@ fn check_cascades(name: &str, event: Event, keys: Constraints<'_>) -> Result<(),
 
 fn check_trigger(
     name: &str,
-    body: &Text<'_>,
+    (body, is_after): (&Text<'_>, bool),
     model: &Model,
     schema: &Schema,
 ) -> Result<(), ServerError> {
-    let reason = match Site::of(model, &schema.reach(Program::of(body))) {
+    let reached = schema.reach(Program::of(body));
+    let reason = match Site::of(model, &reached) {
         Ok(site) if site.suits(model, name) => None,
         Ok(_) => Some(format!("uses a whole table for the rows of `{name}`")),
-        Err(reason) => Some(reason),
+        Err(reason) if reached.dynamic || reached.defines => Some(reason),
+        Err(reason) => {
+            check_tied_trigger(model, name, body).err().map(|why| format!("{reason} and {why}"))
+        }
     };
     if let Some(reason) = reason {
         return Err(unsupported(format_args!(
-            "a trigger that {reason}: it would see and write only its own shard; keep its tables whole, or let the application run its statements"
+            "a trigger that {reason}: it would see and write only its own shard; tie its rows by the shard key, keep its tables whole, or let the application run its statements"
         )));
     }
-    let key = match model.vschema.layout(name) {
-        Some(Layout::Keyed { column, .. }) => Some(column),
-        _ => None,
-    };
+    let key = model.vschema.key_columns(name);
     let id =
         schema.table(name).and_then(|table| model.id_column(name, table)).map(|id| id.name.clone());
     match trigger::assigned_columns(body)
         .into_iter()
+        .filter(|_| !is_after)
         .find(|column| key.iter().chain(&id).any(|guarded| same_name(guarded, column)))
     {
         Some(column) => Err(unsupported(format_args!(

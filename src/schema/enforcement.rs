@@ -2,6 +2,7 @@
 //! shards. One whose keys did so before stays as it is, until an operator asks.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use crate::catalog::Directory;
@@ -9,7 +10,7 @@ use crate::routing::constraints::{Constraints, Kind};
 use crate::routing::model::Model;
 use crate::topology::features::Feature;
 use crate::topology::names::TabletType;
-use crate::topology::records::KeyspaceRecord;
+use crate::topology::records::{Backfill, KeyspaceRecord};
 
 /// Why the gates of this cluster cannot take keys on, whatever the shards.
 pub fn obstacle_of_gates(directory: &Directory) -> Option<&'static str> {
@@ -81,7 +82,48 @@ impl Change<'_> {
                 false => listed.remove(table),
             };
         }
+        let after = Model { enforced: Arc::new(record.enforced_keys.clone()), ..after };
+        self.tables.iter().for_each(|table| self.follow_indexes(record, &after, table));
     }
+
+    /// Has the entries built that the table's rows now lack.
+    fn follow_indexes(&self, record: &mut KeyspaceRecord, after: &Model, table: &str) {
+        let exists =
+            |model: &Model| Constraints::of(model).is_some_and(|keys| keys.table(table).is_some());
+        let is_renamed = self.renames.iter().any(|(_, to)| *to == table);
+        let has_no_rows = !is_renamed && !(exists(self.before) && exists(after));
+        let changes = |is_unique| {
+            let [old, new] = [self.before, after].map(|model| seeds(model, table, is_unique));
+            !new.is_empty() && (is_renamed || !new.is_subset(&old))
+        };
+        let has_lookups = after.enforced.lookup.contains(table);
+        let was_declared = self.before.enforced.lookup.contains(table)
+            && self.before.vschema.lookups(table) == after.vschema.lookups(table);
+        let stage = match record.backfills.remove(table) {
+            _ if has_lookups && (!was_declared || (changes(false) && !has_no_rows)) => {
+                Backfill::New(rand::random())
+            }
+            Some(Backfill::New(_)) | None if has_lookups => Backfill::New(rand::random()),
+            _ if changes(true) && !has_no_rows => Backfill::Due(rand::random()),
+            Some(Backfill::Complete(built)) if has_lookups => {
+                let wanted = seeds(after, table, false);
+                Backfill::Complete(if has_no_rows { wanted } else { &wanted & &built })
+            }
+            Some(due @ Backfill::Due(_))
+                if has_lookups || after.enforced.unique.contains(table) =>
+            {
+                due
+            }
+            _ => return,
+        };
+        record.backfills.insert(table.into(), stage);
+    }
+}
+
+/// Those of a table's unique indexes, or of its others.
+pub fn seeds(model: &Model, table: &str, is_unique: bool) -> BTreeSet<u64> {
+    let indexes = Constraints::of(model).and_then(|keys| Some(keys.indexes(keys.table(table)?)));
+    indexes.iter().flatten().filter(|own| own.is_unique == is_unique).map(|own| own.seed).collect()
 }
 
 /// What a change has newly left unenforced among these tables' keys, and why.
@@ -110,8 +152,7 @@ pub fn warnings(
 /// enforced those until now, so they need no check.
 pub fn take_over(record: &mut KeyspaceRecord, model: &Model) {
     for kind in Kind::ALL {
-        let tables = model.schema.iter().flat_map(|schema| schema.tables.keys());
-        let spanning = tables.filter(|table| spans(model, kind, table));
+        let spanning = model.vschema.tables.keys().filter(|table| spans(model, kind, table));
         record.enforced_keys.tables_mut(kind).extend(spanning.cloned());
     }
 }

@@ -7,7 +7,7 @@ use super::objects::{named_by, renamed_columns};
 use crate::catalog::ids::Ids;
 use crate::catalog::{Directory, Keyspace};
 use crate::health::shard::Shard;
-use crate::routing::key::ShardKey;
+use crate::routing::key::KeyColumn;
 use crate::routing::model::Model;
 use crate::routing::vschema::VSchema;
 use crate::sql::ddl::Ddl;
@@ -107,10 +107,7 @@ fn follow_ddl(record: &mut KeyspaceRecord, ddl: &Ddl, before: &Model, after: &Mo
         _ => {}
     }
     for (from, to) in ddl.renames().into_iter().filter(|(from, to)| from != to) {
-        let entries = &mut Arc::make_mut(&mut record.vschema).tables;
-        if let Some(spec) = entries.remove(from) {
-            entries.insert(to.into(), spec);
-        }
+        Arc::make_mut(&mut record.vschema).rename_table(from, to);
         if record.automatic_tables.remove(from) {
             record.automatic_tables.insert(to.into());
         }
@@ -144,7 +141,7 @@ pub(super) fn add_entry(
     match (dumped, like.cloned(), key.filter(|_| record.new_tables.are_sharded())) {
         (Some(dumped), ..) => vschema.copy_table(name, &dumped),
         (_, Some(spec), _) => drop(vschema.tables.insert(name.into(), spec)),
-        (.., Some(key)) => vschema.add_table(name, &key.name, ShardKey::default_vindex(&key.kind)),
+        (.., Some(key)) => vschema.add_table(name, &key.name, KeyColumn::default_vindex(&key.kind)),
         _ => vschema.add_whole_table(name),
     }
     record.automatic_tables.insert(name.into());

@@ -3,25 +3,27 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use mysql_async::{Row, Value};
+use mysql_async::Row;
 
-use crate::backend::admin::Admin;
+use super::meter::Meter;
+use crate::backend::admin::{Admin, bytes};
 use crate::backend::settings::NET_WRITE_TIMEOUT;
 use crate::catalog::{Directory, Keyspace};
-use crate::routing::constraints::{GlobalKey, Link, NamedTable};
+use crate::routing::constraints::{Link, NamedTable, UniqueKey};
 use crate::routing::gather::ColumnCodec;
 use crate::routing::image::{self, Image};
 use crate::routing::schema::Column;
 use crate::sql::ddl::foreign::ForeignKey;
 use crate::sql::quote;
 use crate::topology::names::TabletType;
+use crate::wire::rows;
 
 /// How many values one question is about.
 const BATCH: usize = 200;
 /// A search ends when it has found so many.
 const MAX_FOUND: usize = 10;
 /// Without an index, MySQL reads the whole table before it gives a row.
-const SCAN_LIMIT: Duration = Duration::from_secs(24 * 3600);
+pub(super) const SCAN_LIMIT: Duration = Duration::from_secs(24 * 3600);
 /// Rows change during a search, and a commit reaches its shards one by one. So a suspect is looked at
 /// again after this time.
 const SECOND_LOOK: Duration = Duration::from_millis(200);
@@ -32,13 +34,21 @@ pub async fn orphans(
     keyspace: &Keyspace,
     Link { key, child, .. }: Link<'_>,
     parent: NamedTable<'_>,
+    meter: &Meter,
 ) -> Result<Vec<Image>> {
     let columns =
         key.child_columns().map(|name| child.table.column(name)).collect::<Option<Vec<_>>>();
     let has_parent_columns = key.parent_columns().all(|name| parent.table.column(name).is_some());
     let Some(columns) = columns.filter(|_| has_parent_columns) else { return Ok(Vec::new()) };
     let rule = Rule::HasParent(key, quote::table(&keyspace.name, parent.name));
-    search(directory, keyspace, (child, &columns), rule).await
+    search(directory, keyspace, (child, &columns), rule, meter).await
+}
+
+/// Among which rows duplicates are looked for.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Extent {
+    EachShard,
+    AllShards,
 }
 
 /// Some values of a key that several rows have. MySQL need not have the key yet.
@@ -46,15 +56,16 @@ pub async fn duplicates(
     directory: &Directory,
     keyspace: &Keyspace,
     table: NamedTable<'_>,
-    key: &GlobalKey<'_>,
+    (key, extent): (&UniqueKey<'_>, Extent),
+    meter: &Meter,
 ) -> Result<Vec<Image>> {
-    search(directory, keyspace, (table, &key.columns), Rule::IsUnique).await
+    search(directory, keyspace, (table, &key.columns), Rule::IsUnique(key, extent), meter).await
 }
 
 enum Rule<'a> {
     /// With the parent's table, as SQL names it.
     HasParent(&'a ForeignKey, String),
-    IsUnique,
+    IsUnique(&'a UniqueKey<'a>, Extent),
 }
 
 struct Search<'a> {
@@ -69,13 +80,22 @@ async fn search(
     keyspace: &Keyspace,
     (table, columns): (NamedTable<'_>, &[&Column]),
     rule: Rule<'_>,
+    meter: &Meter,
 ) -> Result<Vec<Image>> {
     let shards = &keyspace.serving(TabletType::Primary).shards;
     let codecs = Vec::from_iter(columns.iter().map(|column| ColumnCodec::new(column)));
     let table = quote::table(&keyspace.name, table.name);
-    let names = Vec::from_iter(columns.iter().map(|column| quote::name(&column.name)));
+    let names = match rule {
+        Rule::IsUnique(key, _) => key.terms(),
+        Rule::HasParent(..) => columns.iter().map(|column| quote::name(&column.name)).collect(),
+    };
+    let having = if matches!(rule, Rule::IsUnique(_, Extent::EachShard)) {
+        " HAVING COUNT(*) > 1"
+    } else {
+        ""
+    };
     let sql = format!(
-        "SELECT {}, COUNT(*) > 1 FROM {table} WHERE {} IS NOT NULL GROUP BY {}",
+        "SELECT {}, COUNT(*) FROM {table} WHERE {} IS NOT NULL GROUP BY {}{having}",
         image::select_list(&codecs),
         names.join(" IS NOT NULL AND "),
         names.join(", ")
@@ -95,9 +115,12 @@ async fn search(
                 found.extend(search.among(number, batch).await?);
                 break;
             };
-            let values = Image::read(&codecs, |at| cell(&row, at))?;
+            let values = Image::read(&codecs, |at| bytes(&row, at))?;
+            let rows = bytes(&row, codecs.len()).and_then(rows::number).unwrap_or(1);
+            meter.advance(rows);
             match search.rule {
-                Rule::IsUnique if cell(&row, codecs.len()) == Some(b"1") => found.push(values),
+                Rule::IsUnique(..) if rows > 1 => found.push(values),
+                Rule::IsUnique(_, Extent::EachShard) => {}
                 _ => batch.push(values),
             }
             if batch.len() == BATCH {
@@ -111,20 +134,15 @@ async fn search(
     Ok(image::distinct(found).into_iter().take(MAX_FOUND).collect())
 }
 
-fn cell(row: &Row, at: usize) -> Option<&[u8]> {
-    if let Value::Bytes(bytes) = row.as_ref(at)? { Some(bytes) } else { None }
-}
-
-/// Whether any of these servers has a row with each of these values.
-async fn has_each(servers: &mut [Admin], table: &str, wanted: &[Image]) -> Result<Vec<bool>> {
-    let ask =
-        |values: &Image| format!("EXISTS(SELECT 1 FROM {table} WHERE {}) e", values.condition());
+/// Whether any of these servers has a row that meets each of these conditions.
+async fn has_each(servers: &mut [Admin], table: &str, wanted: &[String]) -> Result<Vec<bool>> {
+    let ask = |condition| format!("EXISTS(SELECT 1 FROM {table} WHERE {condition}) e");
     let sql = format!("SELECT {}", Vec::from_iter(wanted.iter().map(ask)).join(","));
     let mut answers = vec![false; wanted.len()];
     for server in servers.iter_mut().filter(|_| !wanted.is_empty()) {
         let row: Row = server.row(&sql).await?;
         for (at, answer) in answers.iter_mut().enumerate() {
-            *answer |= cell(&row, at) == Some(b"1");
+            *answer |= bytes(&row, at) == Some(b"1");
         }
     }
     Ok(answers)
@@ -140,6 +158,15 @@ fn keep(values: Vec<Image>, answers: Vec<bool>, wanted: bool) -> Vec<Image> {
 }
 
 impl Search<'_> {
+    /// For the table's own rows that have these values.
+    fn conditions(&self, values: &[Image]) -> Vec<String> {
+        let condition = |own: &Image| match self.rule {
+            Rule::IsUnique(key, _) => key.condition(own),
+            Rule::HasParent(..) => own.condition(),
+        };
+        values.iter().map(condition).collect()
+    }
+
     /// Those of these values, from the shard with this number, that break the rule.
     async fn among(&mut self, shard: usize, values: Vec<Image>) -> Result<Vec<Image>> {
         let suspects = self.suspects(shard, values).await?;
@@ -155,16 +182,19 @@ impl Search<'_> {
             Rule::HasParent(key, parent) => {
                 let as_parent =
                     |own: &Image| own.renamed(key.child_columns(), key.parent_columns());
-                let parents = Vec::from_iter(values.iter().filter_map(as_parent));
+                let parents =
+                    Vec::from_iter(values.iter().filter_map(as_parent).map(|own| own.condition()));
                 keep(values, has_each(&mut self.servers, parent, &parents).await?, false)
             }
-            Rule::IsUnique => {
+            Rule::IsUnique(..) => {
+                let wanted = self.conditions(&values);
                 let elsewhere =
-                    has_each(&mut self.servers[shard + 1..], &self.table, &values).await?;
+                    has_each(&mut self.servers[shard + 1..], &self.table, &wanted).await?;
                 keep(values, elsewhere, true)
             }
         };
-        let are_there = has_each(&mut self.servers[shard..=shard], &self.table, &values).await?;
+        let wanted = self.conditions(&values);
+        let are_there = has_each(&mut self.servers[shard..=shard], &self.table, &wanted).await?;
         Ok(keep(values, are_there, true))
     }
 }

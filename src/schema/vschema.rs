@@ -1,24 +1,30 @@
 //! Replaces a keyspace's VSchema, unless rows that exist would no longer be found.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Error, Result, ensure};
+use mysql_async::Row;
 
 use super::enforcement;
+use crate::backend::admin::bytes;
 use crate::catalog::{Directory, Keyspace};
-use crate::routing::key::Placement;
+use crate::routing::key::stored_list;
 use crate::routing::model::{Distribution, Model};
 use crate::routing::range::KeyspaceId;
 use crate::routing::schema::ObjectNames;
+use crate::routing::vindex::Vindex;
 use crate::routing::vschema::{Layout, VSchema};
 use crate::sql::quote;
 use crate::sql::vschema::VSchemaChange;
 use crate::task::log_failure;
+use crate::topology::features::Feature;
 use crate::topology::names::TabletType;
-use crate::topology::records::KeyspaceRecord;
+use crate::topology::records::{Backfill, KeyspaceRecord};
 
 /// How many rows of each shard are checked when a table that has rows gets its first entry.
 const SAMPLE_ROWS: usize = 10_000;
+const ENTRIES_PATIENCE: Duration = Duration::from_secs(5);
 
 /// What has been done, and what the new VSchema cannot enforce.
 struct Report {
@@ -54,7 +60,7 @@ async fn replace(
     declared: Option<&str>,
     edit: impl FnOnce(&VSchema) -> Result<VSchema, String>,
 ) -> Result<Report> {
-    let _lock = directory.lock_vschema(name).await?;
+    let lock = directory.lock_vschema(name).await?;
     let view = directory.view();
     let keyspace =
         view.keyspaces.get(name).with_context(|| format!("there is no keyspace `{name}`"))?;
@@ -64,6 +70,10 @@ async fn replace(
     ensure!(
         vschema.sharded || old.shards.len() == 1,
         "sharded: `{name}` has several shards, so this must be true"
+    );
+    ensure!(
+        !vschema.has_later_types() || directory.topology.all_gates_know(Feature::KeysAcrossShards),
+        "vindexes: a gate of an older release is running, and knows neither multicol nor lookups; upgrade it"
     );
     let shares = old.tablets_of.is_some()
         || view.keyspaces.values().any(|other| other.record.tablets_of.as_deref() == Some(name));
@@ -100,7 +110,12 @@ async fn replace(
         false => Vec::new(),
     };
     let before = &directory.model(name)?;
-    let tied = &enforcement::with_children(moved_tables(&old.vschema, &vschema), before);
+    let entries = old.vschema.tables.keys().chain(vschema.tables.keys()).map(String::as_str);
+    let indexed = Vec::from_iter(
+        entries.filter(|table| old.vschema.lookups(table) != vschema.lookups(table)),
+    );
+    let changed = moved_tables(&old.vschema, &vschema).chain(indexed.iter().copied());
+    let tied = &enforcement::with_children(changed, before);
     let may_enforce = enforcement::obstacle(directory, name).is_none();
     let change =
         enforcement::Change { tables: tied, renames: &[], before, after: before, may_enforce };
@@ -119,7 +134,25 @@ async fn replace(
     // The next statement that needs them reads them if this fails.
     log_failure("read collations", directory.load_weights(name).await);
     warnings.extend(enforcement::warnings(directory, tied, before, &directory.model(name)?));
+    drop(lock);
+    warnings.extend(await_entries(directory, name, &indexed).await);
     Ok(Report { lines, warnings })
+}
+
+/// Waits a little for the lookups of these tables. Returns a warning if they take longer.
+async fn await_entries(directory: &Directory, keyspace: &str, tables: &[&str]) -> Option<String> {
+    let mut snapshots = directory.topology.subscribe();
+    let is_building = || {
+        let snapshot = directory.topology.snapshot();
+        let stage = |table: &&str| snapshot.keyspaces.get(keyspace)?.backfills.get(*table);
+        tables.iter().filter_map(stage).any(|stage| !matches!(stage, Backfill::Complete(_)))
+    };
+    let built = async { while is_building() && snapshots.changed().await.is_ok() {} };
+    let is_late = tokio::time::timeout(ENTRIES_PATIENCE, built).await.is_err();
+    directory.follow_topology();
+    is_late.then(|| {
+        format!("reads ask every shard until the lookup's entries are built; see `shardgate keys status {keyspace} --wait`")
+    })
 }
 
 /// The tables that the two place differently.
@@ -194,11 +227,15 @@ async fn check_placement(
                     || !admin.row::<bool>(format!("SELECT EXISTS(SELECT 1 FROM {from})")).await?
             }
             Distribution::Keyed(key) => {
-                let stored = key.columns().map(|column| key.stored_sql(&quote::name(&column.name)));
-                let stored = Vec::from_iter(stored).join(", ");
-                let sql = format!("SELECT {stored} FROM {from} LIMIT {SAMPLE_ROWS}");
-                let keys: Vec<Option<Vec<u8>>> = admin.rows(sql).await?;
-                keys.iter().all(|stored| matches!(key.place_stored(stored.as_deref()), Placement::At(id) if shard.id.shard.contains(&id)))
+                let sql =
+                    format!("SELECT {} FROM {from} LIMIT {SAMPLE_ROWS}", stored_list(&key.parts));
+                let is_here = |row: &Row| {
+                    let parts = key.parts.iter().enumerate();
+                    let placed =
+                        key.join(parts.map(|(at, part)| part.place_stored(bytes(row, at))));
+                    placed.id().is_some_and(|id| shard.id.shard.contains(id))
+                };
+                admin.rows::<Row>(sql).await?.iter().all(is_here)
             }
         };
         ensure!(
@@ -216,6 +253,12 @@ fn describe(layout: Option<Layout>) -> String {
         Some(Layout::Reference) => "a reference table".into(),
         Some(Layout::Pinned(id)) if id == KeyspaceId::default() => "a whole table".into(),
         Some(Layout::Pinned(id)) => format!("pinned to {id}"),
-        Some(Layout::Keyed { column, vindex }) => format!("{} of `{column}`", vindex.name()),
+        Some(Layout::Keyed { columns, widths }) => {
+            let part = |(at, (column, vindex)): (usize, &(String, Vindex))| {
+                let width = widths.get(at).map(|bytes| format!("{bytes} bytes of the "));
+                format!("{}{} of `{column}`", width.unwrap_or_default(), vindex.name())
+            };
+            Vec::from_iter(columns.iter().enumerate().map(part)).join(" and ")
+        }
     }
 }

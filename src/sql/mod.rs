@@ -1,6 +1,7 @@
 //! Reads SQL as far as routing needs. It never prints SQL from a tree: every rewrite splices the
 //! client's own bytes.
 
+pub mod body;
 pub mod charset;
 pub mod control;
 pub mod ddl;
@@ -11,6 +12,7 @@ pub mod fulltext;
 pub mod functions;
 pub mod hints;
 pub mod item;
+pub mod key_expression;
 pub mod labels;
 pub mod lexer;
 pub mod metadata;

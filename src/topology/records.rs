@@ -10,6 +10,7 @@ use super::names::{Address, Durability, Epoch, NewTables, TabletAlias, TabletTyp
 use super::workflow::Workflow;
 use crate::gtid::GtidSet;
 use crate::routing::constraints::Enforced;
+use crate::routing::lookup::Index;
 use crate::routing::range::{ShardMap, ShardName};
 use crate::routing::vschema::VSchema;
 
@@ -35,7 +36,7 @@ impl<R: Record> Record for Arc<R> {
 
 impl Record for KeyspaceRecord {
     fn format(&self) -> u32 {
-        if self.enforced_keys.is_empty() { 1 } else { 2 }
+        if self.enforced_keys.is_empty() && !self.vschema.has_later_types() { 1 } else { 2 }
     }
 }
 
@@ -79,6 +80,9 @@ pub struct KeyspaceRecord {
     /// A gate that ignored this would make duplicates and orphans.
     #[serde(default, skip_serializing_if = "Enforced::is_empty")]
     pub enforced_keys: Enforced,
+    /// How far the entries of tables' lookup indexes are built. It is safe to lose.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub backfills: BTreeMap<String, Backfill>,
     /// The number of each table's id counter. A table that is made anew gets a new one.
     pub counters: BTreeMap<String, u64>,
     pub last_counter: u64,
@@ -88,14 +92,40 @@ pub struct KeyspaceRecord {
     pub cutovers: BTreeMap<ShardName, u64>,
     #[serde(default)]
     pub workflows: BTreeMap<String, Workflow>,
-    /// How often a workflow has moved primary traffic, or has ended.
+    /// How often a workflow has moved primary traffic or has ended, or a lookup has been announced.
     #[serde(default)]
     pub switches: u64,
     #[serde(flatten)]
     pub unknown: UnknownFields,
 }
 
+/// A number in it is new whenever the work must start again.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Backfill {
+    /// Some gates may still write rows without entries.
+    New(u32),
+    Due(u32),
+    /// The seeds of its lookup vindexes, which have all their entries.
+    Complete(BTreeSet<u64>),
+}
+
 impl KeyspaceRecord {
+    pub fn has_all_entries(&self, index: &Index) -> bool {
+        matches!(self.backfills.get(&index.table), Some(Backfill::Complete(seeds)) if seeds.contains(&index.seed))
+    }
+
+    /// Has the entries of these tables built again.
+    pub fn rebuild_entries(&mut self, is_meant: impl Fn(&str) -> bool) {
+        let Enforced { unique, lookup, .. } = &self.enforced_keys;
+        for table in unique.union(lookup).filter(|table| is_meant(table)) {
+            let is_new = lookup.contains(table)
+                && matches!(self.backfills.get(table), None | Some(Backfill::New(_)));
+            let stage = if is_new { Backfill::New } else { Backfill::Due };
+            self.backfills.insert(table.clone(), stage(rand::random()));
+        }
+    }
+
     pub fn serves(&self, shard: &ShardName, tablet_type: TabletType) -> bool {
         self.shards.get(shard).is_some_and(|kinds| kinds.contains(&tablet_type))
     }

@@ -15,7 +15,7 @@ pub struct Journal {
     pub id: u64,
     pub keyspace: String,
     pub workflow: String,
-    /// Empty in the notice of a workflow's end, which is for probes alone.
+    /// Empty in the notice of a workflow's end or of a new lookup, which is for probes alone.
     pub sources: Vec<ShardName>,
     /// Each with its position at the moment when it had all of the sources' writes and none of its own.
     pub targets: Vec<(ShardName, GtidSet)>,

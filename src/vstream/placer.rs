@@ -10,10 +10,11 @@ use super::source::Source;
 use crate::backend::admin::error_code;
 use crate::binlog::{Column, Row, Table, Type, put_literal};
 use crate::catalog::Directory;
-use crate::routing::key::{Charsets, Placement, Purpose, ShardKey};
+use crate::routing::key::{Charsets, KeyColumn, Placement, Purpose};
 use crate::routing::model::Distribution;
 use crate::routing::range::KeyspaceId;
 use crate::routing::schema::ColumnType;
+use crate::routing::shard_key::ShardKey;
 use crate::sql::quote;
 use crate::sql::value::{Encoding, Value};
 
@@ -109,50 +110,43 @@ pub async fn distribution(
 
 #[derive(Debug, Clone)]
 pub struct Placer {
-    pub index: usize,
-    column: Column,
+    /// For each part of the key, its column's number and description in the rows.
+    columns: Vec<(usize, Column)>,
     key: Arc<ShardKey>,
+}
+
+/// `Weigh` carries SQL for the stored form of the value.
+fn place(part: &KeyColumn, column: &Column, cell: Option<&[u8]>) -> Result<Placement> {
+    let charset = column.charset.name();
+    let asked = || Ok(Placement::Weigh(part.stored_sql(&typed_sql(column, cell)?)));
+    match (cell, &part.column.kind) {
+        (Some(text), ColumnType::Text { .. }) if part.weights.is_some() => {
+            let value = Value::Text(text.into(), Encoding::Charset(charset));
+            let charsets = Charsets { client: charset, connection: charset };
+            match part.place(&value, Purpose::Compare, charsets) {
+                Placement::Unsure => asked(),
+                placed => Ok(placed),
+            }
+        }
+        (Some(_), ColumnType::Timestamp) => asked(),
+        _ => Ok(part.place_stored(cell)),
+    }
 }
 
 impl Placer {
     pub fn new(table: &Table, key: Arc<ShardKey>) -> Result<Self> {
-        let parts: Vec<_> = key.columns().collect();
-        let [part] = parts.as_slice() else {
-            let words = format!("{table} has a shard key of several columns: {}", key.name());
-            return Err(Kind::Precondition.with(words));
+        let find = |part: &KeyColumn| {
+            let name = &part.column.name;
+            let found =
+                table.column(name).and_then(|at| Some((at, table.columns.get(at)?.clone())));
+            found.ok_or_else(|| Kind::Precondition.with(format!("{table} has no column `{name}`")))
         };
-        let found = table
-            .column(&part.name)
-            .and_then(|index| Some((index, table.columns.get(index)?.clone())));
-        let (index, column) = found.ok_or_else(|| {
-            Kind::Precondition.with(format!("{table} has no column `{}`", part.name))
-        })?;
-        Ok(Self { index, column, key })
+        Ok(Self { columns: key.parts.iter().map(find).collect::<Result<_>>()?, key })
     }
 
-    /// `Weigh` carries SQL for the stored form of the key.
-    fn place(&self, cell: Option<&[u8]>) -> Result<Placement> {
-        let charset = self.column.charset.name();
-        let kind = self.key.columns().next().map(|only| &only.kind);
-        Ok(match (cell, kind) {
-            (Some(text), Some(ColumnType::Text { .. })) if self.key.weights.is_some() => {
-                let value = Value::Text(text.into(), Encoding::Charset(charset));
-                match self.key.place(
-                    &value,
-                    Purpose::Compare,
-                    Charsets { client: charset, connection: charset },
-                ) {
-                    Placement::Unsure => {
-                        Placement::Weigh(self.key.stored_sql(&typed_sql(&self.column, cell)?))
-                    }
-                    placed => placed,
-                }
-            }
-            (Some(_), Some(ColumnType::Timestamp)) => {
-                Placement::Weigh(self.key.stored_sql(&typed_sql(&self.column, cell)?))
-            }
-            _ => self.key.place_stored(cell),
-        })
+    /// The numbers of the key's columns.
+    pub fn indexes(&self) -> Vec<usize> {
+        self.columns.iter().map(|(index, _)| *index).collect()
     }
 
     /// `None` for a row whose key has no place.
@@ -161,23 +155,23 @@ impl Placer {
         rows: &[&Row],
         oracle: &mut Oracle,
     ) -> Result<Vec<Option<KeyspaceId>>> {
-        let (mut placements, mut questions) = (Vec::with_capacity(rows.len()), Vec::new());
-        for row in rows {
-            let mut placement = self.place(row.cell(self.index))?;
-            if let Placement::Weigh(sql) = &mut placement {
-                questions.push(std::mem::take(sql));
+        let mut columns = Vec::new();
+        for (part, (index, column)) in self.key.parts.iter().zip(&self.columns) {
+            let (mut placements, mut questions) = (Vec::with_capacity(rows.len()), Vec::new());
+            for row in rows {
+                let mut placement = place(part, column, row.cell(*index))?;
+                if let Placement::Weigh(sql) = &mut placement {
+                    questions.push(std::mem::take(sql));
+                }
+                placements.push(placement);
             }
-            placements.push(placement);
+            let mut answers = oracle.ask(&questions).await?.into_iter();
+            columns.push(placements.into_iter().map(move |placement| match placement {
+                Placement::Weigh(_) => part.place_stored(answers.next().flatten().as_deref()),
+                placed => placed,
+            }));
         }
-        let mut answers = oracle.ask(&questions).await?.into_iter();
-        let settle = |placement| match placement {
-            Placement::Weigh(_) => self.key.place_stored(answers.next().flatten().as_deref()),
-            placed => placed,
-        };
-        Ok(placements
-            .into_iter()
-            .map(settle)
-            .map(|placement| if let Placement::At(id) = placement { Some(id) } else { None })
-            .collect())
+        let join = |_| self.key.join(columns.iter_mut().filter_map(Iterator::next)).id().cloned();
+        Ok((0..rows.len()).map(join).collect())
     }
 }

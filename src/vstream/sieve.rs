@@ -10,10 +10,10 @@ use super::filter::{Filter, Term};
 use super::placer::{Oracle, Placer, distribution, typed_sql};
 use crate::binlog::{Change, Row, Table, flag};
 use crate::catalog::Directory;
-use crate::routing::key::ShardKey;
 use crate::routing::model::Distribution;
 use crate::routing::range::ShardName;
 use crate::routing::schema::{Column, ColumnType};
+use crate::routing::shard_key::ShardKey;
 use crate::sql::value::integer;
 
 const MAX_TABLES: usize = 10_000;
@@ -93,7 +93,9 @@ impl Sieve {
                     _ => continue,
                 },
                 (Some((name, vindex)), Ok(Distribution::Keyed(own)))
-                    if own.vindex == *vindex && own.is_column(name) && find(name).is_ok() =>
+                    if own.only().is_some_and(|only| only.vindex == *vindex)
+                        && own.is_column(name)
+                        && find(name).is_ok() =>
                 {
                     own
                 }

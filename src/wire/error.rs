@@ -56,6 +56,7 @@ impl Code {
     pub const XA_FAULT: Self = Self(1401, *b"XAE03");
     pub const NO_OPEN_CURSOR: Self = Self(1421, *b"HY000");
     pub const TOO_LONG: Self = Self(1406, *b"22001");
+    pub const TABLE_IN_USE: Self = Self(1442, *b"HY000");
     pub const HAS_CHILDREN: Self = Self(1451, *b"23000");
     pub const LACKS_PARENT: Self = Self(1452, *b"23000");
     pub const DUPLICATE_BY_CASCADE: Self = Self(1761, *b"23000");

@@ -32,6 +32,9 @@ pub struct TableReport {
     pub missing: u64,
     /// On the target alone.
     pub extra: u64,
+    /// The rows that serve, and that a lookup on their table would not find.
+    #[serde(default)]
+    pub missing_entries: u64,
     pub samples: Vec<Sample>,
 }
 

@@ -47,8 +47,8 @@ pub enum Spread {
 pub struct Layout {
     pub definition: Definition,
     pub spread: Spread,
-    /// The shard key's column, if rows of two shards can clash in a unique key when they meet.
-    pub contested: Option<usize>,
+    /// The shard key's columns, if rows of two shards can clash in a unique key when they meet.
+    pub contested: Option<Vec<usize>>,
 }
 
 impl Layout {
@@ -66,14 +66,14 @@ impl Layout {
                         table.unique_keys.values().all(|parts| {
                             key.columns().all(|column| {
                                 parts.iter().any(|part| {
-                                    !part.prefix_only && same_name(&part.column, &column.name)
+                                    part.prefix.is_none() && same_name(&part.column, &column.name)
                                 })
                             })
                         })
                     });
                 let is_contested = !(is_safe && key.keeps_equals_together());
                 let placer = Placer::new(&definition.table, key)?;
-                let contested = is_contested.then_some(placer.index);
+                let contested = is_contested.then(|| placer.indexes());
                 (Spread::By(placer), contested)
             }
         };
@@ -96,7 +96,7 @@ impl Layout {
 
     /// What tells a row from all others, of any shard.
     pub fn identity(&self, row: &Row) -> Row {
-        row.project(self.definition.key.columns().chain(self.contested))
+        row.project(self.definition.key.columns().chain(self.contested.iter().flatten().copied()))
     }
 
     /// A row's key, for people to read.

@@ -63,6 +63,14 @@ pub async fn create(server: &mut Source) -> Result<()> {
     Ok(())
 }
 
+/// Returns false if it is there already.
+pub async fn add_to_journal(server: &mut Source, journal: &Journal) -> Result<bool> {
+    let json = quote::bytes("utf8mb4", &serde_json::to_vec(journal)?);
+    let (keyspace, id) = (literal(&journal.keyspace), journal.id);
+    let sql = format!("INSERT IGNORE INTO _shardgate.journal VALUES ({keyspace}, {id}, {json})");
+    Ok(server.connection.execute(sql).await.map_err(explain)?.affected_rows > 0)
+}
+
 /// Makes these a shard's only checkpoints. With a journal it happens once at most, so that a flow
 /// never goes back to its start.
 pub async fn begin_flow(
@@ -72,14 +80,10 @@ pub async fn begin_flow(
     journal: Option<&Journal>,
 ) -> Result<()> {
     server.query("BEGIN").await?;
-    if let Some(journal) = journal {
-        let json = quote::bytes("utf8mb4", &serde_json::to_vec(journal)?);
-        let (keyspace, id) = (literal(&journal.keyspace), journal.id);
-        let sql =
-            format!("INSERT IGNORE INTO _shardgate.journal VALUES ({keyspace}, {id}, {json})");
-        if server.connection.execute(sql).await.map_err(explain)?.affected_rows == 0 {
-            return server.query("ROLLBACK").await.map(drop);
-        }
+    if let Some(journal) = journal
+        && !add_to_journal(server, journal).await?
+    {
+        return server.query("ROLLBACK").await.map(drop);
     }
     server.query("DELETE FROM _shardgate.checkpoint").await?;
     for (source, checkpoint) in checkpoints {

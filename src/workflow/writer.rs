@@ -119,7 +119,7 @@ impl Writer {
     }
 
     pub async fn apply(&mut self, Step { layout, deletes, writes }: &Step) -> Result<()> {
-        let contested = layout.contested.filter(|_| self.sources.len() > 1);
+        let contested = layout.contested.as_deref().filter(|_| self.sources.len() > 1);
         for rows in deletes.chunks(DELETES_AT_ONCE) {
             let conditions = rows.iter().map(|row| condition(layout, row, contested));
             let conditions: Vec<String> = conditions.collect::<Result<_>>()?;
@@ -141,7 +141,9 @@ impl Writer {
             work.push(later);
             match (self.execute(&sql).await, contested, now) {
                 (Ok(_), ..) => {}
-                (Err(error), Some(key), [row]) if error_code(&error) == Some(Code::DUPLICATE.0) => {
+                (Err(error), Some(&[key, ..]), [row])
+                    if error_code(&error) == Some(Code::DUPLICATE.0) =>
+                {
                     work.extend(self.make_room(layout, key, row, sql, error).await?.then_some(now));
                 }
                 (Err(error), Some(_), _) if error_code(&error) == Some(Code::DUPLICATE.0) => {
@@ -222,12 +224,11 @@ impl Writer {
 }
 
 /// For this row, and for no row of another source that has the same key.
-fn condition(layout: &Layout, row: &Row, contested: Option<usize>) -> Result<String> {
+fn condition(layout: &Layout, row: &Row, contested: Option<&[usize]>) -> Result<String> {
     let definition = &layout.definition;
     let mut sql = definition.at_key(&definition.key.of(row))?;
-    if let Some((index, column)) =
-        contested.and_then(|index| Some((index, definition.table.columns.get(index)?)))
-    {
+    for &index in contested.unwrap_or_default() {
+        let Some(column) = definition.table.columns.get(index) else { continue };
         let (name, mut value) = (column_name(layout, index), Vec::new());
         put_literal(column, row.cell(index), &mut value)?;
         let value = String::from_utf8_lossy(&value);

@@ -304,3 +304,217 @@ update p set b = 2
 select * from c order by id
 update p set a = 'Á'
 select * from c order by id
+-- case: unique keys on prefixes
+create table pre (id int primary key, s varchar(20), unique (s(3)))
+insert into pre values (1, 'abcd'), (4, 'ab'), (6, null), (2, null), (3, 'a%_x'), (11, 'ßss')
+insert into pre values (14, 'ABCx') -- fails
+insert into pre values (7, 'ábc') -- fails
+insert into pre values (5, 'AB') -- fails
+insert into pre values (5, 'ab '), (8, 'axyz'), (9, 'a!'), (10, 'a\\b')
+insert into pre values (12, 'a%_') -- fails
+insert into pre values (15, 'ssßy') -- fails
+insert into pre values (16, 'ssß') -- fails
+insert ignore into pre values (17, 'abc1'), (18, 'xyz1'), (19, 'xyz2'), (20, 'xyz3')
+update pre set s = 'abcz' where id = 4 -- fails
+update pre set s = 'abcz' where id = 1
+insert into pre values (21, 'abc2') on duplicate key update s = concat(s, '!')
+insert into pre values (22, 'abc2') on duplicate key update s = 'xyz' -- fails
+replace into pre values (23, 'xyz9'), (4, 'abc')
+select * from pre order by id
+create table padded (id int primary key, s text collate utf8mb4_general_ci, b blob, n int, unique (s(4), n), unique (b(2)))
+insert into padded values (1, 'ab', 0x000102, 1), (4, 'ab', 0x00, 2), (2, 'abcd\te', null, 1)
+insert into padded values (6, 'ab  z', null, 1) -- fails
+insert into padded values (7, 'ABCD', null, 1) -- fails
+insert into padded values (8, 'abcd', 0x0001ff, 2) -- fails
+insert into padded values (3, 'abcd', 0x00, 2) -- fails
+insert into padded values (3, 'abcd', 0x0000, 2)
+select id from padded order by id
+-- case: a prefix of the shard key, and one that is added later
+create table named (name varchar(20) primary key, city varchar(20) charset latin1, unique (name(2)))
+insert into named values ('anna', 'Århus'), ('bo', 'Århult'), ('cy', 'Oslo'), ('di', 'Bern'), ('ed', 'århem')
+insert into named values ('anders', '') -- fails
+insert into named values ('anton', '') -- fails
+insert into named values ('andy', '') -- fails
+alter table named add unique (city(3)) -- fails
+alter table named add unique (city(5))
+insert into named values ('fay', 'ÅRHUSET') -- fails
+insert into named values ('gil', 'ÅRHUSET') -- fails
+show create table named
+-- case: unique keys on expressions
+create table fun (id int primary key, mail varchar(20) collate utf8mb4_bin, state enum('on', 'off'), n int, unique ((lower(mail))), unique one_on ((if(state = 'on', ifnull(n, 0), null))))
+insert into fun values (1, 'Ann', 'on', 1), (4, 'Bo', 'off', 1), (6, null, 'on', null), (2, null, 'off', null)
+insert into fun values (7, 'ANN', 'off', 0) -- fails
+insert into fun values (3, 'bO', 'off', 0) -- fails
+insert into fun values (5, 'cy', 'on', 0) -- fails
+update fun set state = 'on' where id = 4 -- fails
+update fun set state = 1, n = 2 where id = 4
+insert ignore into fun values (8, 'di', 'on', 3), (9, 'DI', 'on', 4), (10, 'ed', 'on', 3), (11, 'ed', 'on', 4)
+insert into fun values (12, 'aNN', 'off', 9) on duplicate key update n = 7
+replace into fun values (13, 'ED', 'on', 2)
+select * from fun order by id
+alter table fun add unique ((id % 3)) -- fails
+alter table fun add unique ((concat(mail, 'é''\\')))
+create table doc (id int primary key, j json, unique ((cast(j->>'$.n' as char(9)))), unique ((cast(j->'$.z' as unsigned array))), unique ((id % 50)))
+insert into doc values (1, '{"n": "a", "z": [1, 2]}'), (2, '{"z": []}'), (3, '{}'), (4, null), (5, '{"n": "b", "z": [3]}')
+insert into doc values (6, '{"n": "A"}') -- fails
+insert into doc values (7, '{"z": [9, 2]}') -- fails
+insert into doc values (8, '{"z": [3, 8]}') -- fails
+insert into doc values (51, null) -- fails
+insert into doc values (54, null) -- fails
+update doc set j = json_set(j, '$.n', 'b') where id = 1 -- fails
+select * from doc order by id
+-- case: a key whose vindex tells equal texts apart
+alter vschema on spelled add vindex xxhash (name)
+create table spelled (name varchar(9) primary key) -- warns
+insert into spelled values ('ann'), ('bo')
+insert ignore into spelled values ('Ann'), ('ANN'), ('aNN'), ('BO'), ('Bo'), ('cy')
+select * from spelled order by name
+-- case: reads and writes by a unique key
+create table who (id int primary key, mail varchar(20) unique, a int, b binary(2), v int, unique (a, b))
+insert into who values (1, 'ann', 1, 'xx', 0), (4, 'bö', 1, 'yy', 0), (6, 'cy', 2, 'xx', 1), (2, null, null, 'xx', 1)
+select * from who where mail = 'ANN'
+select * from who where mail = 'bo' order by v limit 1
+select * from who where mail = 'ann' and v = 1
+select * from who where mail = 'nobody'
+select * from who where mail = null
+select * from who where mail = 'ann' limit 1, 1
+select found_rows()
+select count(*), max(id) from who where mail = 'cy'
+select count(*) from who where mail = 'nobody'
+select exists (select 1 from who where mail = 'bo')
+select id from who where mail in ('ann', 'Ann', 'cy', null) order by id
+select id from who where mail in ('ann', 'bo', 'nobody') order by id desc
+select id from who where mail = 0 order by id -- warns
+select id from who where a = '1' and b = 'yy'
+select id from who where (a, b) in ((1, 'xx'), (2, 'xx')) order by id
+select x.id, y.id from who x join who y on y.a = x.a where x.mail = 'bo' order by y.id
+update who set v = v + 1 where mail = 'bo'
+update who set v = v where mail = 'bo'
+update who set v = 7 where mail in ('ann', 'cy')
+update who set v = 7 where mail = 'nobody'
+begin
+update who set id = 14 where mail = 'ann'
+select id from who where mail = 'ann' for update
+delete from who where mail = 'cy'
+insert into who values (3, 'cy', 3, 'zz', 0)
+select id from who where mail in ('ann', 'cy') order by id for share
+rollback
+select id from who where mail = 'ann'
+select count(*), sum(id) from who where mail in ('ann', 'cy')
+delete from who where mail = 'cy'
+delete from who where mail = 'cy'
+select * from who order by id
+-- case: a lookup on a column that is not unique
+alter vschema on sale add vindex hash (id)
+alter vschema on sale add vindex lookup (city)
+alter vschema on sale add vindex by_day (day) using consistent_lookup with owner = sale, table = sale_by_day, from = day, to = keyspace_id
+create table sale (id int auto_increment primary key, city varchar(20) default 'Oslo', day date, v int)
+insert into sale (city, day, v) values ('Bern', '2020-01-01', 1), ('BERN', '2020-01-02', 2), (null, null, 3), ('Åre', 20200101, 4)
+insert into sale (v) values (5), (6)
+insert into sale select id + 10, concat(city, ''), day + interval 1 day, v from sale where id < 5
+select id from sale where city = 'bern' order by id
+select id from sale where city in ('are', 'oslo', null) order by id
+select count(*) from sale where city = 'nowhere'
+select id from sale where day = '2020-01-02' order by id
+update sale set city = 'Rome' where id = 3
+update sale set city = concat(city, 'x') where city = 'bern' and v = 1
+insert into sale (id, city) values (4, 'Pisa'), (20, 'Pisa') on duplicate key update city = 'Bari'
+replace into sale (id, city) values (5, 'Riga')
+update sale set id = 21 where id = 2
+begin
+insert into sale (id, city) values (22, 'Kiel'), (23, 'Kiel')
+select id from sale where city = 'kiel' order by id
+rollback
+lock tables sale write
+insert into sale (id, city) values (24, 'Graz')
+select id from sale where city = 'graz'
+unlock tables
+select id, city from sale where city in ('rome', 'bernx', 'bern', 'pisa', 'bari', 'riga', 'kiel', 'graz') order by id
+set transaction_isolation = 'READ-COMMITTED'
+delete from sale where city = 'bernx'
+alter table sale modify city varchar(20) collate utf8mb4_bin
+select id from sale where city = 'BERN' order by id
+select * from sale order by id
+-- case: shard keys of several columns
+alter vschema on m_user add vindex by_tenant (tenant, id) using multicol with column_count = 2, column_bytes = '1', column_vindex = 'collation_xxhash,hash'
+alter vschema on m_post add vindex by_tenant (tenant, author)
+alter vschema on m_cell add vindex multicol (x, y, z)
+create table m_user (tenant varchar(9) not null default 'a', id int auto_increment, mail varchar(9), primary key (id, tenant), unique (mail))
+create table m_post (id int primary key, tenant varchar(9), author int, foreign key (author, tenant) references m_user (id, tenant) on delete cascade on update cascade)
+create table m_cell (x int, y int default 4, z int, v int, primary key (x, y, z))
+insert into m_user (tenant, mail) values ('a', 'a1'), ('b', 'b1'), ('É', 'e1'), (lower('C'), 'c1'), (default, 'a2')
+insert into m_user (mail) values ('a3')
+insert into m_user values ('d', 9, 'A1') -- fails
+insert into m_post select id + 100, upper(tenant), id from m_user
+insert into m_post values (1, 'b', 1) -- fails
+select * from m_user where tenant = 'e' and id = 3
+select * from m_user where tenant = 'A' order by id
+select * from m_user where id = 2
+select id from m_user where (tenant, id) in (('a', 1), ('c', 4)) order by id
+select u.mail, p.id from m_user u join m_post p on p.tenant = u.tenant and p.author = u.id order by p.id
+select u.mail, p.id from m_user u join m_post p on p.tenant = u.tenant order by p.id, u.id
+select u.id, p.id from m_user u left join m_post p on p.author = u.id order by u.id
+select tenant, count(*) from m_user group by tenant order by tenant
+update m_user set tenant = 'b' where tenant = 'a' and id = 1
+update m_user set tenant = 'd' where id = 5
+update m_user set id = id + 20 where tenant = 'c'
+delete from m_user where tenant = 'e'
+select * from m_post order by id
+insert into m_cell (z, x) values (1, 1), (2, 4), (1 + 2, '6')
+insert into m_cell values (4, 4, 2, 0) on duplicate key update v = 1
+update m_cell set y = 1 where x = 4 and y = 4 and z = 2
+update m_cell set x = z, z = 1
+select * from m_cell where x in (1, 2, 3) and y in (1, 4) order by x
+rename table m_cell to m_grid
+alter table m_grid rename column y to w
+select * from m_grid where x = 2 and w = 1 and z = 1
+drop table m_grid
+alter vschema drop table m_grid
+-- case: triggers that are tied by the shard key
+alter vschema on t_sale add vindex hash (buyer)
+create table t_buyer (id int primary key, total int not null default 0, cap int)
+create table t_sale (buyer int, n int, amount int, primary key (buyer, n))
+create table t_log (buyer bigint, seq int, line varchar(40), primary key (buyer, seq))
+create trigger t_cap before insert on t_sale for each row begin declare room int; select cap - total into room from t_buyer where id = new.buyer; if new.amount > room then signal sqlstate '45000' set message_text = 'can''t'; end if; end
+create trigger t_add after insert on t_sale for each row begin update t_buyer set total = total + new.amount where id = new.buyer; insert into t_log select new.buyer, count(*), 'it''s sold' from t_log where buyer = new.buyer; end
+create trigger t_mend after update on t_sale for each row update t_buyer b set total = total + new.amount - old.amount where b.id = old.buyer
+create trigger t_take after delete on t_sale for each row update t_buyer set total = total - old.amount where id = old.buyer
+insert into t_buyer values (1, 0, 10), (4, 0, 20), (6, 0, 5)
+insert into t_sale values (1, 1, 3), (4, 1, 4), (1, 2, 5)
+insert into t_sale values (4, 2, 1), (6, 1, 6) -- fails
+insert into t_sale select id, 9, 1 from t_buyer -- fails
+insert into t_sale select buyer + 3, n + 5, 1 from t_sale where buyer = 1
+update t_sale set amount = amount + 1
+delete from t_sale order by amount desc limit 1
+replace into t_sale values (4, 1, 2)
+select * from t_buyer order by id
+select * from t_log order by buyer, seq
+-- case: routines that are tied by the shard key
+create table r_buyer (id int primary key, total int)
+create table r_sale (buyer int, n int, amount int, primary key (buyer, n), foreign key (buyer) references r_buyer (id))
+create table r_old (buyer int, n int, amount int, primary key (buyer, n))
+drop function if exists r_spent
+drop procedure if exists r_buy
+drop procedure if exists r_archive
+create function r_spent(who int) returns int reads sql data return (select ifnull(sum(amount), 0) from r_sale where buyer = who)
+create procedure r_buy(amount int, who int, out spent int) begin declare n int; select count(*) + 1 into n from r_sale s where s.buyer = who for update; insert into r_sale (buyer, n, amount) values (who, n, amount); set spent = r_spent(who); update r_buyer set total = spent where id = who; end
+create procedure r_archive(who int) begin call r_buy(0, who, @unused); insert into r_old select buyer, n, amount from r_sale where buyer = who; delete from r_sale where buyer = who; select o.n, b.total from r_old o join r_buyer b on b.id = o.buyer where o.buyer = who order by o.n; end
+insert into r_buyer values (1, 0), (4, 0), (6, 0)
+call r_buy(5, 1, @spent)
+set @who = 4
+begin
+call r_buy(7, @who, @spent)
+call r_buy(2, '4', @spent)
+call r_buy(1, 1, @other)
+commit
+call r_buy(1, 2, @spent) -- fails
+select @spent, @other, r_spent(4)
+select id, r_spent(id) from r_buyer order by 2 desc
+select total, r_spent(1) from r_buyer where id = 1
+set @all = r_spent(1)
+call r_archive(4)
+select @all, r_spent(4)
+select * from r_old order by buyer, n
+drop function r_spent
+drop procedure r_buy
+drop procedure r_archive

@@ -28,6 +28,7 @@ pub struct Told {
 pub fn create(app: &mut Client) {
     app.ok("create table person (id bigint primary key, name varchar(20) not null unique)");
     app.ok("create table pet (id bigint primary key, owner bigint not null, foreign key (owner) references person (id))");
+    app.ok("alter vschema on pet add vindex lookup (owner)");
 }
 
 /// Waits for the next beat, and returns the number of its name.

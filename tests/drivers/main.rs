@@ -11,17 +11,9 @@ use std::process::Command;
 use sqlx::{Executor, MySqlPool};
 
 use crate::support::demo::Demo;
+use crate::support::process::succeed;
 
 const FOLDER: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/drivers");
-
-/// Returns what it printed.
-fn succeed(command: &mut Command) -> String {
-    let output = command.output().unwrap_or_else(|error| panic!("cannot run {command:?}: {error}"));
-    let [out, errors] =
-        [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes));
-    assert!(output.status.success(), "{command:?}\n{out:.2000}\n{errors}");
-    out.into()
-}
 
 fn python(demo: &Demo, script: &str) {
     let mut python = Command::new(std::env::var("PYTHON").unwrap_or("python3".into()));
@@ -69,16 +61,4 @@ async fn use_sqlx(port: u16) -> sqlx::Result<()> {
     assert_eq!(pairs.bind(ids[0]).fetch_one(&pool).await?, 4);
     pool.close().await;
     Ok(())
-}
-
-#[test]
-fn django_migrates_and_works_on_an_unsharded_keyspace() {
-    let demo = Demo::shards(1);
-    demo.run(&["vschema", "apply", "commerce", &demo.file("unsharded.json", "{}")]);
-    python(&demo, "use_django.py");
-}
-
-#[test]
-fn django_migrates_and_works_on_four_shards() {
-    python(&Demo::shards(4), "use_django.py");
 }

@@ -151,12 +151,16 @@ fn errors_have_the_words_of_one_mysql() {
     let mut app = demo.app();
     app.ok("insert into person values (1, 'ann')");
     app.ok("insert into pet values (2, 1)");
+    app.ok("create table odd (id int primary key, s text, n int, unique (s(3)), unique twice (n, (n * 2)))");
+    app.ok("insert into odd values (1, 'ånna', 1)");
     // The rows of these lie together, so the first shard's MySQL finds the same faults by itself.
     let mut root = demo.root(LEFT);
     for (own, spread) in [
         ("insert into person values (2, 'Ánn')", "insert into person values (4, 'Ánn')"),
         ("insert into pet values (1, 9)", "insert into pet values (4, 9)"),
         ("delete from person", "delete from person"),
+        ("insert into odd values (2, 'Ännie', 2)", "insert into odd values (4, 'Ännie', 2)"),
+        ("insert into odd values (2, 'bo', 1)", "insert into odd values (4, 'bo', 1)"),
     ] {
         let (own, spread) = (root.query(own), app.query(spread));
         assert!(own.error.is_some());
@@ -286,7 +290,6 @@ fn what_would_not_be_exact_is_refused() {
             .fails(1235, "insert into w values (1, 4)")
             .contains("USE the keyspace")
     );
-    assert_eq!(app.query("create table x (id int primary key, s text, unique (s(9)))").warnings, 1);
 
     app.ok("create table y (id int primary key, n int unique, s text, g int as (id) stored unique, unique (s(9)))");
     app.ok("insert into y (id, n) values (1, 1), (11, 2), (4, 3), (14, 4)");

@@ -20,6 +20,7 @@ mod keys;
 mod layers;
 mod leaks;
 mod logs;
+mod lookups;
 mod many_gates;
 mod metadata_locks;
 mod operations;

@@ -88,3 +88,12 @@ pub fn raise_file_limit(clients: usize) {
     assert!(maximum.is_none_or(|limit| limit >= needed), "raise `ulimit -Hn` to {needed}");
     setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).unwrap();
 }
+
+/// Returns what it printed.
+pub fn succeed(command: &mut std::process::Command) -> String {
+    let output = command.output().unwrap_or_else(|error| panic!("cannot run {command:?}: {error}"));
+    let [out, errors] =
+        [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes));
+    assert!(output.status.success(), "{command:?}\n{out:.2000}\n{errors}");
+    out.into()
+}

@@ -33,8 +33,8 @@ struct Table {
     columns: Vec<Column>,
     /// The primary key first.
     unique: Vec<Vec<usize>>,
-    /// A column that an upsert may set only to the new row's value.
-    shard_key: usize,
+    /// The columns that an upsert may set only to the new row's values.
+    shard_key: Vec<usize>,
 }
 
 struct Generator {
@@ -45,6 +45,22 @@ struct Generator {
 impl Table {
     fn list(&self, columns: &[usize]) -> String {
         Vec::from_iter(columns.iter().map(|&at| self.columns[at].name.as_str())).join(", ")
+    }
+
+    fn sharding(&self) -> String {
+        let vindex = |&at: &usize| match self.columns[at].kind {
+            Type::Number => "hash",
+            Type::Text => "collation_xxhash",
+        };
+        let (name, columns) = (&self.name, self.list(&self.shard_key));
+        match Vec::from_iter(self.shard_key.iter().map(vindex)).as_slice() {
+            [only] => format!("on {name} add vindex {only} ({columns})"),
+            several => format!(
+                "on {name} add vindex {} ({columns}) using multicol with column_vindex = '{}'",
+                several.join("_and_"),
+                several.join(",")
+            ),
+        }
     }
 
     fn add(&mut self, name: String, kind: Type, is_nullable: bool) -> usize {
@@ -58,10 +74,10 @@ impl Generator {
         if self.dice.chance(70) { Type::Number } else { Type::Text }
     }
 
-    /// Returns the statement for the VSchema, if any, and that for the table.
-    fn add_table(&mut self, name: String) -> (Option<String>, String) {
+    /// Returns the statements for the VSchema, and that for the table.
+    fn add_table(&mut self, name: String) -> (Vec<String>, String) {
         let dice = &self.dice;
-        let mut table = Table { name, columns: Vec::new(), unique: Vec::new(), shard_key: 0 };
+        let mut table = Table { name, columns: Vec::new(), unique: Vec::new(), shard_key: vec![0] };
         let primary = (0..if dice.chance(20) { 2 } else { 1 })
             .map(|n| table.add(format!("k{n}"), self.kind(), false));
         let primary = primary.collect();
@@ -103,6 +119,14 @@ impl Generator {
                 table.unique.push(columns);
             }
         }
+        if dice.chance(25) {
+            let column = table.add("p".into(), self.kind(), true);
+            let part = match table.columns[column].kind {
+                Type::Text => dice.one_of("p(1)|p(1)|(lower(p))|(concat(p, k0))"),
+                Type::Number => dice.one_of("(p % 5)|(if(p > 2, p, null))|(ifnull(p, 0)), k0"),
+            };
+            clauses.push(format!("unique ({part})"));
+        }
         table.add("v".into(), Type::Number, true);
         let keys = table.unique.iter().enumerate().map(|(number, key)| {
             format!("{} ({})", if number == 0 { "primary key" } else { "unique" }, table.list(key))
@@ -117,19 +141,22 @@ impl Generator {
             Vec::from_iter(columns.chain(keys).chain(clauses)).join(", ")
         );
         let fit = (1..table.columns.len()).filter(|&at| !table.columns[at].is_nullable);
-        let layout = match (dice.below(10), dice.any(fit)) {
-            (0, _) => Some(format!("add whole table {}", table.name)),
-            (1, _) => Some(format!("add reference table {}", table.name)),
-            (2..5, Some(at)) => {
-                table.shard_key = at;
-                let Column { name, kind, .. } = &table.columns[at];
-                let vindex = if *kind == Type::Number { "hash" } else { "collation_xxhash" };
-                Some(format!("on {} add vindex {vindex} ({name})", table.name))
+        let name = table.name.clone();
+        let mut layout = match (dice.below(10), dice.any(fit)) {
+            (0, _) => vec![format!("add whole table {name}")],
+            (1, _) => vec![format!("add reference table {name}")],
+            (choice @ 2..6, Some(at)) => {
+                table.shard_key = if choice == 5 { vec![at, 0] } else { vec![at] };
+                vec![table.sharding()]
             }
-            _ => None,
+            _ => Vec::new(),
         };
+        if layout.iter().all(|words| words.starts_with("on ")) && dice.chance(15) {
+            let column = &dice.pick(&table.columns).name;
+            layout = vec![table.sharding(), format!("on {name} add vindex lookup ({column})")];
+        }
         self.tables.push(table);
-        (layout.map(|words| format!("alter vschema {words}")), create)
+        (layout.iter().map(|words| format!("alter vschema {words}")).collect(), create)
     }
 
     fn value(&self, column: &Column) -> String {
@@ -137,7 +164,7 @@ impl Generator {
             _ if column.is_nullable && self.dice.chance(30) => "null".into(),
             Type::Number => self.dice.one_of("1|2|3|4|5|6|11|1|2|4|6|'4'|2 + 1").into(),
             Type::Text => {
-                self.dice.one_of("'a'|'A'|'b'|'c'|'d'|'e'|'é'|'f'|'a'|'b'|lower('C')").into()
+                self.dice.one_of("'a'|'A'|'b'|'c'|'d'|'e'|'é'|'f'|'a'|'b'|'ab'|lower('C')").into()
             }
         }
     }
@@ -147,7 +174,11 @@ impl Generator {
     fn some_rows(&self, table: &Table) -> String {
         let column = self.dice.pick(&table.columns);
         let (name, test) = (&column.name, self.dice.one_of("=|=|=|>|<>"));
-        let condition = match self.dice.below(10) {
+        let equals = |&at: &usize| {
+            format!("{} = {}", table.columns[at].name, self.value(&table.columns[at]))
+        };
+        let condition = match self.dice.below(12) {
+            10.. => Vec::from_iter(self.dice.pick(&table.unique).iter().map(equals)).join(" and "),
             0 => "coalesce(v, 0) >= 0".into(),
             1..4 if table.unique[0].len() == 1 => format!("k0 = {}", self.value(&table.columns[0])),
             _ if name.starts_with('f') => format!("v {test} {}", self.dice.below(5)),
@@ -169,7 +200,8 @@ impl Generator {
         let assign = || {
             let at = dice.below(table.columns.len());
             let column @ Column { name, .. } = &table.columns[at];
-            match at == table.shard_key || table.unique[0].contains(&at) || dice.chance(60) {
+            match table.shard_key.contains(&at) || table.unique[0].contains(&at) || dice.chance(60)
+            {
                 true => format!("{name} = new.{name}"),
                 false => format!("{name} = {}", self.value(column)),
             }
@@ -198,7 +230,18 @@ impl Generator {
                 false => format!("{name} = {}", self.value(column)),
             }
         };
-        match dice.below(if number < STATEMENTS / 5 { 1 } else { 20 }) {
+        match dice.below(if number < STATEMENTS / 5 { 1 } else { 24 }) {
+            20.. => {
+                let column = dice.pick(&table.columns);
+                format!(
+                    "select {} from {} where {} in ({}){}",
+                    dice.one_of("*|*|count(*), sum(v)"),
+                    table.name,
+                    column.name,
+                    dice.some(2, || self.value(column)).join(", "),
+                    dice.maybe(20, " for update")
+                )
+            }
             0..10 => self.insert(table),
             10..16 => format!(
                 "update {ignore}{} set {} {}",
@@ -231,7 +274,7 @@ fn play((sharded, plain): (&Demo, &Demo), seed: u64, tally: &mut Tally) {
     let mut script = String::new();
     for number in 0..generator.dice.within(2..5) {
         let (layout, create) = generator.add_table(format!("k{seed}_{number}"));
-        if let Some(layout) = layout {
+        for layout in layout {
             writeln!(script, "{layout};").unwrap();
             twins.gate.ok(&layout);
         }

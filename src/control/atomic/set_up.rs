@@ -1,4 +1,4 @@
-//! Gives a shard the tables and grants of atomic commits, if all of its servers are fit for them.
+//! Gives a shard the tables and grants of atomic commits and of lookups, if all of its servers are fit for them.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -9,6 +9,7 @@ use tokio::time::Instant;
 use crate::backend::access::{BackendSettings, Permission};
 use crate::backend::admin::Admin;
 use crate::backend::decisions::{DEFINITIONS, OPEN_SNAPSHOT, RIGHTS_CHECK, SNAPSHOT_TABLE, TABLE};
+use crate::backend::entries;
 use crate::control::doctor::atomic::examine;
 use crate::control::shard::reconciler::ShardEnv;
 use crate::control::shard::server::DEADLINE;
@@ -38,9 +39,9 @@ async fn create(
     keyspaces: &BTreeSet<String>,
 ) -> Result<()> {
     let count = "SELECT COUNT(*) FROM information_schema.tables \
-        WHERE table_schema = '_shardgate' AND table_name IN ('decision', 'snapshot')";
-    if admin.row::<u64>(count).await? < 2 {
-        admin.run(DEFINITIONS.join("; ")).await?;
+        WHERE table_schema = '_shardgate' AND table_name IN ('decision', 'snapshot', 'lookup_v1')";
+    if admin.row::<u64>(count).await? < 3 {
+        admin.run(format!("{}; {}", DEFINITIONS.join("; "), entries::DEFINITION)).await?;
     }
     for keyspace in keyspaces {
         for (permission, check) in
@@ -48,14 +49,22 @@ async fn create(
         {
             let account = backend.keyspace_account(keyspace, permission);
             let mut own = Admin::connect_as(&account, backend, address, DEADLINE).await?;
-            if own.run(format!("PREPARE rights FROM '{check}'")).await.is_ok() {
+            let mut is_granted = true;
+            for sql in [check, &format!("TABLE {}", entries::TABLE)] {
+                is_granted &= own.run(format!("PREPARE rights FROM '{sql}'")).await.is_ok();
+            }
+            if is_granted {
                 continue;
             }
             let user = format!("{}@'%'", quote::text(&account.user));
             admin.run(format!("GRANT SELECT ON {SNAPSHOT_TABLE} TO {user}")).await?;
             if permission == Permission::ReadWrite {
                 admin.run(format!("GRANT INSERT ON {TABLE} TO {user}")).await?;
+                admin
+                    .run(format!("GRANT INSERT, UPDATE, DELETE ON {} TO {user}", entries::TABLE))
+                    .await?;
             }
+            admin.run(format!("GRANT SELECT ON {} TO {user}", entries::TABLE)).await?;
         }
     }
     Ok(())

@@ -6,9 +6,14 @@ use anyhow::{Context, Result, bail, ensure};
 
 use crate::control::Controller;
 use crate::control::arguments::NamedTables;
+use crate::control::entries;
+use crate::control::meters::Pass;
 use crate::routing::constraints::{Constraints, Kind, NamedTable};
 use crate::routing::model::Model;
+use crate::schema::meter::estimate_rows;
+use crate::schema::violations::Extent;
 use crate::schema::{enforcement, violations};
+use crate::topology::names::TabletType;
 use crate::topology::records::KeyspaceRecord;
 
 /// The tables that are meant.
@@ -31,6 +36,8 @@ fn or_else(lines: Vec<String>, none: &str) -> String {
     if lines.is_empty() { none.into() } else { lines.join("\n") }
 }
 
+/// Keeps the answer within what the topology store takes.
+const MAX_PASSES: usize = 100;
 const NONE_SPANS: &str = "no key spans shards, so MySQL enforces all of them";
 
 impl Controller {
@@ -55,6 +62,9 @@ impl Controller {
                     table.name
                 ));
             }
+            for column in keys.looked_up(table) {
+                lines.push(format!("`{}` has a lookup on `{}`", table.name, column.name));
+            }
             lines.extend(keys.warnings(table.name));
             has_unenforced |= keys.has_unenforced(table.name);
         }
@@ -64,7 +74,33 @@ impl Controller {
                 enforcement::way_out(&self.directory, &model.name)
             )
         }));
+        lines.extend(self.key_passes(named)?.iter().map(Pass::describe));
         Ok(or_else(lines, NONE_SPANS))
+    }
+
+    /// The passes that are under way, and those that wait.
+    pub(super) fn key_passes(&self, named: &NamedTables) -> Result<Vec<Pass>> {
+        self.directory.follow_topology();
+        let (view, name) = (self.directory.view(), named.keyspace.as_str());
+        let (mut passes, model) = (self.meters.list(name), self.directory.model(name)?);
+        let spread = view
+            .keyspaces
+            .get(name)
+            .filter(|own| own.serving(TabletType::Primary).shards.len() > 1);
+        let work = match self.entry_failures.get(name) {
+            Some(why) => format!("waiting to build entries ({})", *why),
+            None => "waiting to build entries".into(),
+        };
+        for table in
+            spread.into_iter().flat_map(|own| entries::due(&own.record, &model).into_keys())
+        {
+            if passes.iter().all(|pass| pass.table != table) {
+                passes.push(Pass { table, work: work.clone(), ..Pass::default() });
+            }
+        }
+        passes.retain(|pass| named.tables.is_empty() || named.tables.contains(&pass.table));
+        passes.truncate(MAX_PASSES);
+        Ok(passes)
     }
 
     /// The rows are checked again once a table is listed, since a write may have come behind the first
@@ -90,14 +126,22 @@ impl Controller {
                 found = self.find_violations(keys, table, kind).await?;
             }
             if found.is_empty() {
-                lines.push(format!(
-                    "the {} keys of `{}` are enforced across shards",
-                    kind.name(),
-                    table.name
-                ));
+                lines.push(match kind {
+                    Kind::Lookup => format!("the lookups of `{}` are on", table.name),
+                    _ => format!(
+                        "the {} keys of `{}` are enforced across shards",
+                        kind.name(),
+                        table.name
+                    ),
+                });
             }
             faults.extend(found);
         }
+        let rebuild = |record: &mut KeyspaceRecord| {
+            record.rebuild_entries(|name| tables.iter().any(|table| table.name == name));
+            Ok(())
+        };
+        self.term.edit_keyspace(&model.name, rebuild).await?;
         ensure!(
             faults.is_empty(),
             "some keys do not hold; mend these rows, and run this again\n{}",
@@ -115,11 +159,21 @@ impl Controller {
         let view = self.directory.view();
         let keyspace = view.keyspaces.get(&keys.model.name).context("the keyspace is gone")?;
         let (name, mut lines) = (table.name, Vec::new());
+        let rows = estimate_rows(&self.directory, keyspace, (&keyspace.name, name)).await?;
+        let meter =
+            |key: &str| self.meters.start(&keyspace.name, name, &format!("checking `{key}`"), rows);
         match kind {
+            Kind::Lookup => {}
             Kind::Unique => {
                 for key in keys.enforceable_keys(table) {
-                    for values in
-                        violations::duplicates(&self.directory, keyspace, table, &key).await?
+                    for values in violations::duplicates(
+                        &self.directory,
+                        keyspace,
+                        table,
+                        (&key, Extent::AllShards),
+                        &meter(key.name),
+                    )
+                    .await?
                     {
                         lines.push(format!("`{name}` has several rows with {}", values.describe()));
                     }
@@ -128,8 +182,14 @@ impl Controller {
             Kind::Foreign => {
                 for link in keys.spanning(name) {
                     let Some(parent) = keys.table(&link.key.parent) else { continue };
-                    for values in
-                        violations::orphans(&self.directory, keyspace, link, parent).await?
+                    for values in violations::orphans(
+                        &self.directory,
+                        keyspace,
+                        link,
+                        parent,
+                        &meter(link.name),
+                    )
+                    .await?
                     {
                         lines.push(format!(
                             "`{name}` has rows with {}, and `{}` has no such parent",
@@ -155,14 +215,16 @@ impl Controller {
                 let listed = record.enforced_keys.tables_mut(kind);
                 let relaxed: BTreeSet<String>;
                 (relaxed, *listed) = std::mem::take(listed).into_iter().partition(is_meant);
-                let line = |table| {
-                    format!(
+                let line = |table| match kind {
+                    Kind::Lookup => format!("the lookups of `{table}` are off"),
+                    _ => format!(
                         "the {} keys of `{table}` are enforced only within each shard",
                         kind.name()
-                    )
+                    ),
                 };
                 lines.extend(relaxed.into_iter().map(line));
             }
+            record.backfills.retain(|table, _| !is_meant(table));
             Ok(lines)
         };
         Ok(or_else(

@@ -37,6 +37,7 @@ impl Controller {
                 | Command::Vdiff(_)
                 | Command::Doctor(_)
                 | Command::KeysStatus(_)
+                | Command::KeysProgress(_)
                 | Command::KeysEnforce(_)
         );
         let one_at_a_time = if alone { None } else { Some(self.term.lock(LAYOUT).await?) };
@@ -50,6 +51,7 @@ impl Controller {
             Command::KeyspaceSetDurability(set) => self.set_durability(set, awaited).await,
             Command::KeyspaceSetNewTables(set) => self.set_new_tables(set).await,
             Command::KeysStatus(named) => self.keys_status(&named).await,
+            Command::KeysProgress(named) => Ok(serde_json::to_string(&self.key_passes(&named)?)?),
             Command::KeysEnforce(named) => self.enforce_keys(&named).await,
             Command::KeysRelax(named) => self.relax_keys(&named).await,
             Command::ShardAdd(NamedShard { shard }) => keyspaces::add_shard(&self.term, &shard)

@@ -2,6 +2,7 @@
 
 pub mod atomic;
 mod data;
+mod entries;
 mod reference;
 pub mod servers;
 
@@ -76,10 +77,12 @@ impl Controller {
             }
             for (name, record) in &snapshot.keyspaces {
                 let context = controller.workflow_context(name);
-                if let Err(error) =
-                    data::examine(&context, record, rows.unwrap_or(data::ROWS), fix, &mut findings)
-                        .await
-                {
+                let rows = rows.unwrap_or(data::ROWS);
+                let examined = async {
+                    data::examine(&context, record, rows, fix, &mut findings).await?;
+                    controller.examine_entries(name, record, rows, &mut findings).await
+                };
+                if let Err(error) = examined.await {
                     findings.push(Level::Problem.at(
                         name,
                         format!("its tables cannot be checked: {error:#}"),

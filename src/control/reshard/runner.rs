@@ -10,11 +10,12 @@ use tokio::time::{sleep, timeout};
 use crate::control::arguments::NamedWorkflow;
 use crate::control::{Controller, INTERVAL};
 use crate::fault;
+use crate::gtid::GtidSet;
 use crate::task::{FailureLog, log_failure};
 use crate::topology::records::KeyspaceRecord;
 use crate::topology::workflow::{REVERSE, Stage, Workflow};
 use crate::vstream::journal::Journal;
-use crate::workflow::flow::Flow;
+use crate::workflow::flow::{Flow, Leg};
 use crate::workflow::progress::{self, Meter, Progress};
 use crate::workflow::traffic::{self, Decision, Order};
 use crate::workflow::{WorkflowContext, schema};
@@ -27,6 +28,14 @@ pub struct Runner {
     /// Held by whoever changes the workflow's record or holds its flow still.
     pub turn: Arc<Mutex<()>>,
     flow: watch::Sender<Option<Arc<Flow>>>,
+}
+
+impl Runner {
+    /// Whether the targets have a copy of every table.
+    pub fn has_copied(&self) -> bool {
+        let has_copied = |leg: &Leg| leg.state.borrow().has(&GtidSet::default());
+        self.flow.borrow().as_ref().is_some_and(|flow| flow.legs.iter().all(|leg| has_copied(leg)))
+    }
 }
 
 /// A workflow as a command named it, and as it was then.

@@ -120,6 +120,7 @@ impl CutoverEnv for LiveCutover<'_> {
                 if workflow.stage == Stage::Switching {
                     decision.apply(record, workflow);
                     record.switches += 1;
+                    record.rebuild_entries(|_| true);
                     record.cutovers.retain(|_, own| *own != hold);
                     record
                         .cutovers

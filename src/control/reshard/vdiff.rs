@@ -123,6 +123,11 @@ impl Controller {
             let parts =
                 try_join_all(comparing).await.with_context(|| format!("table `{table}`"))?;
             parts.into_iter().for_each(|part| total.absorb(part));
+            if named.record.enforced_keys.lookup.contains(table) {
+                let counts = self.check_entries(&context.keyspace, table, u64::MAX).await?;
+                total.missing_entries =
+                    counts.iter().filter(|(index, ..)| !index.is_unique).map(|own| own.2).sum();
+            }
             if named.is_reverse != named.is_switched() {
                 total.reverse();
             }

@@ -10,7 +10,8 @@ use crate::cold::cold;
 use crate::gate::conns::ConnId;
 use crate::gate::session::request::{Membership, Request};
 use crate::routing::insert::Question;
-use crate::routing::key::{Placement, ShardKey};
+use crate::routing::key::{KeyColumn, Placement};
+use crate::sql::quote;
 use crate::wire::error::{Code, unsupported};
 use crate::wire::rows::Rows;
 
@@ -21,14 +22,14 @@ const BATCH: usize = 500;
 pub(super) async fn place_weighed(
     exec: &mut Executor<'_>,
     request: &Request<'_>,
-    key: &ShardKey,
+    key: &KeyColumn,
     placements: &mut [Placement],
 ) -> Result<(), Failure> {
     let weights = weigh(exec, request, placements).await?;
     for placement in placements {
         if let Placement::Weigh(sql) = placement {
             *placement =
-                weights.get(sql).map_or(Placement::Unsure, |weights| key.by_weights(weights));
+                weights.get(sql).map_or(Placement::Unsure, |own| key.place_stored(Some(own)));
         }
     }
     Ok(())
@@ -46,7 +47,8 @@ pub(super) async fn weigh(
     let wanted: Vec<&str> = wanted.collect::<BTreeSet<_>>().into_iter().collect();
     let mut weights = HashMap::new();
     for batch in wanted.chunks(BATCH) {
-        let rows = exec.ask(request, &format!("SELECT {} LIMIT 1", batch.join(" w,"))).await?;
+        let sql = format!("SELECT {} LIMIT 1", batch.join(" w,"));
+        let rows = exec.ask(request, quote::in_charset(request.text, &sql)?).await?;
         weights.extend(
             batch
                 .iter()

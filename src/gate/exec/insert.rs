@@ -4,6 +4,8 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use smallvec::SmallVec;
+
 use super::evaluate::{place_weighed, store_and_read};
 use super::ids::give_ids;
 use super::write::{sum, write};
@@ -16,8 +18,9 @@ use crate::gate::session::diagnostics::ignored_error;
 use crate::gate::session::request::Request;
 use crate::health::shard::Shard;
 use crate::routing::insert::{Cell, Destination, Fill, Fills, Form, InsertPlan, Question};
-use crate::routing::key::{Placement, Purpose, ShardKey};
+use crate::routing::key::{KeyColumn, Placement, Purpose};
 use crate::routing::range::KeyspaceId;
+use crate::routing::shard_key::ShardKey;
 use crate::sql::quote::encoded;
 use crate::sql::value::Value;
 use crate::wire::error::Code;
@@ -54,7 +57,11 @@ async fn insert_with_ids(
     let is_constant = |cell: &Cell| matches!(cell, Cell::Given(_, Some(_)));
     let is_evaluated = |row: &crate::routing::insert::Row| {
         matches!(row.id, Cell::Given(_, None))
-            || (plan.key().is_some() && !plan.key_is_id() && !is_constant(&row.key))
+            || row
+                .key
+                .iter()
+                .enumerate()
+                .any(|(at, cell)| !plan.part_is_id(at) && !is_constant(cell))
     };
     let needs_keeper = request.needs_keeper(exec.vars);
     if needs_keeper {
@@ -260,10 +267,37 @@ async fn place_rows(
     ids: &[Option<i128>],
     fills: &mut [Fills],
 ) -> Result<Vec<KeyspaceId>, Failure> {
-    let key_is_id = plan.key_is_id();
+    let mut columns = SmallVec::<[_; 1]>::new();
+    for part in key.parts.iter().enumerate() {
+        columns.push(place_column(exec, request, plan, part, ids, fills).await?.into_iter());
+    }
+    let keyspace_id = |row| match key.join(columns.iter_mut().filter_map(Iterator::next)) {
+        Placement::At(id) => Ok(id),
+        _ => {
+            let (vindex, column) = (key.vindex_name(), key.name());
+            Err(Code::GENERAL
+                .with(format!(
+                    "vindex `{vindex}` has no shard for the value of `{column}` in row {row}"
+                ))
+                .into())
+        }
+    };
+    (1..=plan.rows.len()).map(keyspace_id).collect()
+}
+
+/// Places each row's value for one part of the shard key.
+async fn place_column(
+    exec: &mut Executor<'_>,
+    request: &Request<'_>,
+    plan: &InsertPlan,
+    (part, key): (usize, &KeyColumn),
+    ids: &[Option<i128>],
+    fills: &mut [Fills],
+) -> Result<Vec<Placement>, Failure> {
+    let is_id = plan.part_is_id(part);
     let place = |(index, row): (usize, &crate::routing::insert::Row)| {
-        let value = match (&row.key, ids.get(index)) {
-            (_, Some(Some(id))) if key_is_id => Value::Integer(*id),
+        let value = match (&row.key[part], ids.get(index)) {
+            (_, Some(Some(id))) if is_id => Value::Integer(*id),
             (Cell::Given(_, Some(constant)), _) => request.value(*constant, exec.vars),
             _ => Value::Unknown,
         };
@@ -274,28 +308,17 @@ async fn place_rows(
     let unsure: Vec<usize> =
         (0..placements.len()).filter(|&row| placements[row] == Placement::Unsure).collect();
     if !unsure.is_empty() {
-        let question = Question::about_keys(plan, key, &unsure);
+        let question = Question::about_keys(plan, (part, key), &unsure);
         for (&row, answer) in unsure.iter().zip(store_and_read(exec, request, question).await?.rows)
         {
             let cell = |column: usize| answer.get(column).and_then(Option::as_deref);
             placements[row] = key.place_stored(cell(0));
-            if !key_is_id && !matches!(plan.rows[row].key, Cell::Given(_, Some(_))) {
-                fills[row].key = Some(Question::fill(key, cell(1)));
+            if !is_id && !matches!(plan.rows[row].key[part], Cell::Given(_, Some(_))) {
+                fills[row].key.push((part, Question::fill(key, cell(1))));
             }
         }
     }
-    let keyspace_id = |(row, placement)| match placement {
-        Placement::At(id) => Ok(id),
-        _ => {
-            let (vindex, column) = (key.vindex.name(), key.name());
-            Err(Code::GENERAL
-                .with(format!(
-                    "vindex `{vindex}` has no shard for the value of `{column}` in row {row}"
-                ))
-                .into())
-        }
-    };
-    (1..).zip(placements).map(keyspace_id).collect()
+    Ok(placements)
 }
 
 /// The first generated id whose row was not ignored or merged into another.

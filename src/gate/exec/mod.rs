@@ -9,6 +9,7 @@ pub mod gather;
 pub mod ids;
 mod insert;
 mod keys;
+mod lookup;
 mod merge;
 pub mod relay;
 pub mod retry;
@@ -26,7 +27,7 @@ pub use self::write::total;
 use super::client::ExecResult;
 use super::session::request::Request;
 use crate::cold::cold;
-use crate::routing::op::{Op, Reached};
+use crate::routing::op::{Keyed, Op, Reached};
 use crate::sql::control::Verb;
 use crate::wire::error::unsupported;
 
@@ -49,6 +50,15 @@ pub async fn run(exec: &mut Executor<'_>, request: &Request<'_>) -> ExecResult {
 
 /// Every way but the plain one to one shard.
 async fn run_tree(exec: &mut Executor<'_>, request: &Request<'_>) -> ExecResult {
+    match &request.plan.root {
+        Op::Keyed(Keyed { lookup: Some(lookup), .. }) => {
+            cold(lookup::run(exec, request, lookup)).await
+        }
+        _ => run_by_plan(exec, request).await,
+    }
+}
+
+async fn run_by_plan(exec: &mut Executor<'_>, request: &Request<'_>) -> ExecResult {
     let leaf = tree::walk(exec, request).await?;
     let new_ids = ids::read_new_ids(exec, request, leaf.new_ids)?;
     let is_gather = matches!(leaf.op(), Op::Gather(_));

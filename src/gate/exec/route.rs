@@ -1,8 +1,9 @@
 //! From a plan and its values to the shards that the statement reaches.
 
-use super::Executor;
 use super::evaluate::weigh;
+use super::{Executor, lookup};
 use crate::backend::failure::Failure;
+use crate::cold::cold;
 use crate::gate::session::request::Request;
 use crate::routing::key::{Placement, Purpose};
 use crate::routing::op::{Keyed, Reached};
@@ -30,6 +31,12 @@ pub async fn reach(
     keyed: &Keyed,
 ) -> Result<Reached, Failure> {
     let map = &request.serving().map;
+    if let Some(lookup) = keyed.lookup.as_ref().filter(|own| lookup::is_usable(exec, request, own))
+    {
+        let shards = cold(lookup::narrow(exec, request, lookup)).await?;
+        let shards = shards.unwrap_or_else(|| (0..map.names().len()).collect());
+        return Ok(Reached { shards, unbounded: false, may_move: false });
+    }
     let mut placements = Vec::new();
     let unweighed = keyed.shards(map, |key, constant, purpose: Purpose| {
         let placement =

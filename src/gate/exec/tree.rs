@@ -8,8 +8,8 @@ use crate::backend::failure::{Failure, FailureKind};
 use crate::gate::session::request::Request;
 use crate::health::shard::Shard;
 use crate::routing::gather::Fallbacks;
-use crate::routing::insert::{Cell, IdColumn, InsertPlan};
-use crate::routing::key::{Placement, Purpose};
+use crate::routing::insert::{IdColumn, InsertPlan};
+use crate::routing::key::{KeyColumn, Purpose};
 use crate::routing::op::{Broadcast, Op, Strategy};
 use crate::routing::plan::{across_shards, uses_ranks};
 use crate::routing::planner::{self, Choices, PlanError};
@@ -129,14 +129,16 @@ fn must_find_rows_once(exec: &Executor<'_>, request: &Request<'_>, plan: &Broadc
 
 /// Whether all rows are known to go to one shard, before anything is evaluated.
 fn is_for_one_shard(exec: &Executor<'_>, request: &Request<'_>, plan: &InsertPlan) -> bool {
-    let Some(key) = plan.key().filter(|_| plan.rows.len() > 1) else { return true };
-    let mut shards = plan.rows.iter().map(|row| {
-        let Cell::Given(_, Some(value)) = row.key else { return None };
-        match key.place(&request.value(value, exec.vars), Purpose::Store, exec.vars.charsets()) {
-            Placement::At(id) => Some(request.serving().map.find(&id)),
-            _ => None,
-        }
-    });
+    if plan.key().is_none() || plan.rows.len() == 1 {
+        return true;
+    }
+    let place = |part: &KeyColumn, value| {
+        part.place(&request.value(value, exec.vars), Purpose::Store, exec.vars.charsets())
+    };
+    let mut shards = plan
+        .rows
+        .iter()
+        .map(|row| plan.place_constants(row, place).id().map(|id| request.serving().map.find(id)));
     let first = shards.next().flatten();
     first.is_some() && shards.all(|shard| shard == first)
 }

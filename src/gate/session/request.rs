@@ -56,6 +56,16 @@ pub enum Membership {
     Autocommits,
 }
 
+/// What a request does with the lookups in its plan.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Lookups {
+    Used,
+    /// They are followed outside the transaction, and lock nothing.
+    Explained,
+    /// They have led nowhere.
+    Skipped,
+}
+
 #[derive(Clone)]
 pub struct Request<'a> {
     pub text: &'a Text<'a>,
@@ -70,6 +80,7 @@ pub struct Request<'a> {
     /// The session's facts, spliced in where the statement asks for them.
     pub edits: Vec<Edit>,
     pub membership: Membership,
+    pub lookups: Lookups,
     /// The directives of the client's own statement, also in a statement that is derived from it.
     pub directives: &'a Directives,
     /// Whether it writes rows that a gather has worked out.
@@ -131,6 +142,7 @@ impl<'a> Request<'a> {
                 Vec::new()
             },
             membership: if plan.uses_tables { Membership::Joins } else { Membership::Outside },
+            lookups: Lookups::Used,
             directives: &plan.directives,
             is_write_back: false,
             has_many_rows: false,
@@ -200,6 +212,7 @@ impl<'a> Request<'a> {
     pub fn inherit(&mut self, vars: &SessionVars, parent: &Request<'a>) {
         self.directives = parent.directives;
         self.bypasses_temporary = parent.bypasses_temporary;
+        self.lookups = parent.lookups;
         self.is_kept = parent.is_kept;
         self.moves_row = parent.moves_row;
         for (name, value) in &parent.fixed {
@@ -303,7 +316,7 @@ impl<'a> Request<'a> {
             // What the statement itself assigns can change from row to row.
             Constant::Variable(_) => constant
                 .variable(self.text)
-                .filter(|name| !effects.assigns.contains(name))
+                .filter(|name| !effects.assigns.contains(name) || self.is_plain_call())
                 .map(|name| variable(&name)),
             Constant::LastInsertId => {
                 (!effects.sets_insert_id).then_some(Value::Integer(vars.insert_id.into()))
@@ -311,6 +324,12 @@ impl<'a> Request<'a> {
             written => Some(Value::written(self.text, written)),
         }
         .unwrap_or(Value::Unknown)
+    }
+
+    /// Whether it is a CALL whose arguments assign nothing, so that they are read before any is set.
+    fn is_plain_call(&self) -> bool {
+        let count = |word| (0..self.text.len()).filter(|&at| self.text.is(at, word)).count();
+        self.plan.verb == Verb::Call && count("(") == 1 && count(":=") == 0
     }
 
     /// The user variables that it can read.

@@ -183,6 +183,7 @@ impl SessionVars {
     /// What the planner must know of the session.
     pub fn context<'a>(&'a self, view: &'a View) -> Context<'a> {
         Context {
+            nesting: None,
             catalog: view.planning(self.target.tablet_type).0,
             database: self.target.database.as_deref(),
             targeted: self.target.shard.is_some(),

@@ -10,10 +10,10 @@ use crate::backend::failure::Failure;
 use crate::gate::exec::derived::Derived;
 use crate::gate::exec::gather::fetch::planned_shards;
 use crate::gate::exec::{Executor, scatter, tree};
-use crate::gate::session::request::{Bindings, Request};
+use crate::gate::session::request::{Bindings, Lookups, Request};
 use crate::health::shard::Shard;
 use crate::routing::explain::{Place, Printed, Step};
-use crate::routing::key::{Placement, Purpose, ShardKey};
+use crate::routing::key::{KeyColumn, Placement, Purpose};
 use crate::routing::op::{Limit, Op};
 use crate::routing::range::ShardMap;
 use crate::schema::checks;
@@ -68,7 +68,7 @@ impl Printed for Statement<'_> {
         scatter::window(self.0, self.1, limit)
     }
 
-    fn place_new_key(&self, key: &ShardKey, value: Constant) -> Placement {
+    fn place_new_key(&self, key: &KeyColumn, value: Constant) -> Placement {
         key.place(&self.1.value(value, self.0.vars), Purpose::Store, self.0.vars.charsets())
     }
 
@@ -134,7 +134,9 @@ fn explain<'a>(
             return Ok(vec![line("", "gate", "", text.sql())]);
         }
         let directives = &Directives { allow_scatter: true, ..Directives::default() };
-        let request = &Request { directives, ..exec.request(text, bindings, &plan, &view)? };
+        let lookups = Lookups::Explained;
+        let request =
+            &Request { directives, lookups, ..exec.request(text, bindings, &plan, &view)? };
         if plan.verb == Verb::Ddl
             && plan.is_for_all_shards()
             && let Some(lines) = explain_ddl(exec, request).await?

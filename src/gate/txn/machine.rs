@@ -232,6 +232,11 @@ impl<P: Copy + PartialEq> TxnMachine<P> {
             || self.open().is_some_and(|open| open.reads_committed)
     }
 
+    /// Whether `SET TRANSACTION` may have made it SERIALIZABLE.
+    pub fn has_chosen_high_isolation(&self) -> bool {
+        self.characteristics().iter().any(|own| own.locks_gaps == Some(true))
+    }
+
     /// Whether its reads keep one snapshot. The level that was set for it last overrules the session's.
     pub fn repeats_reads(&self, session_reads_committed: bool) -> bool {
         let chosen = self.characteristics().iter().rev().find_map(|own| own.locks_gaps);

@@ -73,10 +73,12 @@ impl<'a> Constraints<'a> {
         match (distribution(link.child), parent) {
             (None, _) | (_, None | Some(Distribution::Reference)) => false,
             (Some(Distribution::Keyed(child)), Some(Distribution::Keyed(parent))) => {
-                let joins_keys = |(ours, theirs): &(String, String)| {
-                    child.is_column(ours) && parent.is_column(theirs)
+                let is_joined = |part| {
+                    link.key.columns.iter().any(|(ours, theirs)| {
+                        child.position(ours) == Some(part) && parent.position(theirs) == Some(part)
+                    })
                 };
-                !(child.colocated_with(&parent) && link.key.columns.iter().any(joins_keys))
+                !(child.colocated_with(&parent) && (0..child.parts.len()).all(is_joined))
             }
             (child, parent) => child != parent,
         }
@@ -177,7 +179,7 @@ impl<'a> Constraints<'a> {
     ) -> bool {
         // A parent that takes its children's shard key along, and stays, leaves them in place too.
         let stays = rule == Rule::Cascade
-            && self.shard_key(&link.key.parent).is_some()
+            && !self.model.vschema.key_columns(&link.key.parent).is_empty()
             && !self.spans(link);
         (self.sets_shard_key(link.child, &sets) && !stays)
             || self.changes_global_key(link.child, &sets)

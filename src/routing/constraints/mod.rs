@@ -2,16 +2,17 @@
 
 mod foreign;
 mod unique;
+mod unique_key;
 
 use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
 pub use self::foreign::{Link, cascade_fires_trigger};
-pub use self::unique::GlobalKey;
+pub use self::unique_key::UniqueKey;
 use super::model::Model;
 use super::schema::{Column, Schema, Table};
-use super::vschema::Layout;
+use super::site::Site;
 use crate::sql::expr::same_name;
 
 /// The tables whose keys of each kind the gates enforce across shards. MySQL has the others' to itself.
@@ -20,34 +21,40 @@ use crate::sql::expr::same_name;
 pub struct Enforced {
     pub unique: BTreeSet<String>,
     pub foreign: BTreeSet<String>,
+    /// Those for whose lookup vindexes every write makes entries.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub lookup: BTreeSet<String>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Kind {
     Unique,
     Foreign,
+    Lookup,
 }
 
 impl Kind {
-    pub const ALL: [Self; 2] = [Self::Unique, Self::Foreign];
+    pub const ALL: [Self; 3] = [Self::Unique, Self::Foreign, Self::Lookup];
 
     pub fn name(self) -> &'static str {
         match self {
             Self::Unique => "unique",
             Self::Foreign => "foreign",
+            Self::Lookup => "lookup",
         }
     }
 }
 
 impl Enforced {
     pub fn is_empty(&self) -> bool {
-        self.unique.is_empty() && self.foreign.is_empty()
+        Kind::ALL.iter().all(|kind| self.tables(*kind).is_empty())
     }
 
     pub fn tables(&self, kind: Kind) -> &BTreeSet<String> {
         match kind {
             Kind::Unique => &self.unique,
             Kind::Foreign => &self.foreign,
+            Kind::Lookup => &self.lookup,
         }
     }
 
@@ -55,6 +62,7 @@ impl Enforced {
         match kind {
             Kind::Unique => &mut self.unique,
             Kind::Foreign => &mut self.foreign,
+            Kind::Lookup => &mut self.lookup,
         }
     }
 }
@@ -62,6 +70,7 @@ impl Enforced {
 /// The kinds of key that the gate must enforce for a write.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Crossing {
+    /// A unique key, or a lookup.
     pub unique: bool,
     /// Unless the session has their checks off.
     pub foreign: bool,
@@ -113,6 +122,14 @@ impl NamedTable<'_> {
     }
 }
 
+fn distinct<'a>(columns: impl IntoIterator<Item = &'a Column>) -> Vec<&'a Column> {
+    let mut kept: Vec<&Column> = Vec::new();
+    for column in columns {
+        kept.extend(Some(column).filter(|column| kept.iter().all(|own| own.name != column.name)));
+    }
+    kept
+}
+
 #[derive(Debug, Clone, Copy)]
 pub struct Constraints<'a> {
     pub model: &'a Model,
@@ -128,42 +145,41 @@ impl<'a> Constraints<'a> {
         self.schema.named_table(name).map(|(name, table)| NamedTable { name, table })
     }
 
-    fn shard_key(&self, table: &str) -> Option<String> {
-        match self.model.vschema.layout(table)? {
-            Layout::Keyed { column, .. } => Some(column),
-            _ => None,
-        }
+    /// The columns of its shard key, if it has one.
+    fn shard_key(&self, table: NamedTable<'a>) -> Vec<&'a Column> {
+        let names = self.model.vschema.key_columns(table.name);
+        names.iter().filter_map(|name| table.table.column(name)).collect()
     }
 
     pub fn sets_shard_key(&self, table: NamedTable<'_>, sets: &[&str]) -> bool {
-        self.shard_key(table.name).is_some_and(|key| sets.iter().any(|set| same_name(set, &key)))
+        let names = self.model.vschema.key_columns(table.name);
+        names.iter().any(|key| sets.iter().any(|set| same_name(set, key)))
     }
 
     /// The columns that find a row on its shard, if the table has such.
     pub fn identity(&self, table: NamedTable<'a>) -> Option<Vec<&'a Column>> {
-        let mut columns = table.table.identity()?;
-        let key = self.shard_key(table.name).and_then(|name| table.table.column(&name));
-        columns.extend(key.filter(|key| !columns.contains(key)));
-        Some(columns)
+        Some(distinct(table.table.identity()?.into_iter().chain(self.shard_key(table))))
     }
 
     /// The columns whose values matter to a key, after those that find a row.
     pub fn watched(&self, table: NamedTable<'a>) -> Vec<&'a Column> {
-        let mut columns = self.identity(table).unwrap_or_default();
+        let identity = self.identity(table).into_iter().flatten();
         let tied = self.tied_columns(table).into_iter().filter_map(|name| table.table.column(name));
-        let unique = self.global_keys(table).into_iter().flat_map(|key| key.columns);
-        let key = self.shard_key(table.name).and_then(|name| table.table.column(&name));
-        for column in tied.chain(unique).chain(key) {
-            columns.extend(Some(column).filter(|column| !columns.contains(column)));
-        }
-        columns
+        distinct(
+            identity.chain(tied).chain(self.global_columns(table)).chain(self.shard_key(table)),
+        )
     }
 
     pub fn crossing(&self, table: NamedTable<'a>, effect: &Effect) -> Crossing {
-        let unique = (effect.inserts && !self.global_keys(table).is_empty())
+        let unique = (effect.inserts && !self.global_columns(table).is_empty())
             || effect.set_columns().is_some_and(|sets| self.changes_global_key(table, &sets));
         let foreign = self.needs_gate(table, effect);
-        Crossing { unique, foreign, is_unsharded: foreign && self.shard_key(table.name).is_none() }
+        Crossing { unique, foreign, is_unsharded: foreign && self.shard_key(table).is_empty() }
+    }
+
+    /// Whether its triggers may use other rows of its shard key.
+    pub fn has_tied_triggers(&self, table: NamedTable<'_>) -> bool {
+        Site::of(self.model, &self.schema.reach(table.table.triggers.clone())).is_err()
     }
 
     /// Whether the table has a key of this kind that spans shards, and that the gate can enforce.
@@ -173,6 +189,7 @@ impl<'a> Constraints<'a> {
                 self.table(name).is_some_and(|table| !self.enforceable_keys(table).is_empty())
             }
             Kind::Foreign => !self.spanning(name).is_empty(),
+            Kind::Lookup => !self.model.vschema.lookups(name).is_empty(),
         }
     }
 
@@ -186,6 +203,7 @@ impl<'a> Constraints<'a> {
 
     /// The table's keys that hold less than they say, or whose cascades cannot run.
     pub fn warnings(&self, name: &str) -> Vec<String> {
-        [self.unique_warnings(name), self.foreign_warnings(name)].concat()
+        [self.unique_warnings(name), self.foreign_warnings(name), self.lookup_warnings(name)]
+            .concat()
     }
 }

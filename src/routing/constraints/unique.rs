@@ -1,98 +1,115 @@
-//! The unique keys that lack the shard key, so that equal values can lie on different shards.
+//! The unique keys that lack the shard key, so that equal values can lie on different shards, and the
+//! columns that lookups are on.
 
-use super::{Constraints, NamedTable};
-use crate::routing::image::Image;
+use super::{Constraints, NamedTable, UniqueKey, distinct};
+use crate::routing::lookup::{Index, can_be_looked_up};
+use crate::routing::model::Distribution;
 use crate::routing::schema::{Column, KeyPart};
-use crate::sql::ddl::unique::UniqueKey;
 use crate::sql::expr::same_name;
-use crate::wire::error::{Code, ServerError};
-
-/// How much of the values MySQL puts into an error.
-const MAX_ENTRY: usize = 64;
-
-/// Such a key on whole columns.
-#[derive(Debug, Clone)]
-pub struct GlobalKey<'a> {
-    pub name: &'a str,
-    pub columns: Vec<&'a Column>,
-}
-
-impl GlobalKey<'_> {
-    /// The row's values for it. `None` if one is not known.
-    pub fn values_in(&self, row: &Image) -> Option<Image> {
-        Some(row.only(&self.columns)).filter(|values| values.names().len() == self.columns.len())
-    }
-
-    pub fn duplicate(&self, table: &str, values: &Image) -> ServerError {
-        let entry = Vec::from_iter(values.values().map(|(_, datum)| datum.printed())).join("-");
-        Code::DUPLICATE
-            .with(format!("Duplicate entry '{entry:.MAX_ENTRY$}' for key '{table}.{}'", self.name))
-    }
-}
 
 impl<'a> Constraints<'a> {
-    /// Whether a key on these parts lets equal values lie on different shards.
-    fn lacks_shard_key(&self, table: NamedTable<'_>, parts: &[KeyPart]) -> bool {
-        let covers = |key: String| {
-            parts.iter().any(|part| !part.prefix_only && same_name(&part.column, &key))
+    /// Whether rows that agree in the whole columns that `has` names can lie on different shards.
+    fn can_lie_apart(&self, table: NamedTable<'_>, has: impl Fn(&str) -> bool) -> bool {
+        let Ok(Distribution::Keyed(key)) =
+            self.model.unweighed_distribution(table.name, table.table)
+        else {
+            return false;
         };
-        self.shard_key(table.name).is_some_and(|key| !covers(key))
+        key.parts.iter().any(|part| !has(&part.column.name) || part.may_part_equals())
     }
 
-    /// Each such key by its name, and whole if the gate can enforce it.
-    pub fn spanning_keys(&self, table: NamedTable<'a>) -> Vec<(&'a str, Option<GlobalKey<'a>>)> {
-        let keys =
-            table.table.unique_keys.iter().filter(|(_, parts)| self.lacks_shard_key(table, parts));
-        let whole = |(name, parts): (&'a String, &'a Vec<KeyPart>)| {
-            let column =
-                |part: &KeyPart| table.table.column(&part.column).filter(|_| !part.prefix_only);
-            let columns = parts.iter().map(column).collect::<Option<_>>();
-            (name.as_str(), columns.map(|columns| GlobalKey { name, columns }))
+    /// Each unique key of a table by its name, and whole unless the gate cannot read it.
+    pub fn unique_keys(&self, table: NamedTable<'a>) -> Vec<(&'a str, Option<UniqueKey<'a>>)> {
+        let read = |(name, parts): (&'a String, &'a Vec<KeyPart>)| {
+            (name.as_str(), UniqueKey::new(name, parts, table.table, self.schema))
         };
-        keys.map(whole).collect()
+        table.table.unique_keys.iter().map(read).collect()
     }
 
-    pub fn enforceable_keys(&self, table: NamedTable<'a>) -> Vec<GlobalKey<'a>> {
+    /// Those that span shards.
+    pub fn spanning_keys(&self, table: NamedTable<'a>) -> Vec<(&'a str, Option<UniqueKey<'a>>)> {
+        let mut keys = self.unique_keys(table);
+        keys.retain(|(name, _)| {
+            let parts = table.table.unique_keys.get(*name).map(Vec::as_slice).unwrap_or_default();
+            self.can_lie_apart(table, |column| {
+                parts.iter().any(|part| part.prefix.is_none() && same_name(&part.column, column))
+            })
+        });
+        keys
+    }
+
+    pub fn enforceable_keys(&self, table: NamedTable<'a>) -> Vec<UniqueKey<'a>> {
         self.spanning_keys(table).into_iter().filter_map(|(_, key)| key).collect()
     }
 
     /// Those that the gate enforces.
-    pub fn global_keys(&self, table: NamedTable<'a>) -> Vec<GlobalKey<'a>> {
+    pub fn global_keys(&self, table: NamedTable<'a>) -> Vec<UniqueKey<'a>> {
         match self.model.spread && self.model.enforced.unique.contains(table.name) {
             true => self.enforceable_keys(table),
             false => Vec::new(),
         }
     }
 
-    /// A key that DDL declares, if the gate will enforce it and the table has its columns already.
-    pub fn would_enforce(
+    /// A key that DDL declares, if the table has its columns already, and whether the gate will enforce it.
+    pub fn declared_key(
         &self,
         table: NamedTable<'a>,
-        key: &'a UniqueKey,
-    ) -> Option<GlobalKey<'a>> {
-        let columns: Vec<&Column> =
-            key.columns.iter().map(|name| table.table.column(name)).collect::<Option<_>>()?;
-        let shard_key = self
-            .shard_key(table.name)
-            .filter(|_| self.model.enforced.unique.contains(table.name))?;
-        let lacks_it = !columns.iter().any(|column| same_name(&column.name, &shard_key));
-        lacks_it.then_some(GlobalKey { name: &key.name, columns })
+        (name, parts): &'a (String, Vec<KeyPart>),
+    ) -> Option<(UniqueKey<'a>, bool)> {
+        let key = UniqueKey::new(name, parts, table.table, self.schema)?;
+        let spans = self.can_lie_apart(table, |column| key.has_whole(column));
+        Some((key, spans && self.model.enforced.unique.contains(table.name)))
     }
 
-    /// Whether an UPDATE of these columns may bring a value of such a key to a shard.
+    /// The columns of its lookup vindexes, if the gates keep entries for those. A unique key on one of
+    /// them serves in its place.
+    pub fn looked_up(&self, table: NamedTable<'a>) -> Vec<&'a Column> {
+        if !(self.model.spread && self.model.enforced.lookup.contains(table.name)) {
+            return Vec::new();
+        }
+        let (lookups, keys) = (self.model.vschema.lookups(table.name), self.global_keys(table));
+        let columns = lookups.iter().filter_map(|lookup| table.table.column(lookup.column));
+        distinct(columns.filter(|column| {
+            can_be_looked_up(column)
+                && !keys.iter().any(|key| key.is_plain() && key.columns == [*column])
+        }))
+    }
+
+    /// The columns whose values other shards must hear of, when a row gets them.
+    pub fn global_columns(&self, table: NamedTable<'a>) -> Vec<&'a Column> {
+        let unique = self.global_keys(table).into_iter().flat_map(|key| key.columns);
+        distinct(unique.chain(self.looked_up(table)))
+    }
+
+    /// Whether an UPDATE of these columns may bring such a value to a shard.
     pub fn changes_global_key(&self, table: NamedTable<'a>, sets: &[&str]) -> bool {
-        self.global_keys(table).iter().any(|key| {
-            self.sets_shard_key(table, sets)
-                || key.columns.iter().any(|own| table.may_change(sets, &own.name))
-        })
+        self.global_columns(table)
+            .iter()
+            .any(|column| self.sets_shard_key(table, sets) || table.may_change(sets, &column.name))
+    }
+
+    /// The ways to find a table's rows by something other than its shard key.
+    pub fn indexes(&self, table: NamedTable<'a>) -> Vec<Index> {
+        let is_fit = |key: &UniqueKey<'_>| {
+            key.is_plain() && key.columns.iter().all(|own| can_be_looked_up(own))
+        };
+        let unique =
+            self.global_keys(table).into_iter().filter(is_fit).map(|key| (key.columns, true));
+        let others = self.looked_up(table).into_iter().map(|column| (vec![column], false));
+        let index = |(columns, is_unique): (Vec<&Column>, bool)| {
+            Index::new(self.model, table.name, &columns, is_unique)
+        };
+        unique.chain(others).map(index).collect()
     }
 
     pub(super) fn unique_warnings(&self, name: &str) -> Vec<String> {
         let Some(table) = self.table(name) else { return Vec::new() };
-        let shard_key = self.shard_key(name).unwrap_or_default();
-        let warning = |(index, key): (&str, Option<GlobalKey<'_>>)| {
+        let shard_key = self.model.vschema.key_columns(name).join(", ");
+        let warning = |(index, key): (&str, Option<UniqueKey<'_>>)| {
             let why = match key {
-                None => " and is on a prefix or an expression; index a generated column instead",
+                None => {
+                    " and the gate cannot read its expression; index a generated column instead"
+                }
                 Some(_) if self.model.enforced.unique.contains(name) => return None,
                 Some(_) => "",
             };
@@ -101,5 +118,27 @@ impl<'a> Constraints<'a> {
             ))
         };
         self.spanning_keys(table).into_iter().filter_map(warning).collect()
+    }
+
+    pub(super) fn lookup_warnings(&self, name: &str) -> Vec<String> {
+        let Some(table) = self.table(name) else { return Vec::new() };
+        let mut warnings = Vec::new();
+        for lookup in self.model.vschema.lookups(name) {
+            let what = match table.table.column(lookup.column) {
+                None => "has no effect, since there is no such column",
+                Some(column) if !can_be_looked_up(column) => {
+                    "has no effect, since it is no integer, string, DATE or DATETIME of whole seconds"
+                }
+                Some(_) if !self.model.enforced.lookup.contains(name) => {
+                    "has no entries, so its reads ask every shard"
+                }
+                Some(column) if lookup.says_unique && !table.table.is_unique_in(&[column]) => {
+                    "does not keep its values unique; give the column a UNIQUE KEY"
+                }
+                Some(_) => continue,
+            };
+            warnings.push(format!("the lookup on `{name}`.`{}` {what}", lookup.column));
+        }
+        warnings
     }
 }

@@ -193,7 +193,7 @@ impl<'a> Builder<'a> {
         let (mut indexes, mut first_columns) = (Vec::new(), Vec::new());
         for (key, parts) in &part.definition.unique_keys {
             let is_copied = |name| columns.iter().any(|column| same_name(&column.name, name));
-            if parts.iter().all(|part| !part.prefix_only && is_copied(&part.column)) {
+            if parts.iter().all(|part| part.prefix.is_none() && is_copied(&part.column)) {
                 let kind = match key.as_str() {
                     _ if self.setting.fallbacks.no_unique_keys => "KEY",
                     "PRIMARY" => "PRIMARY KEY",

@@ -1,7 +1,6 @@
 //! The query that fetches the rows of one copy, narrowed by the join keys of the fetches before it.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Arc;
 
 use super::columns::label;
 use super::links::Link;
@@ -9,7 +8,7 @@ use super::rename::alias;
 use super::scratch::ScratchTable;
 use super::target::Target;
 use super::{Builder, ColumnCodec, Part};
-use crate::routing::key::ShardKey;
+use crate::routing::key::KeyColumn;
 use crate::routing::op::{Keyed, Op, Reach};
 use crate::routing::plan::Plan;
 use crate::sql::control::Verb;
@@ -17,7 +16,6 @@ use crate::sql::effects::{Effects, Scan};
 use crate::sql::quote::encoded;
 use crate::sql::splice::{Outbound, Splice};
 use crate::sql::template::Template;
-use crate::sql::text::Span;
 use crate::wire::error::ServerError;
 
 /// The most join keys that one fetch is given, and their most bytes.
@@ -116,7 +114,7 @@ pub struct Fetch {
     /// Its root leads to the shards that may have rows, before any join keys are known.
     pub plan: Plan,
     /// The shard key, if keys of an earlier fetch limit it.
-    pub keyed_by: Option<(Arc<ShardKey>, KeySource)>,
+    pub keyed_by: Option<(KeyColumn, KeySource)>,
     /// The columns whose values later fetches want.
     pub leading: BTreeSet<usize>,
     /// The columns that are sums, each with the statement's blank for its type.
@@ -235,7 +233,8 @@ impl<'a> Builder<'a> {
             let target = targets.iter().find(|target| target.table == part.table);
             let mut fetch = self.fetch(part, self.copy(part, links, target)?)?;
             fetch.joins = self.joins(part.table, links, &mut fetches)?;
-            let key = self.scope.stored[part.table].as_ref().and_then(|stored| stored.key());
+            let key =
+                self.scope.stored[part.table].as_ref().and_then(|stored| stored.key()?.only());
             for link in
                 links.iter().filter(|link| link.follower.table == part.table && link.narrows)
             {
@@ -352,7 +351,7 @@ impl<'a> Builder<'a> {
             .map(|name| name.unwrap_or_default().to_owned());
         Ok(Fetch {
             copy,
-            plan: self.fetch_plan(part.table, &origin[0]),
+            plan: self.fetch_plan(part, &origin[0]),
             origin,
             keyed_by: None,
             leading: BTreeSet::new(),
@@ -370,8 +369,8 @@ impl<'a> Builder<'a> {
         })
     }
 
-    fn fetch_plan(&self, table: usize, keyspace: &str) -> Plan {
-        let whole = self.setting.plan;
+    fn fetch_plan(&self, part: &Part<'_>, keyspace: &str) -> Plan {
+        let (whole, table) = (self.setting.plan, part.table);
         let effects = Effects {
             variables: whole.scan.effects.variables.clone(),
             reads_insert_id: whole.scan.effects.reads_insert_id,
@@ -384,39 +383,24 @@ impl<'a> Builder<'a> {
             reach => reach,
         };
         let root = match self.scope.is_spread(table) {
-            true => Op::Keyed(Keyed::new(vec![reach], Op::Scatter(None))),
+            true => {
+                let lookup = self.colocation.lookup(table).filter(|_| self.may_narrow(table));
+                let lookup = lookup.and_then(|lookup| lookup.locking(&part.lock)).map(Box::new);
+                Op::Keyed(Keyed { lookup, ..Keyed::new(vec![reach], Op::Scatter(None)) })
+            }
             false => Op::Any,
         };
         let plan = Plan::new(Verb::Query, scan, whole.directives.clone());
         Plan { keyspace: Some(keyspace.into()), root, uses_tables: true, is_plain: true, ..plan }
     }
 
-    /// The locking clause for a table: that of its block, or of a query that selects from that.
-    pub(super) fn lock(&self, mut table: usize) -> String {
-        let (text, outline) = (self.scope.text, self.scope.outline);
-        for _ in 0..crate::sql::MAX_DEPTH {
-            let used = &outline.tables[table];
-            let applies = |clause: &&Span| {
-                !text.is(clause.start + 2, "OF")
-                    || Span::clone(clause)
-                        .any(|at| text.name(at).is_some_and(|name| used.is_called(&name)))
-            };
-            if let Some(clause) = outline.blocks[used.block].locks.iter().find(applies) {
-                let strength = if text.is(clause.start + 1, "UPDATE") { "UPDATE" } else { "SHARE" };
-                let patience = match text.keyword(clause.end - 1).as_str() {
-                    "NOWAIT" => " NOWAIT",
-                    "LOCKED" => " SKIP LOCKED",
-                    _ => "",
-                };
-                return format!(" FOR {strength}{patience}");
-            }
-            match outline.tables.iter().position(|outer| outer.body == Some(used.block)) {
-                Some(outer) => table = outer,
-                None => break,
-            }
-        }
+    /// The locking clause for the fetch of a table.
+    pub(super) fn lock(&self, table: usize) -> String {
         let shares = self.setting.plan.verb == Verb::Write && self.setting.locks_sources;
-        if shares { " FOR SHARE".into() } else { String::new() }
+        match self.scope.lock(table) {
+            none if none.is_empty() && shares => " FOR SHARE".into(),
+            own => own,
+        }
     }
 }
 

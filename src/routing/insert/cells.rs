@@ -1,5 +1,7 @@
 //! What the rows of an INSERT give for its columns.
 
+use smallvec::SmallVec;
+
 use crate::routing::plan::InsertId;
 use crate::routing::schema::Table;
 use crate::sql::expr::{self, Constant, same_name};
@@ -17,6 +19,9 @@ pub enum Cell {
     Given(Span, Option<Constant>),
 }
 
+/// What a row gives for several.
+pub type Cells = SmallVec<[Cell; 2]>;
+
 /// The columns that it lists, or else those that it means.
 pub fn listed(text: &Text<'_>, insert: &Insert, table: &Table) -> Result<Vec<String>, ServerError> {
     let Some(list) = &insert.columns else {
@@ -33,27 +38,26 @@ pub fn cells(
     text: &Text<'_>,
     insert: &Insert,
     table: &Table,
-    wanted: [Option<&str>; 2],
-) -> Result<Vec<[Cell; 2]>, ServerError> {
+    wanted: &[&str],
+) -> Result<Vec<Cells>, ServerError> {
     let names = listed(text, insert, table)?;
-    let positions = wanted.map(|wanted| {
+    let positions = Vec::from_iter(wanted.iter().map(|wanted| {
         let mut columns = names.iter().map(|name| table.column(name));
-        columns.position(|column| {
-            column.zip(wanted).is_some_and(|(own, wanted)| same_name(own.stored_name(), wanted))
-        })
-    });
+        columns.position(|column| column.is_some_and(|own| same_name(own.stored_name(), wanted)))
+    }));
     let read = |number: usize, values: &[Span]| {
         if values.len() != names.len() && !(values.is_empty() && insert.columns.is_none()) {
             return Err(Code::VALUE_COUNT
                 .with(format!("Column count doesn't match value count at row {number}")));
         }
-        Ok(positions.map(|position| match position.and_then(|position| values.get(position)) {
+        let cell = |position: &Option<usize>| match position.and_then(|at| values.get(at)) {
             None => Cell::Absent,
             Some(span) if span.len() == 1 && text.is(span.start, "DEFAULT") => {
                 Cell::Default(span.clone())
             }
             Some(span) => Cell::Given(span.clone(), expr::constant(text, span.clone())),
-        }))
+        };
+        Ok(positions.iter().map(cell).collect())
     };
     match &insert.source {
         Source::Rows(rows) => {
@@ -70,15 +74,18 @@ pub fn cells(
         }
         Source::Set(values) => Ok(vec![read(1, values)?]),
         Source::Query => Ok(vec![
-            positions.map(|position| position.map_or(Cell::Absent, |_| Cell::Given(0..0, None))),
+            positions
+                .iter()
+                .map(|at| at.map_or(Cell::Absent, |_| Cell::Given(0..0, None)))
+                .collect(),
         ]),
     }
 }
 
 /// Whether an INSERT leaves `column` to its default in some row.
 pub fn uses_default(text: &Text<'_>, insert: &Insert, table: &Table, column: &str) -> bool {
-    cells(text, insert, table, [Some(column), None])
-        .is_ok_and(|rows| rows.iter().any(|[cell, _]| !matches!(cell, Cell::Given(..))))
+    cells(text, insert, table, &[column])
+        .is_ok_and(|rows| rows.iter().flatten().any(|cell| !matches!(cell, Cell::Given(..))))
 }
 
 /// How to learn `LAST_INSERT_ID()` when MySQL itself makes the ids.
@@ -87,14 +94,13 @@ pub fn native_insert_id(text: &Text<'_>, insert: &Insert, table: Option<&Table>)
     let Some(id) = table.columns.iter().find(|column| column.auto_increment) else {
         return InsertId::FromReply;
     };
-    let rows = cells(text, insert, table, [Some(&id.name), None])
-        .ok()
-        .filter(|_| insert.on_duplicate.is_empty());
-    let value = |[cell, _]: [Cell; 2]| match cell {
+    let rows =
+        cells(text, insert, table, &[&id.name]).ok().filter(|_| insert.on_duplicate.is_empty());
+    let value = |cell: Cell| match cell {
         Cell::Given(_, constant) => constant,
         _ => Some(Constant::Null),
     };
-    rows.and_then(|rows| rows.into_iter().map(value).collect())
+    rows.and_then(|rows| rows.into_iter().flatten().map(value).collect())
         .map_or(InsertId::Ask, InsertId::ByValues)
 }
 

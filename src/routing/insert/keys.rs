@@ -7,7 +7,7 @@ use crate::routing::gather::ColumnCodec;
 use crate::routing::image::{Datum, Image};
 use crate::routing::key::{Charsets, stored_as};
 use crate::routing::stored::Stored;
-use crate::routing::table::ColumnDefault;
+use crate::routing::table::{ColumnDefault, KeyPart};
 use crate::sql::expr::Constant;
 use crate::sql::outline::Insert;
 use crate::sql::text::Text;
@@ -41,7 +41,7 @@ impl RowKeys {
         let (keys, table) = stored.constraints();
         let (base, effect) = (table.table, stored.effect_of_insert(text, insert));
         let takes_foreign_keys = keys.takes_foreign_keys(table, &effect);
-        let global = keys.global_keys(table).into_iter().flat_map(|key| key.columns);
+        let global = keys.global_columns(table).into_iter();
         let mut names = Vec::from_iter(global.map(|column| column.name.as_str()));
         let may_meet_others = !names.is_empty() && effect.sets.is_some();
         let follows_clashes = match effect.set_columns() {
@@ -68,19 +68,21 @@ impl RowKeys {
             names.extend(keys.identity(table).into_iter().flatten().map(|own| own.name.as_str()));
         }
         if looks_for_clashes {
-            names.extend(base.unique_keys.values().flatten().map(|part| part.column.as_str()));
+            names.extend(
+                base.unique_keys.values().flatten().flat_map(KeyPart::columns).map(String::as_str),
+            );
             let key = stored.key().into_iter().flat_map(|key| key.columns());
             names.extend(key.filter_map(|own| base.column(&own.name)).map(|own| own.name.as_str()));
         }
         let mut columns: Vec<(ColumnCodec, Vec<Cell>)> = Vec::new();
         for column in names.into_iter().filter(is_given).filter_map(|name| base.column(name)) {
             if columns.iter().all(|(codec, _)| codec.column.name != column.name) {
-                let rows = cells(text, insert, &stored.table, [Some(&column.name), None])?;
-                columns.push((
-                    ColumnCodec::new(column),
-                    rows.into_iter().map(|[cell, _]| cell).collect(),
-                ));
+                columns.push((ColumnCodec::new(column), Vec::new()));
             }
+        }
+        let wanted = Vec::from_iter(columns.iter().map(|(codec, _)| codec.column.name.as_str()));
+        for row in cells(text, insert, &stored.table, &wanted)? {
+            columns.iter_mut().zip(row).for_each(|((_, cells), cell)| cells.push(cell));
         }
         let reads_clock = columns.iter().any(|(codec, _)| codec.column.reads_clock);
         Ok(Self { columns, effect, follows_clashes, reads_clock })
@@ -104,11 +106,10 @@ impl RowKeys {
     ) -> Image {
         let value = |(codec, cells): &(ColumnCodec, Vec<Cell>)| {
             let name = &codec.column.name;
-            let datum = match &fills.key {
+            let part = plan.key().and_then(|key| key.position(name));
+            let datum = match part.and_then(|part| fills.of_part(part)) {
                 _ if plan.is_id(name) => id.map(Datum::integer),
-                Some(Fill::Sql(sql)) if plan.key().is_some_and(|key| key.is_column(name)) => {
-                    Some(Datum::of_sql(sql))
-                }
+                Some(Fill::Sql(sql)) => Some(Datum::of_sql(sql)),
                 _ => known.datum(codec, cells.get(row)?),
             };
             Some((name.clone(), datum?))

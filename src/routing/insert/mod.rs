@@ -6,15 +6,19 @@ mod question;
 
 use std::sync::Arc;
 
+use smallvec::SmallVec;
+
 pub use self::cells::Cell;
+use self::cells::Cells;
 pub(super) use self::cells::{columns_read, listed, native_insert_id, uses_default};
 pub use self::keys::{Known, RowKeys};
 pub use self::question::Question;
-use super::key::ShardKey;
+use super::key::{KeyColumn, Placement};
 use super::range::KeyspaceId;
 use super::schema::{Column, ColumnType};
+use super::shard_key::ShardKey;
 use super::stored::{Access, Stored};
-use crate::sql::expr::same_name;
+use crate::sql::expr::{Constant, same_name};
 use crate::sql::functions::{self, Nature};
 use crate::sql::lexer::Kind;
 use crate::sql::outline::{Insert, Source};
@@ -26,7 +30,8 @@ use crate::wire::error::{Code, ServerError, unsupported};
 #[derive(Debug, Clone)]
 pub struct Row {
     pub span: Span,
-    pub key: Cell,
+    /// One for each part of the shard key.
+    pub key: Cells,
     pub id: Cell,
     /// Where its values name the id column, which is 0 until the row has got its id.
     reads_id: Vec<Span>,
@@ -97,8 +102,15 @@ pub enum Fill {
 
 #[derive(Debug, Clone, Default)]
 pub struct Fills {
-    pub key: Option<Fill>,
+    /// Each with the number of its part of the shard key.
+    pub key: Vec<(usize, Fill)>,
     pub id: Option<Fill>,
+}
+
+impl Fills {
+    pub fn of_part(&self, part: usize) -> Option<&Fill> {
+        self.key.iter().find(|(own, _)| *own == part).map(|(_, fill)| fill)
+    }
 }
 
 /// How a part of one row is written. Outside strict mode a NULL for a NOT NULL column is an error in
@@ -123,10 +135,11 @@ impl InsertPlan {
         destination: Destination,
     ) -> Result<Self, ServerError> {
         let (table, id) = (&*stored.table, stored.id_column());
-        let key = match &destination {
-            Destination::Keyed(key) => Some(key.column.name.as_str()),
-            _ => None,
+        let mut wanted = match &destination {
+            Destination::Keyed(key) => Vec::from_iter(key.columns().map(|own| own.name.as_str())),
+            _ => Vec::new(),
         };
+        wanted.extend(id.map(|id| id.name.as_str()));
         let (spans, set_values) = match &insert.source {
             Source::Rows(rows) => (rows.clone(), None),
             Source::Set(values) => (vec![Span::default()], Some(values.clone())),
@@ -137,13 +150,14 @@ impl InsertPlan {
                 )));
             }
         };
-        let cells = cells::cells(text, insert, table, [key, id.map(|id| id.name.as_str())])?;
+        let cells = cells::cells(text, insert, table, &wanted)?;
         let reads_row = |cell: &Cell| match cell {
             Cell::Given(span, None) => !columns_read(text, span.clone(), table).is_empty(),
             _ => false,
         };
         let key_reads_row = cells.iter().flatten().any(reads_row);
-        let row = |(span, [key, id_cell]): (Span, [Cell; 2])| {
+        let row = |(span, mut key): (Span, Cells)| {
+            let id_cell = id.and_then(|_| key.pop()).unwrap_or(Cell::Absent);
             let values = set_values.as_deref().unwrap_or(std::slice::from_ref(&span));
             let values = values.iter().filter(|_| id.is_some());
             let read = values.flat_map(|value| columns_read(text, value.clone(), table));
@@ -233,18 +247,43 @@ impl InsertPlan {
         }
     }
 
-    pub fn key_is_id(&self) -> bool {
-        self.key().zip(self.id.as_ref()).is_some_and(|(key, id)| key.is_column(&id.name))
+    /// Where a row goes, as far as its constants tell.
+    pub fn place_constants(
+        &self,
+        row: &Row,
+        place: impl Fn(&KeyColumn, Constant) -> Placement,
+    ) -> Placement {
+        let place = |(part, cell): (&KeyColumn, &Cell)| match cell {
+            Cell::Given(_, Some(value)) => place(part, *value),
+            _ => Placement::Unsure,
+        };
+        match &self.destination {
+            Destination::At(id) => Placement::At(id.clone()),
+            Destination::Keyed(key) => key.join(key.parts.iter().zip(&row.key).map(place)),
+            Destination::Everywhere => Placement::Unsure,
+        }
+    }
+
+    /// Whether this part of the shard key is the column that gets ids.
+    pub fn part_is_id(&self, part: usize) -> bool {
+        let id_part = self.key().zip(self.id.as_ref()).and_then(|(key, id)| key.position(&id.name));
+        id_part == Some(part)
+    }
+
+    /// The parts of the shard key that are not the id, and that the rows leave out.
+    pub fn absent_parts(&self) -> impl Iterator<Item = usize> {
+        let cells = self.rows.iter().take(1).flat_map(|row| &row.key).enumerate();
+        cells
+            .filter(|(part, cell)| **cell == Cell::Absent && !self.part_is_id(*part))
+            .map(|own| own.0)
     }
 
     /// The columns that the gate adds to every row: the id, then the key.
     fn absent_columns(&self) -> impl Iterator<Item = &str> {
         let first = self.rows.first();
         let id = self.id.as_ref().filter(|_| first.is_some_and(|row| row.id == Cell::Absent));
-        let key = self
-            .key()
-            .filter(|_| first.is_some_and(|row| row.key == Cell::Absent) && !self.key_is_id());
-        id.map(|id| id.name.as_str()).into_iter().chain(key.map(|key| key.column.name.as_str()))
+        let key = self.absent_parts().filter_map(|part| self.key()?.parts.get(part));
+        id.map(|id| id.name.as_str()).into_iter().chain(key.map(|part| part.column.name.as_str()))
     }
 
     /// Whether the value of a shard key or an id depends on `LAST_INSERT_ID`.
@@ -261,7 +300,7 @@ impl InsertPlan {
     }
 
     fn key_has(&self, is_wanted: impl Fn(usize) -> bool) -> bool {
-        let mut cells = self.rows.iter().flat_map(|row| [&row.key, &row.id]);
+        let mut cells = self.rows.iter().flat_map(|row| row.key.iter().chain([&row.id]));
         cells.any(|cell| matches!(cell, Cell::Given(span, _) if span.clone().any(&is_wanted)))
     }
 
@@ -348,18 +387,23 @@ impl Fill {
 }
 
 impl Row {
+    /// Its cells that have fills: the id's, then the key's.
+    fn filled<'f>(&self, fills: &'f Fills) -> SmallVec<[(&Cell, &'f Fill); 2]> {
+        let key = self.key.iter().enumerate().map(|(part, cell)| (cell, fills.of_part(part)));
+        let cells = [(&self.id, fills.id.as_ref())].into_iter().chain(key);
+        cells.filter_map(|(cell, fill)| Some((cell, fill?))).collect()
+    }
+
     /// The fills for the columns that it leaves out.
-    fn added<'f>(&self, fills: &'f Fills) -> impl Iterator<Item = &'f Fill> + use<'f> {
-        let absent =
-            |cell: &Cell, fill: &'f Option<Fill>| fill.as_ref().filter(|_| *cell == Cell::Absent);
-        [absent(&self.id, &fills.id), absent(&self.key, &fills.key)].into_iter().flatten()
+    fn added<'f>(&self, fills: &'f Fills) -> impl Iterator<Item = &'f Fill> {
+        self.filled(fills).into_iter().filter(|(cell, _)| **cell == Cell::Absent).map(|own| own.1)
     }
 
     /// The tokens that give way to fills, in order. `None` stands for an id that is not yet made.
     fn replaced<'f>(&self, fills: &'f Fills) -> Vec<(Span, Option<&'f Fill>)> {
         let mut replaced = Vec::new();
-        for (cell, fill) in [(&self.id, &fills.id), (&self.key, &fills.key)] {
-            if let (Cell::Default(span) | Cell::Given(span, _), Some(fill)) = (cell, fill) {
+        for (cell, fill) in self.filled(fills) {
+            if let Cell::Default(span) | Cell::Given(span, _) = cell {
                 replaced.push((span.clone(), Some(fill)));
             }
         }

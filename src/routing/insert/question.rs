@@ -2,7 +2,7 @@
 //! Rounding, truncation, defaults, conversions and their errors are then all MySQL's own.
 
 use super::{Cell, Fill, IdColumn, InsertPlan};
-use crate::routing::key::ShardKey;
+use crate::routing::key::KeyColumn;
 use crate::routing::schema::ColumnType;
 use crate::sql::quote::{self, encoded};
 use crate::sql::splice::{Outbound, Splice};
@@ -35,21 +35,25 @@ impl<'a> Question<'a> {
         }
     }
 
-    /// Each answer has what [`ShardKey::place_stored`] takes, and then what [`Self::fill`] does.
-    pub fn about_keys(plan: &'a InsertPlan, key: &'a ShardKey, rows: &[usize]) -> Self {
+    /// Each answer has what [`KeyColumn::place_stored`] takes, and then what [`Self::fill`] does.
+    pub fn about_keys(
+        plan: &'a InsertPlan,
+        (part, key): (usize, &'a KeyColumn),
+        rows: &[usize],
+    ) -> Self {
         let printed =
             if key.column.kind == ColumnType::Printed { "CONVERT(v USING utf8mb4)" } else { "v" };
         Self {
             plan,
-            cells: rows.iter().map(|&row| &plan.rows[row].key).collect(),
+            cells: rows.iter().map(|&row| &plan.rows[row].key[part]).collect(),
             column: &key.column.name,
-            null_as_zero: plan.key_is_id(),
+            null_as_zero: plan.part_is_id(part),
             select: format!("{}, CAST({printed} AS BINARY)", key.stored_sql("v")),
         }
     }
 
     /// SQL for a key that was read back, which stands for its expression from then on.
-    pub fn fill(key: &ShardKey, stored: Option<&[u8]>) -> Fill {
+    pub fn fill(key: &KeyColumn, stored: Option<&[u8]>) -> Fill {
         Fill::Sql(match (&key.column.kind, stored) {
             (_, None) => "NULL".into(),
             (ColumnType::Text { charset, .. }, Some(bytes)) => quote::stored(charset, bytes),

@@ -1,5 +1,6 @@
 //! Plans a merge or a gather, when a statement first turns out to need one.
 
+use super::programs::refusal;
 use super::{Context, PlanError};
 use crate::routing::gather::{Fallbacks, Gather, Setting, expand};
 use crate::routing::merge::Merge;
@@ -50,6 +51,10 @@ pub fn branch(
     if strategy == Strategy::Merge {
         let merge = Merge::plan(&scope, plan);
         return Ok(merge.map_or(super::GATHER, |merge| Op::Merge(Box::new(merge))));
+    }
+    if plan.needs_own_rows {
+        let why = "uses a sharded table, in a statement that needs other shards or whose arguments the gate cannot place";
+        return Err(refusal(why).into());
     }
     Ok(match expand(&scope, setting, ignores_case)? {
         Some(rewrite) => Op::Rewrite(rewrite),

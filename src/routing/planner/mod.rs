@@ -5,21 +5,28 @@ mod branch;
 mod objects;
 mod programs;
 mod proof;
+mod tied;
+mod ties;
 mod whole;
 mod writes;
 
+use std::cell::Cell;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 pub use self::branch::{Choices, branch, temporary_tables};
 use self::objects::{keyspace_of, named_objects};
+use self::programs::refusal;
+pub use self::ties::check_tied_trigger;
 use super::colocate::Colocation;
 use super::constraints::{Crossing, Effect};
 use super::insert::{self, IdColumn};
+use super::lookup::Lookup;
 use super::model::{Catalog, Model, is_system_schema};
-use super::op::{Keyed, Limit, Op, Reach, Strategy};
+use super::op::{Keyed, Limit, NewKey, Op, Reach, Strategy};
 use super::plan::{InsertId, Plan, across_shards};
 use super::range::KeyspaceId;
-use super::schema::Schema;
+use super::schema::{Column, Schema};
 use super::scope::Scope;
 use super::site::Site;
 use super::stored::Stored;
@@ -60,9 +67,23 @@ pub struct Context<'a> {
     /// Whether the session has named one shard of `database`.
     pub targeted: bool,
     pub temporary: &'a [Temporary],
+    /// `None` for a client's own statement.
+    pub nesting: Option<Nesting<'a>>,
+}
+
+/// For a statement of a stored program: how many programs it is inside, and what is left of the proof's limit.
+#[derive(Debug, Clone, Copy)]
+pub struct Nesting<'a> {
+    depth: u8,
+    statements_left: &'a Cell<u32>,
 }
 
 impl<'a> Context<'a> {
+    /// That of a new session in a keyspace.
+    pub fn new(catalog: &'a Catalog, keyspace: &'a str) -> Self {
+        Self { catalog, database: Some(keyspace), targeted: false, temporary: &[], nesting: None }
+    }
+
     pub fn find_temporary(&self, object: &ObjectName) -> Option<&'a Temporary> {
         let database = object.database_or(self.database)?;
         self.temporary.iter().find(|table| table.is(database, &object.name))
@@ -204,7 +225,10 @@ impl<'a> Planner<'a> {
         if !several && (targeted || !self.model.spread) {
             let outline = outline.ok();
             if self.model.spread {
-                self.plan.crossing = self.crossing(outline.as_ref());
+                let scope =
+                    outline.as_ref().and_then(|own| Scope::new(self.text, own, self.context).ok());
+                self.plan.crossing = self.crossing(scope.as_ref());
+                self.check_keeps_keys(schema, &programs, scope.as_ref())?;
             }
             let adds_rows = self.plan.verb == Verb::Load
                 || outline.as_ref().is_some_and(|own| matches!(own.change, Change::Insert(_)));
@@ -262,14 +286,23 @@ impl<'a> Planner<'a> {
                 ))
             })?),
             Verb::Load => {
-                let site = self.site_of(&programs)?;
+                let site = self.site_of(&programs);
                 self.plan.crossing = self.crossing(None);
-                if let Some(home) = self.home_of_load(schema, &site) {
+                if let Some(home) = site.ok().and_then(|site| self.home_of_load(schema, &site)) {
                     self.plan.insert_id = InsertId::Ask;
                     Op::At(home)
                 } else {
                     self.check_runs_anywhere(schema).map(|()| GATHER)?
                 }
+            }
+            _ if !several && Site::of(self.model, &programs).is_err() => {
+                let what = Site::of(self.model, &programs).err().unwrap_or_default();
+                let scope = Scope::new(self.text, &outline, self.context)?;
+                self.plan.crossing = scope.crossing();
+                let refuse =
+                    |why| refusal(&if why == what { why } else { format!("{what} and {why}") });
+                let op = self.tied(schema, &scope, refuse)?;
+                self.unless_ranked(&scope, op)?
             }
             _ => {
                 let site = self.site_of(&programs)?;
@@ -293,11 +326,9 @@ impl<'a> Planner<'a> {
         Ok(())
     }
 
-    /// For a statement that needs no scope otherwise.
-    fn crossing(&self, outline: Option<&Outline>) -> Crossing {
+    fn crossing(&self, scope: Option<&Scope<'_>>) -> Crossing {
         if self.plan.verb != Verb::Load {
-            let scope = outline.and_then(|own| Scope::new(self.text, own, self.context).ok());
-            return scope.map(|scope| scope.crossing()).unwrap_or_default();
+            return scope.map(Scope::crossing).unwrap_or_default();
         }
         let deletes = (0..self.text.len()).any(|at| self.text.are(at, &["REPLACE", "INTO"]));
         let stored =
@@ -357,12 +388,13 @@ impl<'a> Planner<'a> {
 
     fn keyed(&self, scope: &Scope<'_>, runs_once: bool) -> Result<Op, ServerError> {
         let outline = scope.outline;
-        let (groups, together) = Colocation::new(scope).groups();
+        let colocation = Colocation::new(scope);
+        let (groups, leader) = colocation.groups();
         let effects = &self.plan.scan.effects;
         let limit = outline.limit.clone().and_then(|span| Limit::of(self.text, span));
         let leaves_state = !effects.assigns.is_empty() || effects.sets_insert_id;
         let across = match self.plan.verb {
-            _ if !together || leaves_state || runs_once => GATHER,
+            _ if leader.is_none() || leaves_state || runs_once => GATHER,
             _ if outline.limit.is_some() != limit.is_some() => GATHER,
             Verb::Query if outline.combines_rows => Op::Branch(Strategy::Merge),
             Verb::Query => Op::Scatter(limit),
@@ -370,6 +402,7 @@ impl<'a> Planner<'a> {
             _ => Op::Scatter(None),
         };
         let mut keyed = Keyed::new(groups, across);
+        let mut new_keys = BTreeMap::new();
         let assignments = match &outline.change {
             Change::Update(assignments) => assignments.as_slice(),
             _ => &[],
@@ -382,9 +415,10 @@ impl<'a> Planner<'a> {
             let found = scope.each_among(0, scope.all(), column);
             for found in found.into_iter().filter_map(|found| found.column()) {
                 let Some(stored) = &scope.stored[found.table] else { continue };
-                if let Some(key) = stored.key().filter(|_| stored.is_in_key(found.column)) {
+                if let Some((key, part)) = stored.key().zip(stored.key_part(found.column)) {
                     let Some(constant) = constant else { return Ok(GATHER) };
-                    keyed.new_keys.push((key.clone(), constant));
+                    let (_, parts) = new_keys.entry(found.table).or_insert((key, BTreeMap::new()));
+                    parts.insert(part, constant);
                 }
                 if let Some(id) = stored.id_column().filter(|_| stored.is_id(found.column)) {
                     let Some(constant) = constant else { return Ok(GATHER) };
@@ -392,7 +426,51 @@ impl<'a> Planner<'a> {
                 }
             }
         }
+        for (table, (key, set)) in new_keys {
+            // A part that stays as it is must be known too.
+            let value =
+                |(part, column): (usize, &Column)| match colocation.values(table, &column.name) {
+                    Some(known) if known.len() == 1 && !set.contains_key(&part) => {
+                        known.first().copied()
+                    }
+                    _ => set.get(&part).copied(),
+                };
+            let Some(values) = key.columns().enumerate().map(value).collect() else {
+                return Ok(GATHER);
+            };
+            keyed.new_keys.push(NewKey { key: key.clone(), values });
+        }
+        let leader = leader.filter(|_| keyed.new_keys.is_empty() && keyed.new_ids.is_empty());
+        keyed.lookup = leader
+            .and_then(|table| self.lookup(scope, colocation.lookup(table)?, table))
+            .map(Box::new);
         Ok(Op::Keyed(keyed))
+    }
+
+    /// Fits a lookup of the leading table to the statement's locks.
+    fn lookup(&self, scope: &Scope<'_>, lookup: Lookup, table: usize) -> Option<Lookup> {
+        let (plan, outer) = (&*self.plan, scope.outline.blocks.first()?);
+        let mut lookup = match plan.verb {
+            Verb::Query if !plan.routine_writes => lookup.locking(&scope.lock(table))?,
+            Verb::Write if scope.written().contains(&table) => lookup.locking(" FOR UPDATE")?,
+            _ => return None,
+        };
+        let effects = &plan.scan.effects;
+        let shows_row = match plan.verb {
+            Verb::Query => {
+                plan.reads_only
+                    && outer.keeps_rows(self.text)
+                    && plan.offset.is_none()
+                    && !effects.counts_found_rows
+            }
+            _ => !plan.routine_writes,
+        };
+        lookup.proves_itself = shows_row
+            && plan.is_plain
+            && !effects.locks
+            && lookup.index.is_unique
+            && lookup.count() == 1;
+        Some(lookup)
     }
 }
 

@@ -1,6 +1,7 @@
 //! What the routines, triggers and views that a statement reaches mean for its plan.
 
 use super::{PlanError, Planner};
+use crate::routing::constraints::NamedTable;
 use crate::routing::program::Program;
 use crate::routing::schema::{Schema, Table};
 use crate::routing::scope::Scope;
@@ -11,7 +12,7 @@ use crate::sql::effects::Effects;
 use crate::sql::text::ObjectName;
 use crate::wire::error::{Code, ServerError, unsupported};
 
-fn refusal(reason: &str) -> ServerError {
+pub(super) fn refusal(reason: &str) -> ServerError {
     unsupported(format_args!(
         "a routine or trigger that {reason}, unless one shard is targeted with USE `keyspace:shard`"
     ))
@@ -128,7 +129,7 @@ impl<'a> Planner<'a> {
 
     /// For a statement that does not run as it is beside the whole tables. Only their own triggers
     /// may use them then, since those fire where their rows are written.
-    pub(super) fn check_runs_anywhere(&self, schema: &Schema) -> Result<(), ServerError> {
+    pub(super) fn check_runs_anywhere(&self, schema: &'a Schema) -> Result<(), ServerError> {
         self.check_anywhere(&self.called(schema))?;
         if !matches!(self.plan.verb, Verb::Write | Verb::Load) {
             return Ok(());
@@ -137,9 +138,7 @@ impl<'a> Planner<'a> {
             let shown = Shown::by_view(schema, &self.model.name, &object.name);
             let shown = shown.map(|shown| (shown.name, shown.base));
             let Some((name, table)) = schema.named_table(&object.name).or(shown) else { continue };
-            if !self.site_of(&schema.reach(table.triggers.clone()))?.suits(self.model, name) {
-                return Err(refusal(&format!("uses a whole table for the rows of `{name}`")));
-            }
+            self.check_triggers(schema, NamedTable { name, table }).map_err(|why| refusal(&why))?;
         }
         Ok(())
     }

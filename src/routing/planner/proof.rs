@@ -3,7 +3,7 @@
 
 use super::Planner;
 use crate::routing::model::Distribution;
-use crate::routing::op::{Op, Reach};
+use crate::routing::op::{Keyed, Op, Reach};
 use crate::routing::plan::{needs_ranks, uses_ranks};
 use crate::routing::program::Program;
 use crate::routing::schema::Schema;
@@ -124,6 +124,13 @@ impl Planner<'_> {
                 Usage::Rank => return Err(uses_ranks()),
             }
         }
-        Ok(if zeros.is_empty() { op } else { Op::IfZero(zeros, Box::new(op)) })
+        Ok(match op {
+            op if zeros.is_empty() => op,
+            // Only a lookup at the root can keep the rows that it finds locked.
+            Op::Keyed(keyed) => {
+                Op::IfZero(zeros, Box::new(Op::Keyed(Keyed { lookup: None, ..keyed })))
+            }
+            op => Op::IfZero(zeros, Box::new(op)),
+        })
     }
 }

@@ -1,6 +1,7 @@
 //! Sends a statement to one shard and takes its reply, on another connection if that is safe.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use smallvec::SmallVec;
 
@@ -187,6 +188,9 @@ impl Executor<'_> {
     }
 
     async fn before_write(&mut self, request: &Request<'_>, id: ConnId) -> Result<(), Failure> {
+        if request.serving().shards.len() > 1 {
+            self.check_has_heard(request, id).await?;
+        }
         if request.plan.verb != Verb::Set {
             let lease = &self.conns.get(id)?.lease;
             // Each commit that is given up on keeps a thread of MySQL's, so no more are sent.
@@ -210,6 +214,24 @@ impl Executor<'_> {
             locks_tables: self.conns.get(id)?.pins.locked_tables,
         };
         self.driver().before_write(id, write).await
+    }
+
+    /// Refuses a write that was planned before a change which its shard tells of, such as a new lookup.
+    async fn check_has_heard(&self, request: &Request<'_>, id: ConnId) -> Result<(), Failure> {
+        let shard = &self.conns.get(id)?.shard;
+        if shard.news.is_old(Instant::now()) {
+            cold(shard.probe_now()).await;
+        }
+        if shard.news.tells_of_more_than(request.keyspace.record.switches) {
+            let why =
+                "its keyspace has changed, and this gate has not heard how; see `shardgate status`";
+            return Err(Failure::not_sent(
+                FailureKind::StalePlan,
+                format_args!("shard {}", shard.id),
+                why,
+            ));
+        }
+        Ok(())
     }
 
     /// Passes the reply on to the client.

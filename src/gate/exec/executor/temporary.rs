@@ -49,7 +49,7 @@ pub(super) async fn describe(
 ) -> Result<Table, Failure> {
     let (described, _) = lease.query([b"SHOW FULL COLUMNS FROM ", name].concat()).await?;
     let columns: Vec<Column> = described.rows.iter().map(column).collect();
-    let part = |column: &Column| KeyPart { column: column.name.clone(), prefix_only: false };
+    let part = |column: &Column| KeyPart::whole(&column.name);
     let primary: Vec<KeyPart> = columns.iter().filter(|own| own.is_primary).map(part).collect();
     let mut table = Table { columns, ..Table::default() };
     table.unique_keys.extend((!primary.is_empty()).then(|| ("PRIMARY".into(), primary)));

@@ -14,7 +14,7 @@ use crate::gate::exec::Executor;
 use crate::gate::exec::insert::{Groups, Written, write_groups};
 use crate::gate::session::request::Request;
 use crate::health::shard::Shard;
-use crate::routing::constraints::{Link, NamedTable};
+use crate::routing::constraints::{Link, NamedTable, UniqueKey};
 use crate::routing::image::Image;
 use crate::routing::insert::{Fill, Fills, InsertPlan, Known, RowKeys};
 use crate::routing::plan::across_shards;
@@ -58,6 +58,10 @@ pub fn check_readable(
     }
 }
 
+fn is_contested(claims: &[Claim<'_>]) -> bool {
+    claims.iter().any(|claim| claim.key.is_some())
+}
+
 fn has_values_for(row: &Image, link: &Link<'_>) -> bool {
     let is_known = |name| {
         let is_id = link.child.table.column(name).is_some_and(|column| column.auto_increment);
@@ -92,8 +96,14 @@ pub async fn write(
     });
     let batch = Batch { keeper, table: *table, rows, groups, given };
     let claims = batch.all_claims();
-    if !keeper.checks && !keys.follows_clashes && claims.as_ref().is_some_and(Vec::is_empty) {
-        return batch.send(exec).await;
+    // The hints of new ids may come at any time, but a lookup's entries must come before the commit.
+    if let Some(claims) = claims.as_ref().filter(|claims| !is_contested(claims))
+        && !(keeper.checks || keys.follows_clashes)
+        && keeper.keys.looked_up(*table).is_empty()
+    {
+        let written = batch.send(exec).await?;
+        keeper.leave_hints(exec, *table, claims);
+        return Ok(written);
     }
     let write = async |exec: &mut Executor<'_>| match batch.all_at_once(exec, claims).await? {
         Some(written) => Ok(written),
@@ -112,18 +122,22 @@ impl<'b> Batch<'b> {
         self.table.links().filter(|_| self.keeper.checks)
     }
 
-    /// Whether these are values of a key that has the row's new id, which no other row can have.
-    fn has_new_id(&self, row: usize, values: &Image) -> bool {
+    /// Whether the key has the row's new id, which no other row can have.
+    fn has_new_id(&self, row: usize, key: &UniqueKey<'_>) -> bool {
         matches!(self.rows.fills[row].id, Some(Fill::Id(_)))
-            && self.rows.plan.id.as_ref().is_some_and(|id| values.get(&id.name).is_some())
+            && self.rows.plan.id.as_ref().is_some_and(|id| key.has_whole(&id.name))
     }
 
     fn claims(&self, row: usize, shard: &Arc<Shard>, image: &Image) -> Vec<Claim<'b>> {
-        self.keeper.claims(self.table, (shard, image), |values| !self.has_new_id(row, values))
+        let mut claims = self.keeper.claims(self.table, (shard, image), |_| true);
+        for claim in &mut claims {
+            claim.key.take_if(|key| self.has_new_id(row, key));
+        }
+        claims
     }
 
     fn has_unique_values(&self, image: &Image) -> bool {
-        self.keeper.keys.global_keys(self.table).iter().all(|key| key.values_in(image).is_some())
+        self.keeper.keys.global_columns(self.table).iter().all(|own| image.get(&own.name).is_some())
     }
 
     /// `None` unless all values are known.
@@ -148,9 +162,10 @@ impl<'b> Batch<'b> {
             is_plain &= all.iter().all(|row| has_values_for(row, &link));
         }
         let is_worth_trying = all.len() > 1 && keeper.request.plan.scan.effects.assigns.is_empty();
-        let written = match claims.filter(|_| is_plain) {
-            Some(claims) if claims.is_empty() => self.send(exec).await?,
-            Some(claims) if is_worth_trying => {
+        let Some(claims) = claims.filter(|_| is_plain) else { return Ok(None) };
+        let written = match is_contested(&claims) {
+            false => self.send(exec).await?,
+            true if is_worth_trying => {
                 let conditions = exec.vars.diagnostics.new_conditions.len();
                 let attempt = async |exec: &mut Executor<'_>| {
                     let written = self.send(exec).await?;
@@ -170,8 +185,9 @@ impl<'b> Batch<'b> {
                     }
                 }
             }
-            _ => return Ok(None),
+            true => return Ok(None),
         };
+        keeper.make_entries(exec, table, &claims).await?;
         for link in self.links() {
             keeper.require_parents(exec, &link, &all).await?;
         }

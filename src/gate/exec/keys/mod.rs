@@ -7,6 +7,7 @@
 
 mod cascade;
 mod change;
+mod entries;
 pub mod insert;
 mod parents;
 mod read;

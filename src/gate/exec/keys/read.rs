@@ -9,7 +9,7 @@ use crate::gate::exec::evaluate::place_weighed;
 use crate::gate::exec::{Executor, Order, Part};
 use crate::gate::session::request::{Bindings, Request};
 use crate::health::shard::Shard;
-use crate::routing::constraints::NamedTable;
+use crate::routing::constraints::{NamedTable, UniqueKey};
 use crate::routing::gather::{ColumnCodec, Oddities};
 use crate::routing::image::{self, Image};
 use crate::routing::key::{Placement, Purpose};
@@ -25,6 +25,8 @@ pub(super) struct Search<'s> {
     pub table: NamedTable<'s>,
     pub columns: &'s [&'s Column],
     pub wanted: &'s [Image],
+    /// With a key, the rows need only clash with them in that.
+    pub by: Option<&'s UniqueKey<'s>>,
     /// A further condition, which starts with `AND`.
     pub also: &'s str,
     pub lock: Lock,
@@ -52,7 +54,16 @@ pub(super) struct Found {
 impl<'s> Search<'s> {
     /// For whether there is such a row.
     pub fn for_any(table: NamedTable<'s>, wanted: &'s [Image]) -> Self {
-        Self { table, columns: &[], wanted, also: "", lock: Lock::Update, limit: 1, on: None }
+        Self {
+            table,
+            columns: &[],
+            wanted,
+            by: None,
+            also: "",
+            lock: Lock::Update,
+            limit: 1,
+            on: None,
+        }
     }
 
     pub fn to_change(
@@ -100,7 +111,7 @@ impl Keeper<'_> {
         exec: &mut Executor<'_>,
         search: Search<'_>,
     ) -> Result<Vec<Found>, Failure> {
-        let Search { table, columns, wanted, also, lock, limit, .. } = search;
+        let Search { table, columns, wanted, by, also, lock, limit, .. } = search;
         let step = self.step_for(exec, wanted)?;
         let codecs = Vec::from_iter(columns.iter().map(|column| ColumnCodec::new(column)));
         let list = if codecs.is_empty() { "1".into() } else { image::select_list(&codecs) };
@@ -112,9 +123,16 @@ impl Keeper<'_> {
         };
         let mut queries = Vec::new();
         for (shard, own) in self.share_out(exec, &step, search).await? {
-            let condition = image::any_of(own);
+            let (hint, condition) = match by {
+                Some(key) => (
+                    format!(" FORCE INDEX ({})", quote::name(key.name)),
+                    Vec::from_iter(own.into_iter().map(|values| key.condition(values)))
+                        .join(" OR "),
+                ),
+                None => (String::new(), image::any_of(own)),
+            };
             let sql = format!(
-                "SELECT {list}, CAST(@@read_only AS BINARY) FROM {name} WHERE ({condition}){also} LIMIT {limit} FOR {lock}"
+                "SELECT {list}, CAST(@@read_only AS BINARY) FROM {name}{hint} WHERE ({condition}){also} LIMIT {limit} FOR {lock}"
             );
             queries.push((
                 shard,
@@ -169,15 +187,24 @@ impl Keeper<'_> {
             (_, Ok(Distribution::Keyed(key))) => key,
             (_, Err(_)) => return Ok(serving.shards.iter().flat_map(all_on).collect()),
         };
-        let codecs = Vec::from_iter(key.columns().map(ColumnCodec::new));
-        let place = |image: &Image| {
-            let [codec] = codecs.as_slice() else { return None };
-            let read = image.get(&codec.column.name)?.read.as_ref()?;
-            Some(key.place(&codec.value(read), Purpose::Compare, exec.vars.charsets()))
-        };
-        let mut placements =
-            Vec::from_iter(wanted.iter().map(|own| place(own).unwrap_or(Placement::Unsure)));
-        place_weighed(exec, step, &key, &mut placements).await?;
+        let mut columns = Vec::new();
+        for part in &key.parts {
+            let codec = ColumnCodec::new(&part.column);
+            let place = |image: &Image| match image
+                .get(&part.column.name)
+                .and_then(|own| own.read.as_ref())
+            {
+                Some(read) => {
+                    part.place(&codec.value(read), Purpose::Compare, exec.vars.charsets())
+                }
+                None => Placement::Unsure,
+            };
+            let mut placements = Vec::from_iter(wanted.iter().map(place));
+            place_weighed(exec, step, part, &mut placements).await?;
+            columns.push(placements.into_iter());
+        }
+        let join = |_| key.join(columns.iter_mut().filter_map(Iterator::next));
+        let placements = Vec::from_iter(wanted.iter().map(join));
         let share = |shard: &Arc<Shard>| {
             let own = wanted.iter().zip(&placements).filter(|(_, placement)| match placement {
                 Placement::At(id) => shard.id.shard.contains(id),

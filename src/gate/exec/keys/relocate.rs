@@ -123,6 +123,8 @@ fn check_movable(
     let mut links = table.links().chain(keys.children(table));
     let why = if table.table.trigger_events.iter().any(|event| *event != Event::Update) {
         "which would fire its INSERT or DELETE triggers; insert a copy with the new key, and delete the row"
+    } else if keys.has_tied_triggers(table) {
+        "away from the rows that its triggers use; insert a copy with the new key, and delete the row"
     } else if links.any(|link| keys.spans(&link) && !keys.is_enforced(&link)) {
         "away from the rows of a foreign key that only each shard enforces; run `shardgate keys enforce`"
     } else if !exec.vars.options.transaction_mode.is_atomic() {

@@ -12,19 +12,21 @@ use crate::backend::failure::Failure;
 use crate::gate::exec::Executor;
 use crate::gate::exec::stored_write::BATCH_ROWS;
 use crate::health::shard::Shard;
-use crate::routing::constraints::NamedTable;
-use crate::routing::image::{self, Image};
+use crate::routing::constraints::{NamedTable, UniqueKey};
+use crate::routing::image::Image;
 use crate::sql::quote;
 use crate::wire::error::Code;
+use crate::wire::rows::Rows;
 
 /// How often a write gives way to others that want the same values, before it waits where it is.
 const MAX_YIELDS: usize = 20;
 /// An ALTER TABLE may be waiting for this session's transaction, and a question beside that for the ALTER.
 const ASK: &str = "SELECT /*+ SET_VAR(lock_wait_timeout = 1) */ 1 FROM";
 
-/// Values of a unique key that have been written on a shard, and that no other may have.
+/// Values of a unique key or of a lookup that have been written on a shard.
 pub(super) struct Claim<'c> {
-    pub key: &'c str,
+    /// The key by which no other shard may have them, if one could.
+    pub key: Option<UniqueKey<'c>>,
     pub values: Image,
     pub shard: Arc<Shard>,
 }
@@ -71,9 +73,11 @@ impl<'a> Keeper<'a> {
         'a: 'c,
     {
         let keys = self.keys.global_keys(table).into_iter();
-        let values = keys.filter_map(|key| Some((key.name, key.values_in(row)?)));
-        let values = values.filter(|(_, values)| !values.has_null() && counts(values));
-        values.map(|(key, values)| Claim { key, values, shard: shard.clone() }).collect()
+        let unique = keys.filter(|key| !key.is_null_in(row));
+        let unique = unique.filter_map(|key| Some((key.values_in(row)?, Some(key))));
+        let looked_up = self.keys.looked_up(table).into_iter().map(|own| (row.only(&[own]), None));
+        let values = unique.chain(looked_up).filter(|(values, _)| counts(values));
+        values.map(|(values, key)| Claim { key, values, shard: shard.clone() }).collect()
     }
 
     /// What an update has brought to the row's shard.
@@ -92,11 +96,25 @@ impl<'a> Keeper<'a> {
         })
     }
 
-    pub(super) fn duplicate(&self, table: NamedTable<'_>, clash: &Clash<'_>) -> Failure {
+    pub(super) async fn duplicate(
+        &self,
+        exec: &mut Executor<'_>,
+        table: NamedTable<'_>,
+        Clash { key, values, .. }: &Clash<'_>,
+    ) -> Failure {
         let keys = self.keys.global_keys(table);
-        let key = keys.iter().find(|key| key.name == clash.key);
-        let error = key.map(|key| key.duplicate(table.name, &clash.values));
-        error.unwrap_or_else(|| Code::DUPLICATE.with("Duplicate entry")).into()
+        let Some(key) = keys.iter().find(|own| own.name == *key) else {
+            return Code::DUPLICATE.with("Duplicate entry").into();
+        };
+        let printed = async {
+            let Some(sql) = key.printing(values) else { return Ok(Rows::default()) };
+            let step = self.step_for(exec, [values])?;
+            exec.ask(&step, quote::in_charset(step.text, &sql)?).await
+        };
+        match printed.await {
+            Ok(rows) => key.duplicate(table.name, values, rows.cell(0)).into(),
+            Err(failure) => failure,
+        }
     }
 
     /// Keeps a write unless other shards have rows in its way; then it is undone, and they are returned.
@@ -124,7 +142,11 @@ impl<'a> Keeper<'a> {
             let is_kept = |(attempt, clashes): &(Attempt<'c, T>, Option<Vec<Clash<'c>>>)| {
                 attempt.is_wanted && clashes.as_ref().is_some_and(Vec::is_empty)
             };
-            let (attempt, clashes) = exec.tentatively(work, is_kept).await?;
+            let tried = exec.tentatively(work, is_kept).await?;
+            if is_kept(&tried) {
+                self.make_entries(exec, table, &tried.0.claims).await?;
+            }
+            let (attempt, clashes) = tried;
             if let Some(clashes) = clashes {
                 return Ok((attempt.outcome, clashes));
             }
@@ -144,7 +166,10 @@ impl<'a> Keeper<'a> {
         write: impl AsyncFn(&mut Executor<'e>) -> Result<Attempt<'c, T>, Failure>,
     ) -> Result<T, Failure> {
         let (outcome, clashes) = self.claim(exec, table, write).await?;
-        clashes.first().map_or(Ok(outcome), |clash| Err(self.duplicate(table, clash)))
+        match clashes.first() {
+            Some(clash) => Err(self.duplicate(exec, table, clash).await),
+            None => Ok(outcome),
+        }
     }
 
     /// With `may_yield`, it fails where it would wait for a shard before the claim's own.
@@ -157,19 +182,27 @@ impl<'a> Keeper<'a> {
     ) -> Result<Vec<Clash<'c>>, Failure> {
         let mut clashes = Vec::new();
         for claim @ Claim { key, values, .. } in claims {
+            let Some(key) = key else { continue };
             let doubtful = self.doubtful_shards(exec, table, std::slice::from_ref(claim)).await?;
-            let is_held = !doubtful.is_empty() && self.was_there_before(exec, table, claim).await?;
+            let is_held =
+                !doubtful.is_empty() && self.was_there_before(exec, table, key, claim).await?;
             for shard in doubtful {
                 let yields = may_yield && shard.id.shard < claim.shard.id.shard;
                 let lock = if yields || is_held { Lock::UpdateAtOnce } else { Lock::Update };
                 let search = async |exec: &mut Executor<'_>| {
-                    self.row_with(exec, table, (&shard, values), lock).await
+                    self.rows_with(exec, table, &shard, (key, values), lock)
+                        .await
+                        .map(|mut rows| rows.pop())
                 };
                 let found = match is_held {
                     true => unless_locked(exec, search).await?.flatten(),
                     false => search(exec).await?,
                 };
-                clashes.extend(found.map(|row| Clash { key, values: values.clone(), row }));
+                clashes.extend(found.map(|row| Clash {
+                    key: key.name,
+                    values: values.clone(),
+                    row,
+                }));
             }
         }
         Ok(clashes)
@@ -182,6 +215,7 @@ impl<'a> Keeper<'a> {
         &self,
         exec: &mut Executor<'_>,
         table: NamedTable<'_>,
+        key: &UniqueKey<'_>,
         claim: &Claim<'_>,
     ) -> Result<bool, Failure> {
         if exec.has_locked_tables() {
@@ -189,22 +223,27 @@ impl<'a> Keeper<'a> {
         }
         let mut step = self.step_for(exec, [&claim.values])?;
         step.fix(exec.vars, "transaction_isolation", "READ-COMMITTED");
-        let sql =
-            format!("{ASK} {} WHERE {} LIMIT 1", self.name(exec, table)?, claim.values.condition());
-        Ok(exec.find_aside(&step, &[(&claim.shard, quote::in_charset(step.text, &sql)?)]).await?
-            == [Some(true)])
+        let sql = format!(
+            "{ASK} {} WHERE {} LIMIT 1",
+            self.name(exec, table)?,
+            key.condition(&claim.values)
+        );
+        let question = (&claim.shard, quote::in_charset(step.text, &sql)?);
+        let answers = exec.ask_aside(&step, &[question]).await?;
+        Ok(answers.iter().flatten().any(|found| !found.rows.is_empty()))
     }
 
-    async fn row_with(
+    async fn rows_with(
         &self,
         exec: &mut Executor<'_>,
         table: NamedTable<'_>,
-        (shard, values): (&Arc<Shard>, &Image),
+        shard: &Arc<Shard>,
+        (key, values): (&UniqueKey<'_>, &Image),
         lock: Lock,
-    ) -> Result<Option<Found>, Failure> {
+    ) -> Result<Vec<Found>, Failure> {
         let columns = self.keys.watched(table);
         let search = Search::to_change(table, &columns, std::slice::from_ref(values));
-        Ok(self.read(exec, Search { on: Some(shard), limit: 1, lock, ..search }).await?.pop())
+        self.read(exec, Search { on: Some(shard), by: Some(key), lock, ..search }).await
     }
 
     /// The rows of one shard that have these values of a key, or of some of its parts. It locks no gap
@@ -214,14 +253,12 @@ impl<'a> Keeper<'a> {
         exec: &mut Executor<'_>,
         table: NamedTable<'_>,
         shard: &Arc<Shard>,
-        (key, values): (&str, &Image),
+        (key, values): (&UniqueKey<'_>, &Image),
     ) -> Result<Vec<Found>, Failure> {
-        if self.ask_aside(exec, table, key, &[(shard, vec![values])]).await? == [true] {
+        if self.are_clear(exec, table, key, &[(shard, vec![values])]).await? == [true] {
             return Ok(Vec::new());
         }
-        let columns = self.keys.watched(table);
-        let search = Search::to_change(table, &columns, std::slice::from_ref(values));
-        self.read(exec, Search { on: Some(shard), ..search }).await
+        self.rows_with(exec, table, shard, (key, values), Lock::Update).await
     }
 
     /// The shards that may have a row in the way of one of these.
@@ -234,7 +271,11 @@ impl<'a> Keeper<'a> {
         let shards = &self.step(exec)?.serving().shards;
         let mut doubtful = Vec::new();
         for key in self.keys.global_keys(table) {
-            let own = Vec::from_iter(claims.iter().filter(|claim| claim.key == key.name));
+            let own = Vec::from_iter(
+                claims
+                    .iter()
+                    .filter(|claim| claim.key.as_ref().is_some_and(|own| own.name == key.name)),
+            );
             for batch in own.chunks(BATCH_ROWS) {
                 let others = |shard| {
                     let others = batch.iter().filter(|claim| !Arc::ptr_eq(&claim.shard, shard));
@@ -242,7 +283,7 @@ impl<'a> Keeper<'a> {
                     (!values.is_empty()).then_some((shard, values))
                 };
                 let asked = Vec::from_iter(shards.iter().filter_map(others));
-                let are_clear = self.ask_aside(exec, table, key.name, &asked).await?;
+                let are_clear = self.are_clear(exec, table, &key, &asked).await?;
                 let unclear = asked.iter().zip(are_clear).filter(|(_, is_clear)| !is_clear);
                 doubtful.extend(unclear.map(|((shard, _), _)| Arc::clone(shard)));
             }
@@ -251,25 +292,28 @@ impl<'a> Keeper<'a> {
     }
 
     /// Whether each shard is sure to have no row with any of its values, and no write of one under way.
-    async fn ask_aside(
+    async fn are_clear(
         &self,
         exec: &mut Executor<'_>,
         table: NamedTable<'_>,
-        key: &str,
+        key: &UniqueKey<'_>,
         asked: &[(&Arc<Shard>, Vec<&Image>)],
     ) -> Result<Vec<bool>, Failure> {
         let step =
             self.step_for(exec, asked.iter().flat_map(|(_, values)| values.iter().copied()))?;
-        let (name, key) = (self.name(exec, table)?, quote::name(key));
+        let (name, index) = (self.name(exec, table)?, quote::name(key.name));
         let mut questions = Vec::new();
         for (shard, values) in asked {
             let sql = format!(
-                "{ASK} {name} FORCE INDEX ({key}) WHERE {} LIMIT 1 FOR UPDATE NOWAIT",
-                image::any_of(values.iter().copied())
+                "{ASK} {name} FORCE INDEX ({index}) WHERE {} LIMIT 1 FOR UPDATE NOWAIT",
+                Vec::from_iter(values.iter().map(|own| key.condition(own))).join(" OR ")
             );
             questions.push((*shard, quote::in_charset(step.text, &sql)?));
         }
-        let found = exec.find_aside(&step, &questions).await?;
-        Ok(found.into_iter().map(|found| found == Some(false)).collect())
+        let answers = exec.ask_aside(&step, &questions).await?;
+        Ok(answers
+            .iter()
+            .map(|found| found.as_ref().is_ok_and(|own| own.rows.is_empty()))
+            .collect())
     }
 }

@@ -8,15 +8,22 @@ use crate::backend::failure::{Failure, Progress};
 use crate::gate::client::ExecResult;
 use crate::gate::exec::Executor;
 use crate::gate::session::request::{Bindings, Request};
-use crate::routing::constraints::{Constraints, GlobalKey, Kind, Link, NamedTable};
+use crate::routing::constraints::{Constraints, Kind, Link, NamedTable, UniqueKey};
 use crate::routing::model::Model;
+use crate::routing::schema::{Column, KeyPart};
+use crate::schema::meter::{Meter, estimate_rows};
+use crate::schema::violations::Extent;
 use crate::schema::{enforcement, violations};
 use crate::sql::ddl::foreign::ForeignKey;
-use crate::sql::ddl::unique::UniqueKey;
+use crate::sql::ddl::unique::DeclaredKey;
 use crate::sql::ddl::{Alteration, Ddl};
 use crate::sql::expr::same_name;
 use crate::sql::quote;
 use crate::sql::text::ObjectName;
+use crate::wire::rows::Rows;
+
+/// Without an index, each value of a key costs a scan. The shards of a larger table are compared once they have the key.
+const MAX_UNINDEXED_ROWS: u64 = 2000;
 
 /// A key that the rows break.
 struct Broken {
@@ -57,13 +64,32 @@ pub async fn alter(
     // The search compares values as their columns do now.
     let keeps_columns = !matches!(ddl, Ddl::AlterTable(_, changes) if changes.iter().any(Alteration::changes_values));
     let links = if takes_foreign_keys { new.as_slice() } else { &[] };
-    let unique = UniqueKey::declared_in(request.text);
-    let unique = Vec::from_iter(unique.iter().filter_map(|key| keys.would_enforce(old, key)));
-    if keeps_columns
-        && let Some(broken) = find_broken(exec, &request, (keys, old), links, &unique).await?
-    {
-        exec.check_syntax(&request).await?;
-        return Err(broken.failure);
+    let parts = |key: DeclaredKey| {
+        (
+            key.name,
+            Vec::from_iter(
+                key.parts.iter().map(|own| KeyPart::declared(request.text, own, old.table)),
+            ),
+        )
+    };
+    let declared_keys =
+        Vec::from_iter(DeclaredKey::declared_in(request.text).into_iter().map(parts));
+    let mut unique = Vec::new();
+    for (key, is_global) in declared_keys.iter().filter_map(|key| keys.declared_key(old, key)) {
+        let (directory, place) = (&exec.caller.gate.directory, (&*before.name, old.name));
+        let is_cheap = is_global
+            && ((key.is_plain() && key.columns.iter().any(|column| column.is_indexed))
+                || estimate_rows(directory, request.keyspace, place).await? <= MAX_UNINDEXED_ROWS);
+        // A shard that refused the key would leave the others with it.
+        unique.push((key, if is_cheap { Extent::AllShards } else { Extent::EachShard }));
+    }
+    if keeps_columns {
+        match find_broken(exec, &request, (keys, old), links, &unique).await {
+            Ok(Some(broken)) => return exec.check_syntax(&request).await.and(Err(broken.failure)),
+            // The statement itself is for MySQL to judge, if it does not take an expression here.
+            Err(failure) if unique.iter().all(|(key, _)| key.is_plain()) => return Err(failure),
+            _ => exec.check_not_killed()?,
+        }
     }
     let mut copying = request.clone();
     if !links.is_empty() {
@@ -108,19 +134,24 @@ async fn find_broken(
     request: &Request<'_>,
     (keys, table): (Constraints<'_>, NamedTable<'_>),
     foreign: &[Link<'_>],
-    unique: &[GlobalKey<'_>],
+    unique: &[(UniqueKey<'_>, Extent)],
 ) -> Result<Option<Broken>, Failure> {
-    let directory = &exec.caller.gate.directory;
-    for key in unique {
-        let search = violations::duplicates(directory, request.keyspace, table, key);
+    let (directory, meter) = (&exec.caller.gate.directory, &Meter::default());
+    for (key, extent) in unique {
+        let search =
+            violations::duplicates(directory, request.keyspace, table, (key, *extent), meter);
         if let Some(values) = exec.client.unless_killed(search).await??.first() {
-            let failure = key.duplicate(table.name, values).into();
+            let printed = match key.printing(values) {
+                Some(sql) => exec.ask(request, quote::in_charset(request.text, &sql)?).await?,
+                None => Rows::default(),
+            };
+            let failure = key.duplicate(table.name, values, printed.cell(0)).into();
             return Ok(Some(Broken { failure, kind: Kind::Unique, name: key.name.into() }));
         }
     }
     for link in foreign {
         let Some(parent) = keys.table(&link.key.parent) else { continue };
-        let search = violations::orphans(directory, request.keyspace, *link, parent);
+        let search = violations::orphans(directory, request.keyspace, *link, parent, meter);
         if let Some(values) = exec.client.unless_killed(search).await??.first() {
             let error = keys.lacks_parent(link).noting(format_args!("where {}", values.describe()));
             return Ok(Some(Broken {
@@ -150,18 +181,19 @@ async fn check_new_keys(
             |own: &Link<'_>| Vec::from_iter(own.key.child_columns().map(str::to_lowercase));
         declared.iter().any(|own| columns(own) == columns(link))
     };
-    let is_changed = |key: &GlobalKey<'_>| {
-        let known = old.table.unique_keys.get(key.name).map(Vec::as_slice).unwrap_or_default();
-        let types = known.iter().map(|part| {
-            old.table.column(&part.column).map(|own| (&own.name, &own.declared, &own.collation))
-        });
-        known.iter().any(|part| part.prefix_only)
-            || (!keeps_columns && key.columns.iter().any(|column| column.generated))
-            || !types
-                .eq(key.columns.iter().map(|own| Some((&own.name, &own.declared, &own.collation))))
+    let is_changed = |key: &UniqueKey<'_>| {
+        let is_as_before = |column: &&Column| {
+            let before = old.table.column(&column.name).map(|own| (&own.declared, &own.collation));
+            before == Some((&column.declared, &column.collation))
+                && (keeps_columns || !column.generated)
+        };
+        old.table.unique_keys.get(key.name) != table.table.unique_keys.get(key.name)
+            || !key.columns.iter().all(is_as_before)
     };
     let foreign = Vec::from_iter(table.links().filter(is_declared));
-    let unique = Vec::from_iter(keys.global_keys(table).into_iter().filter(is_changed));
+    let unique = Vec::from_iter(
+        keys.global_keys(table).into_iter().filter(is_changed).map(|key| (key, Extent::AllShards)),
+    );
     let found =
         find_broken(exec, request, (keys, table), &foreign, &unique).await.map_err(|failure| {
             let note =
@@ -174,7 +206,7 @@ async fn check_new_keys(
         Kind::Unique if key != "PRIMARY" && !old.table.unique_keys.contains_key(&key) => {
             format!("DROP INDEX {}", quote::name(&key))
         }
-        Kind::Unique => {
+        _ => {
             let note = "the table is altered; mend its rows, which `shardgate keys enforce` lists";
             return Err(failure.noting(note).with_progress(Progress::Partial));
         }

@@ -15,7 +15,6 @@ use crate::gate::exec::stored_write::BATCH_ROWS;
 use crate::gate::exec::write::sum;
 use crate::health::shard::Shard;
 use crate::routing::image::{Datum, Image};
-use crate::routing::schema::KeyPart;
 use crate::sql::quote;
 use crate::wire::error::{Code, unsupported};
 
@@ -70,7 +69,9 @@ impl<'i> Insertion<'i> {
                     end.ok.affected_rows += replaced;
                     return Ok(end);
                 }
-                Some(clash) if !rows.plan.upsert => return Err(keeper.duplicate(table, clash)),
+                Some(clash) if !rows.plan.upsert => {
+                    return Err(keeper.duplicate(exec, table, clash).await);
+                }
                 _ if !keeper.request.plan.scan.effects.assigns.is_empty() => {
                     let what = "assigning a variable in an upsert or a REPLACE that meets a row under a key across shards";
                     return Err(unsupported(what).into());
@@ -168,25 +169,25 @@ impl<'i> Insertion<'i> {
         others: &[Clash<'_>],
     ) -> Result<Vec<Clash<'i>>, Failure> {
         let Batch { keeper, table, .. } = *self.batch;
-        let known = |part: &KeyPart| {
-            let datum =
-                self.given().get(&part.column).filter(|own| !part.prefix_only || own.is_null())?;
-            Some((part.column.clone(), datum.clone()))
-        };
-        let mut clashes = Vec::new();
-        for (key, parts) in &table.table.unique_keys {
-            let values = Image::from_iter(parts.iter().filter_map(known));
-            let is_elsewhere = others.iter().any(|clash| clash.key == key);
-            if is_elsewhere || values.has_null() || self.batch.has_new_id(self.row, &values) {
+        let (given, mut clashes) = (self.given(), Vec::new());
+        for (name, key) in keeper.keys.unique_keys(table) {
+            let key = &key.ok_or_else(|| self.unknown_clash())?;
+            let is_elsewhere = others.iter().any(|clash| clash.key == name);
+            if is_elsewhere || key.is_null_in(given) || self.batch.has_new_id(self.row, key) {
                 continue;
-            } else if values.names().is_empty() {
+            } else if key.condition(given).is_empty() {
                 return Err(self.unknown_clash());
             }
+            let values = given.only(&key.columns);
             let rows = keeper.rows_by_key(exec, table, self.shard(), (key, &values)).await?;
             if rows.len() >= BATCH_ROWS {
                 return Err(self.unknown_clash());
             }
-            clashes.extend(rows.into_iter().map(|row| Clash { key, values: values.clone(), row }));
+            clashes.extend(rows.into_iter().map(|row| Clash {
+                key: name,
+                values: values.clone(),
+                row,
+            }));
         }
         Ok(clashes)
     }
@@ -214,7 +215,7 @@ impl<'i> Insertion<'i> {
 
     fn unknown_clash(&self) -> Failure {
         unsupported(format_args!(
-            "this upsert or REPLACE across shards, since a unique key of `{}` is on a prefix, an expression or a \
+            "this upsert or REPLACE across shards, since a unique key of `{}` is on a \
              value that MySQL works out; use UPDATE or DELETE",
             self.batch.table.name
         ))
@@ -228,11 +229,13 @@ impl<'i> Insertion<'i> {
         clashes.extend(others);
         self.sort_by_keys(exec, &mut clashes).await?;
         let shard = &clashes.first().ok_or_else(|| self.unknown_clash())?.row.shard;
-        // There MySQL might take a row that is in the way by a key which the gate does not follow.
-        if !Arc::ptr_eq(shard, self.shard())
-            && keeper.keys.spanning_keys(table).iter().any(|(_, key)| key.is_none())
-        {
-            return Err(self.unknown_clash());
+        // The new row's BEFORE INSERT trigger would run there, away from the rows of its shard key.
+        if !Arc::ptr_eq(shard, self.shard()) && keeper.keys.has_tied_triggers(table) {
+            return Err(unsupported(format_args!(
+                "an upsert of `{}` that meets a row of another shard, since its triggers use sharded tables; use UPDATE",
+                table.name
+            ))
+            .into());
         }
         let there =
             clashes.iter().map(|clash| &clash.row).filter(|row| Arc::ptr_eq(&row.shard, shard));

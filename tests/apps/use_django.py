@@ -11,6 +11,31 @@ from django.db import IntegrityError, transaction
 from django.db.models import Count, F
 
 
+def use_other_apps(user) -> None:
+    from django.contrib.admin.models import ADDITION, LogEntry
+    from django.contrib.flatpages.models import FlatPage
+    from django.contrib.redirects.models import Redirect
+    from django.contrib.sessions.backends.db import SessionStore
+    from django.contrib.sites.models import Site
+
+    sites = [Site.objects.create(domain=f"{n}.invalid") for n in range(6)]
+    page = FlatPage.objects.create(url="/about/", title="About")
+    page.sites.add(*sites)
+    page.sites.add(*sites[:3])
+    for number in range(12):
+        moved = {"site": sites[number % 2], "old_path": f"/{number % 3}/"}
+        print(Redirect.objects.update_or_create({"new_path": f"/{number}/"}, **moved)[1])
+        LogEntry.objects.create(user=user, action_flag=ADDITION, object_repr=number)
+    print(sites[0].delete(), user.delete(), page.sites.count())
+    print(list(Redirect.objects.values_list("site__domain", "old_path", "new_path")))
+    session = SessionStore()
+    session["cart"] = [1, 2]
+    session.save()
+    session.cycle_key()
+    print(SessionStore(session.session_key)["cart"])
+    call_command("clearsessions")
+
+
 def main(port: int) -> None:
     database = {
         "ENGINE": "django.db.backends.mysql",
@@ -20,11 +45,12 @@ def main(port: int) -> None:
         "USER": "app",
         "PASSWORD": "app",
     }
-    apps = ["auth", "contenttypes", "sessions", "sites", "flatpages"]
+    apps = ["auth", "contenttypes", "sessions", "sites", "flatpages", "redirects", "admin"]
     settings.configure(
         DATABASES={"default": database},
         INSTALLED_APPS=[f"django.contrib.{app}" for app in apps],
         SECRET_KEY="for this test",
+        SITE_ID=1,
     )
     django.setup()
     call_command("migrate", verbosity=0)
@@ -53,6 +79,9 @@ def main(port: int) -> None:
             pass
     assert [group.name for group in Group.objects.all()] == ["staff"]
     assert User.objects.exclude(last_name="").delete()[1]["auth.User"] == 3
+    print(list(Permission.objects.order_by("codename").values_list("codename")))
+    print(list(User.objects.order_by("username").values_list("username", "last_name")))
+    use_other_apps(User.objects.get(username="user1"))
     call_command("migrate", "auth", "zero", verbosity=0)
     print("done")
 
