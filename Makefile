@@ -73,7 +73,7 @@ simulation:
 model:
 	MODEL_SEED=$(SEED) MODEL_SEEDS=100 cargo test --locked --test model -- --nocapture
 
-# 200,000 random reads and writes, compared with one MySQL; SWEEP chooses the seeds.
+# 200,000 random reads and writes, and 100,000 under random keys, compared with one MySQL; SWEEP chooses the seeds.
 SWEEP ?= 0..1000
 sweep:
 	SWEEP=$(SWEEP) cargo test --profile quick --locked --test sweep -- --nocapture

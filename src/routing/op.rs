@@ -68,7 +68,6 @@ pub struct Broadcast {
     pub searches: bool,
     /// Whether its IGNORE could skip a row in one copy and not in another.
     pub ignores_by_copy: bool,
-    pub is_upsert: bool,
 }
 
 /// What limits the rows of one table that a statement can touch.

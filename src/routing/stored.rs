@@ -104,7 +104,7 @@ impl<'a> Stored<'a> {
     pub fn effect_of_insert(&self, text: &Text<'_>, insert: &Insert) -> Effect {
         let sets =
             (!insert.on_duplicate.is_empty()).then(|| self.set_by(text, &insert.on_duplicate));
-        Effect { inserts: true, deletes: insert.replace, sets }
+        Effect { inserts: true, deletes: insert.replace, sets, ignores: insert.ignore }
     }
 
     /// The stored columns that these may change.

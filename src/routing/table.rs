@@ -197,6 +197,12 @@ impl Table {
         self.unique_keys.values().any(|parts| parts.iter().all(is_among))
     }
 
+    /// Whether two rows that clash in any unique key agree in this column.
+    pub fn is_in_every_key(&self, name: &str) -> bool {
+        let is_it = |part: &KeyPart| part.prefix.is_none() && same_name(&part.column, name);
+        self.unique_keys.values().all(|parts| parts.iter().any(is_it))
+    }
+
     /// Whether an UPDATE may give the column a value that it has not asked for.
     pub fn changes_by_itself(&self, column: &Column) -> bool {
         column.computed || self.is_set_by_trigger(column)

@@ -8,7 +8,6 @@ use super::WorkflowContext;
 use crate::binlog::{Definition, Row};
 use crate::routing::model::Distribution;
 use crate::routing::range::{KeyspaceId, ShardName};
-use crate::sql::expr::same_name;
 use crate::vstream::placer::{Oracle, Placer, distribution};
 
 #[derive(Debug, Clone)]
@@ -61,16 +60,10 @@ impl Layout {
                 let view = directory.view();
                 let schema =
                     view.catalog.get(&*context.keyspace).and_then(|model| model.schema.as_ref());
-                let is_safe =
-                    schema.and_then(|schema| schema.tables.get(name)).is_some_and(|table| {
-                        table.unique_keys.values().all(|parts| {
-                            key.columns().all(|column| {
-                                parts.iter().any(|part| {
-                                    part.prefix.is_none() && same_name(&part.column, &column.name)
-                                })
-                            })
-                        })
-                    });
+                let table = schema.and_then(|schema| schema.tables.get(name));
+                let is_safe = table.is_some_and(|own| {
+                    key.columns().all(|column| own.is_in_every_key(&column.name))
+                });
                 let is_contested = !(is_safe && key.keeps_equals_together());
                 let placer = Placer::new(&definition.table, key)?;
                 let contested = is_contested.then(|| placer.indexes());

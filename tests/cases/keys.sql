@@ -518,3 +518,25 @@ select * from r_old order by buyer, n
 drop function r_spent
 drop procedure r_buy
 drop procedure r_archive
+-- case: an upsert looks for a parent when it comes to its index
+alter vschema add reference table o_kind
+alter vschema on o_item add vindex hash (slot)
+create table o_kind (id int primary key)
+create table o_owner (id int primary key)
+create table o_item (owner int, n int, slot int not null, kind int, v int, primary key (owner, n), unique (slot), foreign key (owner) references o_owner (id), foreign key (kind) references o_kind (id))
+insert into o_kind values (1), (2)
+insert into o_owner values (1), (4)
+insert into o_item values (1, 1, 1, 1, 0)
+insert into o_item values (1, 1, 4, 9, 0) on duplicate key update v = v + 1
+insert into o_item values (9, 1, 1, 1, 0) on duplicate key update v = v + 1 -- fails
+insert into o_item values (4, 1, 4, 9, 0) on duplicate key update v = v + 1 -- fails
+insert ignore into o_kind values (1), (2) on duplicate key update id = id + 10
+select * from o_item
+select * from o_kind order by id
+-- case: a row that UPDATE IGNORE skips leaves its new key to the next
+create table i_parent (id int primary key)
+create table i_child (id int primary key, parent int, foreign key (parent) references i_parent (id))
+insert into i_parent values (1), (2), (4), (6)
+insert into i_child values (4, 1), (6, 2)
+update ignore i_parent set id = 9
+select * from i_parent order by id

@@ -80,8 +80,8 @@ pub fn race(book: &Book, port: u16, habit: Habit, mut random: StdRng) -> Told {
     told
 }
 
-/// Checks the rows straight on the shards' primaries. Returns how many writes the keys have refused.
-pub fn audit(told: &[Told], primaries: &mut [Client; 2]) -> usize {
+/// Checks the rows straight on the shards' primaries, and that their entries find them. Returns how many writes the keys have refused.
+pub fn audit(told: &[Told], primaries: &mut [Client; 2], app: &mut Client) -> usize {
     let mut read = |table: &str| {
         let texts = primaries.each_mut().map(|primary| primary.ok(&format!("table {table}")));
         let numbers = |row: &str| {
@@ -100,6 +100,14 @@ pub fn audit(told: &[Told], primaries: &mut [Client; 2]) -> usize {
     assert!(repeated.is_empty(), "these have the name of another: {repeated:?}");
     let orphans = Vec::from_iter(pets.iter().filter(|(_, owner)| !people.contains_key(owner)));
     assert!(orphans.is_empty(), "these have no parent: {orphans:?}");
+    for (id, name) in &people {
+        assert_eq!(app.ok(&format!("select id from person where name = '{name}'")), id.to_string());
+    }
+    for owner in BTreeSet::from_iter(pets.values()) {
+        let count = pets.values().filter(|own| *own == owner).count();
+        let found = app.ok(&format!("select count(*) from pet where owner = {owner}"));
+        assert_eq!(found, count.to_string(), "the lookup misses a pet of {owner}");
+    }
     let acknowledged = told.iter().flat_map(|told| &told.pets);
     let lost = Vec::from_iter(acknowledged.filter(|id| !pets.contains_key(id)));
     assert!(lost.is_empty(), "these children are lost: {lost:?}");

@@ -89,9 +89,10 @@ fn nothing_acknowledged_is_lost_whatever_fails() {
         );
     }
     cluster.insist("reshard complete commerce w");
+    cluster.insist("keys status commerce --wait");
     let mut primaries = ["-80", "80-"].map(|shard| cluster.primary_of(shard));
     let compared = load.rounds.audit(&mut primaries);
-    let refused = keys::audit(&told, &mut primaries);
+    let refused = keys::audit(&told, &mut primaries, &mut app);
 
     let (early, late) = footprints.split_at(footprints.len().div_ceil(2));
     let peak = |part: &[(usize, usize)]| {

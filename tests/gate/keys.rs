@@ -269,6 +269,8 @@ fn what_would_not_be_exact_is_refused() {
         "create procedure add_w() insert into w values (1, 4)",
         "insert into noted values (1, null)",
         "insert into plain values (1, 1)",
+        "alter vschema on cell add vindex multicol (x, y)",
+        "create table cell (x int, y int, u int unique, primary key (x, y))",
     ] {
         app.ok(sql);
     }
@@ -280,7 +282,11 @@ fn what_would_not_be_exact_is_refused() {
         ),
         ("update noted set id = 4", "INSERT or DELETE triggers"),
         ("update checked set id = 4", "CHECK OPTION"),
-        ("call add_w()", "ties to other shards"),
+        (
+            "insert into cell values (1, 1, 1) on duplicate key update x = values(x)",
+            "a part of shard key",
+        ),
+        ("call add_w()", "key or a lookup across shards"),
     ] {
         let message = app.fails(1235, sql);
         assert!(message.contains(words), "{sql}: {message}");

@@ -2,6 +2,9 @@
 //! reply, and all tables after every few statements.
 
 use std::fmt::Write;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use parking_lot::Mutex;
 
 use crate::dice::Dice;
 use crate::support::client::{APP, Login};
@@ -9,6 +12,7 @@ use crate::support::demo::Demo;
 use crate::support::twins::{Manner, Twins, ask, difference};
 
 const STATEMENTS: usize = 100;
+const WORKERS: usize = 3;
 /// The tables are compared after every so many statements.
 const STRIDE: usize = 5;
 const CLIENT_FOUND_ROWS: u32 = 2;
@@ -35,6 +39,8 @@ struct Table {
     unique: Vec<Vec<usize>>,
     /// The columns that an upsert may set only to the new row's values.
     shard_key: Vec<usize>,
+    /// MySQL 8.4 can crash, or fail, on a cascade into or out of a table with a key on an expression.
+    has_expression: bool,
 }
 
 struct Generator {
@@ -77,7 +83,13 @@ impl Generator {
     /// Returns the statements for the VSchema, and that for the table.
     fn add_table(&mut self, name: String) -> (Vec<String>, String) {
         let dice = &self.dice;
-        let mut table = Table { name, columns: Vec::new(), unique: Vec::new(), shard_key: vec![0] };
+        let mut table = Table {
+            name,
+            columns: Vec::new(),
+            unique: Vec::new(),
+            shard_key: vec![0],
+            has_expression: false,
+        };
         let primary = (0..if dice.chance(20) { 2 } else { 1 })
             .map(|n| table.add(format!("k{n}"), self.kind(), false));
         let primary = primary.collect();
@@ -91,7 +103,7 @@ impl Generator {
         for number in 0..dice.below(3) {
             let is_own = self.tables.is_empty() || dice.chance(15);
             let parent = if is_own { &table } else { dice.pick(&self.tables) };
-            let key = dice.pick(&parent.unique);
+            let (key, only_restricts) = (dice.pick(&parent.unique), parent.has_expression);
             let (target, kinds) = (
                 format!("{} ({})", parent.name, parent.list(key)),
                 Vec::from_iter(key.iter().map(|&at| parent.columns[at].kind)),
@@ -103,7 +115,9 @@ impl Generator {
             let columns =
                 if shares_key { vec![0] } else { kinds.into_iter().enumerate().map(add).collect() };
             let rule = || {
-                dice.one_of(if is_nullable {
+                dice.one_of(if only_restricts {
+                    "restrict"
+                } else if is_nullable {
                     "cascade|cascade|set null|restrict"
                 } else {
                     "cascade|cascade|no action"
@@ -122,9 +136,12 @@ impl Generator {
         if dice.chance(25) {
             let column = table.add("p".into(), self.kind(), true);
             let part = match table.columns[column].kind {
+                Type::Text if !clauses.is_empty() => "p(1)",
+                Type::Number if !clauses.is_empty() => "p",
                 Type::Text => dice.one_of("p(1)|p(1)|(lower(p))|(concat(p, k0))"),
                 Type::Number => dice.one_of("(p % 5)|(if(p > 2, p, null))|(ifnull(p, 0)), k0"),
             };
+            table.has_expression = part.starts_with('(');
             clauses.push(format!("unique ({part})"));
         }
         table.add("v".into(), Type::Number, true);
@@ -200,9 +217,12 @@ impl Generator {
         let assign = || {
             let at = dice.below(table.columns.len());
             let column @ Column { name, .. } = &table.columns[at];
-            match table.shard_key.contains(&at) || table.unique[0].contains(&at) || dice.chance(60)
-            {
-                true => format!("{name} = new.{name}"),
+            let renew = |&at: &usize| format!("{0} = new.{0}", table.columns[at].name);
+            match table.unique[0].contains(&at) || dice.chance(60) {
+                _ if table.shard_key.contains(&at) => {
+                    Vec::from_iter(table.shard_key.iter().map(renew)).join(", ")
+                }
+                true => renew(&at),
                 false => format!("{name} = {}", self.value(column)),
             }
         };
@@ -250,7 +270,7 @@ impl Generator {
                 self.some_rows(table)
             ),
             16..19 => format!("delete {ignore}from {} {}", table.name, self.some_rows(table)),
-            _ => dice.one_of("begin|begin|commit|rollback").into(),
+            19 => dice.one_of("begin|begin|commit|rollback").into(),
         }
     }
 }
@@ -266,7 +286,7 @@ struct Tally {
 }
 
 /// An episode ends at its first difference.
-fn play((sharded, plain): (&Demo, &Demo), seed: u64, tally: &mut Tally) {
+fn play((sharded, plain): (&Demo, &Demo), seed: u64, tally: &Mutex<Tally>) {
     let counts_found_rows = seed.is_multiple_of(3);
     let flags = APP.flags | if counts_found_rows { CLIENT_FOUND_ROWS } else { 0 };
     let twins = &mut Twins::new(sharded, plain, Login { flags, ..APP });
@@ -296,23 +316,26 @@ fn play((sharded, plain): (&Demo, &Demo), seed: u64, tally: &mut Tally) {
     for number in 0..STATEMENTS {
         let sql = generator.statement(number);
         let binary = sql != "begin" && generator.dice.chance(25);
-        let [mut gate, plain] =
-            [&mut twins.gate, &mut twins.plain].map(|client| ask(client, &sql, binary).remove(0));
+        let both = || {
+            [&mut twins.gate, &mut twins.plain].map(|client| ask(client, &sql, binary).remove(0))
+        };
+        let [mut gate, plain] = catch_unwind(AssertUnwindSafe(both))
+            .unwrap_or_else(|_| panic!("seed {seed}: a server has gone at\n{script}{sql}"));
         if counts_found_rows && sql.contains("duplicate") && gate.error.is_none() {
             // The reply for one row does not tell an insert from an update that has changed nothing.
             gate.message.clone_from(&plain.message);
         }
         recent.push(sql);
-        tally.statements += 1;
-        tally.changes += usize::from(plain.affected > 0);
-        plain.error.inspect(|code| *tally.faults.entry(*code).or_default() += 1);
+        tally.lock().statements += 1;
+        tally.lock().changes += usize::from(plain.affected > 0);
+        plain.error.inspect(|code| *tally.lock().faults.entry(*code).or_default() += 1);
         let mut found = difference([&gate, &plain], Manner::default());
         if found.is_some()
             && [&gate, &plain]
                 .iter()
                 .all(|own| own.error.is_some_and(|code| FAULTS.contains(&code)))
         {
-            tally.other_faults += 1;
+            tally.lock().other_faults += 1;
             found = None;
         }
         let mut due = contents.iter().filter(|_| (number + 1) % STRIDE == 0);
@@ -320,7 +343,7 @@ fn play((sharded, plain): (&Demo, &Demo), seed: u64, tally: &mut Tally) {
         if let Some(found) = found {
             let last = recent[number - number % STRIDE..].join(";\n");
             let rows = Vec::from_iter(contents.iter().map(|sql| twins.plain.ok(sql))).join("\n");
-            tally.differences.push(format!("seed {seed}, statement {number}:\n{script}{last};\n{found}\nrows on one MySQL:\n{rows}"));
+            tally.lock().differences.push(format!("seed {seed}, statement {number}:\n{script}{last};\n{found}\nrows on one MySQL:\n{rows}"));
             break;
         }
     }
@@ -333,11 +356,16 @@ fn play((sharded, plain): (&Demo, &Demo), seed: u64, tally: &mut Tally) {
 
 /// Fails if any episode of these seeds differs.
 pub fn check(sharded: &Demo, plain: &Demo, seeds: std::ops::Range<u64>) {
-    let mut tally = Tally::default();
-    for seed in seeds {
-        play((sharded, plain), seed, &mut tally);
-    }
-    let Tally { statements, changes, faults, other_faults, differences } = tally;
+    let (waiting, tally) = (Mutex::new(seeds), Mutex::<Tally>::default());
+    let next_seed = || waiting.lock().next();
+    std::thread::scope(|scope| {
+        for _ in 0..WORKERS {
+            scope.spawn(|| {
+                std::iter::from_fn(next_seed).for_each(|seed| play((sharded, plain), seed, &tally))
+            });
+        }
+    });
+    let Tally { statements, changes, faults, other_faults, differences } = tally.into_inner();
     println!("{}", differences.join("\n\n"));
     println!(
         "{statements} statements: {changes} changed rows; errors {faults:?}, of which {other_faults} named another fault"

@@ -9,9 +9,8 @@ use crate::gate::client::{ExecResult, ResultEnd};
 use crate::gate::session::request::{Membership, Request};
 use crate::gate::txn::spans_shards;
 use crate::health::shard::Shard;
-use crate::routing::op::{Broadcast, Op, Tier};
-use crate::wire::error::{Code, unsupported};
-use crate::wire::rows::Row;
+use crate::routing::op::{Broadcast, Tier};
+use crate::wire::error::Code;
 
 /// The reply to a statement from those of its parts. The copies of a reference table count once.
 pub fn total(request: &Request<'_>, ends: Vec<ResultEnd>) -> ResultEnd {
@@ -85,7 +84,6 @@ pub(super) async fn write(
         failed_part = outcomes.iter().position(|(_, outcome)| outcome.is_err());
         let ends =
             outcomes.into_iter().map(|(_, outcome)| outcome).collect::<Result<Vec<_>, _>>()?;
-        check_ignored(request, &ends, &exec.vars.diagnostics.new_conditions[conditions..])?;
         check_copies(request, &ends).map(|()| ends)
     });
     let ends = written.await.map_err(|failure| match (failure.progress, failed_part) {
@@ -101,29 +99,6 @@ pub(super) async fn write(
         exec.vars.diagnostics.new_conditions.truncate(conditions + warnings);
     }
     Ok(ends)
-}
-
-/// An upsert with `IGNORE` skips a row only on the shards that have children of it.
-fn check_ignored(
-    request: &Request<'_>,
-    ends: &[ResultEnd],
-    warnings: &[Row],
-) -> Result<(), Failure> {
-    if !matches!(
-        request.plan.root,
-        Op::Broadcast(Broadcast { ignores_by_copy: true, is_upsert: true, .. })
-    ) {
-        return Ok(());
-    }
-    let is_referenced =
-        |warning: &Row| matches!(warning.get(1), Some(Some(code)) if code == b"1451");
-    let raised: usize = ends.iter().map(|end| usize::from(end.ok.warnings)).sum();
-    // Past `max_error_count`, the warning that tells may be missing.
-    if warnings.iter().any(is_referenced) || warnings.len() < raised {
-        let what = "IGNORE on a reference table's row that a foreign key holds; use UPDATE IGNORE";
-        return Err(unsupported(what).into());
-    }
-    Ok(())
 }
 
 /// Rows that a gather has found on one shard must be changed alike on all.

@@ -7,6 +7,7 @@ use std::collections::BTreeSet;
 use super::{Constraints, Effect, NamedTable};
 use crate::routing::model::Distribution;
 use crate::routing::schema::Table;
+use crate::routing::vschema::Layout;
 use crate::sql::ddl::foreign::{ForeignKey, Rule};
 use crate::sql::ddl::trigger::Event;
 use crate::sql::expr::same_name;
@@ -36,9 +37,20 @@ impl<'a> NamedTable<'a> {
     }
 
     /// Whether its primary key starts with these columns.
-    pub fn is_ordered_by<'n>(self, mut columns: impl Iterator<Item = &'n str>) -> bool {
-        let mut parts = self.table.unique_keys.get("PRIMARY").into_iter().flatten();
-        columns.all(|name| parts.next().is_some_and(|part| same_name(&part.column, name)))
+    pub fn is_ordered_by<'n>(self, columns: impl Iterator<Item = &'n str>) -> bool {
+        self.key_starts_with("PRIMARY", columns)
+    }
+
+    /// The same for any unique key.
+    pub fn key_starts_with<'n>(
+        self,
+        key: &str,
+        mut columns: impl Iterator<Item = &'n str>,
+    ) -> bool {
+        let mut parts = self.table.unique_keys.get(key).into_iter().flatten();
+        columns.all(|name| {
+            parts.next().is_some_and(|part| part.prefix.is_none() && same_name(&part.column, name))
+        })
     }
 }
 
@@ -99,8 +111,18 @@ impl<'a> Constraints<'a> {
     pub fn needs_gate(&self, table: NamedTable<'a>, effect: &Effect) -> bool {
         let seen = &mut BTreeSet::new();
         let sets = effect.set_columns();
+        // Each copy of a reference table would skip the row only if it has children there.
+        let is_held_apart = |sets: &Vec<&str>| {
+            let is_followed = |link: &Link<'_>| {
+                link.key.parent_columns().any(|name| table.may_change(sets, name))
+            };
+            self.model.vschema.layout(table.name) == Some(Layout::Reference)
+                && self.model.has_spread_children(table.name)
+                && self.children(table).iter().any(is_followed)
+        };
         self.model.spread
-            && ((effect.inserts && table.links().any(|link| self.is_enforced(&link)))
+            && ((effect.ignores && sets.as_ref().is_some_and(is_held_apart))
+                || (effect.inserts && table.links().any(|link| self.is_enforced(&link)))
                 || (effect.deletes && self.deleting_needs_gate(table, seen))
                 || sets.is_some_and(|sets| self.updating_needs_gate(table, &sets, seen)))
     }
@@ -109,7 +131,12 @@ impl<'a> Constraints<'a> {
     pub fn takes_foreign_keys(&self, table: NamedTable<'a>, effect: &Effect) -> bool {
         let has_keys = table.links().next().is_some() || !self.children(table).is_empty();
         let may_move = effect.set_columns().is_some_and(|sets| self.sets_shard_key(table, &sets));
-        (has_keys && may_move) || self.needs_gate(table, effect)
+        // A row that another shard has in its way may never need the parent that MySQL would miss.
+        let may_give_way =
+            effect.inserts && effect.sets.is_some() && !self.global_keys(table).is_empty();
+        (has_keys && may_move)
+            || (may_give_way && table.links().next().is_some())
+            || self.needs_gate(table, effect)
     }
 
     /// The columns on either side of its foreign keys.
@@ -122,7 +149,10 @@ impl<'a> Constraints<'a> {
     /// Whether any write to it may need the gate for its foreign keys.
     pub fn may_need_gate(&self, table: NamedTable<'a>) -> bool {
         let all = table.table.columns.iter().map(|column| column.name.clone());
-        self.needs_gate(table, &Effect { inserts: true, deletes: true, sets: Some(all.collect()) })
+        self.needs_gate(
+            table,
+            &Effect { inserts: true, deletes: true, sets: Some(all.collect()), ignores: false },
+        )
     }
 
     /// `seen` has the cascades that have been followed, by their tables and the columns that they set.

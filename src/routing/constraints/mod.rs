@@ -99,6 +99,8 @@ pub struct Effect {
     pub deletes: bool,
     /// If it updates rows: the stored columns that it sets.
     pub sets: Option<Vec<String>>,
+    /// Whether it is an INSERT IGNORE.
+    pub ignores: bool,
 }
 
 impl Effect {

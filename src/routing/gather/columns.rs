@@ -157,7 +157,7 @@ impl<'a> Builder<'a> {
             self.check_default(column)?;
         }
         let mut rest = target.map_or(Vec::new(), Target::definitions);
-        rest.extend(self.indexes(part, &columns, links));
+        rest.extend(self.indexes(part, &columns, links, target));
         if !rest.iter().any(|index| index.starts_with("PRIMARY")) && part.grouping.is_some() {
             rest.push(ROW_NUMBER.into());
         }
@@ -189,13 +189,23 @@ impl<'a> Builder<'a> {
     }
 
     /// Unique keys tell MySQL what depends on a grouped column; the others make joins fast.
-    fn indexes(&self, part: &Part<'_>, columns: &[Column], links: &[Link<'_>]) -> Vec<String> {
+    fn indexes(
+        &self,
+        part: &Part<'_>,
+        columns: &[Column],
+        links: &[Link<'_>],
+        target: Option<&Target>,
+    ) -> Vec<String> {
         let (mut indexes, mut first_columns) = (Vec::new(), Vec::new());
         for (key, parts) in &part.definition.unique_keys {
             let is_copied = |name| columns.iter().any(|column| same_name(&column.name, name));
             if parts.iter().all(|part| part.prefix.is_none() && is_copied(&part.column)) {
                 let kind = match key.as_str() {
-                    _ if self.setting.fallbacks.no_unique_keys => "KEY",
+                    _ if self.setting.fallbacks.no_unique_keys
+                        || target.is_some_and(|own| own.lacks_unique_keys) =>
+                    {
+                        "KEY"
+                    }
                     "PRIMARY" => "PRIMARY KEY",
                     _ => "UNIQUE KEY",
                 };

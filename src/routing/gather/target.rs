@@ -37,6 +37,11 @@ pub struct Target {
     pub ignores_by_copy: bool,
     /// Whether the outcome for one row depends on the rows before it.
     pub is_ordered: bool,
+    /// Whether its copy has no unique key. A row that `IGNORE` skips on its shard has taken no value
+    /// from the next.
+    pub(super) lacks_unique_keys: bool,
+    /// Whether the rows are written in the order of their keys, which such a copy does not keep.
+    is_sorted_by_key: bool,
     /// Whether a row may rightly be gone or skipped when its turn comes.
     pub may_miss_rows: bool,
 }
@@ -107,10 +112,10 @@ impl Target {
             sql.push(if position == 0 { "SELECT " } else { ", " });
             sql.append(&codec.reading(&quote::name(&name).into()));
         }
-        sql.push(format!(
-            " FROM {copy} WHERE {mark} IS NOT NULL ORDER BY {mark}",
-            mark = self.mark()
-        ));
+        let key =
+            self.formers().filter(|_| self.is_sorted_by_key).map(|(_, name)| quote::name(&name));
+        let order = Vec::from_iter(key.chain([self.mark()])).join(", ");
+        sql.push(format!(" FROM {copy} WHERE {} IS NOT NULL ORDER BY {order}", self.mark()));
         sql.into_sql()
     }
 
@@ -271,8 +276,11 @@ impl Builder<'_> {
                 let (keys, table) = own.constraints();
                 ignores || !keys.is_order_free(table, (!deletes).then_some(&sets))
             });
+        let lacks_unique_keys = keys_need_order && ignores && !deletes;
         Ok(Target {
             table,
+            lacks_unique_keys,
+            is_sorted_by_key: lacks_unique_keys && outline.blocks[0].order.is_none(),
             identity: named(&identity)?,
             assigned: named(assigned)?,
             stored: stored

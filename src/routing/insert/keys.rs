@@ -2,7 +2,7 @@
 
 use super::cells::{Cell, cells};
 use super::{Fill, Fills, InsertPlan};
-use crate::routing::constraints::Effect;
+use crate::routing::constraints::{Effect, Link};
 use crate::routing::gather::ColumnCodec;
 use crate::routing::image::{Datum, Image};
 use crate::routing::key::{Charsets, stored_as};
@@ -62,7 +62,12 @@ impl RowKeys {
             base.column(name)
                 .is_some_and(|own| own.auto_increment || own.default == ColumnDefault::Unknown)
         };
-        let looks_for_clashes = follows_clashes || may_meet_others;
+        let leads_key = |link: Link<'_>| {
+            base.unique_keys.keys().any(|key| table.key_starts_with(key, link.key.child_columns()))
+        };
+        let looks_for_clashes = follows_clashes
+            || may_meet_others
+            || (effect.sets.is_some() && takes_foreign_keys && table.links().any(leads_key));
         // Such a row must be found again, to see what it has stored.
         if looks_for_clashes || !names.iter().all(is_given) || names.iter().any(has_odd_default) {
             names.extend(keys.identity(table).into_iter().flatten().map(|own| own.name.as_str()));

@@ -334,7 +334,7 @@ impl<'a> Planner<'a> {
         let stored =
             self.named.first().and_then(|own| Stored::find(own, self.context, true).ok()?);
         stored
-            .map(|own| own.crossing(&Effect { inserts: true, deletes, sets: None }))
+            .map(|own| own.crossing(&Effect { inserts: true, deletes, ..Effect::default() }))
             .unwrap_or_default()
     }
 

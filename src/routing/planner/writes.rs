@@ -8,7 +8,7 @@ use crate::routing::op::{Broadcast, Op};
 use crate::routing::plan::InsertId;
 use crate::routing::scope::Scope;
 use crate::routing::stored::Stored;
-use crate::sql::expr;
+use crate::sql::expr::{self, same_name};
 use crate::sql::lexer::Kind;
 use crate::sql::outline::{Assignment, Change, Insert, Source};
 use crate::wire::error::{Code, ServerError, unsupported};
@@ -113,14 +113,23 @@ impl Planner<'_> {
         // After `AS new (a, b)` a name need not mean the column that it spells.
         let renames_columns =
             text.is(insert.tail.start, "AS") && text.is(insert.tail.start + 2, "(");
+        let mut renewed = Vec::new();
         for Assignment { column, value } in &insert.on_duplicate {
             let Some(column) = stored.table.column(&column.name) else { continue };
             // The key of the row that is there, or of the new row, belongs on this shard.
             let wrapped = text.is_any(value.start, &["VALUES", "LAST_INSERT_ID"]);
             let from = expr::column(text, value.start + usize::from(wrapped)..value.end);
             if !renames_columns
-                && from.and_then(|from| stored.table.column(&from.name)) == Some(column)
+                && from.as_ref().and_then(|from| stored.table.column(&from.name)) == Some(column)
             {
+                let alias =
+                    text.name(insert.tail.start + 1).filter(|_| text.is(insert.tail.start, "AS"));
+                let is_new = text.is(value.start, "VALUES")
+                    || from
+                        .and_then(|from| from.table)
+                        .zip(alias)
+                        .is_some_and(|(own, alias)| same_name(&own, &alias));
+                renewed.extend(stored.key_part(column).filter(|_| is_new));
                 continue;
             } else if stored.is_in_key(column) {
                 return Err(unsupported(format_args!(
@@ -134,7 +143,20 @@ impl Planner<'_> {
                 )));
             }
         }
-        Ok(())
+        // Parts of both keys would make a third, unless the two rows must agree in one side's parts.
+        let Some(key) = stored.key() else { return Ok(()) };
+        let may_differ = |is_renewed: bool| {
+            let parts =
+                key.columns().enumerate().filter(|(part, _)| renewed.contains(part) == is_renewed);
+            parts.into_iter().any(|(_, column)| !stored.base.is_in_every_key(&column.name))
+        };
+        match may_differ(true) && may_differ(false) {
+            true => Err(unsupported(format_args!(
+                "changing a part of shard key `{}` in an upsert; use an UPDATE, which moves the row",
+                key.name()
+            ))),
+            false => Ok(()),
+        }
     }
 
     /// A write to a reference table must do the very same on every shard.
@@ -154,15 +176,13 @@ impl Planner<'_> {
         } else if self.plan.calls_unknown {
             return Ok(GATHER);
         }
-        let is_upsert = insert.is_some_and(|insert| !insert.on_duplicate.is_empty());
         let has_children = |stored: &&Stored<'_>| self.model.has_spread_children(stored.name);
         let mut broadcast = Broadcast {
             insert: None,
             searches: scope.all().len() > 1 || insert.is_none(),
-            ignores_by_copy: (is_upsert || insert.is_none())
+            ignores_by_copy: insert.is_none()
                 && scope.outline.ignores(self.text)
                 && targets.iter().any(has_children),
-            is_upsert,
         };
         if let (Some(insert), [stored]) = (insert, targets)
             && (stored.id_column().is_some() || self.plan.crossing.any())

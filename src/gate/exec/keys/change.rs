@@ -41,7 +41,7 @@ pub async fn change(
     edit: Edit<'_>,
 ) -> ExecResult {
     let sets = edit.set.map(|set| set.names().into_iter().map(String::from).collect());
-    let effect = Effect { inserts: false, deletes: sets.is_none(), sets };
+    let effect = Effect { deletes: sets.is_none(), sets, ..Effect::default() };
     let (keeper, table) = Keeper::new(exec, request, place, &effect)?;
     let columns = keeper.keys.watched(table);
     let mut total = ResultEnd::default();

@@ -31,9 +31,8 @@ use crate::sql::quote;
 use crate::sql::splice::Outbound;
 use crate::wire::error::{Code, unsupported};
 
-/// The errors of keys, which IGNORE makes into warnings.
-const IGNORED: [Code; 4] =
-    [Code::DUPLICATE, Code::HAS_CHILDREN, Code::LACKS_PARENT, Code::DUPLICATE_BY_CASCADE];
+/// The errors of keys that IGNORE makes into warnings. A cascade's duplicate stays an error.
+const IGNORED: [Code; 3] = [Code::DUPLICATE, Code::HAS_CHILDREN, Code::LACKS_PARENT];
 
 struct Keeper<'a> {
     keys: Constraints<'a>,

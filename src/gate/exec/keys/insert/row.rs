@@ -56,6 +56,9 @@ impl<'i> Insertion<'i> {
         let Batch { keeper, table, rows, .. } = *self.batch;
         let (effect, follows_clashes) = (&rows.keys.effect, rows.keys.follows_clashes);
         let conditions = exec.vars.diagnostics.new_conditions.len();
+        if rows.plan.upsert && !effect.deletes {
+            self.check_leading_parents(exec).await?;
+        }
         let mut replaced = 0;
         loop {
             let attempt = async |exec: &mut Executor<'_>| self.attempt(exec).await;
@@ -192,23 +195,56 @@ impl<'i> Insertion<'i> {
         Ok(clashes)
     }
 
-    /// Puts them in the order in which MySQL checks the keys.
+    /// The names of the table's indexes, in the order in which MySQL checks them.
+    async fn index_order(&self, exec: &mut Executor<'_>) -> Result<Vec<String>, Failure> {
+        let Batch { keeper, table, .. } = *self.batch;
+        let step = keeper.step(exec)?;
+        let sql = format!("SHOW INDEX FROM {}", keeper.name(exec, table)?);
+        let indexes = exec.ask(&step, quote::in_charset(step.text, &sql)?).await?.rows;
+        let names = indexes.iter().filter_map(|row| row.get(2)?.as_deref());
+        Ok(names.map(|name| String::from_utf8_lossy(name).into()).collect())
+    }
+
     async fn sort_by_keys(
         &self,
         exec: &mut Executor<'_>,
         clashes: &mut [Clash<'_>],
     ) -> Result<(), Failure> {
-        let Batch { keeper, table, .. } = *self.batch;
         if without_repeats(clashes.iter().map(|clash| &clash.row)).len() > 1 {
-            let step = keeper.step(exec)?;
-            let sql = format!("SHOW INDEX FROM {}", keeper.name(exec, table)?);
-            let indexes = exec.ask(&step, quote::in_charset(step.text, &sql)?).await?.rows;
-            let place = |key: &str| {
-                indexes
-                    .iter()
-                    .position(|row| row.get(2).and_then(Option::as_deref) == Some(key.as_bytes()))
-            };
-            clashes.sort_by_key(|clash| place(clash.key).unwrap_or(usize::MAX));
+            let order = self.index_order(exec).await?;
+            clashes.sort_by_key(|clash| {
+                order.iter().position(|own| own == clash.key).unwrap_or(usize::MAX)
+            });
+        }
+        Ok(())
+    }
+
+    /// InnoDB looks for a parent when it comes to the foreign key's index. Where that is unique, an
+    /// upsert fails for want of the parent unless an earlier key has met a row.
+    async fn check_leading_parents(&self, exec: &mut Executor<'_>) -> Result<(), Failure> {
+        let Batch { keeper, table, .. } = *self.batch;
+        let given = self.given();
+        'links: for link in self.batch.links() {
+            let leads = |key: &String| table.key_starts_with(key, link.key.child_columns());
+            if !table.table.unique_keys.keys().any(leads)
+                || keeper.lock_parents(exec, &link, &[given]).await?
+            {
+                continue;
+            }
+            let order = self.index_order(exec).await?;
+            let earlier = Vec::from_iter(order.iter().take_while(|key| !leads(key)));
+            let keys = keeper.keys.unique_keys(table).into_iter().filter_map(|(_, key)| key);
+            for key in keys
+                .filter(|key| earlier.iter().any(|own| *own == key.name) && !key.is_null_in(given))
+            {
+                let values = key.values_in(given).ok_or_else(|| self.unknown_clash())?;
+                for shard in &keeper.request.serving().shards {
+                    if !keeper.rows_by_key(exec, table, shard, (&key, &values)).await?.is_empty() {
+                        continue 'links;
+                    }
+                }
+            }
+            return Err(keeper.keys.lacks_parent(&link).into());
         }
         Ok(())
     }
