@@ -225,7 +225,7 @@ impl Sequence {
         let (table, topology) = (&self.column.table, &self.directory.topology);
         let (view, mut floor) = (self.directory.view(), 1);
         let switches =
-            view.keyspaces.get(&self.keyspace).map_or(0, |keyspace| keyspace.record.switches);
+            view.keyspaces.get(&self.keyspace).map_or(0, |keyspace| keyspace.record.last_move());
         let stored =
             topology.peek(&self.key).is_some_and(|counter: Counter| counter.switches >= switches);
         for shard in view
@@ -386,9 +386,9 @@ impl Ids {
         }
         let given = ids.iter().flatten().filter_map(|id| u128::try_from(*id).ok());
         let lowest_given = given.filter(|id| *id >= block.floor.0.max(1)).min();
-        if block.surveyed.is_none() || block.switches < keyspace.record.switches {
+        if block.surveyed.is_none() || block.switches < keyspace.record.last_move() {
             block.next = block.next.max(sequence.survey().await?);
-            (block.surveyed, block.switches) = (Some(Instant::now()), keyspace.record.switches);
+            (block.surveyed, block.switches) = (Some(Instant::now()), keyspace.record.last_move());
         }
         let mut pending = Pending::default();
         for run in ids.chunk_by_mut(|a, b| a.is_none() == b.is_none()) {

@@ -130,11 +130,12 @@ impl Controller {
         due: &BTreeMap<String, Backfill>,
     ) -> Result<()> {
         let (name, context) = (&*keyspace.name, self.workflow_context(&keyspace.name));
+        // An attempt that is bound to fail would change the record for nothing.
+        for shard in &keyspace.serving(TabletType::Primary).shards {
+            self.directory.primary(shard).await?;
+        }
         let layout = self.term.lock(LAYOUT).await?;
-        let count = |record: &mut KeyspaceRecord| {
-            record.switches += 1;
-            Ok(record.switches)
-        };
+        let count = |record: &mut KeyspaceRecord| Ok(record.count_announcement());
         let id = self.term.edit_keyspace(name, count).await?;
         self.directory.follow_topology();
         let (workflow, sources, targets) = Default::default();
@@ -239,7 +240,15 @@ impl Controller {
             Ok(ended) => ended?,
             Err(_) => return Ok(()),
         }
-        backfiller.sweep(sweep).await
+        // A table that was made meanwhile has got marks, but no pass.
+        let is_filled = |(table, stage): (&String, &Backfill)| match stage {
+            Backfill::Complete(built) => built.is_subset(&seeds(model, table, false)),
+            _ => false,
+        };
+        if self.term.snapshot().keyspace(name)?.backfills.iter().all(is_filled) {
+            backfiller.sweep(sweep).await?;
+        }
+        Ok(())
     }
 
     async fn count_entries(&self, keyspace: &Keyspace, model: &Model) -> Result<()> {

@@ -140,6 +140,14 @@ impl Shard {
         self.missed_switch.load(Ordering::Relaxed)
     }
 
+    /// Whether its primary knows of no more changes of the keyspace than so many. See [`News`].
+    pub async fn has_told_all(&self, changes: u64) -> bool {
+        if self.news.is_old(Instant::now()) {
+            crate::cold::cold(self.probe_now()).await;
+        }
+        !self.news.tells_of_more_than(changes)
+    }
+
     pub(super) fn handle_journal(&self, switch: u64) {
         self.news.handle_journal(switch);
         let mut state = self.state.lock();

@@ -181,6 +181,10 @@ impl Image {
                 Some(Datum { sql, .. }) if column.type_name() == "json" => {
                     members.push(format!("'v{at}', CAST({sql} AS JSON)"))
                 }
+                // JSON would take the bytes of UTF-16 or UTF-32 for UTF-8.
+                Some(Datum { sql, .. }) if column.collation.is_some() => {
+                    members.push(format!("'v{at}', CONVERT({sql} USING utf8mb4)"))
+                }
                 Some(Datum { sql, .. }) => members.push(format!("'v{at}', {sql}")),
                 None => {}
             }

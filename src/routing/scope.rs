@@ -110,7 +110,9 @@ impl<'a> Scope<'a> {
 
     /// The table whose shard key these expressions of a block are, part by part, and that key.
     pub fn key_of_row(&self, block: usize, values: &[Span]) -> Option<(usize, &ShardKey)> {
-        let columns = values.iter().map(|span| self.column(block, span.clone()));
+        let columns = values.iter().map(|span| {
+            self.column(block, span.clone()).filter(|_| !self.may_be_alias(block, span))
+        });
         let columns: Vec<Resolved<'_>> = columns.collect::<Option<_>>()?;
         let table = columns.first()?.table;
         let stored = self.stored[table].as_ref()?;
@@ -120,6 +122,21 @@ impl<'a> Scope<'a> {
         };
         let key = stored.key().filter(|key| key.parts.len() == columns.len())?;
         columns.iter().enumerate().all(is_part).then_some((table, &**key))
+    }
+
+    /// Whether this name of a column stands where it may mean something else of the select list.
+    fn may_be_alias(&self, block: usize, span: &Span) -> bool {
+        let own = &self.outline.blocks[block];
+        let bare = expr::column(self.text, span.clone()).filter(|column| column.table.is_none());
+        let hides = |item: &Item| {
+            item.has_alias
+                && item.name.iter().zip(&bare).any(|(alias, own)| expr::same_name(alias, &own.name))
+        };
+        let sees_aliases = [Some(&own.list), own.from.as_ref(), own.filter.as_ref()]
+            .into_iter()
+            .flatten()
+            .all(|clause| !clause.contains(&span.start));
+        sees_aliases && self.lists[block].0.iter().any(hides)
     }
 
     /// The entries of the outline's tables whose rows the statement changes.

@@ -167,9 +167,11 @@ impl<'a> Backfiller<'a> {
     /// Returns when the writes that are under way on the primaries have ended, and with `readers` all
     /// other transactions too.
     pub async fn outlast_transactions(&self, readers: bool) -> Result<()> {
+        let all = "SELECT CONCAT(trx_mysql_thread_id, ' ', trx_started) FROM information_schema.innodb_trx";
+        let own = format!("{all} WHERE trx_mysql_thread_id = CONNECTION_ID()");
         let open = format!(
-            "SELECT CONCAT(trx_mysql_thread_id, ' ', trx_started) FROM information_schema.innodb_trx \
-             WHERE {readers} OR trx_rows_modified > 0 OR trx_query IS NOT NULL"
+            "{all} WHERE trx_mysql_thread_id <> CONNECTION_ID() \
+             AND ({readers} OR trx_rows_modified > 0 OR trx_query IS NOT NULL)"
         );
         for (shard, _) in &self.shards {
             let mut server = self.directory.primary(shard).await?;
@@ -181,10 +183,17 @@ impl<'a> Backfiller<'a> {
             }) {
                 sleep(POLL).await;
             }
+            // The list is a cache, and known to be new once it has this transaction.
+            server
+                .run("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; START TRANSACTION WITH CONSISTENT SNAPSHOT")
+                .await?;
+            while server.rows::<String>(&own).await?.is_empty() {
+                sleep(POLL).await;
+            }
             let mut left = HashSet::<String>::from_iter(server.rows(&open).await?);
+            server.run("COMMIT").await?;
             while !left.is_empty() {
                 sleep(POLL).await;
-                let all = "SELECT CONCAT(trx_mysql_thread_id, ' ', trx_started) FROM information_schema.innodb_trx";
                 let all: Vec<String> = server.rows(all).await?;
                 // A branch that has been prepared may have lost its connection.
                 left.retain(|own| all.iter().any(|now| now == own || is_detached(now, own)));

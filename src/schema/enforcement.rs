@@ -4,13 +4,17 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::time::Duration;
 
 use crate::catalog::Directory;
 use crate::routing::constraints::{Constraints, Kind};
 use crate::routing::model::Model;
+use crate::sql::ddl::Alteration;
 use crate::topology::features::Feature;
 use crate::topology::names::TabletType;
 use crate::topology::records::{Backfill, KeyspaceRecord};
+
+const ANNOUNCEMENT_PATIENCE: Duration = Duration::from_secs(5);
 
 /// Why the gates of this cluster cannot take keys on, whatever the shards.
 pub fn obstacle_of_gates(directory: &Directory) -> Option<&'static str> {
@@ -60,6 +64,8 @@ pub struct Change<'a> {
     pub tables: &'a BTreeSet<String>,
     /// Pairs of an old and a new name, in order.
     pub renames: &'a [(&'a str, &'a str)],
+    /// What an `ALTER TABLE` does.
+    pub alterations: &'a [Alteration],
     pub before: &'a Model,
     /// Only its schema counts. The VSchema is the record's.
     pub after: &'a Model,
@@ -94,7 +100,9 @@ impl Change<'_> {
         let has_no_rows = !is_renamed && !(exists(self.before) && exists(after));
         let changes = |is_unique| {
             let [old, new] = [self.before, after].map(|model| seeds(model, table, is_unique));
-            !new.is_empty() && (is_renamed || !new.is_subset(&old))
+            let gains = !new.is_empty() && (is_renamed || !new.is_subset(&old));
+            // Gates that still read by a lookup which has ended must be stopped.
+            gains || (!is_unique && (new != old || self.may_rewrite_values(after, table)))
         };
         let has_lookups = after.enforced.lookup.contains(table);
         let was_declared = self.before.enforced.lookup.contains(table)
@@ -118,6 +126,46 @@ impl Change<'_> {
         };
         record.backfills.insert(table.into(), stage);
     }
+
+    /// Whether rows may have other values in a column with a lookup now.
+    fn may_rewrite_values(&self, after: &Model, table: &str) -> bool {
+        let columns =
+            Constraints::of(after).and_then(|keys| Some(keys.looked_up(keys.table(table)?)));
+        columns.iter().flatten().any(|column| {
+            self.alterations.iter().any(|change| change.may_rewrite(&column.name, column.generated))
+        })
+    }
+}
+
+/// Takes these tables' lookups out of use, before a change that ends the making of their entries. Their
+/// entries are built again if that change never comes.
+pub async fn withdraw_lookups(
+    directory: &Directory,
+    keyspace: &str,
+    is_meant: impl Fn(&str) -> bool,
+) -> anyhow::Result<()> {
+    let mut snapshots = directory.topology.subscribe();
+    let tables = |record: &KeyspaceRecord| {
+        Vec::from_iter(record.enforced_keys.lookup.iter().filter(|own| is_meant(own)).cloned())
+    };
+    let model = directory.model(keyspace)?;
+    if !model.spread || tables(directory.topology.snapshot().keyspace(keyspace)?).is_empty() {
+        return Ok(());
+    }
+    let stage = Backfill::New(rand::random());
+    let withdraw = |record: &mut KeyspaceRecord| {
+        record.backfills.extend(tables(record).into_iter().map(|table| (table, stage.clone())));
+        Ok(())
+    };
+    directory.topology.edit_keyspace(keyspace, withdraw).await?;
+    let is_unannounced = || {
+        let snapshot = directory.topology.snapshot();
+        snapshot.keyspace(keyspace).is_ok_and(|now| now.backfills.values().any(|own| *own == stage))
+    };
+    let announced = async { while is_unannounced() && snapshots.changed().await.is_ok() {} };
+    // No announcement comes while a shard is down, which is when keys are relaxed.
+    tokio::time::timeout(ANNOUNCEMENT_PATIENCE, announced).await.ok();
+    Ok(())
 }
 
 /// Those of a table's unique indexes, or of its others.

@@ -98,6 +98,7 @@ impl PendingTable {
         let change = enforcement::Change {
             tables: &[table.clone()].into(),
             renames: &[],
+            alterations: &[],
             before: &Model { schema: None, ..model.clone() },
             after: &model,
             may_enforce: enforcement::obstacle(directory, keyspace).is_none(),

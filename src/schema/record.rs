@@ -45,6 +45,7 @@ pub async fn record(
     let change = enforcement::Change {
         tables: &tied,
         renames: &ddl.renames(),
+        alterations: if let Ddl::AlterTable(_, changes) = ddl { changes } else { &[] },
         before,
         after: &after,
         may_enforce,

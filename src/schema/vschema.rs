@@ -114,11 +114,22 @@ async fn replace(
     let indexed = Vec::from_iter(
         entries.filter(|table| old.vschema.lookups(table) != vschema.lookups(table)),
     );
+    let loses = |table: &str| {
+        let kept = vschema.lookups(table);
+        old.vschema.lookups(table).iter().any(|own| kept.iter().all(|new| new.column != own.column))
+    };
+    enforcement::withdraw_lookups(directory, name, loses).await?;
     let changed = moved_tables(&old.vschema, &vschema).chain(indexed.iter().copied());
     let tied = &enforcement::with_children(changed, before);
     let may_enforce = enforcement::obstacle(directory, name).is_none();
-    let change =
-        enforcement::Change { tables: tied, renames: &[], before, after: before, may_enforce };
+    let change = enforcement::Change {
+        tables: tied,
+        renames: &[],
+        alterations: &[],
+        before,
+        after: before,
+        may_enforce,
+    };
     let replace = |record: &mut KeyspaceRecord| {
         record.check_no_workflow("a change of the VSchema").map_err(Error::msg)?;
         ensure!(

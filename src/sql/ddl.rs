@@ -8,6 +8,7 @@ pub mod trigger;
 pub mod unique;
 
 pub use self::column::ColumnDefinition;
+use super::expr::same_name;
 use super::text::{ObjectName, Span, Text};
 
 #[derive(Debug, Clone)]
@@ -60,6 +61,15 @@ impl Alteration {
     /// Whether stored values may be other ones afterwards, or compare otherwise.
     pub fn changes_values(&self) -> bool {
         matches!(self, Self::Column { .. } | Self::DropColumn(_) | Self::ConvertCharset)
+    }
+
+    /// Whether it may do that to the column which has this name afterwards.
+    pub fn may_rewrite(&self, column: &str, is_generated: bool) -> bool {
+        match self {
+            _ if is_generated => self.changes_values(),
+            Self::Column { new: name, .. } | Self::DropColumn(name) => same_name(name, column),
+            _ => false,
+        }
     }
 }
 

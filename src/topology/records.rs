@@ -95,6 +95,9 @@ pub struct KeyspaceRecord {
     /// How often a workflow has moved primary traffic or has ended, or a lookup has been announced.
     #[serde(default)]
     pub switches: u64,
+    /// What `switches` was before and after the last run of announcements.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub announcements: Option<(u64, u64)>,
     #[serde(flatten)]
     pub unknown: UnknownFields,
 }
@@ -111,6 +114,21 @@ pub enum Backfill {
 }
 
 impl KeyspaceRecord {
+    /// `switches`, less the announcements that have come since a workflow last raised it.
+    pub fn last_move(&self) -> u64 {
+        match self.announcements {
+            Some((before, after)) if after == self.switches => before,
+            _ => self.switches,
+        }
+    }
+
+    /// Returns the announcement's number.
+    pub fn count_announcement(&mut self) -> u64 {
+        self.announcements = Some((self.last_move(), self.switches + 1));
+        self.switches += 1;
+        self.switches
+    }
+
     pub fn has_all_entries(&self, index: &Index) -> bool {
         matches!(self.backfills.get(&index.table), Some(Backfill::Complete(seeds)) if seeds.contains(&index.seed))
     }

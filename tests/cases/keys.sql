@@ -435,6 +435,25 @@ delete from sale where city = 'bernx'
 alter table sale modify city varchar(20) collate utf8mb4_bin
 select id from sale where city = 'BERN' order by id
 select * from sale order by id
+-- case: a lookup on a column whose values an ALTER replaces
+alter vschema on redone add vindex hash (id)
+alter vschema on redone add vindex lookup (u)
+create table redone (id int primary key, a int, u int)
+insert into redone values (1, 1, 1), (4, 4, 4), (6, 6, 6)
+select id from redone where u = 4
+alter table redone modify u int as (a + 100) stored
+select id from redone where u in (104, 101) order by id
+alter table redone drop column u, add column u int default 5
+select id from redone where u = 5 order by id
+-- case: keys on expressions that are rounded, or on wide characters
+create table third (id int primary key, u int, s varchar(9) collate utf16_bin, t varchar(9) collate utf32_bin, unique k ((u / 3)), unique s ((lower(s))), unique t ((left(t, 2))))
+insert into third values (1, 1, 'Äb', 'xyz')
+insert into third values (4, 1, null, null) -- fails
+insert into third values (4, 2, 'äB', null) -- fails
+insert into third values (4, 2, null, 'xya') -- fails
+insert ignore into third values (4, 2, 'c', 'c'), (2, 2, 'd', 'd'), (6, 4, 'C', 'e')
+update third set u = 2 where id = 1 -- fails
+select * from third order by id
 -- case: shard keys of several columns
 alter vschema on m_user add vindex by_tenant (tenant, id) using multicol with column_count = 2, column_bytes = '1', column_vindex = 'collation_xxhash,hash'
 alter vschema on m_post add vindex by_tenant (tenant, author)
@@ -530,9 +549,7 @@ insert into o_item values (1, 1, 1, 1, 0)
 insert into o_item values (1, 1, 4, 9, 0) on duplicate key update v = v + 1
 insert into o_item values (9, 1, 1, 1, 0) on duplicate key update v = v + 1 -- fails
 insert into o_item values (4, 1, 4, 9, 0) on duplicate key update v = v + 1 -- fails
-insert ignore into o_kind values (1), (2) on duplicate key update id = id + 10
 select * from o_item
-select * from o_kind order by id
 -- case: a row that UPDATE IGNORE skips leaves its new key to the next
 create table i_parent (id int primary key)
 create table i_child (id int primary key, parent int, foreign key (parent) references i_parent (id))

@@ -30,8 +30,9 @@ fn sum(primaries: &mut [Client], sql: &str) -> usize {
 
 /// The result of a statement, and the numbers of the shards on which it has used `person`.
 fn asked(app: &mut Client, primaries: &mut [Client], sql: &str) -> (String, BTreeSet<usize>) {
-    let uses = "select ifnull(sum(count_star), 0) from performance_schema.events_statements_summary_by_digest \
-        where schema_name = 'commerce' and digest_text like '%`person` %' and digest_text not like '%digest%'";
+    // A lock is counted before the reply is sent, and a statement only afterwards.
+    let uses = "select ifnull(sum(count_star), 0) from performance_schema.table_lock_waits_summary_by_table \
+        where object_schema = 'commerce' and object_name = 'person'";
     let before = Vec::from_iter(primaries.iter_mut().map(|own| own.ok(uses)));
     let result = app.ok(sql);
     (result, (0..primaries.len()).filter(|&at| primaries[at].ok(uses) != before[at]).collect())
@@ -258,6 +259,8 @@ fn a_program_that_is_not_proved_to_stay_on_one_shard_is_refused() {
         "select v_of(1.5)",
         "select v_of(1) from a",
         "select v_of(v) from a",
+        "select v as id from a having v_of(id) > 1",
+        "select v id from a order by v_of(id)",
         "select v_of(a.id) from a join b using (v)",
         "insert into a values (6, v_of(1))",
         "update b set id = 4",
@@ -268,9 +271,32 @@ fn a_program_that_is_not_proved_to_stay_on_one_shard_is_refused() {
         let reply = app.query(sql);
         assert_eq!(reply.error, Some(1235), "{sql}: {}", reply.message);
     }
+    app.ok(
+        "create procedure copy_people() begin create temporary table few select * from person; \
+         insert into person select * from few; end",
+    );
     let mut left = demo.target("commerce:-80");
-    for sql in ["call add_person()", "update pair set mail = 'm'"] {
+    for sql in ["call add_person()", "call copy_people()", "update pair set mail = 'm'"] {
         assert!(left.fails(1235, sql).contains("keys relax"));
     }
     assert_eq!(app.ok("select * from a order by id"), "1,0 4,1");
+}
+
+#[test]
+fn an_alter_that_makes_duplicates_on_different_shards_says_so_and_hides_no_row() {
+    let demo = Demo::shards(2);
+    let mut app = demo.app();
+    for (change, value) in
+        [("modify u int", 1), ("drop column u, add column u decimal(3,1) default 5", 5)]
+    {
+        app.ok("create table t (id int primary key, u decimal(3,1), unique u (u))");
+        app.ok("insert into t values (1, 1.1), (4, 1.2)");
+        assert!(app.fails(1062, &format!("alter table t {change}")).contains("keys enforce"));
+        assert_eq!(app.ok(&format!("select id from t where u = {value} order by id")), "1 4");
+        demo.refuses("keys enforce commerce", &value.to_string());
+        app.ok("delete from t where id = 4");
+        demo.sh("keys enforce commerce");
+        app.fails(1062, &format!("insert into t values (4, {value})"));
+        app.ok("drop table t");
+    }
 }

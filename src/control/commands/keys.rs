@@ -206,15 +206,16 @@ impl Controller {
     pub(super) async fn relax_keys(&self, named: &NamedTables) -> Result<String> {
         let model = self.current_model(&named.keyspace).await?;
         let (_, tables) = tables_of(&model, named)?;
-        let is_meant = |name: &String| {
-            named.tables.is_empty() || tables.iter().any(|table| table.name == name)
-        };
+        let is_meant =
+            |name: &str| named.tables.is_empty() || tables.iter().any(|table| table.name == name);
+        enforcement::withdraw_lookups(&self.directory, &model.name, is_meant).await?;
         let unlist = |record: &mut KeyspaceRecord| {
             let mut lines = Vec::new();
             for kind in Kind::ALL {
                 let listed = record.enforced_keys.tables_mut(kind);
                 let relaxed: BTreeSet<String>;
-                (relaxed, *listed) = std::mem::take(listed).into_iter().partition(is_meant);
+                (relaxed, *listed) =
+                    std::mem::take(listed).into_iter().partition(|own| is_meant(own));
                 let line = |table| match kind {
                     Kind::Lookup => format!("the lookups of `{table}` are off"),
                     _ => format!(

@@ -60,7 +60,10 @@ pub(super) async fn run(
     };
     let named = named_shards(exec, request, lookup, &[value]).await?.unwrap_or_default();
     let first = if let [only] = *named { Some(&request.serving().shards[only]) } else { None };
-    if !is_write {
+    // Without one snapshot of all shards, a row that moves could be found twice or not at all.
+    if !is_write && exec.reads_consistently(request) {
+        return run_by_plan(exec, unaided).await;
+    } else if !is_write {
         return read(exec, request, value, first).await;
     }
     if let Some(shard) = first {
@@ -201,6 +204,11 @@ async fn named_shards(
             && questions.iter().any(|(shard, _)| shard.buffer.is_closed())
         {
             return Ok(None);
+        }
+        for (shard, _) in questions.iter().filter(|_| !is_unique) {
+            if !shard.has_told_all(request.keyspace.record.switches).await {
+                return Ok(None);
+            }
         }
         for answer in exec.run_on_sidecar(&step, &questions).await? {
             let Some(read) = answer.ok().filter(|read| read.rows.len() < MAX_READ) else {

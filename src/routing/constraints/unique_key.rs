@@ -58,10 +58,14 @@ impl<'a> Part<'a> {
                 format!("({}) AND {own} = {prefix}", starts_like(column, &prefix, *length, *pads))
             }
             Self::Expression(expression, columns) => {
-                let given = format!("(SELECT {own} FROM {})", values.as_table(columns));
+                let table = values.as_table(columns);
+                let given = format!("(SELECT {own} FROM {table})");
+                // An index has the value rounded to the expression's type, as a derived table has.
+                let stored =
+                    format!("(SELECT v FROM (SELECT {own} v FROM {table} LIMIT 1) stored_)");
                 match expression.is_array {
                     true => format!("JSON_OVERLAPS({own}, {given})"),
-                    false => format!("{own} = {given}"),
+                    false => format!("({own} = {stored} OR {own} = {given})"),
                 }
             }
         })

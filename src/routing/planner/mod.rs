@@ -226,8 +226,13 @@ impl<'a> Planner<'a> {
             let outline = outline.ok();
             if self.model.spread {
                 let scope =
-                    outline.as_ref().and_then(|own| Scope::new(self.text, own, self.context).ok());
-                self.plan.crossing = self.crossing(scope.as_ref());
+                    match outline.as_ref().map(|own| Scope::new(self.text, own, self.context)) {
+                        Some(Err(error)) if self.may_write_keys(schema, outline.as_ref()) => {
+                            return Err(self.unless_in_program(error));
+                        }
+                        scope => scope.and_then(Result::ok),
+                    };
+                self.plan.crossing = self.crossing(schema, scope.as_ref())?;
                 self.check_keeps_keys(schema, &programs, scope.as_ref())?;
             }
             let adds_rows = self.plan.verb == Verb::Load
@@ -287,7 +292,7 @@ impl<'a> Planner<'a> {
             })?),
             Verb::Load => {
                 let site = self.site_of(&programs);
-                self.plan.crossing = self.crossing(None);
+                self.plan.crossing = self.crossing(schema, None)?;
                 if let Some(home) = site.ok().and_then(|site| self.home_of_load(schema, &site)) {
                     self.plan.insert_id = InsertId::Ask;
                     Op::At(home)
@@ -326,16 +331,21 @@ impl<'a> Planner<'a> {
         Ok(())
     }
 
-    fn crossing(&self, scope: Option<&Scope<'_>>) -> Crossing {
+    fn crossing(
+        &self,
+        schema: &'a Schema,
+        scope: Option<&Scope<'_>>,
+    ) -> Result<Crossing, PlanError> {
         if self.plan.verb != Verb::Load {
-            return scope.map(Scope::crossing).unwrap_or_default();
+            return Ok(scope.map(Scope::crossing).unwrap_or_default());
         }
         let deletes = (0..self.text.len()).any(|at| self.text.are(at, &["REPLACE", "INTO"]));
-        let stored =
-            self.named.first().and_then(|own| Stored::find(own, self.context, true).ok()?);
-        stored
-            .map(|own| own.crossing(&Effect { inserts: true, deletes, ..Effect::default() }))
-            .unwrap_or_default()
+        let stored = match self.named.first().map(|own| Stored::find(own, self.context, true)) {
+            Some(Err(error)) if self.may_write_keys(schema, None) => return Err(error),
+            stored => stored.and_then(|own| own.ok()?),
+        };
+        let effect = Effect { inserts: true, deletes, ..Effect::default() };
+        Ok(stored.map(|own| own.crossing(&effect)).unwrap_or_default())
     }
 
     fn pass_through(
@@ -463,7 +473,8 @@ impl<'a> Planner<'a> {
                     && plan.offset.is_none()
                     && !effects.counts_found_rows
             }
-            _ => !plan.routine_writes,
+            // A row that IGNORE skips has fired its triggers.
+            _ => !plan.routine_writes && !scope.outline.ignores(self.text),
         };
         lookup.proves_itself = shows_row
             && plan.is_plain

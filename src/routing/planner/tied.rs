@@ -1,6 +1,6 @@
 //! Plans a statement whose routines or triggers use sharded tables.
 
-use super::ties::{Prover, carries_over, lex};
+use super::ties::{BREAKS_KEYS, Prover, carries_over, lex};
 use super::{GATHER, PlanError, Planner};
 use crate::routing::constraints::{Constraints, NamedTable};
 use crate::routing::op::{Keyed, NewKey, Op, Reach};
@@ -12,7 +12,7 @@ use crate::sql::control::Verb;
 use crate::sql::ddl::trigger::Event;
 use crate::sql::expr;
 use crate::sql::functions::is_call;
-use crate::sql::outline::Change;
+use crate::sql::outline::{Change, Outline};
 use crate::sql::text::Span;
 use crate::wire::error::{Code, ServerError, unsupported};
 
@@ -22,6 +22,10 @@ struct Call<'a> {
     source: &'a Source,
     at: usize,
     arguments: Vec<Span>,
+}
+
+fn has_keys<'a>(keys: Constraints<'a>, table: NamedTable<'a>) -> bool {
+    !keys.global_columns(table).is_empty() || keys.may_need_gate(table)
 }
 
 impl<'a> Planner<'a> {
@@ -174,6 +178,24 @@ impl<'a> Planner<'a> {
         })
     }
 
+    /// Whether a statement that could not be scoped may write a table whose keys span shards.
+    pub(super) fn may_write_keys(&self, schema: &'a Schema, outline: Option<&Outline>) -> bool {
+        let written = match (&self.plan.verb, outline.map(|own| &own.change)) {
+            (Verb::Load, _) | (Verb::Write, Some(Change::Insert(_))) => 1,
+            (Verb::Write, _) => self.named.len(),
+            _ => 0,
+        };
+        let keys = Constraints { model: self.model, schema };
+        let named = self.named.iter().take(written);
+        let stored = named.filter(|own| self.is_ours(own) && self.temporary(own).is_none());
+        stored.filter_map(|own| keys.table(&own.name)).any(|table| has_keys(keys, table))
+    }
+
+    /// In a program, such a statement is refused whatever kept it from being scoped.
+    pub(super) fn unless_in_program(&self, error: PlanError) -> PlanError {
+        if self.context.nesting.is_some() { unsupported(BREAKS_KEYS).into() } else { error }
+    }
+
     /// With one shard targeted, the gate still sees to the keys of the statement's own writes. It cannot
     /// for those of a program, or of a view over several tables.
     pub(super) fn check_keeps_keys(
@@ -186,8 +208,7 @@ impl<'a> Planner<'a> {
         let needs_gate = |program: &Program| {
             let tables =
                 program.tables.iter().flat_map(|name| schema.in_any_case(&schema.tables, name));
-            let mut tables = tables.map(|(name, table)| NamedTable { name, table });
-            tables.any(|table| !keys.global_columns(table).is_empty() || keys.may_need_gate(table))
+            tables.into_iter().any(|(name, table)| has_keys(keys, NamedTable { name, table }))
         };
         let refuse = |what: String| {
             unsupported(format_args!(

@@ -98,7 +98,7 @@ impl Prover<'_> {
         for piece in &body.pieces {
             let left =
                 outer.statements_left.get().checked_sub(1).filter(|_| outer.depth < MAX_NESTING);
-            outer.statements_left.set(left.ok_or("calls too many others, or itself")?);
+            outer.statements_left.set(left.ok_or(TOO_MANY)?);
             let lexed = Lexed::new(body.statement(piece), body.dialect())
                 .or(Err("has too long a statement"))?;
             let text = lexed.text();
@@ -242,20 +242,19 @@ impl Prover<'_> {
 
     /// For a program that runs on a targeted shard, where only MySQL sees its writes.
     pub fn check_keeps_keys(&self, source: &Source) -> Result<(), String> {
-        let Ok(lexed) = lex(source) else { return Ok(()) };
-        let mut breaks = None;
-        // What cannot be planned here is MySQL's to run or to refuse.
-        drop(self.each_statement(&self.body(lexed.text(), Some(source)), |text, _, plan| {
-            if plan.map_or_else(|why| why.contains(BREAKS_KEYS), |plan| plan.crossing.any()) {
-                breaks = Some(text.keyword(0));
-            }
-            Ok(())
-        }));
-        breaks.map_or(Ok(()), |word| Err(format!("has a statement ({word}) that {BREAKS_KEYS}")))
+        let lexed = lex(source)?;
+        self.each_statement(&self.body(lexed.text(), Some(source)), |_, _, plan| match plan {
+            Ok(plan) if plan.crossing.any() => Err(BREAKS_KEYS.into()),
+            Err(why) if why.contains(BREAKS_KEYS) => Err(BREAKS_KEYS.into()),
+            Err(why) if why.contains(TOO_MANY) => Err(TOO_MANY.into()),
+            // What else cannot be planned here is MySQL's to run or to refuse.
+            _ => Ok(()),
+        })
     }
 }
 
-const BREAKS_KEYS: &str = "needs the gate for a key or a lookup across shards";
+const TOO_MANY: &str = "calls too many others, or itself";
+pub(super) const BREAKS_KEYS: &str = "needs the gate for a key or a lookup across shards";
 
 pub(super) fn lex(source: &Source) -> Result<Lexed, String> {
     let lexed = source.body.as_deref().and_then(|body| Lexed::whole(body, source.dialect).ok());

@@ -1,7 +1,6 @@
 //! Sends a statement to one shard and takes its reply, on another connection if that is safe.
 
 use std::sync::Arc;
-use std::time::Instant;
 
 use smallvec::SmallVec;
 
@@ -219,10 +218,7 @@ impl Executor<'_> {
     /// Refuses a write that was planned before a change which its shard tells of, such as a new lookup.
     async fn check_has_heard(&self, request: &Request<'_>, id: ConnId) -> Result<(), Failure> {
         let shard = &self.conns.get(id)?.shard;
-        if shard.news.is_old(Instant::now()) {
-            cold(shard.probe_now()).await;
-        }
-        if shard.news.tells_of_more_than(request.keyspace.record.switches) {
+        if !shard.has_told_all(request.keyspace.record.switches).await {
             let why =
                 "its keyspace has changed, and this gate has not heard how; see `shardgate status`";
             return Err(Failure::not_sent(

@@ -20,6 +20,8 @@ use crate::sql::ddl::{Alteration, Ddl};
 use crate::sql::expr::same_name;
 use crate::sql::quote;
 use crate::sql::text::ObjectName;
+use crate::task::log_failure;
+use crate::topology::records::KeyspaceRecord;
 use crate::wire::rows::Rows;
 
 /// Without an index, each value of a key costs a scan. The shards of a larger table are compared once they have the key.
@@ -44,6 +46,7 @@ pub async fn alter(
     let Some((keys, old)) = found else {
         return apply(exec, request, (ddl, &request.whole()), before).await;
     };
+    let changes = if let Ddl::AlterTable(_, changes) = ddl { changes.as_slice() } else { &[] };
     let declared = ForeignKey::declared_in(request.text, &before.name);
     let new = Vec::from_iter(declared.iter().map(|key| Link { name: "", key, child: old }));
     for link in &new {
@@ -54,7 +57,7 @@ pub async fn alter(
     // Only while its checks are on does MySQL refuse a key that has no parent table, or a change of
     // a key's values.
     let takes_foreign_keys = request.checks_foreign_keys(exec.vars)
-        && !redefines_tied_column(ddl, keys, old)
+        && !redefines_tied_column(changes, keys, old)
         && new.iter().all(|link| keys.table(&link.key.parent).is_some())
         && old.links().chain(new.iter().copied()).any(|link| keys.is_enforced(&link));
     let mut request = request.clone();
@@ -62,7 +65,7 @@ pub async fn alter(
         request.fix(exec.vars, "foreign_key_checks", "OFF");
     }
     // The search compares values as their columns do now.
-    let keeps_columns = !matches!(ddl, Ddl::AlterTable(_, changes) if changes.iter().any(Alteration::changes_values));
+    let keeps_columns = !changes.iter().any(Alteration::changes_values);
     let links = if takes_foreign_keys { new.as_slice() } else { &[] };
     let parts = |key: DeclaredKey| {
         (
@@ -98,11 +101,14 @@ pub async fn alter(
     }
     let end = apply(exec, &copying, (ddl, &request.whole()), before).await?;
     let name = ddl.renames().last().map_or(table.name.as_str(), |(_, to)| to);
-    check_new_keys(exec, &request, (old, name), links, keeps_columns).await.map(|()| end)
+    check_new_keys(exec, &request, (old, name), links, changes).await.map(|()| end)
 }
 
-fn redefines_tied_column(ddl: &Ddl, keys: Constraints<'_>, table: NamedTable<'_>) -> bool {
-    let Ddl::AlterTable(_, changes) = ddl else { return false };
+fn redefines_tied_column(
+    changes: &[Alteration],
+    keys: Constraints<'_>,
+    table: NamedTable<'_>,
+) -> bool {
     let mut tied = keys.tied_columns(table).into_iter().filter_map(|name| table.table.column(name));
     tied.any(|column| {
         changes.iter().any(|change| match change {
@@ -171,7 +177,7 @@ async fn check_new_keys(
     request: &Request<'_>,
     (old, name): (NamedTable<'_>, &str),
     declared: &[Link<'_>],
-    keeps_columns: bool,
+    changes: &[Alteration],
 ) -> Result<(), Failure> {
     let after = exec.caller.gate.directory.model(&request.keyspace.name)?;
     let found = Constraints::of(&after).and_then(|keys| Some((keys, keys.table(name)?)));
@@ -185,7 +191,7 @@ async fn check_new_keys(
         let is_as_before = |column: &&Column| {
             let before = old.table.column(&column.name).map(|own| (&own.declared, &own.collation));
             before == Some((&column.declared, &column.collation))
-                && (keeps_columns || !column.generated)
+                && !changes.iter().any(|change| change.may_rewrite(&column.name, column.generated))
         };
         old.table.unique_keys.get(key.name) != table.table.unique_keys.get(key.name)
             || !key.columns.iter().all(is_as_before)
@@ -207,7 +213,16 @@ async fn check_new_keys(
             format!("DROP INDEX {}", quote::name(&key))
         }
         _ => {
-            let note = "the table is altered; mend its rows, which `shardgate keys enforce` lists";
+            // A read by the key would stop at the first of the rows.
+            let directory = &exec.caller.gate.directory;
+            let unlist = |record: &mut KeyspaceRecord| {
+                record.enforced_keys.unique.remove(name);
+                Ok(())
+            };
+            log_failure("relax a key", directory.topology.edit_keyspace(&after.name, unlist).await);
+            directory.rebuild();
+            let note = "the table is altered, and its unique keys hold only within each shard; \
+                mend the rows that `shardgate keys enforce` lists, and run it again";
             return Err(failure.noting(note).with_progress(Progress::Partial));
         }
     };
