@@ -2,6 +2,7 @@
 //! interfaces are its command line, its config file, SQL and HTTP.
 
 mod admin;
+mod advice;
 mod backend;
 #[cfg_attr(
     not(feature = "internals"),

@@ -11,7 +11,7 @@ pub fn read(bytes: &[u8]) {
             let starts = matches!(item, Item::Begin { .. } | Item::Heartbeat);
             assert_ne!(is_open, starts, "{item:?} is out of place");
             is_open = !matches!(item, Item::Commit | Item::Heartbeat);
-            let Item::Rows { table, changes } = item else { continue };
+            let Item::Rows { table, changes, .. } = item else { continue };
             let json = JsonRows::new(table.clone());
             for row in changes.iter().flat_map(|change| [&change.before, &change.after]).flatten() {
                 assert_eq!(row.cells().count(), table.columns.len());

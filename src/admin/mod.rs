@@ -8,10 +8,11 @@ pub mod status;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
+use anyhow::Context;
 use arc_swap::ArcSwapOption;
 use axum::body::{Body, Bytes};
 use axum::extract::{DefaultBodyLimit, Path, State};
-use axum::http::{StatusCode, header};
+use axum::http::{StatusCode, Uri, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{MethodRouter, get, post};
 use axum::{Json, Router};
@@ -19,6 +20,7 @@ use metrics_exporter_prometheus::PrometheusHandle;
 use serde_json::{Value, json};
 
 use self::status::Status;
+use crate::advice;
 use crate::backend::access::Secret;
 use crate::catalog::Directory;
 use crate::control::Recovery;
@@ -30,6 +32,7 @@ use crate::net::transport::Transport;
 use crate::routing::vschema::VSchema;
 use crate::schema::vschema;
 use crate::vstream::{self, Engine};
+use crate::workflow::WorkflowContext;
 
 const MAX_BODY_BYTES: usize = 16 << 20;
 
@@ -66,6 +69,7 @@ impl Admin {
             .route("/api/status", get(status))
             .route("/api/vschema/{keyspace}", get(show_vschema).put(apply_vschema))
             .route("/api/commands/{name}", post(command))
+            .route("/api/plan/{keyspace}", post(plan))
             .route("/api/topology", get(export))
             .route("/api/stream", post(stream))
             .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
@@ -163,6 +167,29 @@ async fn apply_vschema(
     file: Bytes,
 ) -> Answer {
     finish(async move { vschema::apply(&admin.directory, &keyspace, &file).await }).await
+}
+
+/// The body is a VSchema to judge, or nothing.
+async fn plan(
+    State(admin): State<Arc<Admin>>,
+    Path(keyspace): Path<String>,
+    uri: Uri,
+    file: Bytes,
+) -> Answer<advice::Report> {
+    let (engine, term) = (admin.engine.clone(), admin.directory.topology.clone());
+    let work = async move {
+        let shards = uri.query().map(|own| own.strip_prefix("shards=")?.parse().ok());
+        let shards = shards.map(|own| own.context("the only option is shards=N")).transpose()?;
+        let given = (!file.is_empty())
+            .then(|| VSchema::parse(&file))
+            .transpose()
+            .map_err(anyhow::Error::msg)?;
+        advice::plan(&WorkflowContext { engine, term, keyspace }, given, shards).await
+    };
+    let task = admin.engine.runtime.spawn(work);
+    let _ends_with_the_caller = vstream::Task(task.abort_handle());
+    let report = task.await.unwrap_or_else(|error| Err(error.into()));
+    report.map(Json).map_err(|error| Refusal(StatusCode::CONFLICT, format!("{error:#}")))
 }
 
 async fn command(State(admin): State<Arc<Admin>>, Path(name): Path<String>, body: Bytes) -> Answer {

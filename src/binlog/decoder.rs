@@ -29,6 +29,8 @@ pub enum Item {
     Rows {
         table: Arc<Table>,
         changes: Vec<Change>,
+        /// Whether `foreign_key_checks` was on, so that InnoDB has run cascades, which it does not log.
+        checks_keys: bool,
     },
     /// Alone in its transaction, except that rows follow the CREATE of a `CREATE TABLE … SELECT`.
     Statement(Statement),
@@ -80,8 +82,8 @@ pub struct Decoder {
     gtids: Gtids,
     tables: TableMaps,
     stage: Stage,
-    /// The rows that are left in the current event.
-    images: Option<Images>,
+    /// The rows that are left in the current event, and whether their keys were checked.
+    images: Option<(Images, bool)>,
     /// A table whose rows this transaction has given.
     changed: Option<Arc<Table>>,
     failure: Option<Error>,
@@ -127,12 +129,12 @@ impl Decoder {
 
     fn next_item(&mut self) -> Result<Option<Item>, Error> {
         loop {
-            if let Some(images) = &mut self.images {
+            if let Some((images, checks_keys)) = &mut self.images {
                 let changes = images.next_batch(self.frames.body())?;
                 if !changes.is_empty() {
                     let table = images.table().clone();
                     self.changed.get_or_insert_with(|| table.clone());
-                    return Ok(Some(Item::Rows { table, changes }));
+                    return Ok(Some(Item::Rows { table, changes, checks_keys: *checks_keys }));
                 }
                 self.images = None;
             }
@@ -174,7 +176,8 @@ impl Decoder {
             ) => {
                 let rows = RowsHeader::parse(body)?;
                 if let Some(layout) = self.tables.get(rows.table_id)? {
-                    self.images = Some(Images::open(header.kind, body, layout)?);
+                    self.images =
+                        Some((Images::open(header.kind, body, layout)?, rows.checks_keys));
                 }
                 if rows.ends_statement {
                     self.tables.end_statement();

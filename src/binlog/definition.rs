@@ -21,7 +21,7 @@ pub struct Definition {
 }
 
 /// The primary key, or else a unique key of NOT NULL columns.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Key {
     pub index: String,
     pub parts: Vec<KeyPart>,
@@ -80,6 +80,28 @@ impl Definition {
         column_rows: &[rows::Row],
         key_rows: &[rows::Row],
     ) -> Result<Self, Error> {
+        Self::parse_any(database, name, column_rows, key_rows)?.require_key()
+    }
+
+    pub fn require_key(self) -> Result<Self, Error> {
+        if self.is_keyless() {
+            Err(Error::NoKey { table: self.table.to_string() })
+        } else {
+            Ok(self)
+        }
+    }
+
+    pub fn is_keyless(&self) -> bool {
+        self.key.parts.is_empty()
+    }
+
+    /// A table that has no key to copy it by gets one without parts.
+    pub fn parse_any(
+        database: &str,
+        name: &str,
+        column_rows: &[rows::Row],
+        key_rows: &[rows::Row],
+    ) -> Result<Self, Error> {
         let full_name = format!("{database}.{name}");
         if column_rows.is_empty() {
             return Err(Error::NoTable { table: full_name });
@@ -115,7 +137,7 @@ impl Definition {
             (key.index != "PRIMARY", !is_primary(key), slow, key.parts.len())
         };
         let key = usable_keys(&columns, key_rows)?.into_iter().min_by_key(rank);
-        let key = key.ok_or(Error::NoKey { table: full_name })?;
+        let key = key.unwrap_or_default();
         let primary_key = if is_primary(&key) { key.columns().collect() } else { Vec::new() };
         let table = Arc::new(Table::new(database, name, columns, primary_key)?);
         Ok(Self { table, key, generated })

@@ -21,6 +21,7 @@ pub fn bit(bits: &[u8], index: usize) -> bool {
 pub struct RowsHeader {
     pub table_id: u64,
     pub ends_statement: bool,
+    pub checks_keys: bool,
 }
 
 impl RowsHeader {
@@ -29,7 +30,8 @@ impl RowsHeader {
     pub fn parse(body: &[u8]) -> Result<Self, Malformed> {
         let mut reader = Reader(body);
         let table_id = little_endian(&mut reader, 6)?;
-        Ok(Self { table_id, ends_statement: reader.u16()? & 1 != 0 })
+        let flags = reader.u16()?;
+        Ok(Self { table_id, ends_statement: flags & 1 != 0, checks_keys: flags & 2 == 0 })
     }
 }
 

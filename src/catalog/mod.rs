@@ -12,6 +12,7 @@ pub mod schema;
 mod tables;
 mod view;
 mod watch;
+pub mod workload;
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -33,6 +34,7 @@ use crate::routing::model::Model;
 use crate::sql::quote;
 use crate::topology::Topology;
 use crate::topology::names::TabletType;
+use crate::topology::records::KeyspaceRecord;
 use crate::wire::error::Code;
 
 const QUERY_DEADLINE: Duration = Duration::from_secs(30);
@@ -42,6 +44,7 @@ pub struct Directory {
     pub monitor: Arc<Monitor>,
     /// Whether the gate's config lets a transaction commit atomically on several shards.
     pub allows_atomic_commits: AtomicBool,
+    pub workload: workload::Workload,
     view: ArcSwap<View>,
     schemas: Mutex<Schemas>,
     readers: DashMap<String, Arc<Reader>>,
@@ -49,8 +52,9 @@ pub struct Directory {
 
 impl Directory {
     pub fn new(topology: Arc<Topology>, monitor: Arc<Monitor>) -> Arc<Self> {
-        let (allows_atomic_commits, view, schemas, readers) = Default::default();
-        let directory = Self { topology, monitor, allows_atomic_commits, view, schemas, readers };
+        let (allows_atomic_commits, workload, view, schemas, readers) = Default::default();
+        let directory =
+            Self { topology, monitor, allows_atomic_commits, workload, view, schemas, readers };
         directory.rebuild();
         Arc::new(directory)
     }
@@ -89,7 +93,22 @@ impl Directory {
     /// Publishes a view of the newest topology and schemas.
     pub fn rebuild(&self) {
         let schemas = self.schemas.lock();
-        self.view.store(Arc::new(self.view().next(&self.monitor, &schemas)));
+        self.view.store(Arc::new(self.view().next(&self.monitor, self.monitor.sync(), &schemas)));
+    }
+
+    /// The view as it will be when all of a workflow's traffic is on its targets.
+    pub fn view_after(&self, keyspace: &str, workflow: &str) -> Result<View> {
+        let snapshot = self.monitor.sync();
+        let mut record = KeyspaceRecord::clone(snapshot.keyspace(keyspace)?);
+        let found = record.workflows.remove(workflow);
+        let found =
+            found.with_context(|| format!("keyspace `{keyspace}` has no workflow `{workflow}`"))?;
+        record.shards.extend(found.sources.into_iter().map(|shard| (shard, [].into())));
+        record
+            .shards
+            .extend(found.targets.into_iter().map(|shard| (shard, TabletType::SERVING.into())));
+        let snapshot = Arc::new(snapshot.with_keyspace(keyspace, record));
+        Ok(View::default().next(&self.monitor, snapshot, &self.schemas.lock()))
     }
 
     async fn connect(&self, pool: &Pool) -> Result<Admin> {

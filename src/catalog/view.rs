@@ -103,8 +103,8 @@ pub struct View {
     pub keyspaces: BTreeMap<Arc<str>, Keyspace>,
     pub catalog: Catalog,
     pub plans: Arc<PlanCache>,
-    /// For primary traffic, while a keyspace has one shard for that and several for reads. MySQL
-    /// then goes on making its ids, and the gate takes over only under a cutover's hold.
+    /// For primary traffic, while a keyspace has one shard for that and several for reads, or logs its
+    /// cascades. MySQL then goes on making its ids, and the gate takes over only under a cutover's hold.
     unspread: Option<(Catalog, Arc<PlanCache>)>,
     /// Those of the first keyspace, for a client that has selected none.
     pub defaults: ServerDefaults,
@@ -127,10 +127,14 @@ impl View {
         Some(Code::GENERAL.with(format!("keyspace `{keyspace}` is unavailable: {fault}")))
     }
 
-    /// The view of the newest topology and these schemas. A keyspace that is as it was keeps its
+    /// The view of this topology and these schemas. A keyspace that is as it was keeps its
     /// generation, and so its plans.
-    pub(super) fn next(&self, monitor: &Monitor, schemas: &Schemas) -> Self {
-        let snapshot = monitor.sync();
+    pub(super) fn next(
+        &self,
+        monitor: &Monitor,
+        snapshot: Arc<Snapshot>,
+        schemas: &Schemas,
+    ) -> Self {
         let mut keyspaces = BTreeMap::new();
         let mut catalog = Catalog::new();
         for (name, record) in &snapshot.keyspaces {
@@ -146,13 +150,15 @@ impl View {
             let counted =
                 record.counters.keys().filter(|table| record.vschema.home(table).is_some());
             let model = Model {
-                name: keyspace.name.clone(),
                 spread: keyspace.serving.iter().any(|serving| serving.shards.len() > 1),
-                vschema: record.vschema.clone(),
                 counted: Arc::new(counted.cloned().collect()),
                 enforced: Arc::new(record.enforced_keys.clone()),
-                schema: known.map(|(schema, _)| schema.clone()),
-                generation: 0,
+                unlogged: record.unlogged_cascades().map(Arc::new),
+                ..Model::new(
+                    keyspace.name.clone(),
+                    record.vschema.clone(),
+                    known.map(|own| own.0.clone()),
+                )
             };
             catalog.insert(model.name.clone(), model);
             keyspaces.insert(keyspace.name.clone(), keyspace);
@@ -178,9 +184,10 @@ impl View {
         let mut unspread = catalog.clone();
         let mut differs = false;
         for (model, keyspace) in unspread.values_mut().zip(keyspaces.values()) {
-            if model.spread && keyspace.serving(TabletType::Primary).shards.len() == 1 {
-                model.spread = false;
-                model.generation = 0;
+            if (model.spread || model.unlogged.is_some())
+                && keyspace.serving(TabletType::Primary).shards.len() == 1
+            {
+                *model = model.on_one_shard();
                 differs = true;
             }
         }
@@ -209,6 +216,7 @@ fn succeed(catalog: &mut Catalog, before: &Catalog, plans: &Arc<PlanCache>) -> A
 /// A schema is replaced only when it changes, but a VSchema is decoded anew with its record.
 fn is_unchanged(old: &Model, new: &Model) -> bool {
     old.spread == new.spread
+        && (&old.unlogged, old.is_one_shard) == (&new.unlogged, new.is_one_shard)
         && old.counted == new.counted
         && old.enforced == new.enforced
         && old.schema.as_ref().map(Arc::as_ptr) == new.schema.as_ref().map(Arc::as_ptr)

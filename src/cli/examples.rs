@@ -2,7 +2,7 @@
 
 use clap::Command;
 
-const EXAMPLES: [&str; 33] = [
+const EXAMPLES: [&str; 36] = [
     "demo --shards 4 --dir /tmp/shop",
     "demo --port 3306 --server-ports 4000-4099",
     "demo kill zone1-100",
@@ -11,11 +11,14 @@ const EXAMPLES: [&str; 33] = [
     "serve --config /etc/shardgate/shardgate.toml --log-format json",
     "status --json",
     "doctor --fix",
+    "plan shop --output vschema.json",
+    "plan shop --vschema vschema.json --json",
     "vschema show commerce",
     "vschema apply commerce vschema.json",
     "keyspace create shop --shards -80,80- --durability semi_sync",
     "keyspace set-durability shop cross_cell",
     "keyspace set-new-tables shop whole",
+    "keyspace set-cascades shop logged",
     "keys status shop",
     "keys enforce shop",
     "keys relax shop --tables review,rating",

@@ -7,6 +7,7 @@ mod doctor;
 mod examples;
 mod keys;
 mod logs;
+mod plan;
 mod progress;
 mod reshard;
 pub mod stderr;
@@ -61,6 +62,8 @@ enum Command {
         #[arg(long)]
         json: bool,
     },
+    /// Propose how to shard a keyspace, and say what would stop working
+    Plan(plan::Arguments),
     /// Show or replace how a keyspace's tables are sharded
     #[command(subcommand)]
     Vschema(Vschema),
@@ -126,6 +129,8 @@ enum Keyspace {
     SetDurability(arguments::SetDurability),
     /// Choose whether CREATE TABLE shards a table or keeps it whole
     SetNewTables(arguments::SetNewTables),
+    /// Choose whether streams get the rows that foreign keys' cascades change
+    SetCascades(arguments::SetCascades),
 }
 
 #[derive(Subcommand)]
@@ -302,6 +307,8 @@ fn run(Cli { config, command, .. }: Cli, stderr: &Stderr) -> Result<Option<Strin
         Command::Keyspace(Keyspace::Create(create)) => Change::KeyspaceCreate(create),
         Command::Keyspace(Keyspace::SetDurability(set)) => Change::KeyspaceSetDurability(set),
         Command::Keyspace(Keyspace::SetNewTables(set)) => Change::KeyspaceSetNewTables(set),
+        Command::Keyspace(Keyspace::SetCascades(set)) => Change::KeyspaceSetCascades(set),
+        Command::Plan(arguments) => return plan::run(&client()?, arguments).map(|()| None),
         Command::Keys(command) => return keys::run(&client()?, command).map(Some),
         Command::Shard(Shard::Add(shard)) => Change::ShardAdd(shard),
         Command::Shard(Shard::Init(init)) => Change::ShardInit(init),

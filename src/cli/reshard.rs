@@ -9,7 +9,7 @@ use clap::{Args, Subcommand};
 use super::client::Client;
 use super::progress::{self, Board};
 use super::table::{table, word};
-use crate::control::arguments::{self, Command, NamedWorkflow, SwitchTraffic};
+use crate::control::arguments::{self, Command, CreateReshard, NamedWorkflow, SwitchTraffic};
 use crate::topology::workflow::REVERSE;
 use crate::workflow::diff::Report;
 use crate::workflow::progress::{ShardProgress, State, WorkflowStatus};
@@ -22,7 +22,7 @@ pub enum Reshard {
     /// Copy shards into new ones, and keep those up to date
     Create {
         #[command(flatten)]
-        create: arguments::CreateReshard,
+        create: CreateReshard,
         /// Show progress, and return when the targets have caught up
         #[arg(long)]
         wait: bool,
@@ -123,30 +123,42 @@ fn wait(client: &Client, named: &NamedWorkflow) -> Result<WorkflowStatus> {
 }
 
 /// At a terminal, shows what a dry run warns of and asks whether to go on. A script is never asked.
+fn confirm(client: &Client, dry_run: &Command) -> Result<()> {
+    let is_attended = std::io::stdin().is_terminal() && std::io::stderr().is_terminal();
+    if is_attended && let Some((_, warnings)) = client.command(dry_run)?.split_once("\nwarning: ") {
+        write!(std::io::stderr(), "warning: {warnings}\nGo on? [y/N] ")?;
+        let mut answer = String::new();
+        std::io::stdin().read_line(&mut answer)?;
+        ensure!(
+            ["y", "yes"].contains(&answer.trim().to_lowercase().as_str()),
+            "nothing is changed"
+        );
+    }
+    Ok(())
+}
+
 fn confirmed(
     client: &Client,
     switch: SwitchTraffic,
     command: fn(SwitchTraffic) -> Command,
 ) -> Result<Command> {
-    let is_attended = std::io::stdin().is_terminal() && std::io::stderr().is_terminal();
-    if is_attended && !(switch.dry_run || switch.strict || switch.force) {
-        let report = client.command(&command(SwitchTraffic { dry_run: true, ..switch.clone() }))?;
-        if let Some((_, warnings)) = report.split_once("\nwarning: ") {
-            write!(std::io::stderr(), "warning: {warnings}\nGo on? [y/N] ")?;
-            let mut answer = String::new();
-            std::io::stdin().read_line(&mut answer)?;
-            ensure!(
-                ["y", "yes"].contains(&answer.trim().to_lowercase().as_str()),
-                "nothing is changed"
-            );
-        }
+    if !(switch.dry_run || switch.strict || switch.force) {
+        confirm(client, &command(SwitchTraffic { dry_run: true, ..switch.clone() }))?;
     }
     Ok(command(switch))
 }
 
 pub fn run(client: &Client, command: Reshard) -> Result<String> {
+    if let Reshard::Create { create, .. } = &command
+        && !(create.dry_run || create.strict)
+    {
+        confirm(
+            client,
+            &Command::ReshardCreate(CreateReshard { dry_run: true, ..create.clone() }),
+        )?;
+    }
     client.command(&match command {
-        Reshard::Create { create, wait: true } => {
+        Reshard::Create { create, wait: true } if !create.dry_run => {
             let named = create.workflow.clone();
             let created = client.command(&Command::ReshardCreate(create))?;
             drop(writeln!(std::io::stderr(), "{created}"));

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use clap::Args;
+use clap::{Args, ValueEnum};
 use serde::{Deserialize, Serialize};
 
 use crate::routing::range::ShardName;
@@ -15,6 +15,7 @@ pub enum Command {
     KeyspaceCreate(CreateKeyspace),
     KeyspaceSetDurability(SetDurability),
     KeyspaceSetNewTables(SetNewTables),
+    KeyspaceSetCascades(SetCascades),
     KeysStatus(NamedTables),
     KeysProgress(NamedTables),
     KeysEnforce(NamedTables),
@@ -73,6 +74,22 @@ pub struct SetDurability {
 pub struct SetNewTables {
     pub keyspace: String,
     pub new_tables: NewTables,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Cascades {
+    /// Left to InnoDB where their rows lie together, which is quickest
+    Mysql,
+    /// Carried out by the gate, so that streams have them
+    Logged,
+}
+
+#[derive(Debug, Args, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct SetCascades {
+    pub keyspace: String,
+    pub cascades: Cascades,
 }
 
 #[derive(Debug, Clone, Args, Serialize, Deserialize)]
@@ -177,7 +194,7 @@ pub struct NamedWorkflow {
     pub workflow: String,
 }
 
-#[derive(Debug, Args, Serialize, Deserialize)]
+#[derive(Debug, Clone, Args, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct CreateReshard {
     #[command(flatten)]
@@ -201,6 +218,14 @@ pub struct CreateReshard {
         allow_hyphen_values = true
     )]
     pub target_shards: Vec<ShardName>,
+    /// Check, print what would stop working and change nothing
+    #[arg(long)]
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub dry_run: bool,
+    /// Refuse if the workflow would have anything to warn of
+    #[arg(long)]
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub strict: bool,
 }
 
 #[derive(Debug, Clone, Args, Serialize, Deserialize)]

@@ -16,6 +16,7 @@ pub mod op;
 pub mod plan;
 pub mod planner;
 pub mod program;
+pub mod program_writes;
 pub mod range;
 pub mod schema;
 mod scope;

@@ -28,6 +28,10 @@ pub struct Model {
     /// MySQL's own ids would run into the blocks that gates have taken from it.
     pub counted: Arc<BTreeSet<String>>,
     pub enforced: Arc<Enforced>,
+    /// If the gate carries out cascades so that the binlog has them: the parents that it leaves to MySQL.
+    pub unlogged: Option<Arc<BTreeSet<String>>>,
+    /// Whether it stands for a keyspace of one shard; see [`Self::on_one_shard`].
+    pub is_one_shard: bool,
     /// `None` until it has been read from a tablet.
     pub schema: Option<Arc<Schema>>,
     /// Changes exactly when one of the fields above does, and is never used twice in a process.
@@ -46,6 +50,42 @@ pub enum Distribution {
 }
 
 impl Model {
+    /// One that has several shards, and no keys that the gate enforces.
+    pub fn new(name: Arc<str>, vschema: Arc<VSchema>, schema: Option<Arc<Schema>>) -> Self {
+        let (counted, enforced, unlogged) = Default::default();
+        Self {
+            name,
+            spread: true,
+            vschema,
+            counted,
+            enforced,
+            unlogged,
+            is_one_shard: false,
+            schema,
+            generation: 0,
+        }
+    }
+
+    /// The model for writes while one shard takes them all. A statement that the gate must log the
+    /// cascades of is planned as for whole tables, and every other passes through.
+    pub fn on_one_shard(&self) -> Self {
+        let Some(schema) = self.schema.as_deref().filter(|_| self.unlogged.is_some()) else {
+            return Self { spread: false, generation: 0, ..self.clone() };
+        };
+        let makes_ids = |name: &str| {
+            let column = schema.table(name).and_then(|table| self.numbered_column(name, table));
+            column.is_some_and(|column| !column.auto_increment)
+        };
+        let vschema = self.vschema.all_whole(schema.tables.keys().map(String::as_str), makes_ids);
+        let whole = Self::new(self.name.clone(), Arc::new(vschema), self.schema.clone());
+        Self { unlogged: self.unlogged.clone(), is_one_shard: true, ..whole }
+    }
+
+    /// A catalog that has it alone.
+    pub fn alone(&self) -> Catalog {
+        [(self.name.clone(), self.clone())].into()
+    }
+
     /// How a table's rows are spread, or why that is not known.
     pub fn distribution(&self, name: &str, table: &Table) -> Result<Distribution, String> {
         let mut distribution = self.unweighed_distribution(name, table)?;

@@ -54,6 +54,17 @@ pub enum SourceKind {
     Trigger(Event),
 }
 
+impl Source {
+    pub fn lexed(&self) -> Result<Lexed, String> {
+        let lexed = self.body.as_deref().and_then(|body| Lexed::whole(body, self.dialect).ok());
+        lexed.ok_or_else(|| "has a text that the gate cannot read".into())
+    }
+
+    pub fn program(&self) -> Program {
+        Program::read(self.body.as_deref(), self.dialect)
+    }
+}
+
 impl Program {
     /// `body` is `None` when the gate's account may not read it.
     pub fn read(body: Option<&str>, dialect: Dialect) -> Self {

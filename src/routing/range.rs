@@ -50,6 +50,10 @@ impl ShardName {
         self.start <= *id && self.end.as_ref().is_none_or(|end| id < end)
     }
 
+    pub fn is_whole_range(&self) -> bool {
+        Self::even_split(1).iter().all(|whole| whole.same_range(self))
+    }
+
     pub fn overlaps(&self, other: &Self) -> bool {
         self.contains(&other.start) || other.contains(&self.start)
     }

@@ -57,15 +57,8 @@ pub fn catalog() -> Catalog {
         "sale": {"column_vindexes": [{"column": "item_id", "name": "h"}]},
         "color": {"type": "reference"}}}"#;
     let model = |name: &str, vschema: VSchema| {
-        let model = Model {
-            name: name.into(),
-            spread: vschema.sharded,
-            vschema: Arc::new(vschema),
-            counted: Arc::default(),
-            enforced: Arc::default(),
-            generation: 0,
-            schema: Some(Arc::new(schema.clone())),
-        };
+        let (spread, schema) = (vschema.sharded, Some(Arc::new(schema.clone())));
+        let model = Model { spread, ..Model::new(name.into(), Arc::new(vschema), schema) };
         (model.name.clone(), model)
     };
     [model("shop", VSchema::parse(vschema).unwrap_or_default()), model("plain", VSchema::default())]

@@ -363,6 +363,30 @@ impl VSchema {
         self.tables.insert(table.into(), Arc::new(spec));
     }
 
+    pub fn add_reference_table(&mut self, table: &str) {
+        let spec = TableSpec { kind: "reference".into(), ..TableSpec::default() };
+        self.tables.insert(table.into(), Arc::new(spec));
+    }
+
+    /// One in which these tables are whole. Those that `makes_ids` keep their `auto_increment`.
+    pub fn all_whole<'t>(
+        &self,
+        tables: impl Iterator<Item = &'t str>,
+        makes_ids: impl Fn(&str) -> bool,
+    ) -> Self {
+        let entry = |table: &str| {
+            let own = self.tables.get(table).filter(|_| makes_ids(table));
+            let spec = TableSpec {
+                kind: if self.is_sequence(table) { "sequence".into() } else { String::new() },
+                auto_increment: own.and_then(|own| own.auto_increment.clone()),
+                pinned: HOME.into(),
+                ..TableSpec::default()
+            };
+            (table.to_owned(), Arc::new(spec))
+        };
+        Self { tables: tables.map(entry).collect(), ..Self::empty(true) }
+    }
+
     pub fn is_sequence(&self, table: &str) -> bool {
         self.tables.get(table).is_some_and(|spec| spec.kind.eq_ignore_ascii_case("sequence"))
     }

@@ -142,33 +142,51 @@ fn check_trigger(
     model: &Model,
     schema: &Schema,
 ) -> Result<(), ServerError> {
+    match trigger_fault(name, body, model, schema) {
+        Some(reason) => Err(unsupported(format_args!(
+            "a trigger that {reason}: it would see and write only its own shard; tie its rows by the shard key, keep its tables whole, or let the application run its statements"
+        ))),
+        None => {
+            let assigned = if is_after { Vec::new() } else { trigger::assigned_columns(body) };
+            guarded_column(name, &assigned, model, schema).map_or(Ok(()), |column| {
+                Err(unsupported(format_args!("a trigger that sets `{column}`, which the gate must know before the row is written")))
+            })
+        }
+    }
+}
+
+/// Why a trigger of this table cannot run wherever one of its rows lies.
+pub fn trigger_fault(
+    name: &str,
+    body: &Text<'_>,
+    model: &Model,
+    schema: &Schema,
+) -> Option<String> {
     let reached = schema.reach(Program::of(body));
-    let reason = match Site::of(model, &reached) {
+    match Site::of(model, &reached) {
         Ok(site) if site.suits(model, name) => None,
         Ok(_) => Some(format!("uses a whole table for the rows of `{name}`")),
         Err(reason) if reached.dynamic || reached.defines => Some(reason),
         Err(reason) => {
             check_tied_trigger(model, name, body).err().map(|why| format!("{reason} and {why}"))
         }
-    };
-    if let Some(reason) = reason {
-        return Err(unsupported(format_args!(
-            "a trigger that {reason}: it would see and write only its own shard; tie its rows by the shard key, keep its tables whole, or let the application run its statements"
-        )));
     }
+}
+
+/// The first of these columns that no trigger may set: one of the shard key, or one whose ids the gate makes.
+pub fn guarded_column(
+    name: &str,
+    assigned: &[String],
+    model: &Model,
+    schema: &Schema,
+) -> Option<String> {
     let key = model.vschema.key_columns(name);
     let id =
         schema.table(name).and_then(|table| model.id_column(name, table)).map(|id| id.name.clone());
-    match trigger::assigned_columns(body)
-        .into_iter()
-        .filter(|_| !is_after)
+    assigned
+        .iter()
         .find(|column| key.iter().chain(&id).any(|guarded| same_name(guarded, column)))
-    {
-        Some(column) => Err(unsupported(format_args!(
-            "a trigger that sets `{column}`, which the gate must know before the row is written"
-        ))),
-        None => Ok(()),
-    }
+        .cloned()
 }
 
 fn harm(

@@ -97,7 +97,7 @@ impl Change<'_> {
         let exists =
             |model: &Model| Constraints::of(model).is_some_and(|keys| keys.table(table).is_some());
         let is_renamed = self.renames.iter().any(|(_, to)| *to == table);
-        let has_no_rows = !is_renamed && !(exists(self.before) && exists(after));
+        let has_no_rows = !(is_renamed || (exists(self.before) && exists(after)));
         let changes = |is_unique| {
             let [old, new] = [self.before, after].map(|model| seeds(model, table, is_unique));
             let gains = !new.is_empty() && (is_renamed || !new.is_subset(&old));

@@ -182,15 +182,7 @@ async fn check_rows(
     let tables = moved_tables(&keyspace.record.vschema, vschema).map(String::from).collect();
     let changed = ObjectNames { tables, ..ObjectNames::default() };
     let schema = Arc::new(directory.describe(&keyspace.name, &shards[0], vschema, &changed).await?);
-    let model = Model {
-        name: keyspace.name.clone(),
-        spread: true,
-        vschema: vschema.clone(),
-        counted: Arc::default(),
-        enforced: Arc::default(),
-        schema: Some(schema.clone()),
-        generation: 0,
-    };
+    let model = Model::new(keyspace.name.clone(), vschema.clone(), Some(schema.clone()));
     let mut warnings = Vec::new();
     for (name, table) in &schema.tables {
         let (before, after) = (keyspace.record.vschema.layout(name), vschema.layout(name));

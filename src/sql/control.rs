@@ -156,6 +156,7 @@ pub fn classify(text: &Text<'_>) -> Result<Verb, ServerError> {
         "VEXPLAIN" if text.is_any(1, &["KEYS", "QUERIES", "ALL", "TRACE"]) => {
             Err(unsupported("this form of VEXPLAIN; use VEXPLAIN PLAN"))
         }
+        "VEXPLAIN" if text.is(1, "WORKFLOW") => control(Control::Vexplain(3)),
         "VEXPLAIN" => control(Control::Vexplain(text.past(1, &["PLAN"]))),
         "DO" => Ok(Verb::Do),
         "CALL" => Ok(Verb::Call),

@@ -24,6 +24,7 @@ pub mod redact;
 pub mod row_filter;
 pub mod splice;
 pub mod split;
+pub mod stand_ins;
 pub mod template;
 pub mod temporary;
 pub mod text;

@@ -29,16 +29,19 @@ pub enum Feature {
     WholeTables,
     /// The gates enforce unique and foreign keys across shards. Older gates cannot read a keyspace that has such.
     KeysAcrossShards,
+    /// A workflow moves triggers, events and keyless tables, and the gates can log cascades.
+    Provisions,
 }
 
 impl Feature {
-    pub const ALL: [Self; 6] = [
+    pub const ALL: [Self; 7] = [
         Self::AutoRebuild,
         Self::PendingTables,
         Self::ReserveReplicas,
         Self::AtomicCommit,
         Self::WholeTables,
         Self::KeysAcrossShards,
+        Self::Provisions,
     ];
 
     pub fn name(self) -> &'static str {
@@ -49,6 +52,7 @@ impl Feature {
             Self::AtomicCommit => "atomic_commit",
             Self::WholeTables => "whole_tables",
             Self::KeysAcrossShards => "keys_across_shards",
+            Self::Provisions => "provisions",
         }
     }
 }

@@ -36,7 +36,10 @@ impl<R: Record> Record for Arc<R> {
 
 impl Record for KeyspaceRecord {
     fn format(&self) -> u32 {
-        if self.enforced_keys.is_empty() && !self.vschema.has_later_types() { 1 } else { 2 }
+        let is_plain = self.enforced_keys.is_empty()
+            && !(self.vschema.has_later_types() || self.logs_cascades)
+            && self.workflows.values().all(|own| own.provisions.is_empty());
+        if is_plain { 1 } else { 2 }
     }
 }
 
@@ -80,6 +83,9 @@ pub struct KeyspaceRecord {
     /// A gate that ignored this would make duplicates and orphans.
     #[serde(default, skip_serializing_if = "Enforced::is_empty")]
     pub enforced_keys: Enforced,
+    /// Whether the gates always carry out cascades, so that streams have them.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub logs_cascades: bool,
     /// How far the entries of tables' lookup indexes are built. It is safe to lose.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub backfills: BTreeMap<String, Backfill>,

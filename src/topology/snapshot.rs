@@ -30,6 +30,13 @@ fn keyspace_of(key: &str) -> Option<&str> {
 }
 
 impl Snapshot {
+    /// What it would be with another record for a keyspace.
+    pub fn with_keyspace(&self, name: &str, record: KeyspaceRecord) -> Self {
+        let mut keyspaces = self.keyspaces.clone();
+        keyspaces.insert(name.into(), Arc::new(record));
+        Self { keyspaces, shards: self.shards.clone(), ..Self::default() }
+    }
+
     /// For work that changes a keyspace, and so must not rest on an old value of its record.
     pub fn keyspace(&self, name: &str) -> Result<&KeyspaceRecord> {
         self.check_readable(&keyspace_key(name))?;

@@ -1,14 +1,14 @@
 //! What is stored about a reshard. It is part of its keyspace's record, so that it changes in the
 //! same write as routing does.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
 use super::names::TabletType;
 use super::records::{KeyspaceRecord, UnknownFields};
 use crate::gtid::GtidSet;
-use crate::routing::range::ShardName;
+use crate::routing::range::{KeyspaceId, ShardName};
 
 pub const REVERSE: &str = "_reverse";
 
@@ -21,8 +21,60 @@ pub struct Workflow {
     /// The cells whose reads of a type go to the other side than the keyspace's `shards` say.
     pub exceptions: BTreeSet<(TabletType, String)>,
     pub last_switch: Option<Switch>,
+    /// A gate that ignored these would lose or double their effects.
+    #[serde(default, skip_serializing_if = "Provisions::is_empty")]
+    pub provisions: Provisions,
     #[serde(flatten)]
     pub unknown: UnknownFields,
+}
+
+/// What a schema needs of a workflow beyond the copying of rows by their keys.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Provisions {
+    /// Whether the gates carry out cascades, so that the binlog has them.
+    pub logs_cascades: bool,
+    /// The whole tables whose cascades the gates cannot carry out. The other side's MySQL repeats them.
+    pub replayed: BTreeSet<String>,
+    pub keyless: BTreeSet<String>,
+    pub has_triggers: bool,
+    /// The events that are enabled on the side that takes the writes.
+    pub events: BTreeMap<String, EventSite>,
+    /// The kind and the name of each routine whose definer may be able to write past the fence.
+    pub privileged: BTreeSet<(String, String)>,
+    /// Whether a switch may have left those events and routines turned off there.
+    pub is_unsettled: bool,
+}
+
+/// Which of several shards run an event.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum EventSite {
+    /// The owner of this keyspace id.
+    At(Vec<u8>),
+    Everywhere,
+    Nowhere,
+}
+
+impl Provisions {
+    pub fn is_empty(&self) -> bool {
+        *self == Self::default()
+    }
+
+    /// The tables whose changes must be applied exactly once.
+    pub fn snapshot_tables(&self) -> BTreeSet<String> {
+        &self.keyless | &self.replayed
+    }
+}
+
+impl EventSite {
+    pub fn includes(&self, shard: &ShardName) -> bool {
+        match self {
+            Self::At(id) => shard.contains(&KeyspaceId::new(id)),
+            Self::Everywhere => true,
+            Self::Nowhere => shard.is_whole_range(),
+        }
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -65,6 +117,13 @@ impl Workflow {
 impl KeyspaceRecord {
     pub fn workflow_on(&self, shard: &ShardName) -> Option<(&String, &Workflow)> {
         self.workflows.iter().find(|(_, workflow)| workflow.shards().any(|own| own == shard))
+    }
+
+    /// If the gates carry out its cascades: the tables whose own they leave to MySQL all the same.
+    pub fn unlogged_cascades(&self) -> Option<BTreeSet<String>> {
+        let mut all = self.workflows.values().map(|own| &own.provisions);
+        let replayed = all.clone().flat_map(|own| own.replayed.iter().cloned());
+        (self.logs_cascades || all.any(|own| own.logs_cascades)).then(|| replayed.collect())
     }
 
     /// Whether its targets take the writes.

@@ -155,6 +155,7 @@ mod tests {
                     Item::Rows {
                         table: table.clone(),
                         changes: vec![Change { before: None, after }],
+                        checks_keys: true,
                     }
                 }
             };

@@ -17,6 +17,7 @@ use super::picker::Candidate;
 use super::position::TableCopy;
 use super::source::{Chunk, Source};
 use crate::backend::admin::error_code;
+use crate::backend::settings::NET_WRITE_TIMEOUT;
 use crate::binlog::{self, Definition};
 use crate::gtid::GtidSet;
 use crate::sql::quote;
@@ -142,10 +143,13 @@ impl Copier {
                 }
                 let views = source.views(&keyspace).await?;
                 let mut cascading = source.cascading(&keyspace).await?;
-                cascading.retain(|table| tables.contains(table));
+                let snapshot = choice.engine.directory.topology.snapshot();
+                let is_logged = snapshot.keyspace(&keyspace).is_ok_and(|own| own.logs_cascades);
+                cascading.retain(|table| !is_logged && tables.contains(table));
                 let warn = |table| {
                     format!(
-                        "the binlog omits what foreign keys' cascades do to {keyspace}.{table}, and so does the stream"
+                        "the binlog omits what foreign keys' cascades do to {keyspace}.{table}, and so does the stream; \
+                         see `shardgate keyspace set-cascades`"
                     )
                 };
                 let position = if position.is_empty() || tables.iter().any(|table| copies(table)) {
@@ -173,6 +177,37 @@ impl Copier {
                 Ok(Err(setting)) => self.choice.refuse(&pool.alias, setting, true),
                 Err(error) => self.choice.refuse(&pool.alias, error, false),
             }
+        }
+    }
+
+    /// A connection whose snapshot shows these tables exactly as at the position that comes with it, which
+    /// has at least `position`.
+    pub async fn freeze(
+        &mut self,
+        tables: &[&str],
+        position: &GtidSet,
+    ) -> Result<(Source, GtidSet)> {
+        let mut attempt = 0;
+        loop {
+            let mut source = self.source().await?;
+            let (pool, choice, kept) = (source.pool.clone(), &self.choice, &mut self.kept);
+            let take = async {
+                let has_it = source.executed_after(position, CATCH_UP).await?.contains(position);
+                ensure!(has_it, "it has not yet reached the stream's position");
+                source.query(format!("SET net_write_timeout = {NET_WRITE_TIMEOUT}")).await?;
+                let tables = (choice.id.keyspace.as_str(), tables);
+                let exact = source.exact_snapshot(&choice.engine, tables, attempt).await?;
+                let exact = exact.context("the tables that need one snapshot are locked")?;
+                Self::confirm(choice, kept, &pool.alias, &exact).await.map(|()| exact)
+            };
+            match choice.while_healthy(&pool, take).await {
+                Ok(exact) => return Ok((source, exact)),
+                Err(error) => {
+                    check_not_discarded(&self.choice, position).await?;
+                    self.choice.refuse(&pool.alias, error, false);
+                }
+            }
+            attempt += 1;
         }
     }
 

@@ -77,7 +77,7 @@ impl Cursor {
             (Piece::Statement(_), Some(open)) => {
                 Ok((!std::mem::replace(&mut open.had_statement, true)).then(|| piece.clone()))
             }
-            (Piece::Rows { table, changes }, Some(open)) => {
+            (Piece::Rows { table, changes, checks_keys }, Some(open)) => {
                 let (old, new) =
                     changes.split_at(changes.len().min((open.passed.0 - open.read.0) as usize));
                 open.read.add(old);
@@ -90,7 +90,7 @@ impl Cursor {
                 open.read.add(new);
                 open.passed = open.read;
                 let changes = if old.is_empty() { changes.clone() } else { new.into() };
-                Ok(Some(Piece::Rows { table: table.clone(), changes }))
+                Ok(Some(Piece::Rows { table: table.clone(), changes, checks_keys: *checks_keys }))
             }
             (Piece::Commit, Some(open)) if open.read != open.passed => Err(differs()),
             (Piece::Commit, Some(open)) => {
@@ -129,6 +129,7 @@ mod tests {
                 _ => Piece::Rows {
                     table: table.clone(),
                     changes: word.as_bytes().iter().map(row).collect(),
+                    checks_keys: true,
                 },
             };
             match cursor.admit(&piece)? {

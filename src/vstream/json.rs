@@ -121,7 +121,7 @@ impl Writer {
     fn write(&mut self, output: &Output, vgtid: &[ShardPosition]) {
         match output {
             Output::Shard(index, event) => match (event, &vgtid[*index]) {
-                (Event::Rows { table, changes, copied }, shard) => {
+                (Event::Rows { table, changes, copied, .. }, shard) => {
                     self.rows(shard, table, changes, *copied)
                 }
                 (Event::Commit(mark) | Event::Advance(mark), shard) => {

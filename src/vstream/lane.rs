@@ -2,7 +2,7 @@
 //! binlog alone. A chunk may be ahead of the stream's position, so until the copy is complete a change
 //! can come after a row that shows it already; replayed by key, the result is the table.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -21,7 +21,7 @@ use super::position::{Position, TableCopy};
 use super::sieve::Sieve;
 use super::tail::Piece;
 use super::{LaneStatus, TICK};
-use crate::binlog::{Change, Statement, Table};
+use crate::binlog::{Change, Row, Statement, Table};
 use crate::gtid::{Gtid, GtidSet};
 use crate::sql::control::{Verb, classify};
 use crate::sql::ddl::Ddl;
@@ -30,6 +30,9 @@ use crate::topology::names::TabletAlias;
 
 /// Transactions with nothing for the consumer move its position at most this often.
 const ADVANCE_INTERVAL: Duration = Duration::from_secs(1);
+
+/// What starts the statements by which a workflow turns events and routines off and on.
+pub const OWN_DDL: &str = "/* shardgate workflow */ ALTER ";
 
 /// A place to resume from.
 #[derive(Debug, Clone)]
@@ -49,6 +52,8 @@ pub enum Event {
         table: Arc<Table>,
         changes: Arc<[Change]>,
         copied: bool,
+        /// See [`crate::binlog::Item::Rows`].
+        checks_keys: bool,
     },
     Commit(Mark),
     Ddl {
@@ -79,6 +84,9 @@ pub struct Lane {
     pub copier: Copier,
     /// Whether every transaction moves its position at once, wanted or not.
     pub is_exact: bool,
+    /// The tables whose changes must not come twice. They stand last in the copy, which takes them from
+    /// one snapshot at an exact position, and from their start after an interruption.
+    pub snapshot_tables: BTreeSet<String>,
     status: Arc<Mutex<LaneStatus>>,
     subscription: Subscription,
     sieve: Sieve,
@@ -101,6 +109,7 @@ impl Lane {
             sieve: Sieve::new(filter, &choice),
             copier: Copier::new(choice, status.clone()),
             is_exact: false,
+            snapshot_tables: BTreeSet::new(),
             status,
             cursor: Cursor::default(),
             to_copy: Arc::default(),
@@ -198,7 +207,7 @@ impl Lane {
                     .iter_mut()
                     .for_each(|open| open.statement = wanted.then(|| statement.clone()));
             }
-            Piece::Rows { table, changes } if table.database == SIDECAR => {
+            Piece::Rows { table, changes, .. } if table.database == SIDECAR => {
                 if let Some(journal) = Journal::find(&table, &changes) {
                     let (journal, mark) =
                         (journal.map_err(|why| Kind::Precondition.with(why))?, self.mark());
@@ -206,7 +215,7 @@ impl Lane {
                     self.ended = true;
                 }
             }
-            Piece::Rows { table, changes } => {
+            Piece::Rows { table, changes, checks_keys } => {
                 let sifted = self.sieve.sift(&table, changes).await?;
                 let Some((table, changes)) = sifted.filter(|(_, changes)| !changes.is_empty())
                 else {
@@ -219,7 +228,7 @@ impl Lane {
                     self.out
                         .push(Event::Begin { gtid: Some(open.gtid.clone()), micros: open.micros });
                 }
-                self.out.push(Event::Rows { table, changes, copied: false });
+                self.out.push(Event::Rows { table, changes, copied: false, checks_keys });
             }
             Piece::Commit => {
                 self.untold.get_or_insert_with(Instant::now);
@@ -258,7 +267,7 @@ impl Lane {
             return false;
         };
         let (text, keyspace) = (lexed.text(), &self.copier.choice.id.keyspace);
-        if classify(&text) != Ok(Verb::Ddl) {
+        if classify(&text) != Ok(Verb::Ddl) || statement.sql.starts_with(OWN_DDL) {
             return false;
         }
         let ddl = Ddl::of(&text);
@@ -321,6 +330,11 @@ impl Lane {
         let mut seen = GtidSet::default();
         while let Some(table) = self.to_copy.first().filter(|_| !self.ended).cloned() {
             self.status.lock().copying = Some(table.table_name.clone());
+            if self.snapshot_tables.contains(&table.table_name) {
+                self.catch_up(&seen, events).await?;
+                self.copy_snapshot(events).await?;
+                continue;
+            }
             let Snapshot { before, after, tablet, rows } =
                 self.copier.read(&table, &self.cursor.position).await?;
             let ddl_count = self.ddl_count;
@@ -331,8 +345,7 @@ impl Lane {
                 continue;
             }
             let (mut to_copy, mut is_last) = (self.to_copy.to_vec(), true);
-            let micros = crate::clock::since_epoch().as_micros() as u64;
-            self.out.push(Event::Begin { gtid: None, micros });
+            let mut copied = None;
             if let Some((definition, chunk)) = rows {
                 to_copy
                     .first_mut()
@@ -340,28 +353,72 @@ impl Lane {
                     .into_iter()
                     .for_each(|(table, row)| table.advance(&definition, row));
                 is_last = chunk.is_last;
-                let changes = chunk
-                    .rows
-                    .into_iter()
-                    .map(|row| Change { before: None, after: Some(row) })
-                    .collect();
-                let sifted = self.sieve.sift(&definition.table, changes).await?;
-                self.out.extend(sifted.map(|(table, changes)| Event::Rows {
-                    table,
-                    changes,
-                    copied: true,
-                }));
+                copied = Some((definition.table.clone(), chunk.rows));
             }
             (self.to_copy, self.tablet, seen) =
                 (to_copy.split_off(usize::from(is_last)).into(), Some(tablet), after);
-            let mark = self.mark();
-            self.out.push(Event::Commit(mark));
-            self.flush(events).await;
+            self.send_chunk(copied, events).await?;
         }
         self.catch_up(&seen, events).await?;
         self.status.lock().copying = None;
         self.out.extend((!self.ended).then_some(Event::CopyCompleted));
         self.flush(events).await;
+        Ok(())
+    }
+
+    async fn send_chunk(
+        &mut self,
+        chunk: Option<(Arc<Table>, Vec<Row>)>,
+        events: &Events,
+    ) -> Result<()> {
+        let micros = crate::clock::since_epoch().as_micros() as u64;
+        self.out.push(Event::Begin { gtid: None, micros });
+        if let Some((table, rows)) = chunk {
+            let changes = rows.into_iter().map(|row| Change { before: None, after: Some(row) });
+            if let Some((table, changes)) = self.sieve.sift(&table, changes.collect()).await? {
+                self.out.push(Event::Rows { table, changes, copied: true, checks_keys: false });
+            }
+        }
+        let mark = self.mark();
+        self.out.push(Event::Commit(mark));
+        self.flush(events).await;
+        Ok(())
+    }
+
+    /// Copies all the tables that are left, unless the binlog does not pass through the snapshot's position.
+    async fn copy_snapshot(&mut self, events: &Events) -> Result<()> {
+        let tables = self.to_copy.clone();
+        let names = Vec::from_iter(tables.iter().map(|table| table.table_name.as_str()));
+        let (mut source, position) = self.copier.freeze(&names, &self.cursor.position).await?;
+        self.catch_up(&position, events).await?;
+        if self.ended || !(self.has_reached(&position) && position.contains(&self.cursor.position))
+        {
+            return Ok(());
+        }
+        let (keyspace, pool) = (self.copier.choice.id.keyspace.clone(), source.pool.clone());
+        let lost = |error: anyhow::Error| Kind::Internal.with(error);
+        for (number, name) in names.into_iter().enumerate() {
+            self.status.lock().copying = Some(name.into());
+            let start = async {
+                let definition = source.any_definition(&keyspace, name).await?;
+                source.start_rows(&definition.select_all()).await?;
+                Ok((source.columns(&definition).await?, definition.table))
+            };
+            let (decoder, table) =
+                self.copier.choice.while_healthy(&pool, start).await.map_err(lost)?;
+            let mut is_done = false;
+            while !(is_done || self.ended) {
+                let chunk = self
+                    .copier
+                    .choice
+                    .while_healthy(&pool, source.next_rows(&decoder))
+                    .await
+                    .map_err(lost)?;
+                is_done = chunk.is_last;
+                self.to_copy = tables[number + usize::from(is_done)..].into();
+                self.send_chunk(Some((table.clone(), chunk.rows)), events).await?;
+            }
+        }
         Ok(())
     }
 }

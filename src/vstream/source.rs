@@ -8,13 +8,14 @@ use anyhow::{Context, Result, anyhow};
 
 use super::Engine;
 use crate::backend::access::Identity;
+use crate::backend::admin::error_code;
 use crate::backend::connection::Connection;
 use crate::backend::failure::{Failure, Progress};
 use crate::backend::pool::Pool;
 use crate::binlog::{self, AtEnd, ChunkRows, Definition, Row, SESSION_SETTINGS};
 use crate::gtid::GtidSet;
 use crate::sql::quote;
-use crate::wire::error::ServerError;
+use crate::wire::error::{Code, ServerError};
 use crate::wire::reply::{Part, Scanner};
 use crate::wire::rows::{Column, Rows};
 use crate::wire::statement::write_execute;
@@ -23,6 +24,13 @@ use crate::wire::statement::write_execute;
 const MAX_ROW_BYTES: usize = 1 << 30;
 /// A chunk stops at twice this, and the next is sized to come near it.
 const CHUNK_BYTES: usize = 4 << 20;
+const GROUP_BYTES: usize = 1 << 20;
+
+/// Whether a statement failed only because others held locks, so that it may be tried again.
+pub fn is_lock_conflict(error: &anyhow::Error) -> bool {
+    error_code(error)
+        .is_some_and(|code| [Code::LOCK_WAIT_TIMEOUT.0, Code::DEADLOCK.0].contains(&code))
+}
 
 /// MySQL's own errors keep their type, so that callers can tell them from a lost connection.
 pub fn explain(failure: Failure) -> anyhow::Error {
@@ -106,6 +114,38 @@ impl Source {
         self.executed_after(&owned.parse().unwrap_or_default(), Duration::from_secs(1)).await
     }
 
+    /// Returns the snapshot's position, which is exact for the tables on which nothing is committing.
+    pub async fn snapshot(&mut self) -> Result<GtidSet> {
+        self.query("SET transaction_isolation = 'REPEATABLE-READ'").await?;
+        self.query("START TRANSACTION WITH CONSISTENT SNAPSHOT, READ ONLY").await?;
+        self.executed_after(&GtidSet::default(), Duration::ZERO).await
+    }
+
+    /// Takes one while nothing can commit on these tables. `None` if they are too busy for this attempt.
+    pub async fn exact_snapshot(
+        &mut self,
+        engine: &Engine,
+        (database, tables): (&str, &[&str]),
+        attempt: usize,
+    ) -> Result<Option<GtidSet>> {
+        let mut locker = Self::connect(engine, &self.pool).await?;
+        // If this gate freezes, MySQL ends the connection, and the lock with it.
+        locker.query("SET lock_wait_timeout = 1, wait_timeout = 5").await?;
+        let [is_closed] = locker.row("SELECT @@super_read_only").await?;
+        // A read lock lets writers go first, so on a busy table it may never get its turn.
+        let mode = if attempt < 2 || is_closed == "1" { "READ" } else { "WRITE" };
+        let locks = tables.iter().map(|table| format!("{} {mode}", quote::table(database, table)));
+        match locker.query(format!("LOCK TABLES {}", Vec::from_iter(locks).join(", "))).await {
+            Ok(_) => {
+                let position = self.snapshot().await?;
+                // It fails if the lock has not lasted.
+                locker.query("UNLOCK TABLES").await.map(|_| Some(position))
+            }
+            Err(error) if is_lock_conflict(&error) => Ok(None),
+            Err(error) => Err(error),
+        }
+    }
+
     pub async fn tables(&mut self, database: &str) -> Result<Vec<String>> {
         self.names(database, "BASE TABLE").await
     }
@@ -136,9 +176,14 @@ impl Source {
     }
 
     pub async fn definition(&mut self, database: &str, table: &str) -> Result<Definition> {
+        Ok(self.any_definition(database, table).await?.require_key()?)
+    }
+
+    /// The table may lack a key.
+    pub async fn any_definition(&mut self, database: &str, table: &str) -> Result<Definition> {
         let [columns, keys] = Definition::queries(database, table);
         let (columns, keys) = (self.query(columns).await?, self.query(keys).await?);
-        Ok(Definition::parse(database, table, &columns.rows, &keys.rows)?)
+        Ok(Definition::parse_any(database, table, &columns.rows, &keys.rows)?)
     }
 
     /// The next rows in the order of the key, within a bound on their size.
@@ -158,6 +203,19 @@ impl Source {
         }
         self.limit = ((rows.len() * CHUNK_BYTES / bytes.max(1)) as u64).clamp(1, limit * 16);
         Ok(Chunk { is_last: sent < limit && rows.len() as u64 == sent, rows })
+    }
+
+    /// The next rows of a query that has been started, within a bound on their size.
+    pub async fn next_rows(&mut self, decoder: &ChunkRows) -> Result<Chunk> {
+        let (mut rows, mut bytes, mut packet) = (Vec::new(), 0, Vec::new());
+        while bytes < GROUP_BYTES {
+            if !self.next_row(&mut packet).await? {
+                return Ok(Chunk { rows, is_last: true });
+            }
+            rows.push(decoder.decode(&packet)?);
+            bytes += rows.last().map_or(0, Row::size);
+        }
+        Ok(Chunk { rows, is_last: false })
     }
 
     /// For a query of all the columns that finds one row at most.

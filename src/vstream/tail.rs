@@ -41,6 +41,7 @@ pub enum Piece {
     Rows {
         table: Arc<Table>,
         changes: Arc<[Change]>,
+        checks_keys: bool,
     },
     Statement(Arc<Statement>),
     Commit,
@@ -198,7 +199,9 @@ impl Tail {
                     reader.open = Some(gtid.clone());
                     Piece::Begin { gtid, micros: committed_micros }
                 }
-                Item::Rows { table, changes } => Piece::Rows { table, changes: changes.into() },
+                Item::Rows { table, changes, checks_keys } => {
+                    Piece::Rows { table, changes: changes.into(), checks_keys }
+                }
                 Item::Xa(_) => continue,
                 Item::Statement(statement) => {
                     batch.bytes += statement.sql.len();

@@ -1,5 +1,6 @@
 //! Boils many changes down to what a target must delete and then write. Pure.
-//! Every row is written whole, so a change that a target has seen already does no harm.
+//! Every row is written whole, so a change that a target has seen already does no harm. That does not
+//! hold for a table without a key, or for a cascade: those come once, and stay in their order.
 
 use std::sync::Arc;
 
@@ -14,6 +15,8 @@ pub struct Step {
     pub layout: Arc<Layout>,
     pub deletes: Vec<Row>,
     pub writes: Vec<Row>,
+    /// Whether it is one row's delete or update, whose cascades the target must repeat.
+    pub cascades: bool,
 }
 
 /// The net effect on one table, by the rows' identities.
@@ -33,6 +36,7 @@ impl Net {
             layout,
             deletes: deletes.into_values().collect(),
             writes: writes.into_values().collect(),
+            cascades: false,
         }
     }
 }
@@ -50,10 +54,38 @@ impl Batch {
 
     pub fn copy(&mut self, layout: &Arc<Layout>, writes: Vec<Row>) {
         self.close(layout.name());
-        self.steps.push(Step { layout: layout.clone(), deletes: Vec::new(), writes });
+        self.steps.push(Step {
+            layout: layout.clone(),
+            deletes: Vec::new(),
+            writes,
+            cascades: false,
+        });
+    }
+
+    fn push(&mut self, layout: &Arc<Layout>, rows: [Option<&Row>; 2], cascades: bool) {
+        let [deletes, writes] = rows.map(|row| Vec::from_iter(row.cloned()));
+        self.steps.push(Step { layout: layout.clone(), deletes, writes, cascades });
+    }
+
+    /// For a change whose cascades must find all earlier changes done.
+    pub fn replay(&mut self, layout: &Arc<Layout>, before: Option<&Row>, after: Option<&Row>) {
+        if before.is_some() {
+            self.steps = self.take();
+            self.push(layout, [before, after], true);
+        }
     }
 
     pub fn change(&mut self, layout: &Arc<Layout>, before: Option<&Row>, after: Option<&Row>) {
+        if layout.definition.is_keyless() {
+            let last = self.steps.last_mut().filter(|last| Arc::ptr_eq(&last.layout, layout));
+            return match last.filter(|last| before.is_none() || last.writes.is_empty()) {
+                Some(last) => {
+                    last.deletes.extend(before.cloned());
+                    last.writes.extend(after.cloned());
+                }
+                None => self.push(layout, [before, after], false),
+            };
+        }
         let before = before.map(|row| (layout.identity(row), row));
         // A row that comes and goes is still written, so that AUTO_INCREMENT passes its id.
         let is_unwritten = |(identity, _): &(Row, _)| {

@@ -1,21 +1,23 @@
 //! Compares one table of one source with its targets, byte for byte. The source is read in chunks,
 //! and each target is asked for the same range of keys, so only MySQL ever orders keys.
 
+use std::hash::{BuildHasher, BuildHasherDefault};
+
 use anyhow::Result;
 use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
+use twox_hash::XxHash64;
 
 use super::layout::{Home, Layout, Spread};
 use super::{SOURCE_TYPES, WorkflowContext};
-use crate::binlog::Row;
+use crate::binlog::{Definition, Row};
 use crate::routing::range::ShardName;
 use crate::vstream::placer::Oracle;
-use crate::vstream::source::Source;
+use crate::vstream::source::{Chunk, Source};
 
 /// For each table and each kind of difference.
 const SAMPLES: usize = 10;
-/// A target's rows are looked at when there are this many.
-const GROUP_BYTES: usize = 1 << 20;
+const BUCKETS: usize = 1 << 16;
 
 /// What `vdiff --json` prints. Fields may be added, never renamed.
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -118,6 +120,41 @@ impl TableReport {
     }
 }
 
+/// The rows of a table that has no key, in buckets by their hashes: how many each has, and the sum of those.
+struct Tally(Vec<(u64, u64)>);
+
+impl Tally {
+    async fn of(server: &mut Source, definition: &Definition) -> Result<Self> {
+        server.start_rows(&definition.select_all()).await?;
+        let (decoder, mut buckets) = (server.columns(definition).await?, vec![(0, 0_u64); BUCKETS]);
+        loop {
+            let Chunk { rows, is_last } = server.next_rows(&decoder).await?;
+            for hash in
+                rows.iter().map(|row| BuildHasherDefault::<XxHash64>::default().hash_one(row))
+            {
+                let (count, sum) = &mut buckets[hash as usize % BUCKETS];
+                (*count, *sum) = (*count + 1, sum.wrapping_add(hash));
+            }
+            if is_last {
+                return Ok(Self(buckets));
+            }
+        }
+    }
+
+    fn rows(&self) -> u64 {
+        self.0.iter().map(|(count, _)| count).sum()
+    }
+
+    /// It counts the fewest rows that explain the difference.
+    fn compare(&self, target: &Self, report: &mut TableReport) {
+        for (ours, theirs) in self.0.iter().zip(&target.0).filter(|(ours, theirs)| ours != theirs) {
+            let swapped = u64::from(ours.0 == theirs.0);
+            report.missing += ours.0.saturating_sub(theirs.0) + swapped;
+            report.extra += theirs.0.saturating_sub(ours.0) + swapped;
+        }
+    }
+}
+
 /// Connections whose open snapshots show the same transactions of the source.
 pub struct Pinned {
     pub source: (ShardName, Source),
@@ -134,11 +171,21 @@ impl Pinned {
     ) -> Result<TableReport> {
         let Self { source: (name, source), targets } = self;
         let layout =
-            Layout::new(context, source.definition(&context.keyspace, table).await?).await?;
+            Layout::new(context, source.any_definition(&context.keyspace, table).await?).await?;
         let (definition, oracle) =
             (&layout.definition, &mut Oracle::new(&context.choice(name, &SOURCE_TYPES)));
         let counts = is_first || !matches!(layout.spread, Spread::Whole(Home::Everywhere));
         let (mut report, mut after) = (TableReport::default(), None);
+        if let Spread::Whole(home) = &layout.spread
+            && definition.is_keyless()
+        {
+            let expected = Tally::of(source, definition).await?;
+            report.rows_compared = if counts { expected.rows() } else { 0 };
+            for (_, target) in targets.iter_mut().filter(|(shard, _)| home.goes(name, shard)) {
+                expected.compare(&Tally::of(target, definition).await?, &mut report);
+            }
+            return Ok(report);
+        }
         loop {
             let chunk = source.chunk(definition, after.as_ref()).await?;
             let through =
@@ -156,15 +203,10 @@ impl Pinned {
                 let own = chunk.rows.iter().zip(&homes).filter(|(_, home)| home.goes(name, shard));
                 let mut expected: HashMap<Row, &Row> =
                     own.map(|(row, _)| (definition.key.of(row), row)).collect();
-                let (decoder, mut packet, mut has_more) =
-                    (target.columns(definition).await?, Vec::new(), true);
+                let (decoder, mut has_more) = (target.columns(definition).await?, true);
                 while has_more {
-                    let (mut rows, mut bytes) = (Vec::new(), 0);
-                    while has_more && bytes < GROUP_BYTES {
-                        has_more = target.next_row(&mut packet).await?;
-                        rows.extend(has_more.then(|| decoder.decode(&packet)).transpose()?);
-                        bytes += rows.last().map_or(0, Row::size);
-                    }
+                    let Chunk { rows, is_last } = target.next_rows(&decoder).await?;
+                    has_more = !is_last;
                     for (row, home) in
                         rows.iter().zip(layout.homes(&Vec::from_iter(&rows), oracle).await?)
                     {

@@ -11,11 +11,11 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::sidecar::{self, Checkpoint};
 use super::stop::{Obstacle, Stop};
-use super::{WorkflowContext, leg};
+use super::{WorkflowContext, applying, leg};
 use crate::gtid::GtidSet;
 use crate::routing::range::ShardName;
 use crate::topology::names::TabletAlias;
-use crate::topology::workflow::{REVERSE, Workflow};
+use crate::topology::workflow::{Provisions, REVERSE, Workflow};
 use crate::vstream::journal::Journal;
 use crate::vstream::{LaneStatus, Task};
 
@@ -63,6 +63,7 @@ pub struct Leg {
     pub source: ShardName,
     /// Each with all of its sources.
     pub targets: Vec<(ShardName, Vec<ShardName>)>,
+    pub provisions: Provisions,
     pub state: watch::Sender<LegState>,
     /// While this is set, the leg stands still as soon as it has these transactions.
     pub limit: watch::Sender<Option<GtidSet>>,
@@ -103,6 +104,7 @@ impl Flow {
             let leg = Arc::new(Leg {
                 source: source.clone(),
                 targets: targets.map(|target| (target.clone(), sources(target))).collect(),
+                provisions: workflow.provisions.clone(),
                 state: watch::Sender::default(),
                 limit: watch::Sender::new(None),
                 lane: Arc::default(),
@@ -166,8 +168,7 @@ impl Leg {
             let checkpoints: Vec<_> = sources
                 .map(|(source, gtids)| (source.clone(), Checkpoint::after(gtids.clone())))
                 .collect();
-            let mut server =
-                context.fenced_connection(target, &format!("apply {}", self.source)).await?;
+            let mut server = context.fenced_connection(target, &applying(&self.source)).await?;
             sidecar::begin_flow(&mut server, flow, &checkpoints, Some(journal))
                 .await
                 .with_context(|| format!("cannot write the journal to {}", server.pool.alias))?;

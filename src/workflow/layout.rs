@@ -5,7 +5,8 @@ use std::sync::Arc;
 use anyhow::Result;
 
 use super::WorkflowContext;
-use crate::binlog::{Definition, Row};
+use crate::binlog::{Change, Definition, Row};
+use crate::routing::constraints::Constraints;
 use crate::routing::model::Distribution;
 use crate::routing::range::{KeyspaceId, ShardName};
 use crate::vstream::placer::{Oracle, Placer, distribution};
@@ -48,6 +49,10 @@ pub struct Layout {
     pub spread: Spread,
     /// The shard key's columns, if rows of two shards can clash in a unique key when they meet.
     pub contested: Option<Vec<usize>>,
+    /// Whether foreign keys change other rows when one of its own is deleted, and when one of these
+    /// columns changes.
+    cascades_deletes: bool,
+    followed: Vec<usize>,
 }
 
 impl Layout {
@@ -70,7 +75,25 @@ impl Layout {
                 (Spread::By(placer), contested)
             }
         };
-        Ok(Arc::new(Self { definition, spread, contested }))
+        let model = directory.model(&context.keyspace)?;
+        let links = Constraints::of(&model).and_then(|keys| Some(keys.children(keys.table(name)?)));
+        let keys = || links.iter().flatten().map(|link| link.key);
+        let cascades_deletes = keys().any(|key| key.on_delete.changes_children());
+        let followed = keys()
+            .filter(|key| key.on_update.changes_children())
+            .flat_map(|key| key.parent_columns());
+        let followed = followed.filter_map(|name| definition.table.column(name)).collect();
+        Ok(Arc::new(Self { definition, spread, contested, cascades_deletes, followed }))
+    }
+
+    /// Whether InnoDB may have changed other rows for this, if its checks were on.
+    pub fn cascades(&self, change: &Change) -> bool {
+        match (&change.before, &change.after) {
+            (Some(before), Some(after)) => {
+                self.followed.iter().any(|&at| before.cell(at) != after.cell(at))
+            }
+            (before, _) => before.is_some() && self.cascades_deletes,
+        }
     }
 
     pub fn name(&self) -> &str {

@@ -12,7 +12,7 @@ use tokio::time::sleep;
 
 use super::batch::{Batch, Step};
 use super::flow::Leg;
-use super::layout::Layout;
+use super::layout::{Layout, Spread};
 use super::sidecar::Checkpoint;
 use super::stop::Obstacle;
 use super::writer::Writer;
@@ -23,9 +23,11 @@ use crate::binlog::{Change, Row, Table};
 use crate::gtid::{Gtid, GtidSet};
 use crate::health::shard::Shard;
 use crate::topology::names::TabletType;
+use crate::topology::workflow::Provisions;
 use crate::vstream::filter::Filter;
 use crate::vstream::lane::{Event, Lane};
 use crate::vstream::placer::Oracle;
+use crate::vstream::position::TableCopy;
 use crate::wire::error::Code;
 
 const TICK: Duration = Duration::from_millis(50);
@@ -80,16 +82,33 @@ fn lowest(checkpoints: &[Checkpoint]) -> Option<Checkpoint> {
 pub async fn run(context: &WorkflowContext, flow: &str, leg: &Leg) -> Result<()> {
     let mut opening = Vec::new();
     for (target, sources) in &leg.targets {
-        opening.push(Writer::open(context, flow, &leg.source, target, sources));
+        opening.push(Writer::open(context, flow, leg, (target, sources)));
     }
     let (mut writers, mut checkpoints): (Vec<_>, Vec<_>) =
         try_join_all(opening).await?.into_iter().unzip();
-    let start = lowest(&checkpoints).context("a source has no target")?;
+    let mut start = lowest(&checkpoints).context("a source has no target")?;
+    let snapshot_tables = leg.provisions.snapshot_tables();
+    if start.copying {
+        let left =
+            start.position.to_copy.iter().filter(|own| !snapshot_tables.contains(&own.table_name));
+        start.position.to_copy =
+            left.cloned().chain(snapshot_tables.iter().cloned().map(TableCopy::new)).collect();
+    }
     // Chunks will fall differently this time, so no target may keep a claim to more.
     for (writer, checkpoint) in writers.iter_mut().zip(&mut checkpoints) {
         if start.copying && *checkpoint != start {
             writer.entry.commit(&mut writer.server, &start).await?;
             *checkpoint = start.clone();
+        }
+    }
+    for table in snapshot_tables.iter().filter(|_| start.copying) {
+        for (writer, (target, _)) in writers.iter_mut().zip(&leg.targets) {
+            let layout =
+                Layout::new(context, writer.server.any_definition(&context.keyspace, table).await?)
+                    .await?;
+            if matches!(&layout.spread, Spread::Whole(home) if home.goes(&leg.source, target)) {
+                writer.clear(&layout).await?;
+            }
         }
     }
     let (mut outlets, mut writing, mut primaries) = (Vec::new(), Vec::new(), Vec::new());
@@ -106,7 +125,7 @@ pub async fn run(context: &WorkflowContext, flow: &str, leg: &Leg) -> Result<()>
     let (oracle, (sender, events)) = (Oracle::new(&choice), mpsc::channel(1));
     let mut lane =
         Lane::new(choice, Arc::new(Filter::parse(std::iter::empty())?), leg.lane.clone());
-    lane.is_exact = true;
+    (lane.is_exact, lane.snapshot_tables) = (true, snapshot_tables);
     let _reader = context.engine.spawn(lane.run(start.position.clone(), start.copying, sender));
     let router = Router {
         context,
@@ -232,7 +251,10 @@ impl Router<'_> {
                 }
                 self.open = Some(gtid);
             }
-            Event::Rows { table, changes, copied } => self.route(&table, &changes, copied).await?,
+            Event::Rows { table, copied: false, .. } if self.awaits_snapshot(&table.name) => {}
+            Event::Rows { table, changes, copied, checks_keys } => {
+                self.route(&table, &changes, copied, checks_keys).await?
+            }
             Event::Commit(mark) | Event::Advance(mark) => {
                 (self.checkpoint.position, self.open, self.is_committed) =
                     (mark.position, None, false);
@@ -242,6 +264,10 @@ impl Router<'_> {
                 self.commit().await?;
                 (self.checkpoint.copying, self.is_committed) = (false, false);
                 self.commit().await?;
+            }
+            // MySQL drops an event after its last run.
+            Event::Ddl { statement, mark, .. } if statement.sql.starts_with("DROP EVENT ") => {
+                (self.checkpoint.position, self.is_committed) = (mark.position, false);
             }
             Event::Ddl { statement, .. } => {
                 self.commit().await?;
@@ -253,6 +279,13 @@ impl Router<'_> {
             Event::Idle | Event::Journal(..) => {}
         }
         Ok(())
+    }
+
+    /// Whether the table's copy is still to come, from a snapshot that will have all changes so far.
+    fn awaits_snapshot(&self, table: &str) -> bool {
+        let Provisions { keyless, replayed, .. } = &self.leg.provisions;
+        (keyless.contains(table) || replayed.contains(table))
+            && self.checkpoint.position.to_copy.iter().any(|own| own.table_name == table)
     }
 
     /// Stands still, with everything committed, while a diff wants it to.
@@ -297,7 +330,7 @@ impl Router<'_> {
                 .context
                 .primary(target)
                 .await?
-                .definition(&table.database, &table.name)
+                .any_definition(&table.database, &table.name)
                 .await?;
             self.layouts.insert(table.name.clone(), Layout::new(self.context, definition).await?);
         }
@@ -315,8 +348,24 @@ impl Router<'_> {
         Ok(self.layouts.get(&table.name).filter(fits).ok_or_else(differs)?.clone())
     }
 
-    async fn route(&mut self, table: &Table, changes: &[Change], copied: bool) -> Result<()> {
+    async fn route(
+        &mut self,
+        table: &Table,
+        changes: &[Change],
+        copied: bool,
+        checks_keys: bool,
+    ) -> Result<()> {
         let (layout, source) = (self.layout(table).await?, &self.leg.source);
+        let cascading =
+            Vec::from_iter(changes.iter().map(|change| checks_keys && layout.cascades(change)));
+        ensure!(
+            !cascading.contains(&true) || self.leg.provisions.replayed.contains(layout.name()),
+            Obstacle::HiddenCascade { table: layout.name().into() }.stop(format!(
+                "a write to `{}` past the gate, or by dynamic SQL, may have set off a cascade, which the binlog omits; \
+                 the workflow can only be cancelled, or completed if writes have moved",
+                layout.name()
+            ))
+        );
         let mut rows: Vec<&Row> = Vec::with_capacity(changes.len());
         for change in changes {
             rows.extend(change.before.iter().chain(&change.after));
@@ -355,7 +404,12 @@ impl Router<'_> {
             if copied {
                 outlet.batch.copy(&layout, own.filter_map(|[_, after]| after.cloned()).collect());
             } else {
-                own.for_each(|[before, after]| outlet.batch.change(&layout, before, after));
+                for ([before, after], cascades) in own.zip(&cascading) {
+                    match cascades {
+                        true => outlet.batch.replay(&layout, before, after),
+                        false => outlet.batch.change(&layout, before, after),
+                    }
+                }
             }
         }
         self.checkpoint.rows += if copied { changes.len() as u64 } else { 0 };

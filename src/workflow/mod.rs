@@ -5,9 +5,11 @@ mod batch;
 pub mod diff;
 pub mod flow;
 mod indexes;
+pub mod inventory;
 pub mod layout;
 mod leg;
 pub mod objects;
+pub mod programs;
 pub mod progress;
 pub mod schema;
 pub mod sidecar;
@@ -33,12 +35,6 @@ use crate::wire::error::Code;
 /// Where a flow reads: it spares the primary when it can.
 pub const SOURCE_TYPES: [TabletType; 3] =
     [TabletType::Replica, TabletType::Rdonly, TabletType::Primary];
-
-/// Whether a statement failed only because others held locks, so that it may be tried again.
-pub fn is_lock_conflict(error: &anyhow::Error) -> bool {
-    error_code(error)
-        .is_some_and(|code| [Code::LOCK_WAIT_TIMEOUT.0, Code::DEADLOCK.0].contains(&code))
-}
 
 /// One keyspace's servers, as one controller reaches them.
 #[derive(Clone)]
@@ -71,6 +67,13 @@ impl WorkflowContext {
     /// controller which was frozen holds no lock and changes nothing when it thaws.
     pub async fn fenced_connection(&self, shard: &ShardName, job: &str) -> Result<Source> {
         let mut server = self.primary(shard).await?;
+        self.take_job(&mut server, job).await?;
+        let settings = "SET foreign_key_checks = OFF, innodb_lock_wait_timeout = 10, sql_safe_updates = OFF, sql_notes = OFF, innodb_strict_mode = OFF";
+        server.query(settings).await.map(|_| server)
+    }
+
+    /// Gives such a connection one more job.
+    async fn take_job(&self, server: &mut Source, job: &str) -> Result<()> {
         let lock =
             format!("'shardgate job {:016x}'", twox_hash::XxHash64::oneshot(0, job.as_bytes()));
         let [holder] = server.row(format!("SELECT IS_USED_LOCK({lock})")).await?;
@@ -87,8 +90,11 @@ impl WorkflowContext {
             "an earlier connection to {} does not end",
             server.pool.alias
         );
-        self.term.confirm_term().await?;
-        let settings = "SET foreign_key_checks = OFF, innodb_lock_wait_timeout = 10, sql_safe_updates = OFF, sql_notes = OFF, innodb_strict_mode = OFF";
-        server.query(settings).await.map(|_| server)
+        self.term.confirm_term().await
     }
+}
+
+/// The job of writing one source's rows to a target.
+fn applying(source: &ShardName) -> String {
+    format!("apply {source}")
 }

@@ -1,4 +1,4 @@
-//! Reads a database's tables, views and routines as the SQL that creates them.
+//! Reads a database's tables and stored programs as the SQL that creates them.
 
 use std::collections::BTreeSet;
 
@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use crate::sql::quote;
 use crate::vstream::source::{Source, text_of};
 
-/// A table, view or routine.
+/// A table, view, routine, trigger or event.
 #[derive(Debug, Clone)]
 pub struct Object {
     pub kind: String,
@@ -20,6 +20,10 @@ pub struct Object {
 impl Object {
     /// Leaves out what may differ between shards: the order of keys, and the next id.
     fn essence(&self) -> Vec<Vec<&[u8]>> {
+        // An event's text has the time at which each server made it, and whether it runs there.
+        if self.kind == "EVENT" {
+            return Vec::new();
+        }
         let words = |line| {
             let words = <[u8]>::split(line, |byte| b" ,".contains(byte));
             let mut words: Vec<&[u8]> = words
@@ -67,7 +71,7 @@ pub(super) async fn list(server: &mut Source, keyspace: &str) -> Result<Vec<[Str
     Ok(objects)
 }
 
-pub(super) async fn read_object(server: &mut Source, [kind, name]: [String; 2]) -> Result<Object> {
+async fn read_object(server: &mut Source, [kind, name]: [String; 2]) -> Result<Object> {
     let is_program = ["VIEW", "FUNCTION", "PROCEDURE", "TRIGGER", "EVENT"].contains(&kind.as_str());
     let word = if is_program { &kind } else { "TABLE" };
     let shown = server.query(format!("SHOW CREATE {word} {}", quote::name(&name))).await?;
@@ -81,8 +85,9 @@ pub(super) async fn read_object(server: &mut Source, [kind, name]: [String; 2]) 
         )
     };
     let (settings, sql) = match word {
-        // Its text has the time at which each server made it.
-        "EVENT" => (String::new(), Some(Vec::new())),
+        "EVENT" => {
+            (format!("{}, sql_mode = {}, time_zone = {}", text(4), setting(1), setting(2)), cell(3))
+        }
         "TABLE" => ("NAMES utf8mb4, sql_mode = 'ALLOW_INVALID_DATES'".into(), cell(1)),
         "VIEW" => (format!("{}, sql_mode = ''", text(2)), cell(1)),
         _ => (format!("{}, sql_mode = {}", text(3), setting(1)), cell(2)),
@@ -92,14 +97,24 @@ pub(super) async fn read_object(server: &mut Source, [kind, name]: [String; 2]) 
     Ok(Object { kind, name, settings, sql })
 }
 
-/// Every object of the keyspace. It leaves the session in that database, with no `sql_mode`.
+/// Every object of the keyspace.
 pub async fn objects(server: &mut Source, keyspace: &str) -> Result<Vec<Object>> {
+    let listed = list(server, keyspace).await?;
+    read_objects(server, keyspace, listed).await
+}
+
+/// Those of these kinds and names. It leaves the session in that database, with no `sql_mode`.
+pub(super) async fn read_objects(
+    server: &mut Source,
+    keyspace: &str,
+    listed: Vec<[String; 2]>,
+) -> Result<Vec<Object>> {
     server.query(format!("USE {}", quote::name(keyspace))).await?;
     server
-        .query("SET sql_mode = '', sql_quote_show_create = ON, character_set_results = binary")
+        .query("SET NAMES utf8mb4, sql_mode = '', sql_quote_show_create = ON, character_set_results = binary")
         .await?;
     let mut objects = Vec::new();
-    for object in list(server, keyspace).await? {
+    for object in listed {
         objects.push(read_object(server, object).await?);
     }
     Ok(objects)

@@ -6,15 +6,15 @@ use std::collections::BTreeSet;
 use anyhow::{Context, Result, bail, ensure};
 use futures_util::future::try_join_all;
 
+use super::inventory::{Defined, Inventory};
 use super::layout::Layout;
 use super::objects::{Object, differing, list, objects};
 use super::sidecar::{self, Checkpoint};
-use super::{WorkflowContext, indexes};
-use crate::backend::access::Permission;
+use super::{WorkflowContext, indexes, programs};
 use crate::routing::model::is_system_schema;
 use crate::routing::range::ShardName;
 use crate::sql::quote;
-use crate::topology::workflow::Workflow;
+use crate::topology::workflow::{Provisions, Workflow};
 use crate::vstream::fitness::bad_setting;
 use crate::vstream::journal::Journal;
 use crate::vstream::position::{Position, TableCopy};
@@ -29,42 +29,36 @@ struct Schema {
     start: Checkpoint,
 }
 
-async fn read(context: &WorkflowContext, shard: &ShardName) -> Result<Schema> {
+async fn read(
+    context: &WorkflowContext,
+    shard: &ShardName,
+    provisions: &Provisions,
+) -> Result<Schema> {
     let (server, keyspace) = (&mut context.primary(shard).await?, &context.keyspace);
     let gtids = server.visible().await?;
     let (objects, mut tables) = (objects(server, keyspace).await?, Vec::new());
     let sql = "SELECT @@collation_database, IFNULL(SUM(table_rows), 0) FROM information_schema.tables WHERE table_schema = DATABASE()";
     server.query("SET information_schema_stats_expiry = 0").await?;
     let [collation, rows] = server.row(sql).await?;
-    if let Some(table) = server.cascading(keyspace).await?.first() {
-        bail!(
-            "a foreign key of `{table}` cascades, and the binlog omits what it does; make it RESTRICT first"
-        );
+    for Object { name, .. } in objects.iter().filter(|object| object.kind == "TABLE") {
+        Layout::new(context, server.any_definition(keyspace, name).await?).await?;
+        tables.push(TableCopy::new(name.clone()));
     }
-    for Object { kind, name, .. } in &objects {
-        match kind.as_str() {
-            "TABLE" => {
-                Layout::new(context, server.definition(keyspace, name).await?).await?;
-                tables.push(TableCopy::new(name.clone()));
-            }
-            "VIEW" | "FUNCTION" | "PROCEDURE" => {}
-            "TRIGGER" | "EVENT" => bail!(
-                "{} `{name}` would run on both sides; drop it, and create it again after the reshard",
-                kind.to_lowercase()
-            ),
-            engine => bail!("table `{name}` uses {engine}; convert it to InnoDB first"),
-        }
-    }
+    let last = provisions.snapshot_tables();
+    tables.sort_by_key(|table| last.contains(&table.table_name));
     let start =
         Checkpoint::copy(Position { gtids, to_copy: tables.into() }, rows.parse().unwrap_or(0));
     Ok(Schema { collation, objects, start })
 }
 
-async fn read_all(context: &WorkflowContext, sources: &[ShardName]) -> Result<Vec<Schema>> {
+async fn read_all(context: &WorkflowContext, workflow: &Workflow) -> Result<Vec<Schema>> {
+    let Workflow { sources, provisions, .. } = workflow;
     context.engine.directory.refresh(&context.keyspace).await?;
     let mut schemas: Vec<Schema> = Vec::new();
     for shard in sources {
-        let schema = read(context, shard).await.with_context(|| format!("source shard {shard}"))?;
+        let schema = read(context, shard, provisions)
+            .await
+            .with_context(|| format!("source shard {shard}"))?;
         let first = schemas.first().unwrap_or(&schema);
         if let Some(name) = differing(&first.objects, &schema.objects).first() {
             bail!(
@@ -77,21 +71,51 @@ async fn read_all(context: &WorkflowContext, sources: &[ShardName]) -> Result<Ve
     Ok(schemas)
 }
 
-/// Changes nothing.
-pub async fn check(context: &WorkflowContext, workflow: &Workflow) -> Result<()> {
+/// What the servers of a workflow lack for it. It changes nothing.
+pub async fn obstacles(
+    context: &WorkflowContext,
+    workflow: &Workflow,
+    inventory: &Inventory,
+) -> Result<Vec<String>> {
+    let mut obstacles = Vec::new();
     for shard in workflow.shards() {
         let server = &mut context.primary(shard).await?;
-        if let Some(setting) = bad_setting(server).await? {
-            bail!("{}: {setting}", server.pool.alias);
+        obstacles.extend(
+            bad_setting(server).await?.map(|setting| format!("{}: {setting}", server.pool.alias)),
+        );
+        if !workflow.targets.contains(shard) {
+            continue;
         }
-        if workflow.targets.contains(shard)
-            && let Some([kind, name]) = list(server, &context.keyspace).await?.first()
-        {
-            bail!("target shard {shard} is not empty: it has {} `{name}`", kind.to_lowercase());
+        if let Some([kind, name]) = list(server, &context.keyspace).await?.first() {
+            obstacles.push(format!(
+                "target shard {shard} is not empty: it has {} `{name}`",
+                kind.to_lowercase()
+            ));
+        }
+        if !inventory.events.is_empty() && server.row("SELECT @@event_scheduler").await? != ["ON"] {
+            obstacles.push(format!(
+                "target shard {shard} would run no event; turn its event_scheduler on"
+            ));
+        }
+        let accounts = server
+            .texts("SELECT CONCAT(user, '@', host) FROM information_schema.user_attributes")
+            .await?;
+        let mut known = BTreeSet::from_iter(accounts.into_iter().map(|[account]| account));
+        for Defined { kind, name, definer } in &inventory.defined {
+            if known.insert(definer.clone()) {
+                let kind = kind.to_lowercase();
+                obstacles.push(format!(
+                    "{kind} `{name}` runs as {definer}; create that account on target shard {shard}"
+                ));
+            }
         }
     }
-    read_all(context, &workflow.sources).await?;
-    check_definers(context, workflow).await
+    Ok(obstacles)
+}
+
+/// Fails unless the sources have one schema, whose rows can be read and placed.
+pub async fn check(context: &WorkflowContext, workflow: &Workflow) -> Result<()> {
+    read_all(context, workflow).await.map(drop)
 }
 
 /// Lists a server's databases. Those that the account may not see still show by their InnoDB tables.
@@ -129,60 +153,13 @@ pub async fn warn_of_other_databases(
     Ok(warnings)
 }
 
-/// What runs with its definer's rights needs that account on the targets, and must not pass the fence.
-async fn check_definers(context: &WorkflowContext, workflow: &Workflow) -> Result<()> {
-    let (directory, keyspace) = (&context.engine.directory, quote::text(&context.keyspace));
-    let sql = format!(
-        "SELECT 'routine', CAST(routine_name AS BINARY), definer FROM information_schema.routines \
-         WHERE routine_schema = {keyspace} AND security_type = 'DEFINER' \
-         UNION SELECT 'view', CAST(table_name AS BINARY), definer FROM information_schema.views WHERE table_schema = {keyspace} AND security_type = 'DEFINER'"
-    );
-    let defined = context
-        .primary(workflow.sources.first().context("it has no source")?)
-        .await?
-        .texts(sql)
-        .await?;
-    let (view, own) = (
-        directory.view(),
-        directory.monitor.backend.keyspace_account(&context.keyspace, Permission::ReadWrite).user,
-    );
-    let schema = view.catalog.get(&*context.keyspace).and_then(|model| model.schema.as_ref());
-    for [kind, name, definer] in &defined {
-        let program = schema
-            .and_then(|schema| schema.routines.get(&name.to_lowercase()))
-            .filter(|_| kind == "routine");
-        ensure!(
-            *definer == format!("{own}@%")
-                || !program.is_some_and(|program| program.writes || program.dynamic),
-            "routine `{name}` writes as {definer}, who may be able to pass read_only; make it SQL SECURITY INVOKER, \
-             or create it again through the gate"
-        );
-    }
-    for target in &workflow.targets {
-        let accounts = context
-            .primary(target)
-            .await?
-            .texts("SELECT CONCAT(user, '@', host) FROM information_schema.user_attributes")
-            .await?;
-        if let Some([kind, name, definer]) = defined
-            .iter()
-            .find(|[.., definer]| !accounts.iter().any(|[account]| account == definer))
-        {
-            bail!(
-                "{kind} `{name}` runs as {definer}; create that account on target shard {target}"
-            );
-        }
-    }
-    Ok(())
-}
-
 /// Fails if DDL past the gate has made a table of one side differ from the other's.
 pub async fn check_alike(context: &WorkflowContext, workflow: &Workflow) -> Result<()> {
     let mut first = None;
     for shard in workflow.shards() {
         let (mut server, mut own) = (context.primary(shard).await?, Vec::new());
         for table in server.tables(&context.keyspace).await? {
-            own.push(server.definition(&context.keyspace, &table).await?);
+            own.push(server.any_definition(&context.keyspace, &table).await?);
         }
         let (model, theirs) = first.get_or_insert_with(|| (shard, own.clone()));
         let mut odd = own
@@ -236,12 +213,15 @@ async fn install(
     let has_hint = objects.iter().any(|object| {
         object.kind == "VIEW" && memchr::memmem::find(&object.sql, b" INDEX ").is_some()
     });
-    // A view may need another that comes later in the list.
+    // A view may need another that comes later in the list. Triggers are made only to see that they
+    // can be, and dropped before the first row comes.
     let mut left: Vec<&Object> = objects.iter().collect();
     while !left.is_empty() {
         let (mut failed, mut failure) = (Vec::new(), None);
         for object in &left {
             server.query(format!("SET {}", object.settings)).await?;
+            let sql =
+                if object.kind == "EVENT" { &programs::disabled(object)? } else { &object.sql };
             // MySQL refuses a table without the index that its AUTO_INCREMENT column needs.
             if object.kind == "TABLE"
                 && !has_hint
@@ -250,7 +230,7 @@ async fn install(
                 && server.query(table).await.is_ok()
             {
                 indexes::defer(server, &object.name, &clauses).await?;
-            } else if let Err(error) = server.query(&object.sql).await {
+            } else if let Err(error) = server.query(sql).await {
                 failed.push(*object);
                 failure.get_or_insert(error.context(format!("cannot create `{}`", object.name)));
             }
@@ -267,7 +247,7 @@ pub async fn set_up(context: &WorkflowContext, workflow: &Workflow) -> Result<()
     for shard in workflow.shards() {
         sidecar::create(&mut context.fenced_connection(shard, JOB).await?).await?;
     }
-    let (schemas, mut installing) = (&read_all(context, &workflow.sources).await?, Vec::new());
+    let (schemas, mut installing) = (&read_all(context, workflow).await?, Vec::new());
     for target in &workflow.targets {
         installing.push(async move {
             install(context, workflow, target, schemas)

@@ -27,6 +27,12 @@ pub enum Obstacle {
     ColumnsDiffer {
         table: String,
     },
+    HiddenCascade {
+        table: String,
+    },
+    MissingRow {
+        table: String,
+    },
     WideLabel {
         table: String,
     },

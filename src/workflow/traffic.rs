@@ -181,6 +181,7 @@ mod tests {
             stage: Stage::Running,
             exceptions: BTreeSet::new(),
             last_switch: None,
+            provisions: Default::default(),
         };
         record.workflows.insert("w".into(), workflow);
         (record, tablets)

@@ -9,12 +9,13 @@ use std::collections::HashMap;
 use anyhow::{Context, Result, bail, ensure};
 
 use super::batch::Step;
+use super::flow::Leg;
 use super::layout::Layout;
 use super::sidecar::{Checkpoint, Entry};
 use super::stop::Obstacle;
-use super::{SOURCE_TYPES, WorkflowContext};
+use super::{SOURCE_TYPES, WorkflowContext, applying, programs};
 use crate::backend::admin::error_code;
-use crate::binlog::{Row, Type, put_literal};
+use crate::binlog::{Column, Row, Type, put_literal};
 use crate::routing::range::ShardName;
 use crate::sql::quote;
 use crate::vstream::placer::Oracle;
@@ -45,6 +46,18 @@ fn column_name(layout: &Layout, index: usize) -> String {
     quote::name(column.map_or("", |column| &column.name))
 }
 
+/// The row's values that MySQL does not work out by itself.
+fn stored_cells<'a>(
+    layout: &'a Layout,
+    row: &'a Row,
+) -> impl Iterator<Item = (&'a Column, Option<&'a [u8]>)> {
+    let cells = layout.definition.table.columns.iter().zip(row.cells());
+    cells
+        .zip(&layout.definition.generated)
+        .filter(|(_, generated)| !**generated)
+        .map(|(cell, _)| cell)
+}
+
 /// A statement for as many of the rows as fit, and their number.
 fn insert(verb: &str, layout: &Layout, rows: &[Row]) -> Result<(Vec<u8>, usize)> {
     let (columns, generated) = (&layout.definition.table.columns, &layout.definition.generated);
@@ -55,8 +68,7 @@ fn insert(verb: &str, layout: &Layout, rows: &[Row]) -> Result<(Vec<u8>, usize)>
     let mut count = 0;
     for row in rows {
         sql.extend_from_slice(if count == 0 { b"(" } else { b",(" });
-        let cells = columns.iter().zip(row.cells()).zip(generated);
-        for ((column, cell), _) in cells.filter(|(_, generated)| !**generated) {
+        for (column, cell) in stored_cells(layout, row) {
             let is_wide = |cell| column.charset.to_utf8(cell).chars().any(|char| char > '\u{ffff}');
             if matches!(column.kind, Type::Enum | Type::Set)
                 && !column.charset.is_binary()
@@ -87,14 +99,15 @@ impl Writer {
     pub async fn open(
         context: &WorkflowContext,
         flow: &str,
-        source: &ShardName,
-        target: &ShardName,
-        sources: &[ShardName],
+        leg: &Leg,
+        (target, sources): (&ShardName, &[ShardName]),
     ) -> Result<(Self, Checkpoint)> {
-        let (mut server, entry) = (
-            context.fenced_connection(target, &format!("apply {source}")).await?,
-            Entry::new(flow, source),
-        );
+        let source = &leg.source;
+        let (mut server, entry) =
+            (context.fenced_connection(target, &applying(source)).await?, Entry::new(flow, source));
+        if leg.provisions.has_triggers {
+            programs::clear_triggers(context, flow, &mut server).await?;
+        }
         let checkpoint = entry.claim(&mut server).await?;
         server.query("SET autocommit = OFF").await?;
         let oracle = Oracle::new(&context.choice(target, &SOURCE_TYPES));
@@ -118,9 +131,64 @@ impl Writer {
         Ok(self.server.connection.execute(sql).await.map_err(explain)?.affected_rows)
     }
 
-    pub async fn apply(&mut self, Step { layout, deletes, writes }: &Step) -> Result<()> {
+    /// Deletes what an earlier attempt has copied of a table.
+    pub async fn clear(&mut self, layout: &Layout) -> Result<()> {
+        while self.execute(format!("DELETE FROM {} LIMIT 10000", table_name(layout))).await? > 0 {
+            self.execute("COMMIT").await?;
+        }
+        Ok(())
+    }
+
+    /// For a statement that must find the row which its source had.
+    async fn change_one(&mut self, layout: &Layout, sql: impl AsRef<[u8]>) -> Result<()> {
+        let obstacle = Obstacle::MissingRow { table: layout.name().into() };
+        ensure!(
+            self.execute(sql).await? == 1,
+            obstacle.stop(format!(
+                "the target lacks a row of `{}` that the source has changed; cancel the workflow",
+                layout.name()
+            ))
+        );
+        Ok(())
+    }
+
+    /// Changes one row with MySQL's checks on.
+    async fn replay(&mut self, layout: &Layout, before: &Row, after: Option<&Row>) -> Result<()> {
+        let mut sql = match after {
+            Some(row) => {
+                let mut sql = format!("UPDATE {} SET ", table_name(layout)).into_bytes();
+                for (column, cell) in stored_cells(layout, row) {
+                    sql.extend(format!("{} = ", quote::name(&column.name)).bytes());
+                    put_literal(column, cell, &mut sql)?;
+                    sql.push(b',');
+                }
+                sql.pop();
+                sql
+            }
+            None => format!("DELETE FROM {}", table_name(layout)).into(),
+        };
+        sql.extend(format!(" WHERE {} LIMIT 1", condition(layout, before, None)?).bytes());
+        self.execute("SET foreign_key_checks = ON").await?;
+        self.change_one(layout, sql).await?;
+        self.execute("SET foreign_key_checks = OFF").await.map(drop)
+    }
+
+    pub async fn apply(&mut self, Step { layout, deletes, writes, cascades }: &Step) -> Result<()> {
+        if let Some(before) = deletes.first().filter(|_| *cascades) {
+            return self.replay(layout, before, writes.first()).await;
+        }
         let contested = layout.contested.as_deref().filter(|_| self.sources.len() > 1);
-        for rows in deletes.chunks(DELETES_AT_ONCE) {
+        let (one_by_one, by_key) =
+            deletes.split_at(if layout.definition.is_keyless() { deletes.len() } else { 0 });
+        for row in one_by_one {
+            let sql = format!(
+                "DELETE FROM {} WHERE {} LIMIT 1",
+                table_name(layout),
+                condition(layout, row, None)?
+            );
+            self.change_one(layout, sql).await?;
+        }
+        for rows in by_key.chunks(DELETES_AT_ONCE) {
             let conditions = rows.iter().map(|row| condition(layout, row, contested));
             let conditions: Vec<String> = conditions.collect::<Result<_>>()?;
             self.execute(format!(
@@ -223,19 +291,29 @@ impl Writer {
     }
 }
 
-/// For this row, and for no row of another source that has the same key.
+/// For this row, and for no row of another source that has the same key. Without a key, it is for the
+/// rows that have all of its values.
 fn condition(layout: &Layout, row: &Row, contested: Option<&[usize]>) -> Result<String> {
     let definition = &layout.definition;
-    let mut sql = definition.at_key(&definition.key.of(row))?;
-    for &index in contested.unwrap_or_default() {
-        let Some(column) = definition.table.columns.get(index) else { continue };
-        let (name, mut value) = (column_name(layout, index), Vec::new());
-        put_literal(column, row.cell(index), &mut value)?;
+    let column = |&index: &usize| Some((definition.table.columns.get(index)?, row.cell(index)));
+    let (mut sql, compared) = match definition.is_keyless() {
+        true => ("TRUE".into(), Vec::from_iter(stored_cells(layout, row))),
+        false => (
+            definition.at_key(&definition.key.of(row))?,
+            contested.into_iter().flatten().filter_map(column).collect(),
+        ),
+    };
+    for (column, cell) in compared {
+        let (name, mut value) = (quote::name(&column.name), Vec::new());
+        put_literal(column, cell, &mut value)?;
         let value = String::from_utf8_lossy(&value);
-        sql += &match column.charset.is_binary() {
-            true => format!(" AND {name} <=> {value}"),
-            false => format!(" AND CAST({name} AS BINARY) <=> CAST({value} AS BINARY)"),
-        };
+        // The first can use an index, and the second tells apart what a collation does not.
+        if column.kind != Type::Json {
+            sql += &format!(" AND {name} <=> {value}");
+        }
+        if column.kind == Type::Json || !column.charset.is_binary() {
+            sql += &format!(" AND CAST({name} AS BINARY) <=> CAST({value} AS BINARY)");
+        }
     }
     Ok(sql)
 }

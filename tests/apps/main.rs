@@ -9,6 +9,7 @@ use std::process::Command;
 
 use crate::support::demo::Demo;
 use crate::support::harness::LEFT;
+use crate::support::plans::{layouts, plan, route, split, unsharded};
 use crate::support::process::succeed;
 
 const FOLDER: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/apps");
@@ -46,10 +47,24 @@ fn django() {
 }
 
 #[test]
-fn django_on_an_unsharded_keyspace() {
-    let demo = Demo::shards(1);
-    demo.run(&["vschema", "apply", "commerce", &demo.file("unsharded.json", "{}")]);
+fn django_on_an_unsharded_keyspace_gets_a_plan_that_comes_true() {
+    let demo = unsharded();
     assert!(script(&python(), "use_django.py")(&demo.port.to_string()).ends_with("done\n"));
+    let report = plan(&demo, &[]);
+    assert_eq!(layouts(&report), "");
+    split(&demo, &report, || ());
+    let (mut app, mut compared) = (demo.app(), 0);
+    for statement in report["statements"].as_array().unwrap() {
+        let (shape, predicted) =
+            (statement["sql"].as_str().unwrap(), statement["route"].as_str().unwrap());
+        // The others' shapes are cut short, or their routes depend on their values.
+        if shape.len() < 400 && !shape.contains("...") && predicted != "lookup" {
+            let sql = shape.replace("LIMIT ?", "LIMIT 1").replace('?', "'1'");
+            assert_eq!(route(&mut app, &format!("vexplain {sql}")), predicted, "{sql}");
+            compared += 1;
+        }
+    }
+    assert!(compared > 40, "{compared}");
 }
 
 #[test]

@@ -5,6 +5,7 @@ use std::process::{Command, Output};
 
 use serde_json::Value;
 
+use crate::shop::{self, Shoppers};
 use crate::support::client::{APP, Client, Login};
 use crate::support::consumer::Consumer;
 use crate::support::demo::{BINARY, Demo, PATIENT, wait_for};
@@ -81,19 +82,22 @@ fn the_manual_leads_from_one_mysql_to_two_shards_with_the_least_privileges() {
     let addresses = leave_servers_alone(&mut demo, blocks("sql").next().unwrap());
     let mut root = demo.root(LEFT);
     for sql in [
-        "create database shop",
-        "use shop",
-        "create table customer (id int auto_increment primary key, name text)",
-        "create table product (sku int primary key)",
-        "create table orders (id int primary key, customer_id int, foreign key (customer_id) references customer (id))",
-        "create view buyers as select distinct customer_id from orders",
-        "insert into customer (name) values ('a'), ('b'), ('c'), ('d')",
-        "insert into orders values (1, 1), (2, 4)",
-        "set global binlog_row_metadata = minimal",
-    ] {
+        &["create database shop", "use shop"],
+        shop::SCHEMA,
+        &["set global binlog_row_metadata = minimal"],
+    ]
+    .concat()
+    {
         root.ok(sql);
     }
-    demo.file("vschema.json", blocks("json").next().unwrap());
+    let definitions = |app: &mut Client| {
+        let triggers = "select trigger_name, action_order, action_statement, definer from information_schema.triggers where trigger_schema = 'shop' order by 1";
+        let routines = "select routine_definition, security_type, definer from information_schema.routines where routine_schema = 'shop'";
+        let events =
+            "select event_definition, status, starts, definer from information_schema.events";
+        [triggers, routines, events].map(|sql| app.ok(sql))
+    };
+    let (defined, mut shoppers) = (definitions(&mut root), None::<Shoppers>);
     for line in
         blocks("console").flat_map(str::lines).filter_map(|line| line.strip_prefix("$ shardgate "))
     {
@@ -111,28 +115,39 @@ fn the_manual_leads_from_one_mysql_to_two_shards_with_the_least_privileges() {
             }
             "serve" => {
                 serve(&mut demo);
-                assert_eq!(connect(&demo, "shop").ok("select count(*) from customer"), "4");
+                assert_eq!(connect(&demo, "shop").ok("select count(*) from product"), "2");
                 demo.wait_for_tablet(REPLICA, |tablet| tablet["healthy"] == true);
             }
-            "vschema" => {
+            "plan" => {
                 for command in [
                     "keyspace set-durability shop semi_sync",
                     "reparent planned shop/0",
                     "reparent emergency shop/0 --to zone1-100",
                     "keyspace set-durability shop none",
                     "tablet rebuild zone1-101",
-                    &line,
                 ] {
                     run(&demo.dir, command);
                 }
+                shoppers
+                    .insert(Shoppers::start([(); 2].map(|()| connect(&demo, "shop"))))
+                    .wait_for_progress(100);
+                let said = String::from_utf8(run(&demo.dir, &line).stdout).unwrap();
+                assert!(
+                    said.contains("by order_id") && said.contains("Nothing would stop working"),
+                    "{said}"
+                );
+            }
+            "reshard" | "vdiff" => {
+                demo.switch(&line);
+                shoppers.iter().for_each(|own| own.wait_for_progress(6));
             }
             _ => drop(run(&demo.dir, &line)),
         }
     }
     let mut app = connect(&demo, "shop");
     assert_eq!(app.ok("show vitess_shards"), "shop/-80 shop/80-");
-    assert_eq!(app.ok("select name from customer join buyers on id = customer_id"), "a d");
-    assert!(app.query("insert into customer (name) values ('e')").insert_id > 4);
+    shoppers.unwrap().audit(&mut app);
+    assert_eq!(definitions(&mut demo.root("zone1-0000000200")), defined);
     assert!(demo.sh("doctor").contains("problems: 0"));
 }
 

@@ -49,7 +49,7 @@ fn rows_from_before_an_alter_keep_their_old_columns() {
     tap.run("alter table t drop v, add e enum('x', 'y') first; insert into t values ('y', 2)");
     tap.run("drop table t");
     let tables = tap.items().unwrap().into_iter().filter_map(|item| match item {
-        Item::Rows { table, changes } => {
+        Item::Rows { table, changes, .. } => {
             let mut json = Vec::new();
             JsonRows::new(table).put(changes[0].after.as_ref().unwrap(), &mut json);
             String::from_utf8(json).ok()
@@ -349,7 +349,7 @@ fn damaged_events_never_panic() {
         }
         let items = decode(everything(), &events).inspect_err(|_| refused += 1);
         for item in items.unwrap_or_default() {
-            let Item::Rows { table, changes } = item else { continue };
+            let Item::Rows { table, changes, .. } = item else { continue };
             for row in changes.iter().filter_map(|change| change.after.as_ref()) {
                 JsonRows::new(table.clone()).put(row, &mut Vec::new());
                 for (column, cell) in table.columns.iter().zip(row.cells()) {

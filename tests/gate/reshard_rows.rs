@@ -144,14 +144,7 @@ fn a_workflow_refuses_or_stops_at_what_it_could_not_keep_right() {
     let target = demo.primary_of("0").0;
     for (aliases, make, unmake, words) in [
         (&[&*target][..], "create table x (id int)", "drop table x", "is not empty"),
-        (&[LEFT, RIGHT], "create table x (id int)", "drop table x", "commerce.x"),
         (&[LEFT, RIGHT], "create table x (id int primary key)", "drop table x", "no VSchema entry"),
-        (
-            &[LEFT, RIGHT],
-            "create procedure x() delete from t",
-            "drop procedure x",
-            "writes as root@localhost",
-        ),
         (
             &[LEFT, RIGHT],
             "create definer = gone view x as select 1",
@@ -159,18 +152,6 @@ fn a_workflow_refuses_or_stops_at_what_it_could_not_keep_right() {
             "runs as gone@%",
         ),
         (&[LEFT], "create unique index x on t (id, v)", "drop index x on t", "`t` differs"),
-        (
-            &[LEFT, RIGHT],
-            "create trigger x before insert on t for each row set @a = 1",
-            "drop trigger x",
-            "trigger `x`",
-        ),
-        (
-            &[LEFT, RIGHT],
-            "create table x (id bigint unsigned primary key, foreign key (id) references t (id) on delete cascade)",
-            "drop table x",
-            "cascades",
-        ),
     ] {
         aliases.iter().for_each(|alias| drop(demo.root(alias).ok(make)));
         demo.refuses(CREATE, words);

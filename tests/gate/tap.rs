@@ -162,7 +162,7 @@ pub fn story(items: &[Item]) -> String {
         Item::Heartbeat => Vec::new(),
         Item::Statement(statement) => vec![format!("[{}]", statement.sql)],
         Item::Xa(step) => vec![format!("[{step}]")],
-        Item::Rows { table, changes } => {
+        Item::Rows { table, changes, .. } => {
             let side = |sign, row: &Option<Row>| {
                 row.as_ref().map_or(String::new(), |row| format!("{sign}{}", show(row)))
             };

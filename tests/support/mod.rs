@@ -11,6 +11,7 @@ pub mod etcd;
 pub mod gates;
 pub mod harness;
 pub mod ledger;
+pub mod plans;
 pub mod process;
 pub mod relay;
 pub mod tpch;

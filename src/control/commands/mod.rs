@@ -1,5 +1,6 @@
 //! Carries out operators' commands: checks, then one write of a record, then a wait for the servers.
 
+mod cascades;
 pub mod keys;
 pub mod keyspaces;
 pub mod tablets;
@@ -50,6 +51,7 @@ impl Controller {
             Command::KeyspaceCreate(create) => self.create_and_open(&create, awaited).await,
             Command::KeyspaceSetDurability(set) => self.set_durability(set, awaited).await,
             Command::KeyspaceSetNewTables(set) => self.set_new_tables(set).await,
+            Command::KeyspaceSetCascades(set) => self.set_cascades(set).await,
             Command::KeysStatus(named) => self.keys_status(&named).await,
             Command::KeysProgress(named) => Ok(serde_json::to_string(&self.key_passes(&named)?)?),
             Command::KeysEnforce(named) => self.enforce_keys(&named).await,

@@ -67,7 +67,7 @@ pub async fn examine(
                 };
                 findings.push(Warning.at(
                     keyspace,
-                    format!("no stream or reshard can copy it{more}: {error}"),
+                    format!("no stream can copy it{more}: {error}"),
                     "give it a primary key",
                 ));
                 let kind = distribution(&context.engine.directory, keyspace, table);

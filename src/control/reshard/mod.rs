@@ -11,11 +11,13 @@ use anyhow::{Context, Error, Result, bail, ensure};
 use tokio::time::{Instant, sleep};
 
 use self::runner::{PATIENCE, WorkflowHandle};
+use crate::advice::{self, Verdict};
 use crate::control::arguments::{CancelReshard, CompleteReshard, CreateReshard, NamedWorkflow};
 use crate::control::commands::keyspaces;
 use crate::control::{Controller, INTERVAL};
 use crate::routing::range::ShardName;
 use crate::schema::enforcement;
+use crate::topology::features::Feature;
 use crate::topology::names::{TabletType, is_plain};
 use crate::topology::workflow::{REVERSE, Stage, Workflow};
 use crate::workflow::schema;
@@ -24,7 +26,7 @@ use crate::workflow::traffic::{self, Order, list};
 impl Controller {
     pub async fn create_reshard(
         &self,
-        CreateReshard { workflow: asked, source_shards, target_shards }: CreateReshard,
+        CreateReshard { workflow: asked, source_shards, target_shards, dry_run, strict }: CreateReshard,
     ) -> Result<String> {
         let NamedWorkflow { keyspace, workflow: name } = &asked;
         ensure!(
@@ -67,18 +69,32 @@ impl Controller {
             list(&sources),
             list(&targets)
         );
-        let workflow = Workflow {
+        let mut workflow = Workflow {
             id: rand::random(),
             sources,
             targets,
             stage: Stage::Creating,
             exceptions: BTreeSet::new(),
             last_switch: None,
+            provisions: Default::default(),
             unknown: Default::default(),
         };
 
+        let Verdict { provisions, mut obstacles, warnings, inventory } =
+            advice::check_workflow(&context, &workflow).await?;
+        obstacles.extend(schema::obstacles(&context, &workflow, &inventory).await?);
+        if !(provisions.is_empty() || self.term.all_gates_know(Feature::Provisions)) {
+            obstacles.push("a gate of an older release is running, which cannot move cascades, triggers, events or tables without a key; upgrade it".into());
+        }
+        workflow.provisions = provisions;
+        let warnings =
+            schema::warn_of_other_databases(&context, &workflow.sources).await? + &warnings;
+        ensure!(obstacles.is_empty(), "{}{warnings}", obstacles.join("\nerror: "));
         schema::check(&context, &workflow).await?;
-        let warnings = schema::warn_of_other_databases(&context, &workflow.sources).await?;
+        ensure!(!strict || warnings.is_empty(), "refused under --strict{warnings}");
+        if dry_run {
+            return Ok(format!("nothing is changed; the workflow can be created{warnings}"));
+        }
         let runner = self.runners.entry(workflow.id).or_default().clone();
         let _turn = runner.turn.lock().await;
         let model = self.directory.model(keyspace)?;

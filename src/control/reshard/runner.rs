@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Error, Result};
+use anyhow::{Context, Error, Result, ensure};
 use tokio::sync::{Mutex, OwnedMutexGuard, watch};
 use tokio::time::{sleep, timeout};
 
@@ -11,11 +11,13 @@ use crate::control::arguments::NamedWorkflow;
 use crate::control::{Controller, INTERVAL};
 use crate::fault;
 use crate::gtid::GtidSet;
+use crate::routing::range::ShardName;
 use crate::task::{FailureLog, log_failure};
 use crate::topology::records::KeyspaceRecord;
-use crate::topology::workflow::{REVERSE, Stage, Workflow};
+use crate::topology::workflow::{Provisions, REVERSE, Stage, Workflow};
 use crate::vstream::journal::Journal;
 use crate::workflow::flow::{Flow, Leg};
+use crate::workflow::programs::Programs;
 use crate::workflow::progress::{self, Meter, Progress};
 use crate::workflow::traffic::{self, Decision, Order};
 use crate::workflow::{WorkflowContext, schema};
@@ -117,6 +119,50 @@ impl WorkflowHandle {
         .await
     }
 
+    pub fn programs(&self) -> Programs<'_> {
+        Programs { context: &self.context, provisions: &self.workflow.provisions }
+    }
+
+    /// The shards that take the writes.
+    fn serving(&self) -> &[ShardName] {
+        self.workflow.sides(!self.is_switched()).0
+    }
+
+    /// Prepares a switch that may take this long. No request is held yet.
+    pub async fn stop_programs(&self, limit: Duration) -> Result<()> {
+        let (programs, Provisions { events, privileged, .. }) =
+            (self.programs(), &self.workflow.provisions);
+        if events.is_empty() && privileged.is_empty() {
+            return Ok(());
+        }
+        programs.await_lull(self.serving(), limit).await?;
+        self.edit(|_, workflow| {
+            workflow.provisions.is_unsettled = true;
+            Ok(())
+        })
+        .await?;
+        let left = programs.stop_events(self.serving()).await?;
+        self.edit(|_, workflow| {
+            workflow.provisions.events.retain(|name, _| left.contains(name));
+            Ok(())
+        })
+        .await
+    }
+
+    /// Turns on what a switch has turned off, once that has ended.
+    pub async fn settle(&self) -> Result<()> {
+        if !self.workflow.provisions.is_unsettled {
+            return Ok(());
+        }
+        ensure!(self.workflow.stage == Stage::Running, "the switch has not ended");
+        self.programs().settle(self.serving()).await?;
+        self.edit(|_, workflow| {
+            workflow.provisions.is_unsettled = false;
+            Ok(())
+        })
+        .await
+    }
+
     /// Waits briefly for the last switch's journal, without which streams cannot follow it.
     pub async fn await_journal(&self) -> String {
         let written = async {
@@ -137,6 +183,7 @@ impl WorkflowHandle {
 
     /// Removes the workflow, and clears the side that serves nothing. Returns warnings.
     pub async fn end(&self, decision: &Decision, drops_data: bool) -> Result<String> {
+        self.settle().await?;
         let (keyspace, id) = (self.context.keyspace.clone(), self.record.switches + 1);
         self.edit(|record, workflow| {
             decision.apply(record, workflow);
@@ -254,11 +301,14 @@ impl Controller {
     pub async fn advance(&self, named: &WorkflowHandle) -> Result<()> {
         let WorkflowHandle { record, workflow, .. } = named;
         if workflow.stage == Stage::Creating {
+            if workflow.provisions.logs_cascades {
+                self.await_logged_cascades(&named.context.keyspace).await?;
+            }
             schema::set_up(&named.context, workflow).await?;
         } else if workflow.stage == Stage::Running
             && !workflow.shards().any(|shard| record.cutovers.contains_key(shard))
         {
-            return Ok(());
+            return named.settle().await;
         }
         // A pass that is in doubt about the switch would fence a primary under the released requests.
         let mut locked = Vec::new();

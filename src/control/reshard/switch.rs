@@ -9,6 +9,7 @@ use tokio::time::{Instant, sleep, timeout_at};
 
 use super::cutover::{CutoverEnv, cut_over};
 use super::runner::WorkflowHandle;
+use crate::advice;
 use crate::control::arguments::SwitchTraffic;
 use crate::control::{Controller, INTERVAL};
 use crate::gtid::GtidSet;
@@ -17,9 +18,10 @@ use crate::topology::names::TabletType;
 use crate::topology::workflow::{Stage, Switch};
 use crate::vstream::source::Source;
 use crate::workflow::flow::Flow;
+use crate::workflow::objects::Object;
 use crate::workflow::sidecar::Entry;
 use crate::workflow::traffic::{Decision, Order, list};
-use crate::workflow::{WorkflowContext, schema};
+use crate::workflow::{WorkflowContext, programs, schema};
 
 /// How far behind the other side may be for a switch to begin.
 const MAX_LAG: Duration = Duration::from_secs(5);
@@ -62,6 +64,7 @@ struct LiveCutover<'a> {
     flow: &'a Flow,
     decision: &'a Decision,
     hold: u64,
+    triggers: &'a [Object],
     /// The primaries that writes move to, and where each stood once it had them all.
     arrivals: Vec<(ShardName, Source)>,
     positions: Vec<(ShardName, GtidSet)>,
@@ -85,7 +88,16 @@ impl CutoverEnv for LiveCutover<'_> {
     }
 
     async fn catch_up(&mut self, ends: &[GtidSet], deadline: Instant) -> Result<()> {
-        let flow = self.flow;
+        let (flow, programs, triggers) = (self.flow, &self.named.programs(), self.triggers);
+        let (has_routines, mut ends) = (!programs.provisions.privileged.is_empty(), ends.to_vec());
+        if has_routines {
+            let leaving = try_join_all(flow.legs.iter().map(|leg| programs.leave(&leg.source)));
+            ends = timeout_at(deadline, leaving)
+                .await
+                .ok()
+                .context("a routine ran past its time limit")??;
+        }
+        let (ends, sources) = (&ends, self.named.workflow.sides(!self.named.is_switched()).0);
         for (leg, end) in flow.legs.iter().zip(ends) {
             leg.wait(deadline - Instant::now(), |state| state.has(end)).await?;
         }
@@ -103,6 +115,9 @@ impl CutoverEnv for LiveCutover<'_> {
                         server.pool.alias,
                         leg.source
                     );
+                }
+                if has_routines || !triggers.is_empty() {
+                    programs.arrive(shard, sources, triggers).await?;
                 }
                 Ok((shard.clone(), server.visible().await?))
             });
@@ -176,6 +191,10 @@ impl Controller {
         let mut warnings = String::new();
         if decision.moves_writes {
             warnings = schema::warn_of_other_databases(&named.context, from).await?;
+            if to_targets {
+                warnings +=
+                    &advice::check_workflow(&named.context, &named.workflow).await?.warnings;
+            }
             ensure!(!strict || warnings.is_empty(), "refused under --strict{warnings}");
         }
         if *dry_run {
@@ -203,8 +222,19 @@ impl Controller {
             ));
         }
         if decision.moves_writes {
-            let pause =
-                self.cut_over(&named, &flow, &decision, timeout.unwrap_or(TIME_LIMIT)).await?;
+            let limit = timeout.unwrap_or(TIME_LIMIT);
+            let moved = async {
+                named.stop_programs(limit).await?;
+                self.cut_over(&named, &flow, &decision, limit).await
+            };
+            let moved = moved.await;
+            // The controller goes on trying.
+            if let Err(error) = async { self.named(workflow)?.settle().await }.await {
+                warnings += &format!(
+                    "\nwarning: events and routines are not yet turned on again: {error:#}"
+                );
+            }
+            let pause = moved?;
             lines.push(format!(
                 "requests were held for {} ms; changes now flow back to {}",
                 pause.as_millis(),
@@ -230,6 +260,10 @@ impl Controller {
         limit: Duration,
     ) -> Result<Duration> {
         let (context, (from, to)) = (&named.context, named.workflow.sides(!named.is_switched()));
+        let triggers = match from.first().filter(|_| named.workflow.provisions.has_triggers) {
+            Some(shard) => programs::read_triggers(context, shard).await?,
+            None => Vec::new(),
+        };
         // No reparent or repair runs on either side meanwhile.
         let (mut locked, mut arrivals) = (Vec::new(), Vec::new());
         for shard in from.iter().chain(to) {
@@ -256,6 +290,7 @@ impl Controller {
             flow,
             decision,
             hold,
+            triggers: &triggers,
             arrivals,
             positions: Vec::new(),
         };

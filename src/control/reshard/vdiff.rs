@@ -13,13 +13,12 @@ use crate::control::arguments::Diff;
 use crate::control::shard::decide::Step;
 use crate::gtid::GtidSet;
 use crate::routing::range::ShardName;
-use crate::sql::quote;
 use crate::topology::names::TabletType;
 use crate::vstream::source::Source;
 use crate::workflow::diff::{Pinned, Report, TableReport};
 use crate::workflow::flow::{Flow, Leg};
 use crate::workflow::sidecar::Entry;
-use crate::workflow::{SOURCE_TYPES, WorkflowContext, is_lock_conflict};
+use crate::workflow::{SOURCE_TYPES, WorkflowContext};
 
 /// How long a tablet or the workflow gets to reach a position.
 const CATCH_UP: Duration = Duration::from_secs(30);
@@ -56,21 +55,13 @@ async fn connect(
     kinds: &[TabletType],
 ) -> Result<(ShardName, Source)> {
     let pool = context.choice(shard, kinds).best()?.map_err(Error::msg)?;
-    let mut server = Source::connect(&context.engine, &pool).await?;
-    server.query("SET transaction_isolation = 'REPEATABLE-READ'").await?;
-    Ok((shard.clone(), server))
+    Ok((shard.clone(), Source::connect(&context.engine, &pool).await?))
 }
 
 async fn reach(server: &mut Source, position: &GtidSet) -> Result<()> {
     let has_it = server.executed_after(position, CATCH_UP).await?.contains(position);
     ensure!(has_it, "{} lags: it has not caught up within {CATCH_UP:?}", server.pool.alias);
     Ok(())
-}
-
-/// Returns the snapshot's position, which is exact if nothing is committing on the table.
-async fn snapshot(server: &mut Source) -> Result<GtidSet> {
-    server.query("START TRANSACTION WITH CONSISTENT SNAPSHOT, READ ONLY").await?;
-    server.executed_after(&GtidSet::default(), Duration::ZERO).await
 }
 
 impl Controller {
@@ -160,7 +151,7 @@ impl Controller {
             pause.until(&position).await?;
             for (shard, target) in &mut pinned.targets {
                 reach(target, &context.primary(shard).await?.visible().await?).await?;
-                snapshot(target).await?;
+                target.snapshot().await?;
                 if entry.read(target).await?.position.gtids != position {
                     continue 'attempts;
                 }
@@ -192,28 +183,10 @@ impl Controller {
             .is_some_and(|record| record.type_of(&alias) != TabletType::Primary)
         {
             reconciler.apply(&alias, Step::StopApplying).await?;
-            let position = snapshot(source).await;
+            let position = source.snapshot().await;
             reconciler.apply(&alias, Step::Start).await?;
             return position.map(Some);
         }
-        // A read lock lets writers go first, so on a busy table it may never get its turn.
-        let (mut locker, mode) = (
-            Source::connect(&context.engine, &source.pool).await?,
-            if attempt < 2 { "READ" } else { "WRITE" },
-        );
-        // If this gate freezes, MySQL ends the connection, and the lock with it.
-        locker.query("SET lock_wait_timeout = 1, wait_timeout = 5").await?;
-        match locker
-            .query(format!("LOCK TABLES {} {mode}", quote::table(&context.keyspace, table)))
-            .await
-        {
-            Ok(_) => {
-                let position = snapshot(source).await?;
-                // It fails if the lock has not lasted.
-                locker.query("UNLOCK TABLES").await.map(|_| Some(position))
-            }
-            Err(error) if is_lock_conflict(&error) => Ok(None),
-            Err(error) => Err(error),
-        }
+        source.exact_snapshot(&context.engine, (&context.keyspace, &[table]), attempt).await
     }
 }

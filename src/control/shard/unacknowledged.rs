@@ -142,7 +142,7 @@ pub async fn save(
                     writer.transaction = format!("{}, {}", text(name), time(committed_micros));
                     open = Some(gtid);
                 }
-                Item::Rows { table, changes } => writer.put_rows(&table, &changes).await?,
+                Item::Rows { table, changes, .. } => writer.put_rows(&table, &changes).await?,
                 Item::Statement(statement) => {
                     ensure!(!statement.lossy, Unproven("a statement among them is not text"));
                     let rest = [None, None, None, Some(statement.sql.as_bytes())];

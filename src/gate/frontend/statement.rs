@@ -41,6 +41,9 @@ impl Frontend {
     fn count_shape(&self, text: &Text<'_>, took: Duration, weight: u64, is_slow: bool) {
         let Session { caller, vars, .. } = &self.session;
         let tier = vars.diagnostics.tier.map_or("one shard", Tier::label);
+        if let Some(keyspace) = &vars.target.database {
+            caller.gate.directory.workload.count(keyspace, text, weight);
+        }
         shapes::with_shape(text, |sql| {
             if is_slow {
                 let user = caller.user();

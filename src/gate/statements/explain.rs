@@ -7,6 +7,7 @@ use futures_util::future::LocalBoxFuture;
 
 use super::temporary;
 use crate::backend::failure::Failure;
+use crate::catalog::View;
 use crate::gate::exec::derived::Derived;
 use crate::gate::exec::gather::fetch::planned_shards;
 use crate::gate::exec::{Executor, scatter, tree};
@@ -15,6 +16,7 @@ use crate::health::shard::Shard;
 use crate::routing::explain::{Place, Printed, Step};
 use crate::routing::key::{KeyColumn, Placement, Purpose};
 use crate::routing::op::{Limit, Op};
+use crate::routing::planner::{self, PlanError, no_database};
 use crate::routing::range::ShardMap;
 use crate::schema::checks;
 use crate::sql::control::{Verb, syntax_error};
@@ -85,7 +87,13 @@ pub(super) async fn vexplain(
     bindings: Bindings<'_>,
 ) -> Result<Rows, Failure> {
     let text = outer.from(start).ok_or_else(|| syntax_error(outer, start))?;
-    explain(exec, &text, bindings).await.map(rows)
+    let mut coming = None;
+    if outer.is(1, "WORKFLOW") {
+        let name = outer.name(2).ok_or_else(|| syntax_error(outer, 2))?;
+        let keyspace = exec.vars.target.database.as_deref().ok_or_else(no_database)?;
+        coming = Some(Arc::new(exec.caller.gate.directory.view_after(keyspace, &name)?));
+    }
+    explain(exec, &text, bindings, coming.as_ref()).await.map(rows)
 }
 
 /// Refuses DDL as running it would. Has lines only for a table that is temporary, or made from a query.
@@ -105,7 +113,7 @@ async fn explain_ddl(
         };
         let mut lines = Lines::from_iter(request.serving().shards.iter().map(on_shard));
         if let Some(query) = text.from(start) {
-            lines.extend(explain(exec, &query, Bindings::None).await?);
+            lines.extend(explain(exec, &query, Bindings::None, None).await?);
         }
         return Ok(Some(lines));
     }
@@ -115,21 +123,28 @@ async fn explain_ddl(
         && !temporary::is_on(exec, request, home, start).await
         && let Some(query) = text.from(start)
     {
-        lines = explain(exec, &query, Bindings::None).await?;
+        lines = explain(exec, &query, Bindings::None, None).await?;
     }
     let shard = home.id.shard.to_string();
     lines.push(line(&keyspace.name, "temporary table", &shard, text.sql()));
     Ok(Some(lines))
 }
 
-/// The future is boxed since it recurs.
+/// `coming` stands in for the present view. The future is boxed since it recurs.
 fn explain<'a>(
     exec: &'a mut Executor<'_>,
     text: &'a Text<'a>,
     bindings: Bindings<'a>,
+    coming: Option<&'a Arc<View>>,
 ) -> LocalBoxFuture<'a, Result<Lines, Failure>> {
     Box::pin(async move {
-        let (view, plan) = exec.plan(text).await?;
+        let (view, plan) = match coming {
+            Some(view) => {
+                let plan = planner::plan(text, exec.vars.context(view));
+                (view.clone(), Arc::new(plan.map_err(PlanError::into_error)?))
+            }
+            None => exec.plan(text).await?,
+        };
         if matches!(plan.verb, Verb::Control(_)) {
             return Ok(vec![line("", "gate", "", text.sql())]);
         }
@@ -147,7 +162,7 @@ fn explain<'a>(
         if let Op::Rewrite(rewrite) = leaf.op() {
             let derived =
                 Derived::new(request, rewrite.statement.render(request.splice(), &[]), true)?;
-            return explain(exec, &derived.lexed.text(), derived.bindings()).await;
+            return explain(exec, &derived.lexed.text(), derived.bindings(), coming).await;
         }
         let mut lines = Vec::new();
         for Step { route, place, sql } in leaf.op().explain(&Statement(exec, request))? {

@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 
 use super::{Constraints, Effect, NamedTable};
 use crate::routing::model::Distribution;
-use crate::routing::schema::Table;
+use crate::routing::program_writes::{self, Write};
 use crate::routing::vschema::Layout;
 use crate::sql::ddl::foreign::{ForeignKey, Rule};
 use crate::sql::ddl::trigger::Event;
@@ -107,8 +107,26 @@ impl<'a> Constraints<'a> {
         self.model.enforced.foreign.contains(link.child.name) && self.spans(link)
     }
 
-    /// Whether MySQL alone would get the foreign keys of this write wrong.
+    /// Whether a write may set off a cascade.
+    pub fn cascades(&self, table: NamedTable<'a>, effect: &Effect) -> bool {
+        let sets = effect.set_columns();
+        self.children(table).iter().any(|Link { key, .. }| {
+            let follows =
+                |sets: &Vec<&str>| key.parent_columns().any(|name| table.may_change(sets, name));
+            (effect.deletes && key.on_delete.changes_children())
+                || (key.on_update.changes_children() && sets.as_ref().is_some_and(follows))
+        })
+    }
+
+    /// Whether MySQL alone would get the foreign keys of this write wrong, or hide what they do.
     pub fn needs_gate(&self, table: NamedTable<'a>, effect: &Effect) -> bool {
+        let is_logged =
+            self.model.unlogged.as_ref().is_some_and(|others| !others.contains(table.name));
+        self.crosses_shards(table, effect)
+            || (self.model.spread && is_logged && self.cascades(table, effect))
+    }
+
+    fn crosses_shards(&self, table: NamedTable<'a>, effect: &Effect) -> bool {
         let seen = &mut BTreeSet::new();
         let sets = effect.set_columns();
         // Each copy of a reference table would skip the row only if it has children there.
@@ -148,11 +166,7 @@ impl<'a> Constraints<'a> {
 
     /// Whether any write to it may need the gate for its foreign keys.
     pub fn may_need_gate(&self, table: NamedTable<'a>) -> bool {
-        let all = table.table.columns.iter().map(|column| column.name.clone());
-        self.needs_gate(
-            table,
-            &Effect { inserts: true, deletes: true, sets: Some(all.collect()), ignores: false },
-        )
+        Effect::each(table).iter().any(|effect| self.crosses_shards(table, effect))
     }
 
     /// `seen` has the cascades that have been followed, by their tables and the columns that they set.
@@ -280,16 +294,27 @@ impl<'a> Constraints<'a> {
     }
 
     /// A trigger runs under the settings of its statement, and so would write unchecked.
-    pub fn check_triggers(&self, table: NamedTable<'a>) -> Result<(), ServerError> {
-        let triggers = self.schema.reach(table.table.triggers.clone());
-        let names = triggers.tables.iter().filter(|_| triggers.writes);
-        let mut reached = names.flat_map(|name| self.schema.in_any_case(&self.schema.tables, name));
-        let has_keys = |(name, own): &(&String, &std::sync::Arc<Table>)| {
-            !own.foreign_keys.is_empty() || self.schema.children(name).next().is_some()
+    pub fn check_triggers(
+        &self,
+        table: NamedTable<'a>,
+        effect: &Effect,
+    ) -> Result<(), ServerError> {
+        let needs_checks = |write: &Write| {
+            self.table(&write.table).is_some_and(|other| {
+                let is_tied = |sets: Vec<&str>| {
+                    self.tied_columns(other).iter().any(|name| other.may_change(&sets, name))
+                };
+                (write.effect.inserts && other.links().next().is_some())
+                    || (write.effect.deletes && !self.children(other).is_empty())
+                    || write.effect.set_columns().is_some_and(is_tied)
+            })
         };
-        match reached.find(has_keys) {
-            Some((other, _)) => Err(unsupported(format_args!(
-                "a trigger of `{}` that may write `{other}`, where both have foreign keys and one spans shards; \
+        match program_writes::reached(self.model, effect.fired(table))
+            .into_iter()
+            .find(needs_checks)
+        {
+            Some(Write { table: other, .. }) => Err(unsupported(format_args!(
+                "a trigger of `{}` that may write a foreign key's rows in `{other}`, under a write whose keys the gate enforces; \
                  keep the tables of those keys whole, or let the application run the trigger's statements",
                 table.name
             ))),

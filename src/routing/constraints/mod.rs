@@ -11,8 +11,10 @@ use serde::{Deserialize, Serialize};
 pub use self::foreign::{Link, cascade_fires_trigger};
 pub use self::unique_key::UniqueKey;
 use super::model::Model;
+use super::program::{Source, SourceKind};
 use super::schema::{Column, Schema, Table};
 use super::site::Site;
+use crate::sql::ddl::trigger::Event;
 use crate::sql::expr::same_name;
 
 /// The tables whose keys of each kind the gates enforce across shards. MySQL has the others' to itself.
@@ -104,6 +106,26 @@ pub struct Effect {
 }
 
 impl Effect {
+    /// An insert, a delete, and an update of every column.
+    pub fn each(table: NamedTable<'_>) -> [Self; 3] {
+        let all = table.table.columns.iter().map(|column| column.name.clone());
+        [
+            Self { inserts: true, ..Self::default() },
+            Self { deletes: true, ..Self::default() },
+            Self { sets: Some(all.collect()), ..Self::default() },
+        ]
+    }
+
+    /// The triggers that it may fire.
+    pub fn fired<'a>(&self, table: NamedTable<'a>) -> Vec<&'a Source> {
+        let fires = |source: &&Source| match source.kind {
+            SourceKind::Trigger(Event::Insert) => self.inserts,
+            SourceKind::Trigger(Event::Update) => self.sets.is_some(),
+            _ => self.deletes,
+        };
+        table.table.triggers.sources.iter().map(|own| &**own).filter(fires).collect()
+    }
+
     pub fn set_columns(&self) -> Option<Vec<&str>> {
         Some(self.sets.as_ref()?.iter().map(String::as_str).collect())
     }

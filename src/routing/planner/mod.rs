@@ -17,7 +17,7 @@ use std::sync::Arc;
 pub use self::branch::{Choices, branch, temporary_tables};
 use self::objects::{keyspace_of, named_objects};
 use self::programs::refusal;
-pub use self::ties::check_tied_trigger;
+pub use self::ties::{check_tied_routine, check_tied_trigger};
 use super::colocate::Colocation;
 use super::constraints::{Crossing, Effect};
 use super::insert::{self, IdColumn};
@@ -222,9 +222,11 @@ impl<'a> Planner<'a> {
         };
         let programs = self.programs(schema)?;
         let targeted = self.context.targeted && self.context.database == Some(&self.model.name);
-        if !several && (targeted || !self.model.spread) {
+        let is_spread = self.model.spread
+            && (!self.model.is_one_shard || self.may_cascade(schema, outline.as_ref().ok()));
+        if !several && (targeted || !is_spread) {
             let outline = outline.ok();
-            if self.model.spread {
+            if is_spread {
                 let scope =
                     match outline.as_ref().map(|own| Scope::new(self.text, own, self.context)) {
                         Some(Err(error)) if self.may_write_keys(schema, outline.as_ref()) => {
@@ -237,7 +239,7 @@ impl<'a> Planner<'a> {
             }
             let adds_rows = self.plan.verb == Verb::Load
                 || outline.as_ref().is_some_and(|own| matches!(own.change, Change::Insert(_)));
-            if adds_rows && self.model.spread {
+            if adds_rows && is_spread {
                 let table = self.named.first().filter(|object| self.temporary(object).is_none());
                 self.plan.root =
                     table.and_then(|table| self.home_of(schema, table)).map_or(Op::Any, Op::At);
@@ -329,6 +331,21 @@ impl<'a> Planner<'a> {
             }
         };
         Ok(())
+    }
+
+    /// Whether it may set off a cascade that the gate must log.
+    fn may_cascade(&self, schema: &'a Schema, outline: Option<&Outline>) -> bool {
+        let outline = outline.filter(|_| matches!(self.plan.verb, Verb::Write | Verb::Load));
+        let Some(Ok(scope)) = outline.map(|own| Scope::new(self.text, own, self.context)) else {
+            return false;
+        };
+        let is_view_of_several = |table: usize| {
+            let name = scope.outline.tables[table].name.as_ref();
+            scope.stored[table].is_none()
+                && name.is_some_and(|name| self.view(schema, name).is_some())
+        };
+        self.crossing(schema, Some(&scope)).is_ok_and(Crossing::any)
+            || scope.written().into_iter().any(is_view_of_several)
     }
 
     fn crossing(

@@ -1,10 +1,11 @@
 //! Plans a statement whose routines or triggers use sharded tables.
 
-use super::ties::{BREAKS_KEYS, Prover, carries_over, lex};
+use super::ties::{BREAKS_KEYS, Prover, carries_over};
 use super::{GATHER, PlanError, Planner};
 use crate::routing::constraints::{Constraints, NamedTable};
 use crate::routing::op::{Keyed, NewKey, Op, Reach};
 use crate::routing::program::{Program, Source, SourceKind};
+use crate::routing::program_writes;
 use crate::routing::schema::Schema;
 use crate::routing::scope::Scope;
 use crate::routing::site::Site;
@@ -63,7 +64,7 @@ impl<'a> Planner<'a> {
             Err(_) => {}
         }
         let check = |source: &Source| {
-            self.prover(schema).trigger(table, lex(source)?.text(), source.is_strict)
+            self.prover(schema).trigger(table, source.lexed()?.text(), source.is_strict)
         };
         table.table.triggers.sources.iter().try_for_each(|source| check(source))
     }
@@ -109,11 +110,7 @@ impl<'a> Planner<'a> {
     }
 
     /// MySQL lets no trigger write a table of its statement, and would not see that of a gathered one.
-    fn check_tables_are_free(
-        &self,
-        schema: &'a Schema,
-        scope: &Scope<'_>,
-    ) -> Result<(), ServerError> {
+    fn check_tables_are_free(&self, scope: &Scope<'_>) -> Result<(), ServerError> {
         let (written, change) = (scope.written(), &scope.outline.change);
         for stored in written.iter().filter_map(|&table| scope.stored[table].as_ref()) {
             let event = match change {
@@ -127,7 +124,8 @@ impl<'a> Planner<'a> {
                 .sources
                 .iter()
                 .filter(|own| own.kind == SourceKind::Trigger(event));
-            let mut tables = fired.flat_map(|source| self.prover(schema).written_tables(source));
+            let writes = fired.flat_map(|source| program_writes::direct(self.model, source).0);
+            let mut tables = writes.filter(|write| write.is_sure).map(|write| write.table);
             if let Some(name) =
                 tables.find(|name| scope.stored.iter().flatten().any(|own| own.name == name))
             {
@@ -150,7 +148,7 @@ impl<'a> Planner<'a> {
         for stored in scope.written().into_iter().filter_map(|table| scope.stored[table].as_ref()) {
             self.check_triggers(schema, stored.constraints().1).map_err(&refuse)?;
         }
-        self.check_tables_are_free(schema, scope)?;
+        self.check_tables_are_free(scope)?;
         let mut groups = Vec::new();
         for call in
             self.calls(schema).iter().filter(|call| !scope.outline.defines_name(self.text, call.at))

@@ -9,7 +9,7 @@ use super::{Context, Nesting, plan};
 use crate::routing::constraints::NamedTable;
 use crate::routing::insert::{self, Cell as Given};
 use crate::routing::key::KeyColumn;
-use crate::routing::model::{Catalog, Distribution, Model};
+use crate::routing::model::{Distribution, Model};
 use crate::routing::op::{NewKey, Op, Reach};
 use crate::routing::plan::Plan;
 use crate::routing::program::{Source, SourceKind};
@@ -29,6 +29,9 @@ const MAX_STATEMENTS: u32 = 2000;
 
 const UNTIED: &str =
     "is not limited to one shard key by an equality with a parameter, or with the trigger's row";
+
+/// A key with the types of the parameters that hold it, and their numbers.
+type KeyInParameters = (Arc<ShardKey>, Vec<usize>);
 
 /// The rows of one table that a statement uses.
 struct Need {
@@ -172,10 +175,9 @@ impl Prover<'_> {
         }
     }
 
-    /// The key that a routine's parameters hold, with their types, and their numbers. `None` if it uses
-    /// no sharded table after all.
-    pub fn routine(&self, source: &Source) -> Result<Option<(Arc<ShardKey>, Vec<usize>)>, String> {
-        let lexed = lex(source)?;
+    /// `None` if it uses no sharded table after all.
+    pub fn routine(&self, source: &Source) -> Result<Option<KeyInParameters>, String> {
+        let lexed = source.lexed()?;
         let body = self.body(lexed.text(), Some(source));
         let needs = self.needs(&body, source.is_strict)?;
         let Some(first) = needs.first() else { return Ok(None) };
@@ -213,36 +215,9 @@ impl Prover<'_> {
         }
     }
 
-    /// The tables that its own statements write.
-    pub fn written_tables(&self, source: &Source) -> Vec<String> {
-        let (Ok(lexed), mut tables) = (lex(source), Vec::new()) else { return Vec::new() };
-        let (body, context) = (
-            self.body(lexed.text(), Some(source)),
-            Context::new(self.context.catalog, &self.model.name),
-        );
-        for lexed in body
-            .pieces
-            .iter()
-            .filter_map(|piece| Lexed::new(body.statement(piece), body.dialect()).ok())
-        {
-            let text = lexed.text();
-            if let Ok(outline) = Outline::of(&text)
-                && let Ok(scope) = Scope::new(&text, &outline, context)
-            {
-                tables.extend(
-                    scope
-                        .written()
-                        .into_iter()
-                        .filter_map(|own| Some(scope.stored[own].as_ref()?.name.into())),
-                );
-            }
-        }
-        tables
-    }
-
     /// For a program that runs on a targeted shard, where only MySQL sees its writes.
     pub fn check_keeps_keys(&self, source: &Source) -> Result<(), String> {
-        let lexed = lex(source)?;
+        let lexed = source.lexed()?;
         self.each_statement(&self.body(lexed.text(), Some(source)), |_, _, plan| match plan {
             Ok(plan) if plan.crossing.any() => Err(BREAKS_KEYS.into()),
             Err(why) if why.contains(BREAKS_KEYS) => Err(BREAKS_KEYS.into()),
@@ -255,11 +230,6 @@ impl Prover<'_> {
 
 const TOO_MANY: &str = "calls too many others, or itself";
 pub(super) const BREAKS_KEYS: &str = "needs the gate for a key or a lookup across shards";
-
-pub(super) fn lex(source: &Source) -> Result<Lexed, String> {
-    let lexed = source.body.as_deref().and_then(|body| Lexed::whole(body, source.dialect).ok());
-    lexed.ok_or_else(|| "has a text that the gate cannot read".into())
-}
 
 /// A key, the value of each of its parts, and whether those are stored in it.
 type UsedKey = (Arc<ShardKey>, Vec<Constant>, bool);
@@ -381,7 +351,14 @@ fn inserted_keys(scope: &Scope<'_>) -> Option<(Option<UsedKey>, crate::sql::text
 pub fn check_tied_trigger(model: &Model, table: &str, body: &Text<'_>) -> Result<(), String> {
     let Some(schema) = model.schema.as_deref() else { return Ok(()) };
     let Some((name, table)) = schema.named_table(table) else { return Ok(()) };
-    let catalog = &Catalog::from([(model.name.clone(), model.clone())]);
+    let catalog = &model.alone();
     let context = Context::new(catalog, &model.name);
     Prover { model, schema, context }.trigger(NamedTable { name, table }, *body, true)
+}
+
+/// Fails unless the routine can run on the shard of its arguments.
+pub fn check_tied_routine(model: &Model, source: &Source) -> Result<(), String> {
+    let Some(schema) = model.schema.as_deref() else { return Ok(()) };
+    let catalog = &model.alone();
+    Prover { model, schema, context: Context::new(catalog, &model.name) }.routine(source).map(drop)
 }

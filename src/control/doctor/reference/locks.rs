@@ -12,7 +12,8 @@ use crate::backend::pool::Pool;
 use crate::health::shard::Shard;
 use crate::routing::range::ShardName;
 use crate::vstream::source::Source;
-use crate::workflow::{WorkflowContext, is_lock_conflict};
+use crate::vstream::source::is_lock_conflict;
+use crate::workflow::WorkflowContext;
 
 /// REPEATABLE READ locks the gap of an absent row too. If this gate freezes, `wait_timeout` ends the
 /// connection, and its locks with it.

@@ -11,8 +11,9 @@ use crate::binlog::{Definition, Row, put_literal};
 use crate::sql::expr::same_name;
 use crate::sql::quote;
 use crate::vstream::source::Source;
+use crate::vstream::source::is_lock_conflict;
 use crate::wire::error::Code;
-use crate::workflow::{WorkflowContext, is_lock_conflict};
+use crate::workflow::WorkflowContext;
 
 /// Why a row is left as it is.
 #[derive(Debug, thiserror::Error)]

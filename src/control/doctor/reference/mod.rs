@@ -17,8 +17,9 @@ use self::locks::Primaries;
 use super::Finding;
 use super::Level::{Fixed, Problem, Warning};
 use crate::routing::range::ShardName;
+use crate::vstream::source::is_lock_conflict;
+use crate::workflow::WorkflowContext;
 use crate::workflow::layout::Layout;
-use crate::workflow::{WorkflowContext, is_lock_conflict};
 
 /// Mending one row can unblock another, in any table, through a foreign key or a unique key. So the
 /// copies with blocked rows are gone over again while that helps, this many times at most.

@@ -187,7 +187,8 @@ impl Executor<'_> {
     }
 
     async fn before_write(&mut self, request: &Request<'_>, id: ConnId) -> Result<(), Failure> {
-        if request.serving().shards.len() > 1 {
+        // DDL makes no entries, and could not be planned again once a shard has run it.
+        if request.serving().shards.len() > 1 && request.plan.verb != Verb::Ddl {
             self.check_has_heard(request, id).await?;
         }
         if request.plan.verb != Verb::Set {

@@ -62,7 +62,7 @@ impl<'a> Keeper<'a> {
             request.checks_foreign_keys(exec.vars) && keys.takes_foreign_keys(table, effect);
         let mut request = Request { is_kept: true, targeted: None, ..request.clone() };
         if checks {
-            keys.check_triggers(table)?;
+            keys.check_triggers(table, effect)?;
             request.fix(exec.vars, "foreign_key_checks", "OFF");
         }
         if request.settings(exec.vars).get("sql_safe_updates") == Some("ON") {
