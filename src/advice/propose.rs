@@ -7,7 +7,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::routes::{Forecast, Route};
-use super::subjects::{Subject, Trial, What, with_neighbours};
+use super::subjects::{Subject, Trial, What};
 use super::survey::Survey;
 use crate::routing::constraints::{Constraints, Link, NamedTable};
 use crate::routing::key::KeyColumn;
@@ -122,8 +122,8 @@ impl<'a> Search<'a> {
     fn reference_tables(&self) -> BTreeSet<&'a str> {
         let writes = &self.survey.writes;
         let all_writes = writes.values().sum::<u64>() as f64;
-        // With no writes to go by, only its size can tell that a table does not grow with the others.
-        let ratio = if all_writes > 0.0 { 10 } else { 100 };
+        // With few writes to go by, only its size can tell that a table does not grow with the others.
+        let ratio = if all_writes * MOST_COPIED_WRITES >= 1.0 { 10 } else { 100 };
         let is_fit = |table: &NamedTable<'_>| {
             let is_joined = |subject: &Subject| {
                 matches!(subject.what, What::Statement(..)) && subject.tables.len() > 1
@@ -263,7 +263,7 @@ impl<'a> Search<'a> {
                 return Some(tables);
             }
             let near = BTreeSet::from_iter(
-                tables.iter().flat_map(|table| with_neighbours(self.keys, table)),
+                tables.iter().flat_map(|table| self.keys.with_neighbours(table)),
             );
             let sharded =
                 BTreeSet::from_iter(near.iter().filter(|own| self.is_sharded(own)).cloned());

@@ -82,24 +82,13 @@ fn tables_of(schema: &Schema, program: Program) -> BTreeSet<String> {
         .collect()
 }
 
-/// The table, and those on the other side of its foreign keys.
-pub fn with_neighbours(keys: Constraints<'_>, name: &str) -> BTreeSet<String> {
-    let parents = keys
-        .table(name)
-        .into_iter()
-        .flat_map(|table| table.links())
-        .filter_map(|link| keys.table(&link.key.parent));
-    let children = keys.schema.children(name).map(|(child, _)| child);
-    parents.map(|own| own.name).chain(children).chain([name]).map(String::from).collect()
-}
-
 /// All that a keyspace has, and the statements that have been seen in it.
 pub fn subjects(keys: Constraints<'_>, inventory: &Inventory, seen: Vec<Seen>) -> Vec<Subject> {
     let (schema, mut all) = (keys.schema, Vec::new());
     let mut add = |what, name: &str, tables| all.push(Subject { what, name: name.into(), tables });
     for (name, table) in &schema.tables {
         let engine = inventory.tables.get(name).map_or("InnoDB", |facts| &facts.engine);
-        add(What::Table(engine.into()), name, with_neighbours(keys, name));
+        add(What::Table(engine.into()), name, keys.with_neighbours(name));
         for source in &table.triggers.sources {
             let tables = &tables_of(schema, source.program()) | &[name.clone()].into();
             add(What::Trigger(name.clone(), source.clone()), &source.name, tables);

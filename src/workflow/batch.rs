@@ -2,6 +2,7 @@
 //! Every row is written whole, so a change that a target has seen already does no harm. That does not
 //! hold for a table without a key, or for a cascade: those come once, and stay in their order.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use foldhash::HashMap;
@@ -41,15 +42,25 @@ impl Net {
     }
 }
 
+impl Step {
+    fn of(layout: &Arc<Layout>, rows: [Option<&Row>; 2], cascades: bool) -> Self {
+        let [deletes, writes] = rows.map(|row| Vec::from_iter(row.cloned()));
+        Self { layout: layout.clone(), deletes, writes, cascades }
+    }
+}
+
 #[derive(Default)]
 pub struct Batch {
     steps: Vec<Step>,
     open: HashMap<String, Net>,
+    /// For each table that has no key.
+    in_order: HashMap<String, Vec<Step>>,
 }
 
 impl Batch {
     fn close(&mut self, table: &str) {
         self.steps.extend(self.open.remove(table).map(Net::into_step));
+        self.steps.extend(self.in_order.remove(table).into_iter().flatten());
     }
 
     pub fn copy(&mut self, layout: &Arc<Layout>, writes: Vec<Row>) {
@@ -62,29 +73,30 @@ impl Batch {
         });
     }
 
-    fn push(&mut self, layout: &Arc<Layout>, rows: [Option<&Row>; 2], cascades: bool) {
-        let [deletes, writes] = rows.map(|row| Vec::from_iter(row.cloned()));
-        self.steps.push(Step { layout: layout.clone(), deletes, writes, cascades });
-    }
-
-    /// For a change whose cascades must find all earlier changes done.
-    pub fn replay(&mut self, layout: &Arc<Layout>, before: Option<&Row>, after: Option<&Row>) {
-        if before.is_some() {
-            self.steps = self.take();
-            self.push(layout, [before, after], true);
+    /// For a change whose cascades must find the earlier changes of the `tied` tables done.
+    pub fn replay(
+        &mut self,
+        layout: &Arc<Layout>,
+        rows: [Option<&Row>; 2],
+        tied: &BTreeSet<String>,
+    ) {
+        if rows[0].is_some() {
+            tied.iter().for_each(|table| self.close(table));
+            self.steps.push(Step::of(layout, rows, true));
         }
     }
 
     pub fn change(&mut self, layout: &Arc<Layout>, before: Option<&Row>, after: Option<&Row>) {
         if layout.definition.is_keyless() {
-            let last = self.steps.last_mut().filter(|last| Arc::ptr_eq(&last.layout, layout));
-            return match last.filter(|last| before.is_none() || last.writes.is_empty()) {
+            let steps = self.in_order.entry(layout.name().into()).or_default();
+            match steps.last_mut().filter(|last| before.is_none() || last.writes.is_empty()) {
                 Some(last) => {
                     last.deletes.extend(before.cloned());
                     last.writes.extend(after.cloned());
                 }
-                None => self.push(layout, [before, after], false),
-            };
+                None => steps.push(Step::of(layout, [before, after], false)),
+            }
+            return;
         }
         let before = before.map(|row| (layout.identity(row), row));
         // A row that comes and goes is still written, so that AUTO_INCREMENT passes its id.
@@ -108,6 +120,7 @@ impl Batch {
 
     pub fn take(&mut self) -> Vec<Step> {
         self.steps.extend(self.open.drain().map(|(_, net)| net.into_step()));
+        self.steps.extend(self.in_order.drain().flat_map(|(_, steps)| steps));
         std::mem::take(&mut self.steps)
     }
 }

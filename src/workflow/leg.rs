@@ -1,7 +1,7 @@
 //! One attempt to carry one source's rows and changes to its targets. The source is read once,
 //! and its targets are written side by side.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -22,6 +22,7 @@ use crate::backend::pool::Pool;
 use crate::binlog::{Change, Row, Table};
 use crate::gtid::{Gtid, GtidSet};
 use crate::health::shard::Shard;
+use crate::routing::constraints::Constraints;
 use crate::topology::names::TabletType;
 use crate::topology::workflow::Provisions;
 use crate::vstream::filter::Filter;
@@ -55,6 +56,8 @@ struct Router<'a> {
     leg: &'a Leg,
     outlets: Vec<Outlet>,
     layouts: HashMap<String, Arc<Layout>>,
+    /// The tables whose rows a replayed cascade can change or look at.
+    tied: BTreeSet<String>,
     oracle: Oracle,
     limit: watch::Receiver<Option<GtidSet>>,
     /// As of the last whole transaction or chunk.
@@ -111,6 +114,10 @@ pub async fn run(context: &WorkflowContext, flow: &str, leg: &Leg) -> Result<()>
             }
         }
     }
+    let model = context.engine.directory.model(&context.keyspace)?;
+    let keys = Constraints::of(&model).context("the schema is not read yet")?;
+    let tied =
+        leg.provisions.replayed.iter().flat_map(|table| keys.with_neighbours(table)).collect();
     let (mut outlets, mut writing, mut primaries) = (Vec::new(), Vec::new(), Vec::new());
     for (index, (writer, (target, _))) in writers.into_iter().zip(&leg.targets).enumerate() {
         let ((parcels, inbox), shard) = (mpsc::channel(1), context.shard(target)?);
@@ -132,6 +139,7 @@ pub async fn run(context: &WorkflowContext, flow: &str, leg: &Leg) -> Result<()>
         leg,
         outlets,
         layouts: HashMap::new(),
+        tied,
         oracle,
         limit: leg.limit.subscribe(),
         checkpoint: start,
@@ -406,7 +414,7 @@ impl Router<'_> {
             } else {
                 for ([before, after], cascades) in own.zip(&cascading) {
                     match cascades {
-                        true => outlet.batch.replay(&layout, before, after),
+                        true => outlet.batch.replay(&layout, [before, after], &self.tied),
                         false => outlet.batch.change(&layout, before, after),
                     }
                 }

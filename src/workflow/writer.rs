@@ -154,9 +154,10 @@ impl Writer {
 
     /// Changes one row with MySQL's checks on.
     async fn replay(&mut self, layout: &Layout, before: &Row, after: Option<&Row>) -> Result<()> {
+        const CHECKED: &str = "/*+ SET_VAR(foreign_key_checks = ON) */";
         let mut sql = match after {
             Some(row) => {
-                let mut sql = format!("UPDATE {} SET ", table_name(layout)).into_bytes();
+                let mut sql = format!("UPDATE {CHECKED} {} SET ", table_name(layout)).into_bytes();
                 for (column, cell) in stored_cells(layout, row) {
                     sql.extend(format!("{} = ", quote::name(&column.name)).bytes());
                     put_literal(column, cell, &mut sql)?;
@@ -165,12 +166,10 @@ impl Writer {
                 sql.pop();
                 sql
             }
-            None => format!("DELETE FROM {}", table_name(layout)).into(),
+            None => format!("DELETE {CHECKED} FROM {}", table_name(layout)).into(),
         };
         sql.extend(format!(" WHERE {} LIMIT 1", condition(layout, before, None)?).bytes());
-        self.execute("SET foreign_key_checks = ON").await?;
-        self.change_one(layout, sql).await?;
-        self.execute("SET foreign_key_checks = OFF").await.map(drop)
+        self.change_one(layout, sql).await
     }
 
     pub async fn apply(&mut self, Step { layout, deletes, writes, cascades }: &Step) -> Result<()> {

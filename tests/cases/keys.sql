@@ -557,3 +557,17 @@ insert into i_parent values (1), (2), (4), (6)
 insert into i_child values (4, 1), (6, 2)
 update ignore i_parent set id = 9
 select * from i_parent order by id
+-- case: a row that UPDATE IGNORE skips has run its cascades first
+create table j_parent (id int primary key)
+create table j_child (id int primary key, parent int unique, foreign key (parent) references j_parent (id) on update cascade)
+insert into j_parent values (1), (2), (4)
+insert into j_child values (4, 1), (1, 4)
+update ignore j_parent set id = 2 where id = 1
+update ignore j_parent set id = 4 where id = 1 -- fails
+select * from j_child order by id
+-- case: each row that UPDATE IGNORE skips has its warning
+alter vschema on j_pair add vindex hash (b)
+create table j_pair (a int, b int, u int unique, primary key (a, b))
+insert into j_pair (a, b) values (2, 2), (2, 4), (3, 2), (4, 2), (4, 3)
+update ignore j_pair set a = 11, b = 2 where coalesce(b) > 1
+select * from j_pair order by a, b

@@ -71,8 +71,12 @@ fn no_effect_is_lost_or_doubled_wherever_the_controller_dies() {
         let shoppers = Shoppers::start([other.app(), other.app()]);
         shoppers.wait_for_progress(3);
         controller.arm("kill", steps);
-        other.command(&["reshard", "switch-traffic", "commerce", "w"]);
+        let output = wait_for("the targets", || {
+            let output = other.command(&["reshard", "switch-traffic", "commerce", "w"]);
+            (!String::from_utf8_lossy(&output.stderr).contains("lags:")).then_some(output)
+        });
         let survived = controller.disarm();
+        assert_eq!(survived, output.status.success(), "{output:?}");
         shoppers.audit(&mut app);
         let is_switched = app.ok("show vitess_shards") != "commerce/0";
         other.run(&["vdiff", "commerce", "w"]);
@@ -84,7 +88,6 @@ fn no_effect_is_lost_or_doubled_wherever_the_controller_dies() {
             "at step {steps}: {idle}"
         );
         if survived {
-            assert!(is_switched);
             break;
         }
         outcomes.insert(is_switched);

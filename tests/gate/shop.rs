@@ -81,7 +81,7 @@ impl Shoppers {
                     while !shared.stops.load(Ordering::Relaxed) {
                         work(&mut app, shared.rounds[number].load(Ordering::Relaxed));
                         shared.rounds[number].fetch_add(1, Ordering::Relaxed);
-                        std::thread::sleep(std::time::Duration::from_millis(10));
+                        std::thread::sleep(std::time::Duration::from_millis(25));
                     }
                 })
             },

@@ -77,6 +77,17 @@ impl<'a> Constraints<'a> {
         links
     }
 
+    /// The table, and those on the other side of its foreign self.
+    pub fn with_neighbours(&self, name: &str) -> BTreeSet<String> {
+        let parents = self
+            .table(name)
+            .into_iter()
+            .flat_map(|table| table.links())
+            .filter_map(|link| self.table(&link.key.parent));
+        let children = self.schema.children(name).map(|(child, _)| child);
+        parents.map(|own| own.name).chain(children).chain([name]).map(String::from).collect()
+    }
+
     /// Whether a row and its parent can lie on different shards.
     pub fn spans(&self, link: &Link<'_>) -> bool {
         let distribution =

@@ -97,10 +97,13 @@ async fn change_rows(
     let statement = target.statement(request.splice(), &batch.assignments, &batch.condition);
     let own =
         Write { statement, oddities: batch.oddities, finds_rows: true, ignores: gather.ignores };
+    // Each ignored row earns its own warning, which must not pass for a repeat of an earlier row's.
+    let earlier = gather.ignores.then(|| std::mem::take(&mut exec.vars.diagnostics.new_conditions));
     let outcome = match target.ignores_by_copy {
         true => write_or_ignore_row(exec, request, target, own).await,
         false => write(exec, request, own).await,
     };
+    exec.vars.diagnostics.put_back(earlier.unwrap_or_default());
     let end = match outcome {
         // It moves a row, or a foreign key ties the rows to other shards.
         Err(failure) if failure.kind == FailureKind::NeedsGather => {
@@ -125,8 +128,6 @@ async fn write_or_ignore_row(
     target: &Target,
     row: Write,
 ) -> ExecResult {
-    // Each row earns its own warning, which must not pass for a repeat of an earlier row's.
-    let earlier = std::mem::take(&mut exec.vars.diagnostics.new_conditions);
     let mut outcome = write(exec, request, row).await;
     if outcome.as_ref().is_err_and(|failure| failure.kind == FailureKind::CopiesDiffer) {
         exec.vars.diagnostics.new_conditions.truncate(1);
@@ -137,6 +138,5 @@ async fn write_or_ignore_row(
         }
         outcome = Ok(end);
     }
-    exec.vars.diagnostics.put_back(earlier);
     outcome
 }

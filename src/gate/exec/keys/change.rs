@@ -7,7 +7,7 @@ use futures_util::future::LocalBoxFuture;
 use super::cascade::{Cause, Path};
 use super::read::{Found, Search};
 use super::unique::Attempt;
-use super::{Keeper, Statement, unless_ignored, untargeted};
+use super::{IGNORED, Keeper, Statement, unless_ignored, untargeted};
 use crate::backend::failure::{Failure, FailureKind};
 use crate::gate::client::{ExecResult, ResultEnd};
 use crate::gate::exec::Executor;
@@ -19,6 +19,7 @@ use crate::routing::constraints::{Effect, Link, NamedTable};
 use crate::routing::gather::Oddities;
 use crate::routing::image::{self, Image};
 use crate::routing::schema::Column;
+use crate::sql::ddl::foreign::Rule;
 use crate::sql::quote;
 use crate::wire::error::unsupported;
 
@@ -57,12 +58,61 @@ pub async fn change(
             untargeted(exec, async |exec| keeper.change_rows(exec, table, found, edit, None).await)
                 .await
         };
-        total.ok.absorb(&unless_ignored(exec, (edit.ignores, skipped.clone()), work).await?.ok);
+        let end = unless_ignored(exec, (edit.ignores, skipped.clone()), work).await?;
+        let is_skipped = edit.ignores && end.ok.warnings > 0 && changed_rows(&end.ok) == 0;
+        if let Some(set) = edit.set.filter(|_| is_skipped && keeper.checks) {
+            keeper.try_cascades(exec, table, rows, set).await?;
+        }
+        total.ok.absorb(&end.ok);
     }
     Ok(total)
 }
 
 impl Keeper<'_> {
+    /// InnoDB runs the cascades of a primary key before it stores the new one. So a row that is then
+    /// skipped has still failed the statement, if its cascade has made a duplicate.
+    async fn try_cascades(
+        &self,
+        exec: &mut Executor<'_>,
+        table: NamedTable<'_>,
+        rows: &[Image],
+        set: &Image,
+    ) -> Result<(), Failure> {
+        let mut links = self.keys.children(table);
+        links.retain(|link| table.is_ordered_by(link.key.parent_columns()));
+        if !links.iter().any(|link| link.key.on_update == Rule::Cascade) {
+            return Ok(());
+        }
+        let (columns, earlier) =
+            (self.keys.watched(table), exec.vars.diagnostics.new_conditions.len());
+        let cascades = async |exec: &mut Executor<'_>| {
+            for Found { image, .. } in
+                &self.read(exec, Search::to_change(table, &columns, rows)).await?
+            {
+                let (path, after) = (
+                    Path { table, rows: &[image], is_update: true, cause: None },
+                    image.after(set),
+                );
+                for link in links.iter().filter(|link| {
+                    link.key.parent_columns().any(|name| !image.agrees_in(&after, name))
+                }) {
+                    untargeted(exec, async |exec| {
+                        self.follow(exec, *link, &path, Some(&after)).await
+                    })
+                    .await?;
+                }
+            }
+            Ok(())
+        };
+        match exec.tentatively(cascades, |()| false).await {
+            Err(failure) if !IGNORED.iter().any(|code| failure.error.is(*code)) => {
+                return Err(failure);
+            }
+            _ => exec.vars.diagnostics.new_conditions.truncate(earlier),
+        }
+        Ok(())
+    }
+
     /// What finds a row again. In a table with no key it finds all that are alike to foreign keys.
     pub(super) fn locator(&self, table: NamedTable<'_>, row: &Image) -> Image {
         self.keys.identity(table).map_or_else(|| row.clone(), |columns| row.only(&columns))
