@@ -7,7 +7,7 @@ use crate::routing::constraints::{Constraints, Effect, Link, NamedTable};
 use crate::routing::model::Model;
 use crate::routing::program::Source;
 use crate::routing::program_writes;
-use crate::workflow::inventory::Inventory;
+use crate::workflow::inventory::{Inventory, TableFacts};
 
 /// Tables that cascades tie together.
 pub struct Hidden {
@@ -36,6 +36,25 @@ fn tied_to(keys: Constraints<'_>, parent: &str) -> BTreeSet<String> {
         }
     }
     tables
+}
+
+/// What is wrong, if a cascade that concerns the table meets a foreign key to or from another database.
+pub fn outside_key(keys: Constraints<'_>, name: &str, facts: &TableFacts) -> Option<String> {
+    let mut cascading = links(keys, keys.table(name)?).filter(is_cascading).peekable();
+    match (cascading.peek(), &facts.outside_child) {
+        (Some(_), Some(child)) => Some(format!(
+            "has cascades, and the gate would not check the foreign key of `{child}` in another database"
+        )),
+        _ => {
+            let link = cascading.find(|link| {
+                keys.table(&link.key.parent).is_none() && link.key.parent.contains('.')
+            })?;
+            Some(format!(
+                "gets cascades from `{}` in another database, which the binlog omits",
+                link.key.parent
+            ))
+        }
+    }
 }
 
 /// The result does not depend on the layout.

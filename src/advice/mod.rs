@@ -3,7 +3,6 @@
 
 mod cascades;
 mod propose;
-mod routes;
 mod subjects;
 mod survey;
 
@@ -12,11 +11,12 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Error, Result, ensure};
 use serde::{Deserialize, Serialize};
 
+use self::cascades::outside_key;
 use self::propose::{Proposal, candidates, propose};
-pub use self::routes::Route;
 use self::subjects::{Problem, Trial, What};
 use self::survey::{Sampler, Survey, top_share};
 use crate::routing::constraints::Constraints;
+use crate::routing::forecast::Route;
 use crate::routing::model::{Distribution, Model};
 use crate::routing::range::{ShardMap, ShardName};
 use crate::routing::vschema::{Layout, VSchema};
@@ -255,6 +255,9 @@ fn provide(survey: &Survey, coming: &Model) -> Result<Provisions> {
             provisions.privileged.insert((own.kind.clone(), own.name.clone()));
         }
     }
+    if !provisions.events.is_empty() {
+        provisions.ran.clone_from(&survey.inventory.running);
+    }
     Ok(provisions)
 }
 
@@ -286,12 +289,17 @@ pub async fn check_workflow(context: &WorkflowContext, workflow: &Workflow) -> R
 
 /// A line for each group of tables whose cascades the gate could not log.
 pub async fn hidden_cascades(context: &WorkflowContext) -> Result<Vec<String>> {
+    let survey = Survey::read(context, None).await?;
+    let keys = keys_of(&survey.model)?;
     let line = |subject: &subjects::Subject| match &subject.what {
         What::Cascade(own) => Some(format!(
             "the binlog would still omit the cascades of `{}`, since {}; change that, or make the keys RESTRICT",
             own.parent, own.why
         )),
+        What::Table(facts) => {
+            Some(format!("`{}` {}", subject.name, outside_key(keys, &subject.name, facts)?))
+        }
         _ => None,
     };
-    Ok(Survey::read(context, None).await?.subjects.iter().filter_map(line).collect())
+    Ok(survey.subjects.iter().filter_map(line).collect())
 }

@@ -6,10 +6,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::routes::{Forecast, Route};
 use super::subjects::{Subject, Trial, What};
 use super::survey::Survey;
 use crate::routing::constraints::{Constraints, Link, NamedTable};
+use crate::routing::forecast::{Forecast, Route};
 use crate::routing::key::KeyColumn;
 use crate::routing::schema::Column;
 use crate::routing::vschema::VSchema;

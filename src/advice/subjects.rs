@@ -6,26 +6,22 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::cascades::{self, Hidden};
-use super::routes::{Forecast, forecast};
 use crate::catalog::workload::Seen;
 use crate::routing::constraints::{Constraints, Effect};
+use crate::routing::forecast::{Forecast, forecast, scatters};
 use crate::routing::model::{Catalog, Model};
-use crate::routing::op::{Keyed, Op};
-use crate::routing::planner::{self, Context, PlanError, check_tied_routine};
+use crate::routing::planner::{Context, PlanError, check_tied_routine};
 use crate::routing::program::{Program, Source};
 use crate::routing::schema::Schema;
 use crate::routing::site::Site;
 use crate::schema::checks::{guarded_column, trigger_fault};
-use crate::sql::body::Body;
-use crate::sql::control::Verb;
-use crate::sql::ddl::foreign::ForeignKey;
 use crate::sql::ddl::trigger;
-use crate::sql::lexer::{Dialect, Kind};
+use crate::sql::lexer::Dialect;
 use crate::sql::quote;
 use crate::sql::redact::without_literals;
 use crate::sql::split::Lexed;
 use crate::topology::workflow::EventSite;
-use crate::workflow::inventory::Inventory;
+use crate::workflow::inventory::{Inventory, TableFacts};
 
 const TIE_OR_KEEP: &str = "tie its rows by the shard key, or keep its tables whole";
 
@@ -48,8 +44,8 @@ impl std::fmt::Display for Problem {
 }
 
 pub enum What {
-    /// A table's place and its keys, with its engine.
-    Table(String),
+    /// A table's place and its keys.
+    Table(TableFacts),
     View,
     Routine(Arc<Source>),
     /// With its table.
@@ -87,8 +83,8 @@ pub fn subjects(keys: Constraints<'_>, inventory: &Inventory, seen: Vec<Seen>) -
     let (schema, mut all) = (keys.schema, Vec::new());
     let mut add = |what, name: &str, tables| all.push(Subject { what, name: name.into(), tables });
     for (name, table) in &schema.tables {
-        let engine = inventory.tables.get(name).map_or("InnoDB", |facts| &facts.engine);
-        add(What::Table(engine.into()), name, keys.with_neighbours(name));
+        let facts = inventory.tables.get(name).cloned().unwrap_or_default();
+        add(What::Table(facts), name, keys.with_neighbours(name));
         for source in &table.triggers.sources {
             let tables = &tables_of(schema, source.program()) | &[name.clone()].into();
             add(What::Trigger(name.clone(), source.clone()), &source.name, tables);
@@ -152,36 +148,12 @@ impl<'a> Trial<'a> {
         forecast(&statement.text(), self.context())
     }
 
-    /// Whether a body is nothing but writes that each shard can run for its own rows.
-    fn scatters(&self, source: &Source) -> bool {
-        let Ok(lexed) = source.lexed() else { return false };
-        let (text, body) = (lexed.text(), Body::new(lexed.text(), Some(&[]), |_| false));
-        let is_accounted_for = |at| match body.pieces.iter().any(|piece| piece.contains(&at)) {
-            true => text.kind(at) != Some(Kind::UserVariable),
-            false => text.is_any(at, &["BEGIN", "END", ";"]),
-        };
-        let scatters = |piece| {
-            let lexed = Lexed::new(body.statement(piece), body.dialect()).ok()?;
-            let plan = planner::plan(&lexed.text(), self.context()).ok()?;
-            let Op::Keyed(Keyed { across, new_keys, new_ids, .. }) = &plan.root else {
-                return None;
-            };
-            let is_plain = new_keys.is_empty()
-                && new_ids.is_empty()
-                && !plan.crossing.any()
-                && plan.scan.calls.is_empty();
-            Some(plan.verb == Verb::Write && is_plain && matches!(**across, Op::Scatter(None)))
-        };
-        (0..text.len()).all(is_accounted_for)
-            && body.pieces.iter().all(|piece| scatters(piece) == Some(true))
-    }
-
     /// Where an event must run to do what it does on one MySQL.
     pub fn site_of_event(&self, schema: &Schema, event: &Source) -> Result<EventSite, String> {
         match Site::of(self.model, &schema.reach(event.program())) {
             Ok(Site::Anywhere) => Ok(EventSite::At(Vec::new())),
             Ok(Site::At(id)) => Ok(EventSite::At(id.bytes().into())),
-            Err(_) if self.scatters(event) => Ok(EventSite::Everywhere),
+            Err(_) if scatters(event, self.context()) => Ok(EventSite::Everywhere),
             Err(why) => Err(why),
         }
     }
@@ -191,16 +163,14 @@ impl<'a> Trial<'a> {
         &self,
         keys: Constraints<'_>,
         name: &str,
-        engine: &str,
+        facts: &TableFacts,
     ) -> Option<(String, &'static str)> {
         let table = keys.table(name)?;
-        let is_foreign = |key: &&ForeignKey| {
-            keys.table(&key.parent).is_none()
-                && key.parent.contains('.')
-                && (key.on_delete.changes_children() || key.on_update.changes_children())
-        };
+        let engine = facts.engine.as_str();
         let (what, way_out) = match self.model.unweighed_distribution(name, table.table) {
-            _ if engine != "InnoDB" => (format!("uses {engine}"), "convert it to InnoDB"),
+            _ if !["InnoDB", ""].contains(&engine) => {
+                (format!("uses {engine}"), "convert it to InnoDB")
+            }
             _ if self.model.vschema.layout(name).is_none() => {
                 ("has no VSchema entry".into(), "give it one; `shardgate plan` proposes them")
             }
@@ -209,16 +179,10 @@ impl<'a> Trial<'a> {
                 "is sharded, but has no primary or unique NOT NULL key to copy it by".into(),
                 "give it one, or keep it whole",
             ),
-            _ => {
-                let key = table.table.foreign_keys.values().find(is_foreign)?;
-                (
-                    format!(
-                        "gets cascades from `{}` in another database, which the binlog omits",
-                        key.parent
-                    ),
-                    "make that key RESTRICT",
-                )
-            }
+            _ => (
+                cascades::outside_key(keys, name, facts)?,
+                "drop that key, or make the cascades RESTRICT",
+            ),
         };
         Some((what, way_out))
     }
@@ -237,7 +201,7 @@ impl<'a> Trial<'a> {
         };
         let mut stops_reshard = false;
         let (problem, way_out) = match &subject.what {
-            What::Table(engine) => match self.obstacle(keys, name, engine) {
+            What::Table(facts) => match self.obstacle(keys, name, facts) {
                 Some(obstacle) => {
                     stops_reshard = true;
                     obstacle

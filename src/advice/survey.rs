@@ -15,8 +15,8 @@ use crate::routing::program_writes;
 use crate::routing::range::ShardName;
 use crate::routing::vschema::VSchema;
 use crate::sql::lexer::Dialect;
-use crate::sql::quote;
 use crate::sql::split::Lexed;
+use crate::sql::{quote, stand_ins};
 use crate::topology::names::TabletType;
 use crate::vstream::source::Source;
 use crate::workflow::inventory::Inventory;
@@ -56,9 +56,7 @@ async fn read_digests(server: &mut Source, keyspace: &str, workload: &Workload) 
     for [sample, count] in server.texts(sql).await? {
         let Ok(lexed) = Lexed::new(sample.as_str(), Dialect::default()) else { continue };
         match sample.ends_with("...") {
-            true => {
-                cut += usize::from(lexed.text().is_any(0, &["SELECT", "WITH", "UPDATE", "DELETE"]))
-            }
+            true => cut += usize::from(stand_ins::may_use_rows(&lexed.text())),
             false => workload.count(keyspace, &lexed.text(), count.parse().unwrap_or(1)),
         }
     }

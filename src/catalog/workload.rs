@@ -28,11 +28,7 @@ pub struct Workload(Mutex<HashMap<u64, Seen>>);
 impl Workload {
     /// It allocates nothing for a statement that it knows.
     pub fn count(&self, keyspace: &str, text: &Text<'_>, count: u64) {
-        let verbs = [
-            "SELECT", "(", "WITH", "TABLE", "INSERT", "REPLACE", "UPDATE", "DELETE", "CALL",
-            "LOAD", "HANDLER",
-        ];
-        if !text.is_any(0, &verbs) {
+        if !stand_ins::may_use_rows(text) {
             return;
         }
         let id = stand_ins::fingerprint(keyspace, text);

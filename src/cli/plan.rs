@@ -10,7 +10,8 @@ use ureq::http::Method;
 use super::client::Client;
 use super::table::{table, word};
 use super::{keyspace_name, read_file};
-use crate::advice::{Report, Route, StatementReport, TableReport};
+use crate::advice::{Report, StatementReport, TableReport};
+use crate::routing::forecast::Route;
 
 /// How many of the statements that need several shards are shown.
 const SHOWN: usize = 10;

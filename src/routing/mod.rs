@@ -5,6 +5,7 @@ pub mod cache;
 mod colocate;
 pub mod constraints;
 pub mod explain;
+pub mod forecast;
 pub mod gather;
 pub mod image;
 pub mod insert;

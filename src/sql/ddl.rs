@@ -2,6 +2,7 @@
 
 mod column;
 pub mod entry;
+pub mod event;
 pub mod foreign;
 pub mod from_query;
 pub mod trigger;

@@ -8,6 +8,15 @@ use twox_hash::XxHash64;
 use super::lexer::Kind;
 use super::text::Text;
 
+/// Whether its first word is that of a statement whose route a layout can change.
+pub fn may_use_rows(text: &Text<'_>) -> bool {
+    let verbs = [
+        "SELECT", "(", "WITH", "TABLE", "INSERT", "REPLACE", "UPDATE", "DELETE", "CALL", "LOAD",
+        "HANDLER",
+    ];
+    text.is_any(0, &verbs)
+}
+
 fn is_value(text: &Text<'_>, at: usize) -> bool {
     text.kind(at).is_some_and(|kind| {
         kind.is_literal() || matches!(kind, Kind::Placeholder | Kind::Unterminated)
@@ -19,13 +28,15 @@ fn each_kept(text: &Text<'_>, mut visit: impl FnMut(usize, bool) -> bool) {
     let (mut at, mut is_in_order) = (0, false);
     // Where the second entry of a list ends, and where the list does.
     let mut cut = None;
+    // No list inside another is looked into, since that would take quadratic time.
+    let mut scanned = 0;
     while at < text.len() {
-        if let Some((_, end)) = cut.take_if(|(second, _)| *second == at) {
+        if let Some((_, end)) = cut.take_if(|(second, _): &mut (usize, usize)| *second == at) {
             at = end;
             continue;
         }
-        is_in_order =
-            text.is(at, "BY") || (is_in_order && !text.is_any(at, &["(", ")", "LIMIT", "HAVING"]));
+        is_in_order = text.is(at, "BY")
+            || (is_in_order && !text.is_any(at, &["(", ")", "LIMIT", "HAVING", "SELECT"]));
         let is_ordinal = is_in_order
             && text.kind(at) == Some(Kind::Integer)
             && text.bytes(at).len() < 3
@@ -34,7 +45,7 @@ fn each_kept(text: &Text<'_>, mut visit: impl FnMut(usize, bool) -> bool) {
             return;
         }
         let first = match () {
-            () if cut.is_some() || !text.is(at + 1, "(") => None,
+            () if at < scanned || !text.is(at + 1, "(") => None,
             () if text.is_any(at, &["VALUES", "VALUE"]) => Some(at + 1),
             () => text.is(at, "IN").then_some(at + 2),
         };
@@ -44,9 +55,10 @@ fn each_kept(text: &Text<'_>, mut visit: impl FnMut(usize, bool) -> bool) {
         let next = |&at: &usize| {
             Some(text.step(at) + 1).filter(|&next| text.is(next - 1, ",") && is_entry(next))
         };
-        let mut entries = std::iter::successors(first.filter(|&at| is_entry(at)), next);
-        if let Some((second, last)) = entries.nth(1).zip(entries.last()) {
-            cut = Some((text.step(second), text.step(last)));
+        let entries = std::iter::successors(first.filter(|&at| is_entry(at)), next);
+        for (number, end) in entries.map(|at| text.step(at)).enumerate() {
+            cut = if number == 1 { Some((end, end)) } else { cut.map(|(second, _)| (second, end)) };
+            scanned = end;
         }
         at += 1;
     }

@@ -40,6 +40,8 @@ pub struct Provisions {
     pub has_triggers: bool,
     /// The events that are enabled on the side that takes the writes.
     pub events: BTreeMap<String, EventSite>,
+    /// For each source, those of them that it has run.
+    pub ran: BTreeMap<ShardName, BTreeSet<String>>,
     /// The kind and the name of each routine whose definer may be able to write past the fence.
     pub privileged: BTreeSet<(String, String)>,
     /// Whether a switch may have left those events and routines turned off there.
@@ -61,6 +63,14 @@ impl Provisions {
         *self == Self::default()
     }
 
+    /// Whether a shard runs an event while it takes writes.
+    pub fn runs(&self, shard: &ShardName, event: &str) -> bool {
+        let site = self.events.get(event);
+        site.is_some_and(|site| {
+            self.ran.get(shard).map_or(site.includes(shard), |own| own.contains(event))
+        })
+    }
+
     /// The tables whose changes must be applied exactly once.
     pub fn snapshot_tables(&self) -> BTreeSet<String> {
         &self.keyless | &self.replayed
@@ -68,7 +78,7 @@ impl Provisions {
 }
 
 impl EventSite {
-    pub fn includes(&self, shard: &ShardName) -> bool {
+    fn includes(&self, shard: &ShardName) -> bool {
         match self {
             Self::At(id) => shard.contains(&KeyspaceId::new(id)),
             Self::Everywhere => true,

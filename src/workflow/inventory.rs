@@ -1,6 +1,6 @@
 //! What a keyspace's servers say of its objects, beyond what the gate needs to route statements.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
 
@@ -9,9 +9,11 @@ use super::objects::{Object, read_objects};
 use crate::backend::access::Permission;
 use crate::routing::program::{Source, SourceKind};
 use crate::routing::range::ShardName;
+use crate::sql::ddl::event;
 use crate::sql::lexer::Dialect;
 use crate::sql::quote;
 use crate::sql::split::Lexed;
+use crate::vstream::source;
 
 #[derive(Debug, Clone, Default)]
 pub struct TableFacts {
@@ -19,6 +21,8 @@ pub struct TableFacts {
     /// By InnoDB's statistics, on all of the shards.
     pub rows: u64,
     pub bytes: u64,
+    /// A table of another database whose foreign key refers to it.
+    pub outside_child: Option<String>,
 }
 
 /// An object that runs with the rights of the account that defines it.
@@ -35,6 +39,8 @@ pub struct Inventory {
     pub tables: BTreeMap<String, TableFacts>,
     /// The events that some shard runs, each as a procedure with its body.
     pub events: BTreeMap<String, Source>,
+    /// The names of those that each shard runs.
+    pub running: BTreeMap<ShardName, BTreeSet<String>>,
     pub defined: Vec<Defined>,
     /// The account in whose name the gate writes.
     pub own_account: String,
@@ -42,13 +48,20 @@ pub struct Inventory {
 
 fn as_procedure(event: &Object, sql_mode: &str) -> Source {
     let dialect = Dialect::default().with_sql_mode(sql_mode);
-    let body = Lexed::whole(event.sql.clone(), dialect).ok().and_then(|lexed| {
-        let text = lexed.text();
-        let start = (0..text.len()).find(|&at| text.is(at, "DO"))? + 1;
-        Some(String::from_utf8_lossy(text.source(start..text.len())).into())
-    });
+    let lexed = Lexed::whole(event.sql.clone(), dialect).ok();
+    let body =
+        lexed.and_then(|lexed| Some(String::from_utf8_lossy(event::body(&lexed.text())?).into()));
     let (name, kind) = (event.name.clone(), SourceKind::Procedure);
     Source { name, kind, body, digest: 0, dialect, is_strict: false, parameters: Vec::new() }
+}
+
+/// The name and the `sql_mode` of each.
+pub(super) async fn running_events(
+    server: &mut source::Source,
+    keyspace: &str,
+) -> Result<Vec<[String; 2]>> {
+    let sql = "SELECT event_name, sql_mode FROM information_schema.events WHERE status = 'ENABLED' AND @@event_scheduler = 'ON'";
+    server.texts(format!("{sql} AND event_schema = {}", quote::text(keyspace))).await
 }
 
 impl Inventory {
@@ -65,10 +78,20 @@ impl Inventory {
                  WHERE table_schema = {keyspace} AND table_type = 'BASE TABLE'"
             );
             for [name, engine, rows, bytes] in server.texts(sql).await? {
-                let table =
-                    found.tables.entry(name).or_insert(TableFacts { engine, rows: 0, bytes: 0 });
+                let table = found
+                    .tables
+                    .entry(name)
+                    .or_insert(TableFacts { engine, ..TableFacts::default() });
                 table.rows += rows.parse().unwrap_or(0);
                 table.bytes += bytes.parse().unwrap_or(0);
+            }
+            // It shows also the databases that the account may not see.
+            let sql = format!(
+                "SELECT SUBSTRING(ref_name, INSTR(ref_name, '/') + 1), REPLACE(for_name, '/', '.') FROM information_schema.innodb_foreign \
+                 WHERE SUBSTRING_INDEX(ref_name, '/', 1) = {keyspace} AND SUBSTRING_INDEX(for_name, '/', 1) <> {keyspace}"
+            );
+            for [parent, child] in server.texts(sql).await? {
+                found.tables.entry(parent).and_modify(|table| table.outside_child = Some(child));
             }
             if shards.first() == Some(shard) {
                 for list in [
@@ -85,11 +108,10 @@ impl Inventory {
                     }));
                 }
             }
-            let sql = format!(
-                "SELECT event_name, sql_mode FROM information_schema.events \
-                 WHERE event_schema = {keyspace} AND status = 'ENABLED' AND @@event_scheduler = 'ON'"
-            );
-            let running: Vec<[String; 2]> = server.texts(sql).await?;
+            let running = running_events(server, &context.keyspace).await?;
+            found
+                .running
+                .insert(shard.clone(), running.iter().map(|[name, _]| name.clone()).collect());
             let listed = running.iter().map(|[name, _]| ["EVENT".into(), name.clone()]).collect();
             for (event, [name, mode]) in
                 read_objects(server, &context.keyspace, listed).await?.iter().zip(running)

@@ -14,6 +14,7 @@ use super::objects::{Object, read_objects};
 use super::{WorkflowContext, applying};
 use crate::gtid::GtidSet;
 use crate::routing::range::ShardName;
+use crate::sql::ddl::event;
 use crate::sql::lexer::Dialect;
 use crate::sql::quote;
 use crate::sql::split::Lexed;
@@ -68,13 +69,7 @@ pub(super) async fn clear_triggers(
 /// The text of an event that does not run.
 pub(super) fn disabled(event: &Object) -> Result<Vec<u8>> {
     let lexed = Lexed::whole(event.sql.clone(), Dialect::default()).ok();
-    let edited = lexed.and_then(|lexed| {
-        let text = lexed.text();
-        let start = (0..text.len()).find(|&at| text.is(at, "PRESERVE"))?;
-        let end = (start..text.len()).find(|&at| text.is_any(at, &["COMMENT", "DO"]))?;
-        let (head, tail) = (text.tokens[start].end as usize, text.tokens[end].start as usize);
-        Some([&event.sql[..head], b" DISABLE ", &event.sql[tail..]].concat())
-    });
+    let edited = lexed.and_then(|lexed| event::disabled(&lexed.text()));
     edited.with_context(|| format!("cannot read event `{}`", event.name))
 }
 
@@ -105,11 +100,8 @@ impl Programs<'_> {
             status == "ENABLE"
         );
         for [name, definer, charset, collation] in server.texts(sql).await? {
-            if self
-                .provisions
-                .events
-                .get(&name)
-                .is_some_and(|site| status != "ENABLE" || site.includes(shard))
+            if self.provisions.runs(shard, &name)
+                || (status != "ENABLE" && self.provisions.events.contains_key(&name))
             {
                 let (user, host) = definer.rsplit_once('@').unwrap_or_default();
                 let (user, host, name) =
@@ -173,17 +165,15 @@ impl Programs<'_> {
                 "SELECT event_name FROM information_schema.events WHERE event_schema = {} AND (execute_at IS NULL OR last_executed IS NULL)",
                 quote::text(&self.context.keyspace)
             );
-            let is_own = |name: &String| {
-                self.provisions.events.get(name).is_some_and(|site| site.includes(shard))
-            };
+            let is_own = |name: &String| self.provisions.runs(shard, name);
             left.extend(server.texts(sql).await?.into_iter().map(|[name]| name).filter(is_own));
         }
-        let elsewhere = self
-            .provisions
-            .events
-            .iter()
-            .filter(|(_, site)| !shards.iter().any(|own| site.includes(own)));
-        Ok(left.into_iter().chain(elsewhere.map(|(name, _)| name.clone())).collect())
+        let is_elsewhere =
+            |name: &&String| !shards.iter().any(|shard| self.provisions.runs(shard, name));
+        Ok(left
+            .into_iter()
+            .chain(self.provisions.events.keys().filter(is_elsewhere).cloned())
+            .collect())
     }
 
     /// Leaves no routine of a fenced shard able to write there, and returns its last position.

@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 use anyhow::{Context, Result, bail, ensure};
 use futures_util::future::try_join_all;
 
-use super::inventory::{Defined, Inventory};
+use super::inventory::{Defined, Inventory, running_events};
 use super::layout::Layout;
 use super::objects::{Object, differing, list, objects};
 use super::sidecar::{self, Checkpoint};
@@ -40,10 +40,18 @@ async fn read(
     let sql = "SELECT @@collation_database, IFNULL(SUM(table_rows), 0) FROM information_schema.tables WHERE table_schema = DATABASE()";
     server.query("SET information_schema_stats_expiry = 0").await?;
     let [collation, rows] = server.row(sql).await?;
+    let mut is_provided = (provisions.has_triggers
+        || objects.iter().all(|object| object.kind != "TRIGGER"))
+        && running_events(server, keyspace)
+            .await?
+            .iter()
+            .all(|[name, _]| provisions.events.contains_key(name));
     for Object { name, .. } in objects.iter().filter(|object| object.kind == "TABLE") {
-        Layout::new(context, server.any_definition(keyspace, name).await?).await?;
+        let layout = Layout::new(context, server.any_definition(keyspace, name).await?).await?;
+        is_provided &= !layout.definition.is_keyless() || provisions.keyless.contains(name);
         tables.push(TableCopy::new(name.clone()));
     }
+    ensure!(is_provided, "the schema has changed while the workflow was created; create it again");
     let last = provisions.snapshot_tables();
     tables.sort_by_key(|table| last.contains(&table.table_name));
     let start =

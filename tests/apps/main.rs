@@ -49,7 +49,8 @@ fn django() {
 #[test]
 fn django_on_an_unsharded_keyspace_gets_a_plan_that_comes_true() {
     let demo = unsharded();
-    assert!(script(&python(), "use_django.py")(&demo.port.to_string()).ends_with("done\n"));
+    let (script, port) = (format!("{FOLDER}/use_django.py"), demo.port.to_string());
+    assert!(succeed(Command::new(python()).args([&script, &port, "--keep"])).ends_with("done\n"));
     let report = plan(&demo, &[]);
     assert_eq!(layouts(&report), "");
     split(&demo, &report, || ());

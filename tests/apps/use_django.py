@@ -82,7 +82,8 @@ def main(port: int) -> None:
     print(list(Permission.objects.order_by("codename").values_list("codename")))
     print(list(User.objects.order_by("username").values_list("username", "last_name")))
     use_other_apps(User.objects.get(username="user1"))
-    call_command("migrate", "auth", "zero", verbosity=0)
+    if "--keep" not in sys.argv:
+        call_command("migrate", "auth", "zero", verbosity=0)
     print("done")
 
 

@@ -571,3 +571,15 @@ create table j_pair (a int, b int, u int unique, primary key (a, b))
 insert into j_pair (a, b) values (2, 2), (2, 4), (3, 2), (4, 2), (4, 3)
 update ignore j_pair set a = 11, b = 2 where coalesce(b) > 1
 select * from j_pair order by a, b
+-- case: a row that refers to itself in another spelling
+create table s_self (id varchar(4) primary key, up varchar(4), foreign key (up) references s_self (id))
+insert into s_self values ('a', 'A'), ('B', null)
+delete from s_self where id = 'a' -- fails
+update s_self set id = 'b', up = 'b' where id = 'b'
+select * from s_self order by id
+-- case: an upsert takes the row of its first key, though that of a later one could not be updated
+create table f_first (id int primary key, a int unique, b int unique, c int unique)
+insert into f_first values (4, 1, 1, 1), (1, 2, 2, 2), (2, 3, 3, 3)
+insert into f_first values (3, 1, 2, 9) on duplicate key update c = c + 1 + (id = 4) * 10
+insert into f_first values (3, 8, 2, 9) on duplicate key update c = 3 -- fails
+select * from f_first order by id

@@ -8,7 +8,7 @@ use regex_lite::Regex;
 const LAYERS: [&[&str]; 4] = [
     &["sql", "routing", "wire", "binlog", "gtid", "xa", "document", "cold", "proptests"],
     &["buffer", "health", "backend", "topology", "net", "clock", "fault", "task", "catalog"],
-    &["gate", "schema", "control", "vstream", "workflow"],
+    &["advice", "gate", "schema", "control", "vstream", "workflow"],
     &["cli", "demo", "admin", "grpc", "config", "serve", "lib", "main"],
 ];
 

@@ -135,6 +135,12 @@ fn a_stream_has_the_cascades_that_the_gate_logs() {
     }
     demo.refuses("keyspace set-cascades commerce logged", "routine `wipe`");
     app.ok("drop procedure wipe");
+    let mut root = demo.root(LEFT);
+    root.ok("create database other");
+    root.ok("create table other.far (id int primary key, foreign key (id) references commerce.parent (id))");
+    demo.refuses("keyspace set-cascades commerce logged", "`other.far`");
+    root.ok("drop database other");
+    app.ok("create view pair as select parent.u, child.id from parent join child on child.parent = parent.id");
     demo.sh("keyspace set-cascades commerce logged");
     let (mut consumer, mut replay) =
         (Consumer::start(&demo.config(), &["--tablet-type=primary"]), Replay::default());
@@ -144,7 +150,7 @@ fn a_stream_has_the_cascades_that_the_gate_logs() {
     assert_eq!(app.query("delete from parent where id = 1").affected, 1);
     assert!(app.query("replace into parent (u) values (2)").insert_id > 5);
     app.ok("insert into parent (id) values (4) on duplicate key update u = 9");
-    app.ok("update parent set u = 8 where u = 5");
+    app.ok("update pair set u = 8 where id = 4");
     assert_eq!(
         app.load("load data local infile 'f' replace into table parent", b"3\t3\n").affected,
         2

@@ -180,6 +180,11 @@ impl<'a> Constraints<'a> {
         Effect::each(table).iter().any(|effect| self.crosses_shards(table, effect))
     }
 
+    /// The same, or for a cascade that the gate must log.
+    pub fn may_need_gate_itself(&self, table: NamedTable<'a>) -> bool {
+        Effect::each(table).iter().any(|effect| self.needs_gate(table, effect))
+    }
+
     /// `seen` has the cascades that have been followed, by their tables and the columns that they set.
     fn deleting_needs_gate(
         &self,

@@ -26,7 +26,7 @@ struct Call<'a> {
 }
 
 fn has_keys<'a>(keys: Constraints<'a>, table: NamedTable<'a>) -> bool {
-    !keys.global_columns(table).is_empty() || keys.may_need_gate(table)
+    !keys.global_columns(table).is_empty() || keys.may_need_gate_itself(table)
 }
 
 impl<'a> Planner<'a> {

@@ -2,6 +2,7 @@
 //! triggers and views, and with MySQL's own ids.
 
 use super::Planner;
+use crate::routing::constraints::{Constraints, NamedTable};
 use crate::routing::model::Distribution;
 use crate::routing::program::Program;
 use crate::routing::range::KeyspaceId;
@@ -30,6 +31,17 @@ impl Planner<'_> {
             if let Some(view) = used.name.as_ref().and_then(|name| self.view(schema, name)) {
                 // A write through a view of several tables may be to any of them.
                 let view = Program { writes: view.writes || (writes && stored.is_none()), ..view };
+                let keys = Constraints { model: self.model, schema };
+                let mut tables =
+                    view.tables.iter().flat_map(|name| schema.in_any_case(&schema.tables, name));
+                if writes
+                    && stored.is_none()
+                    && tables
+                        .any(|(name, table)| keys.may_need_gate_itself(NamedTable { name, table }))
+                {
+                    return None;
+                }
+                drop(tables);
                 whole = whole.with(self.site_of(&schema.reach(view)).ok()?)?;
             }
             match (scope.home(table), stored) {

@@ -38,17 +38,55 @@ impl<'p> Path<'p> {
     fn levels(&self) -> impl Iterator<Item = &Path<'p>> {
         std::iter::successors(Some(self), |own| Some(own.cause?.parents))
     }
-
-    /// InnoDB changes a row's other indexes only after its cascades, so the row still counts as a
-    /// child meanwhile.
-    fn has_child_among(&self, link: &Link<'_>, values: &[Image]) -> bool {
-        let levels = self.levels().filter(|own| own.table.name == link.child.name);
-        !link.child.is_ordered_by(link.key.child_columns())
-            && levels.flat_map(|own| own.rows).any(|row| values.iter().any(|own| row.includes(own)))
-    }
 }
 
 impl Keeper<'_> {
+    /// InnoDB changes a row's other indexes only after its cascades. So meanwhile a row on the path counts
+    /// as a child by the values that it had, and not by those that it gets.
+    async fn has_child(
+        &self,
+        exec: &mut Executor<'_>,
+        link: Link<'_>,
+        path: &Path<'_>,
+        (values, after): (&[Image], Option<&Image>),
+    ) -> Result<bool, Failure> {
+        let is_late = !link.child.is_ordered_by(link.key.child_columns());
+        let levels = path.levels().filter(|own| is_late && own.table.name == link.child.name);
+        let columns = Vec::from_iter(
+            link.key.child_columns().filter_map(|name| link.child.table.column(name)),
+        );
+        for row in levels
+            .flat_map(|own| own.rows)
+            .map(|row| row.only(&columns))
+            .filter(|row| !row.has_null())
+        {
+            if values.iter().any(|own| row.includes(own)) {
+                return Ok(true);
+            } else if columns.iter().any(|column| column.collation.is_some()) {
+                let sql = format!(
+                    "SELECT 1 FROM {} WHERE {}",
+                    row.as_table(&columns),
+                    image::any_of(values)
+                );
+                let step = self.step_for(exec, values)?;
+                if exec.ask(&step, quote::in_charset(step.text, &sql)?).await?.cell(0).is_some() {
+                    return Ok(true);
+                }
+            }
+        }
+        let itself = after.filter(|_| is_late && path.table.name == link.child.name);
+        let also =
+            itself.map(|row| format!(" AND NOT ({})", self.locator(link.child, row).condition()));
+        self.exists(
+            exec,
+            Search {
+                also: also.as_deref().unwrap_or_default(),
+                ..Search::for_any(link.child, values)
+            },
+        )
+        .await
+    }
+
     /// For rows that are deleted, or with `after` for one that has become that.
     pub(super) async fn follow(
         &self,
@@ -82,9 +120,7 @@ impl Keeper<'_> {
         if rule.changes_children() && !comes_back {
             return self.cascade(exec, Cause { link, parents: path }, &before, set.as_ref()).await;
         }
-        match path.has_child_among(&link, &before)
-            || self.exists(exec, Search::for_any(link.child, &before)).await?
-        {
+        match self.has_child(exec, link, path, (&before, after)).await? {
             true => Err(self.keys.has_children(&link).into()),
             false => Ok(()),
         }

@@ -62,7 +62,8 @@ impl<'i> Insertion<'i> {
         let mut replaced = 0;
         loop {
             let attempt = async |exec: &mut Executor<'_>| self.attempt(exec).await;
-            let ((mut end, stored), clashes) = keeper.claim(exec, table, attempt).await?;
+            let ((reply, stored), clashes) = keeper.claim(exec, table, attempt).await?;
+            let mut end = if clashes.is_empty() { reply? } else { reply.unwrap_or_default() };
             let has_met_own = follows_clashes && has_clashed(&end);
             match clashes.first() {
                 None if !has_met_own => {
@@ -106,9 +107,18 @@ impl<'i> Insertion<'i> {
     async fn attempt(
         &self,
         exec: &mut Executor<'_>,
-    ) -> Result<Attempt<'i, (ResultEnd, Option<Image>)>, Failure> {
+    ) -> Result<Attempt<'i, (ExecResult, Option<Image>)>, Failure> {
         let Batch { rows, .. } = *self.batch;
-        let end = self.send(exec, self.shards).await?;
+        let end = match self.send(exec, self.shards).await {
+            // The row whose update has failed need not be the one to update.
+            Err(failure)
+                if failure.error.is(Code::DUPLICATE) && rows.keys.effect.sets.is_some() =>
+            {
+                let claims = self.batch.claims(self.row, self.shard(), self.given());
+                return Ok(Attempt { outcome: (Err(failure), None), claims, is_wanted: false });
+            }
+            end => end?,
+        };
         let is_inserted = end.ok.affected_rows == 1 || rows.keys.effect.deletes;
         let stored = if is_inserted { Some(self.stored(exec, &end).await?) } else { None };
         let claims = match &stored {
@@ -118,7 +128,7 @@ impl<'i> Insertion<'i> {
             None => Vec::new(),
         };
         let is_wanted = !(rows.keys.follows_clashes && has_clashed(&end));
-        Ok(Attempt { outcome: (end, stored), claims, is_wanted })
+        Ok(Attempt { outcome: (Ok(end), stored), claims, is_wanted })
     }
 
     /// The values of the row that has just been inserted.

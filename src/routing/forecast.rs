@@ -2,13 +2,16 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::routing::gather::Fallbacks;
-use crate::routing::insert::{Cell, Destination, InsertPlan};
-use crate::routing::op::{Broadcast, Keyed, Op, Reach, Strategy};
-use crate::routing::plan::Plan;
-use crate::routing::planner::{self, Choices, Context, PlanError};
-use crate::routing::schema::ColumnType;
-use crate::routing::shard_key::ShardKey;
+use super::gather::Fallbacks;
+use super::insert::{Cell, Destination, InsertPlan};
+use super::op::{Broadcast, Keyed, Op, Reach, Strategy};
+use super::plan::Plan;
+use super::planner::{self, Choices, Context, PlanError};
+use super::program::Source;
+use super::schema::ColumnType;
+use super::shard_key::ShardKey;
+use crate::sql::body::Body;
+use crate::sql::control::{Verb, syntax_error};
 use crate::sql::expr::Constant;
 use crate::sql::lexer::Kind;
 use crate::sql::splice::Splice;
@@ -152,7 +155,7 @@ fn walk(text: &Text<'_>, context: Context<'_>, plan: &Plan, op: &Op) -> Result<R
         Op::All | Op::Broadcast(_) => Route::EveryShard,
         Op::Scatter(_) | Op::Merge(_) => Route::Scatter,
         Op::Gather(_) => Route::Gather,
-        Op::Unreadable => return Err(crate::sql::control::syntax_error(text, 0).into()),
+        Op::Unreadable => return Err(syntax_error(text, 0).into()),
     })
 }
 
@@ -160,4 +163,28 @@ pub fn forecast(text: &Text<'_>, context: Context<'_>) -> Result<Forecast, PlanE
     let plan = planner::plan(text, context)?;
     let (route, writes) = (walk(text, context, &plan, &plan.root)?, !plan.reads_only);
     Ok(Forecast { route, writes, spans: writes && (route > Route::Lookup || plan.crossing.any()) })
+}
+
+/// Whether a body is nothing but writes that each shard can run for its own rows.
+pub fn scatters(source: &Source, context: Context<'_>) -> bool {
+    let Ok(lexed) = source.lexed() else { return false };
+    let (text, body) = (lexed.text(), Body::new(lexed.text(), Some(&[]), |_| false));
+    let is_accounted_for = |at| match body.pieces.iter().any(|piece| piece.contains(&at)) {
+        true => text.kind(at) != Some(Kind::UserVariable),
+        false => text.is_any(at, &["BEGIN", "END", ";"]),
+    };
+    let scatters = |piece| {
+        let lexed = Lexed::new(body.statement(piece), body.dialect()).ok()?;
+        let plan = planner::plan(&lexed.text(), context).ok()?;
+        let Op::Keyed(Keyed { across, new_keys, new_ids, .. }) = &plan.root else {
+            return None;
+        };
+        let is_plain = new_keys.is_empty()
+            && new_ids.is_empty()
+            && !plan.crossing.any()
+            && plan.scan.calls.is_empty();
+        Some(plan.verb == Verb::Write && is_plain && matches!(**across, Op::Scatter(None)))
+    };
+    (0..text.len()).all(is_accounted_for)
+        && body.pieces.iter().all(|piece| scatters(piece) == Some(true))
 }
