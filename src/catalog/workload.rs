@@ -10,6 +10,8 @@ use crate::sql::text::Text;
 
 /// When there are so many, the rarer half goes.
 const MAX_STATEMENTS: usize = 4000;
+/// A busy gate counts one statement in 256 for them all.
+const SAMPLING_ERROR: u64 = 1024;
 const MAX_BYTES: usize = 16 << 10;
 
 /// All the statements that differ only in their values.
@@ -46,12 +48,14 @@ impl Workload {
         all.insert(id, Seen { keyspace: keyspace.into(), sql, dialect: text.dialect, count });
     }
 
-    /// Those of a keyspace, and those that only `other` has. Each has the higher of its counts, and the
-    /// most frequent come first.
+    /// Those of a keyspace, and those that only `other` has. Its counts are exact, and stand unless they
+    /// are far too low. The most frequent come first.
     pub fn with(&self, other: Self, keyspace: &str) -> Vec<Seen> {
         let mut all = other.0.into_inner();
         for (id, own) in self.0.lock().iter().filter(|(_, own)| own.keyspace == keyspace) {
-            let count = all.get(id).map_or(0, |known| known.count).max(own.count);
+            let exact = all.get(id).map(|known| known.count);
+            let count =
+                exact.filter(|exact| own.count < 2 * exact + SAMPLING_ERROR).unwrap_or(own.count);
             all.insert(*id, Seen { count, ..own.clone() });
         }
         let mut all = Vec::from_iter(all.into_values());

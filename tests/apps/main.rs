@@ -48,11 +48,25 @@ fn django() {
 
 #[test]
 fn django_on_an_unsharded_keyspace_gets_a_plan_that_comes_true() {
-    let demo = unsharded();
+    let mut demo = unsharded();
     let (script, port) = (format!("{FOLDER}/use_django.py"), demo.port.to_string());
     assert!(succeed(Command::new(python()).args([&script, &port, "--keep"])).ends_with("done\n"));
+    // The gate samples, so only MySQL's digests give the same counts each time.
+    demo.restart_gate(|config| config);
+    let tables = demo.app().ok("show tables").replace(' ', ", ");
+    demo.app().ok(&format!("analyze table {tables}"));
     let report = plan(&demo, &[]);
-    assert_eq!(layouts(&report), "");
+    let proposed = layouts(&report);
+    // The others are too small here for either of their columns to be clearly better.
+    for wanted in [
+        "auth_group:id",
+        "auth_user:id",
+        "django_admin_log:user_id",
+        "django_redirect:site_id",
+        "django_session:session_key",
+    ] {
+        assert!(proposed.split(' ').any(|own| own == wanted), "{wanted}: {proposed}");
+    }
     split(&demo, &report, || ());
     let (mut app, mut compared) = (demo.app(), 0);
     for statement in report["statements"].as_array().unwrap() {
@@ -60,12 +74,13 @@ fn django_on_an_unsharded_keyspace_gets_a_plan_that_comes_true() {
             (statement["sql"].as_str().unwrap(), statement["route"].as_str().unwrap());
         // The others' shapes are cut short, or their routes depend on their values.
         if shape.len() < 400 && !shape.contains("...") && predicted != "lookup" {
-            let sql = shape.replace("LIMIT ?", "LIMIT 1").replace('?', "'1'");
+            let sql =
+                shape.replace("LIMIT ?", "LIMIT 1").replace("BY ?", "BY 1").replace('?', "'1'");
             assert_eq!(route(&mut app, &format!("vexplain {sql}")), predicted, "{sql}");
             compared += 1;
         }
     }
-    assert!(compared > 40, "{compared}");
+    assert!(compared > 20, "{compared}");
 }
 
 #[test]

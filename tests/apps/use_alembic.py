@@ -94,7 +94,10 @@ def main(port: int, folder: Path) -> None:
     run(engine, "delete from author where mail = 'd'")
     upgrade()
     run(engine, "insert into book values (1, 3, 'Y')")
-    run(engine, "select * from author a left join book on author_id = a.id order by a.id")
+    run(
+        engine,
+        "select * from author a left join book on author_id = a.id order by a.id",
+    )
     command.downgrade(config, "base")
     run(engine, "show tables")
     print("done")

@@ -24,7 +24,9 @@ def use_other_apps(user) -> None:
     page.sites.add(*sites[:3])
     for number in range(12):
         moved = {"site": sites[number % 2], "old_path": f"/{number % 3}/"}
-        print(Redirect.objects.update_or_create({"new_path": f"/{number}/"}, **moved)[1])
+        print(
+            Redirect.objects.update_or_create({"new_path": f"/{number}/"}, **moved)[1]
+        )
         LogEntry.objects.create(user=user, action_flag=ADDITION, object_repr=number)
     print(sites[0].delete(), user.delete(), page.sites.count())
     print(list(Redirect.objects.values_list("site__domain", "old_path", "new_path")))
@@ -45,7 +47,15 @@ def main(port: int) -> None:
         "USER": "app",
         "PASSWORD": "app",
     }
-    apps = ["auth", "contenttypes", "sessions", "sites", "flatpages", "redirects", "admin"]
+    apps = [
+        "auth",
+        "contenttypes",
+        "sessions",
+        "sites",
+        "flatpages",
+        "redirects",
+        "admin",
+    ]
     settings.configure(
         DATABASES={"default": database},
         INSTALLED_APPS=[f"django.contrib.{app}" for app in apps],

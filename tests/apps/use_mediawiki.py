@@ -29,7 +29,12 @@ REQUESTS = [
     {"list": "blocks", "bkprop": "user|by"},
     {"list": "search", "srsearch": "snow", "srwhat": "text", "srprop": "size"},
     {"list": "querypage", "qppage": "Wantedpages"},
-    {"titles": "Day 1", "prop": "revisions|links", "rvprop": "user|size", "rvlimit": "9"},
+    {
+        "titles": "Day 1",
+        "prop": "revisions|links",
+        "rvprop": "user|size",
+        "rvlimit": "9",
+    },
     {"meta": "siteinfo", "siprop": "statistics"},
 ]
 
@@ -44,13 +49,22 @@ def main(port: int, folder: Path) -> None:
     def run(script: str, *arguments: str, text: str = "") -> str:
         words = ["php", f"{WIKI}/maintenance/{script}.php", *arguments]
         done = subprocess.run(
-            words, input=text, env=environment, capture_output=True, text=True, check=False
+            words,
+            input=text,
+            env=environment,
+            capture_output=True,
+            text=True,
+            check=False,
         )
         assert done.returncode == 0, f"{words}\n{done.stdout}\n{done.stderr}"
         return done.stdout
 
-    database = f"--dbserver=127.0.0.1:{port} --dbname=commerce --dbuser=app --dbpass=app"
-    site = "--server=http://wiki.invalid --scriptpath= --pass=a-long-password Wiki Admin"
+    database = (
+        f"--dbserver=127.0.0.1:{port} --dbname=commerce --dbuser=app --dbpass=app"
+    )
+    site = (
+        "--server=http://wiki.invalid --scriptpath= --pass=a-long-password Wiki Admin"
+    )
     run("install", f"--confpath={folder}", *database.split(), *site.split())
     with settings.open("a") as file:
         file.write(f"$wgCacheDirectory = '{folder}'; $wgShowExceptionDetails = true;\n")
