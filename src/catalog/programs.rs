@@ -99,7 +99,7 @@ impl Reading<'_> {
             (SourceKind::Trigger(_), _) => None,
             _ => body::start_in_routine(&text),
         };
-        Ok(start.map(|start| String::from_utf8_lossy(text.source(start..text.len())).into()))
+        Ok(start.map(|start| String::from_utf8_lossy(text.source_from(start)).into()))
     }
 
     pub async fn read_routines(&mut self, scope: Scope<'_>) -> Result<()> {

@@ -25,6 +25,12 @@ pub fn start_in_routine(text: &Text<'_>) -> Option<usize> {
     (text.step(parameters)..text.len()).find(starts_line)
 }
 
+/// Whether the arguments of a CALL have no function, subquery or assignment.
+pub fn has_plain_arguments(text: &Text<'_>) -> bool {
+    let count = |word| (0..text.len()).filter(|&at| text.is(at, word)).count();
+    count("(") == 1 && count(":=") == 0
+}
+
 /// The program's variable that a user variable stands for in [`Body::statement`].
 pub fn local_name(variable: &str) -> Option<&str> {
     variable.strip_prefix(LOCAL)

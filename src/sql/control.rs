@@ -63,8 +63,8 @@ pub enum Control {
     Show(Show),
     /// `SHOW TRANSACTION STATUS FOR 'id'`.
     TransactionStatus,
-    /// Where the statement to explain starts.
-    Vexplain(usize),
+    /// Where the statement to explain starts, and the workflow after which it is to run.
+    Vexplain(usize, Option<String>),
     AlterVSchema,
     NextValue(NextValue),
 }
@@ -156,8 +156,10 @@ pub fn classify(text: &Text<'_>) -> Result<Verb, ServerError> {
         "VEXPLAIN" if text.is_any(1, &["KEYS", "QUERIES", "ALL", "TRACE"]) => {
             Err(unsupported("this form of VEXPLAIN; use VEXPLAIN PLAN"))
         }
-        "VEXPLAIN" if text.is(1, "WORKFLOW") => control(Control::Vexplain(3)),
-        "VEXPLAIN" => control(Control::Vexplain(text.past(1, &["PLAN"]))),
+        "VEXPLAIN" if text.is(1, "WORKFLOW") => {
+            control(Control::Vexplain(3, Some(text.name(2).ok_or_else(|| syntax_error(text, 2))?)))
+        }
+        "VEXPLAIN" => control(Control::Vexplain(text.past(1, &["PLAN"]), None)),
         "DO" => Ok(Verb::Do),
         "CALL" => Ok(Verb::Call),
         "LOAD" => Ok(Verb::Load),

@@ -74,6 +74,11 @@ impl<'a> Text<'a> {
         }
     }
 
+    /// The same from this token to the last.
+    pub fn source_from(&self, start: usize) -> &'a [u8] {
+        self.source(start..self.len())
+    }
+
     /// Whether the token is this keyword or symbol.
     pub fn is(&self, at: usize, word: &str) -> bool {
         matches!(self.kind(at), Some(Kind::Word | Kind::Symbol))

@@ -405,36 +405,36 @@ delete from who where mail = 'cy'
 delete from who where mail = 'cy'
 select * from who order by id
 -- case: a lookup on a column that is not unique
-alter vschema on sale add vindex hash (id)
-alter vschema on sale add vindex lookup (city)
-alter vschema on sale add vindex by_day (day) using consistent_lookup with owner = sale, table = sale_by_day, from = day, to = keyspace_id
-create table sale (id int auto_increment primary key, city varchar(20) default 'Oslo', day date, v int)
-insert into sale (city, day, v) values ('Bern', '2020-01-01', 1), ('BERN', '2020-01-02', 2), (null, null, 3), ('Åre', 20200101, 4)
-insert into sale (v) values (5), (6)
-insert into sale select id + 10, concat(city, ''), day + interval 1 day, v from sale where id < 5
-select id from sale where city = 'bern' order by id
-select id from sale where city in ('are', 'oslo', null) order by id
-select count(*) from sale where city = 'nowhere'
-select id from sale where day = '2020-01-02' order by id
-update sale set city = 'Rome' where id = 3
-update sale set city = concat(city, 'x') where city = 'bern' and v = 1
-insert into sale (id, city) values (4, 'Pisa'), (20, 'Pisa') on duplicate key update city = 'Bari'
-replace into sale (id, city) values (5, 'Riga')
-update sale set id = 21 where id = 2
+alter vschema on trade add vindex hash (id)
+alter vschema on trade add vindex lookup (city)
+alter vschema on trade add vindex by_day (day) using consistent_lookup with owner = trade, table = sale_by_day, from = day, to = keyspace_id
+create table trade (id int auto_increment primary key, city varchar(20) default 'Oslo', day date, v int)
+insert into trade (city, day, v) values ('Bern', '2020-01-01', 1), ('BERN', '2020-01-02', 2), (null, null, 3), ('Åre', 20200101, 4)
+insert into trade (v) values (5), (6)
+insert into trade select id + 10, concat(city, ''), day + interval 1 day, v from trade where id < 5
+select id from trade where city = 'bern' order by id
+select id from trade where city in ('are', 'oslo', null) order by id
+select count(*) from trade where city = 'nowhere'
+select id from trade where day = '2020-01-02' order by id
+update trade set city = 'Rome' where id = 3
+update trade set city = concat(city, 'x') where city = 'bern' and v = 1
+insert into trade (id, city) values (4, 'Pisa'), (20, 'Pisa') on duplicate key update city = 'Bari'
+replace into trade (id, city) values (5, 'Riga')
+update trade set id = 21 where id = 2
 begin
-insert into sale (id, city) values (22, 'Kiel'), (23, 'Kiel')
-select id from sale where city = 'kiel' order by id
+insert into trade (id, city) values (22, 'Kiel'), (23, 'Kiel')
+select id from trade where city = 'kiel' order by id
 rollback
-lock tables sale write
-insert into sale (id, city) values (24, 'Graz')
-select id from sale where city = 'graz'
+lock tables trade write
+insert into trade (id, city) values (24, 'Graz')
+select id from trade where city = 'graz'
 unlock tables
-select id, city from sale where city in ('rome', 'bernx', 'bern', 'pisa', 'bari', 'riga', 'kiel', 'graz') order by id
+select id, city from trade where city in ('rome', 'bernx', 'bern', 'pisa', 'bari', 'riga', 'kiel', 'graz') order by id
 set transaction_isolation = 'READ-COMMITTED'
-delete from sale where city = 'bernx'
-alter table sale modify city varchar(20) collate utf8mb4_bin
-select id from sale where city = 'BERN' order by id
-select * from sale order by id
+delete from trade where city = 'bernx'
+alter table trade modify city varchar(20) collate utf8mb4_bin
+select id from trade where city = 'BERN' order by id
+select * from trade order by id
 -- case: a lookup on a column whose values an ALTER replaces
 alter vschema on redone add vindex hash (id)
 alter vschema on redone add vindex lookup (u)

@@ -302,7 +302,7 @@ fn what_would_not_be_exact_is_refused() {
     app.fails(1235, "insert into y (id, n) values (6, 1) on duplicate key update s = 'a'");
     app.ok("delete from y where id > 4");
     assert!(
-        app.fails(1062, "alter table y modify g int as (id % 3) stored").contains("mend its rows")
+        app.fails(1062, "alter table y modify g int as (id % 3) stored").contains("mend the rows")
     );
 
     // Committed in turn, a move could lose its row.

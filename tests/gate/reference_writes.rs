@@ -79,7 +79,9 @@ fn ignore_skips_a_row_on_all_shards_if_it_has_children_on_any() {
         "select * from (table r) s",
     ] {
         let sql = format!("insert ignore into r {rows} on duplicate key update code = r.id + 20");
-        twins.gate.fails(1235, &sql);
+        twins.agree(&sql);
+        twins.agree("select * from r");
+        twins.agree("update r set code = 4 where id = 4");
     }
     twins.agree("insert ignore into r values (5, 0) on duplicate key update code = 6");
     for sql in [

@@ -11,6 +11,7 @@ use crate::health::shard::Shard;
 use crate::routing::constraints::Crossing;
 use crate::routing::model::Model;
 use crate::routing::plan::{InsertId, Plan};
+use crate::sql::body::has_plain_arguments;
 use crate::sql::control::Verb;
 use crate::sql::directives::Directives;
 use crate::sql::effects::SessionFact;
@@ -328,8 +329,7 @@ impl<'a> Request<'a> {
 
     /// Whether it is a CALL whose arguments assign nothing, so that they are read before any is set.
     fn is_plain_call(&self) -> bool {
-        let count = |word| (0..self.text.len()).filter(|&at| self.text.is(at, word)).count();
-        self.plan.verb == Verb::Call && count("(") == 1 && count(":=") == 0
+        self.plan.verb == Verb::Call && has_plain_arguments(self.text)
     }
 
     /// The user variables that it can read.

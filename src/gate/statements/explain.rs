@@ -83,15 +83,14 @@ impl Printed for Statement<'_> {
 pub(super) async fn vexplain(
     exec: &mut Executor<'_>,
     outer: &Text<'_>,
-    start: usize,
+    (start, workflow): (usize, Option<&str>),
     bindings: Bindings<'_>,
 ) -> Result<Rows, Failure> {
     let text = outer.from(start).ok_or_else(|| syntax_error(outer, start))?;
     let mut coming = None;
-    if outer.is(1, "WORKFLOW") {
-        let name = outer.name(2).ok_or_else(|| syntax_error(outer, 2))?;
+    if let Some(name) = workflow {
         let keyspace = exec.vars.target.database.as_deref().ok_or_else(no_database)?;
-        coming = Some(Arc::new(exec.caller.gate.directory.view_after(keyspace, &name)?));
+        coming = Some(Arc::new(exec.caller.gate.directory.view_after(keyspace, name)?));
     }
     explain(exec, &text, bindings, coming.as_ref()).await.map(rows)
 }

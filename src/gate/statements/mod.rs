@@ -105,8 +105,16 @@ pub async fn control(
             let first = next_value::next_value(&mut session.executor(), &request, *next).await?;
             rows = Some(next_value::rows(Some(first)));
         }
-        Control::Vexplain(start) => {
-            rows = Some(explain::vexplain(&mut session.executor(), text, *start, bindings).await?);
+        Control::Vexplain(start, workflow) => {
+            rows = Some(
+                explain::vexplain(
+                    &mut session.executor(),
+                    text,
+                    (*start, workflow.as_deref()),
+                    bindings,
+                )
+                .await?,
+            );
         }
     }
     Ok(rows

@@ -72,7 +72,7 @@ fn describe<'a>(
                 return Err(Code::NOT_PREPARABLE.with(words).into());
             }
             Control::Show(show) => show::show(session, *show, &text, &view)?.columns,
-            Control::Vexplain(_) => explain::rows(Vec::new()).columns,
+            Control::Vexplain(..) => explain::rows(Vec::new()).columns,
             Control::NextValue(_) => next_value::rows(None).columns,
             _ => Vec::new(),
         };

@@ -4,7 +4,7 @@ use crate::sql::text::Text;
 
 pub fn body<'a>(text: &Text<'a>) -> Option<&'a [u8]> {
     let start = (0..text.len()).find(|&at| text.is(at, "DO"))? + 1;
-    Some(text.source(start..text.len()))
+    Some(text.source_from(start))
 }
 
 /// The statement for the same event, which does not run.
