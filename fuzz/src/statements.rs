@@ -39,8 +39,7 @@ pub fn read(bytes: &[u8]) {
 }
 
 fn route(text: &Text<'_>) -> Option<()> {
-    let context =
-        Context { catalog: &CATALOG, database: Some("shop"), targeted: false, temporary: &[] };
+    let context = Context::new(&CATALOG, "shop");
     let plan = &plan(text, context).ok()?;
     match &plan.root {
         Op::Keyed(keyed) => {

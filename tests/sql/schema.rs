@@ -83,21 +83,18 @@ fn keys_are_chosen(demo: &Demo, app: &mut Client) {
 
 fn ddl_is_finished(demo: &Demo, app: &mut Client) {
     app.ok("update t set v = if(id = 6, 4, id)");
-    let message = app.fails(1062, "alter table t add unique ((v + 0)), add extra int");
+    let message = app.fails(3819, "alter table t add constraint own check (v = id), add extra int");
     assert!(message.contains("/*vt+ SHARDS=80- */"), "{message}");
     app.fails(1105, "select * from t order by id");
     app.ok("update t set v = id");
-    app.fails(1210, "alter /*vt+ SHARDS=40-80 */ table t add unique ((v + 0)), add extra int");
-    app.ok("alter /*vt+ SHARDS=80- */ table t add unique ((v + 0)), add extra int");
+    app.fails(
+        1210,
+        "alter /*vt+ SHARDS=40-80 */ table t add constraint own check (v = id), add extra int",
+    );
+    app.ok("alter /*vt+ SHARDS=80- */ table t add constraint own check (v = id), add extra int");
     assert_eq!(
         demo.root(LEFT).ok("show create table t"),
         demo.root(RIGHT).ok("show create table t")
-    );
-    app.ok("update t set v = 1 where id = 4");
-    assert_eq!(
-        app.ok("select a.id from t a join t b on a.v = b.id where b.id = 1"),
-        "1 4",
-        "two shards may share a value of a unique expression"
     );
 }
 
