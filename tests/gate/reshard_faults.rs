@@ -21,7 +21,7 @@ fn split(options: &[&str], from: &str, to: &str) -> Demo {
 }
 
 /// Moves the demo's records to etcd, as they are.
-fn move_to_etcd(demo: &mut Demo) -> Etcd {
+pub fn move_to_etcd(demo: &mut Demo) -> Etcd {
     let (etcd, file) = (Etcd::new(&[]), demo.file("topology.json", &demo.sh("topology export")));
     demo.restart_gate(|config| config.replace(PATIENT, ""));
     demo.kill_gate();

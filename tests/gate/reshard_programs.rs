@@ -2,13 +2,13 @@
 
 use std::collections::BTreeSet;
 
+use crate::reshard_faults::move_to_etcd;
 use crate::shop::{self, Shoppers};
 use crate::support::consumer::{Consumer, Replay};
-use crate::support::demo::{Demo, PATIENT, wait_for};
-use crate::support::etcd::Etcd;
+use crate::support::demo::{Demo, wait_for};
 use crate::support::gates::{Gate, by_role, store};
 use crate::support::harness::LEFT;
-use crate::support::plans::{layouts, plan, unsharded};
+use crate::support::plans::{layouts, plan, prepare_split, unsharded};
 
 const CREATE: &str = "reshard create commerce w --source-shards 0 --target-shards -80,80-";
 
@@ -22,23 +22,14 @@ fn shop() -> Demo {
         layouts(&report),
         "cart:whole cart_line:whole customer:id delivery:whole item:order_id log:whole orders:id product:sku remark:order_id"
     );
-    demo.run(&[
-        "vschema",
-        "apply",
-        "commerce",
-        &demo.file("plan.json", &report["vschema"].to_string()),
-    ]);
-    demo.add_shards("-80,80-");
+    prepare_split(&demo, &report);
     demo
 }
 
 #[test]
 fn no_effect_is_lost_or_doubled_wherever_the_controller_dies() {
     let mut demo = shop();
-    let (etcd, file) = (Etcd::new(&[]), demo.file("topology.json", &demo.sh("topology export")));
-    demo.restart_gate(|config| config.replace(PATIENT, ""));
-    demo.kill_gate();
-    Gate::restore(&demo, &store(&etcd), &file);
+    let etcd = move_to_etcd(&mut demo);
     let mut gates = [(); 2].map(|()| Gate::start(&demo, &store(&etcd)));
     // The targets have the start of the keyless log when the first controller dies.
     let [controller, other] = by_role(&mut gates);

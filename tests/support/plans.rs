@@ -38,8 +38,8 @@ pub fn route(app: &mut Client, explain: &str) -> &'static str {
     }
 }
 
-/// Splits the demo's one shard under the VSchema in a report. `before` runs before the switch.
-pub fn split(demo: &Demo, report: &Value, before: impl FnOnce()) {
+/// Applies the VSchema in a report, and adds two empty shards.
+pub fn prepare_split(demo: &Demo, report: &Value) {
     demo.run(&[
         "vschema",
         "apply",
@@ -47,6 +47,11 @@ pub fn split(demo: &Demo, report: &Value, before: impl FnOnce()) {
         &demo.file("plan.json", &report["vschema"].to_string()),
     ]);
     demo.add_shards("-80,80-");
+}
+
+/// Splits the demo's one shard under the VSchema in a report. `before` runs before the switch.
+pub fn split(demo: &Demo, report: &Value, before: impl FnOnce()) {
+    prepare_split(demo, report);
     demo.sh("reshard create commerce w --source-shards 0 --target-shards -80,80- --strict --wait");
     before();
     demo.switch("reshard switch-traffic commerce w --strict");
