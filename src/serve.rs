@@ -25,7 +25,7 @@ use crate::gate::{Gate, listener, presence};
 use crate::grpc;
 use crate::health::Monitor;
 use crate::net::listener::{Certificate, TlsListener};
-use crate::schema::pending;
+use crate::schema::{pending, unfinished};
 use crate::task;
 use crate::topology::Topology;
 use crate::topology::etcd::EtcdStore;
@@ -153,6 +153,7 @@ pub async fn start(settings: Settings) -> Result<Running> {
     };
     tasks.spawn(endless("catalog", &directory, Directory::follow));
     tasks.spawn(endless("pending tables", &directory, pending::recover_forever));
+    tasks.spawn(endless("unfinished DDL", &directory, unfinished::recover_forever));
     tasks.spawn(endless("leadership", &leadership, Leadership::run));
     tracing::info!(mysql = %clients.local_addr()?, admin = %operators.local_addr()?, grpc = %consumers.local_addr()?, "listening");
     let service = grpc::Service { gate: gate.clone(), engine: engine.clone() };

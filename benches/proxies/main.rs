@@ -23,14 +23,26 @@ mod streams;
 #[path = "../../tests/support/mod.rs"]
 mod support;
 mod sysbench;
+mod tables;
 mod transfers;
 
 use std::env;
 
 use crate::support::process::setting;
 
-const SECTIONS: [&str; 9] =
-    ["speed", "split", "clients", "transfers", "commits", "capacity", "pauses", "streams", "copy"];
+const SECTIONS: [&str; 11] = [
+    "speed",
+    "split",
+    "clients",
+    "transfers",
+    "commits",
+    "capacity",
+    "pauses",
+    "streams",
+    "copy",
+    "switches",
+    "migration",
+];
 
 struct Spread {
     min: f64,
@@ -116,5 +128,11 @@ fn main() {
     }
     if wanted("copy") {
         copy::run(rounds, rows);
+    }
+    if wanted("switches") {
+        tables::pauses();
+    }
+    if wanted("migration") {
+        tables::migration(rounds, rows);
     }
 }

@@ -184,7 +184,7 @@ async fn plan(
             .then(|| VSchema::parse(&file))
             .transpose()
             .map_err(anyhow::Error::msg)?;
-        advice::plan(&WorkflowContext { engine, term, keyspace }, given, shards).await
+        advice::plan(&WorkflowContext::new(engine, term, &keyspace), given, shards).await
     };
     let task = admin.engine.runtime.spawn(work);
     let _ends_with_the_caller = vstream::Task(task.abort_handle());

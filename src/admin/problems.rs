@@ -6,13 +6,15 @@ use crate::catalog::Directory;
 use crate::control::Recovery;
 use crate::control::shard::live::goal;
 use crate::control::shard::risk::{self, Finding};
+use crate::schema::unfinished::{self, UnfinishedDdl};
 use crate::topology::live::{CONTROLLER, Notes, given_up_key, notes_key};
 use crate::topology::{ShardId, Snapshot, Topology, Unreadable};
 
 /// Fields may be added, never renamed.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Problem {
-    /// `store_lost`, `no_controller`, `unreadable_record`, `no_primary`, `at_risk` or `in_doubt`.
+    /// `store_lost`, `no_controller`, `unreadable_record`, `no_primary`, `at_risk`, `in_doubt` or
+    /// `unfinished_ddl`.
     pub kind: String,
     pub cause: String,
     pub keyspace: Option<String>,
@@ -124,11 +126,34 @@ fn of_branches(topology: &Topology, id: &ShardId) -> Option<Problem> {
     ))
 }
 
+fn of_ddl(note: UnfinishedDdl) -> Option<Problem> {
+    let (shard, code) = note.refusal?;
+    let finding = Finding {
+        cause: "refused",
+        why: format!("it refuses a change of `{}` with error {code}", note.names.join("`, `")),
+        fix: "send that DDL again to see why, and mend the cause; or undo it on the other shards"
+            .into(),
+    };
+    Some(Problem::of_shard(
+        "unfinished_ddl",
+        &ShardId { keyspace: note.keyspace, shard },
+        "lacks DDL that others have",
+        finding,
+    ))
+}
+
 /// Those that matter to all shards come first.
 pub fn gather(directory: &Directory, snapshot: &Snapshot, recovery: Recovery) -> Vec<Problem> {
     let records = snapshot.faults().map(|(keyspace, fault)| of_record(keyspace, fault));
     let shards =
         snapshot.shards.keys().filter_map(|id| of_shard(directory, snapshot, id, recovery));
     let branches = snapshot.shards.keys().filter_map(|id| of_branches(&directory.topology, id));
-    of_store(&directory.topology).into_iter().chain(records).chain(shards).chain(branches).collect()
+    let ddl = unfinished::all(&directory.topology, None).into_iter().filter_map(of_ddl);
+    of_store(&directory.topology)
+        .into_iter()
+        .chain(records)
+        .chain(shards)
+        .chain(branches)
+        .chain(ddl)
+        .collect()
 }

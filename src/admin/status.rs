@@ -14,6 +14,7 @@ use crate::control::shard::unacknowledged;
 use crate::gtid::GtidSet;
 use crate::health::shard::TabletHealth;
 use crate::topology::live::{CONTROLLER, GATES, Holder, InDoubt, Notes, Presence, notes_key};
+use crate::topology::migration;
 use crate::topology::names::{Address, Durability, Epoch, TabletAlias, TabletType};
 use crate::topology::records::TabletRecord;
 use crate::vstream::{Engine, StreamStatus};
@@ -37,6 +38,45 @@ pub struct Status {
     /// The prepared branches that the resolver could not end.
     #[serde(default)]
     pub transactions: Vec<InDoubt>,
+    /// Those that are pending, or have ended within a day.
+    #[serde(default)]
+    pub migrations: Vec<Migration>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Migration {
+    pub uuid: String,
+    pub keyspace: String,
+    pub table: String,
+    pub state: migration::State,
+    pub is_ready: bool,
+    /// Only `SHOW VITESS_MIGRATIONS` says why one has failed, since that may show values of rows.
+    pub message: String,
+}
+
+impl Migration {
+    fn of(own: migration::Migration) -> Option<Self> {
+        let is_recent =
+            own.ended_at.is_none_or(|ended| clock::since_epoch().as_secs() < ended + 86_400);
+        let message = match own.state {
+            migration::State::Queued if own.strategy.postpones_launch => "waits for LAUNCH",
+            migration::State::Running if own.is_throttled => "waits for UNTHROTTLE",
+            migration::State::Running if own.is_ready && own.strategy.postpones_completion => {
+                "waits for COMPLETE"
+            }
+            _ if own.message.is_empty() => "",
+            _ => "see SHOW VITESS_MIGRATIONS",
+        };
+        let migration::Migration { uuid, keyspace, table, state, is_ready, job, .. } = own;
+        (is_recent && job != migration::Job::Direct).then(|| Self {
+            uuid,
+            keyspace,
+            table,
+            state,
+            is_ready,
+            message: message.into(),
+        })
+    }
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -128,6 +168,12 @@ impl Status {
         let topology = &directory.topology;
         let controller = topology.peek::<Holder>(CONTROLLER).map(|holder| holder.gate);
         status.workflows = progress::gather(topology);
+        status.migrations = snapshot
+            .keyspaces
+            .keys()
+            .flat_map(|name| topology.migrations(name))
+            .filter_map(Migration::of)
+            .collect();
         status.store_reachable = topology.is_working();
         status.problems = problems::gather(directory, &snapshot, recovery);
         status.transactions = snapshot.shards.keys().flat_map(|id| topology.in_doubt(id)).collect();

@@ -25,7 +25,8 @@ fn links<'a>(keys: Constraints<'a>, table: NamedTable<'a>) -> impl Iterator<Item
     table.links().chain(keys.children(table))
 }
 
-fn tied_to(keys: Constraints<'_>, parent: &str) -> BTreeSet<String> {
+/// The table, and all that cascades tie to it.
+pub fn tied_to(keys: Constraints<'_>, parent: &str) -> BTreeSet<String> {
     let (mut tables, mut left) = (BTreeSet::new(), Vec::from_iter(keys.table(parent)));
     while let Some(table) = left.pop() {
         if tables.insert(table.name.to_owned()) {

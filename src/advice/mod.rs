@@ -5,6 +5,7 @@ mod cascades;
 mod propose;
 mod subjects;
 mod survey;
+mod tables;
 
 use std::collections::BTreeMap;
 
@@ -15,6 +16,7 @@ use self::cascades::outside_key;
 use self::propose::{Proposal, candidates, propose};
 use self::subjects::{Problem, Trial, What};
 use self::survey::{Sampler, Survey, top_share};
+pub use self::tables::{Asked, TablesVerdict, check_tables};
 use crate::routing::constraints::Constraints;
 use crate::routing::forecast::Route;
 use crate::routing::model::{Distribution, Model};
@@ -74,6 +76,14 @@ fn keys_of(model: &Model) -> Result<Constraints<'_>> {
 
 /// What works now and would not under this model, and what keeps a reshard from starting.
 fn problems(survey: &Survey, coming: &Model) -> Vec<Problem> {
+    problems_of(survey, coming, |_| true)
+}
+
+fn problems_of(
+    survey: &Survey,
+    coming: &Model,
+    is_asked: impl Fn(&&subjects::Subject) -> bool,
+) -> Vec<Problem> {
     let [now, then] = [&survey.model, coming].map(|model| Trial::new(model, &survey.catalog));
     let is_placed = |table: &String| coming.vschema.layout(table).is_some();
     let problem = |subject: &subjects::Subject| {
@@ -86,7 +96,7 @@ fn problems(survey: &Survey, coming: &Model) -> Vec<Problem> {
         ((problem.stops_reshard || !is_old) && (is_table || subject.tables.iter().all(is_placed)))
             .then_some(problem)
     };
-    survey.subjects.iter().filter_map(problem).collect()
+    survey.subjects.iter().filter(is_asked).filter_map(problem).collect()
 }
 
 fn judge(survey: &Survey, Proposal { vschema, mut reasons }: Proposal, shards: u16) -> Report {
@@ -261,6 +271,15 @@ fn provide(survey: &Survey, coming: &Model) -> Result<Provisions> {
     Ok(provisions)
 }
 
+/// A line for each.
+fn warnings(all: impl Iterator<Item = String>) -> String {
+    let mut lines = Vec::from_iter(all.take(MAX_WARNINGS + 1));
+    if let Some(last) = lines.get_mut(MAX_WARNINGS) {
+        *last = "`shardgate plan --vschema` lists more".into();
+    }
+    lines.iter().map(|line| format!("\nwarning: {line}")).collect()
+}
+
 /// While its sources take the writes.
 pub async fn check_workflow(context: &WorkflowContext, workflow: &Workflow) -> Result<Verdict> {
     let survey = Survey::read(context, Some(&workflow.sources)).await?;
@@ -269,18 +288,12 @@ pub async fn check_workflow(context: &WorkflowContext, workflow: &Workflow) -> R
         let coming = &survey.coming(VSchema::clone(&survey.model.vschema));
         let (obstacles, others): (Vec<_>, Vec<_>) =
             problems(&survey, coming).into_iter().partition(|own| own.stops_reshard);
-        let mut lines = Vec::from_iter(
-            others.iter().filter(|_| is_spread).map(|own| format!("\nwarning: {own}")),
-        );
-        if lines.len() > MAX_WARNINGS {
-            lines.truncate(MAX_WARNINGS);
-            lines.push("\nwarning: `shardgate plan --vschema` lists more".into());
-        }
+        let warnings = warnings(others.iter().filter(|_| is_spread).map(ToString::to_string));
         let obstacles = obstacles.iter().take(MAX_WARNINGS).map(ToString::to_string).collect();
         Ok(Verdict {
             provisions: provide(&survey, coming)?,
             obstacles,
-            warnings: lines.concat(),
+            warnings,
             inventory: survey.inventory,
         })
     };
@@ -289,7 +302,7 @@ pub async fn check_workflow(context: &WorkflowContext, workflow: &Workflow) -> R
 
 /// A line for each group of tables whose cascades the gate could not log.
 pub async fn hidden_cascades(context: &WorkflowContext) -> Result<Vec<String>> {
-    let survey = Survey::read(context, None).await?;
+    let survey = Survey::of_objects(context).await?;
     let keys = keys_of(&survey.model)?;
     let line = |subject: &subjects::Subject| match &subject.what {
         What::Cascade(own) => Some(format!(

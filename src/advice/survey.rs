@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anyhow::{Context, Error, Result};
 
 use super::subjects::{Subject, What, subjects};
-use crate::binlog::{ChunkRows, Row, Table};
+use crate::binlog::{Row, Table};
 use crate::catalog::workload::Workload;
 use crate::routing::constraints::{Constraints, Enforced};
 use crate::routing::model::{Catalog, Model};
@@ -17,7 +17,6 @@ use crate::routing::vschema::VSchema;
 use crate::sql::lexer::Dialect;
 use crate::sql::split::Lexed;
 use crate::sql::{quote, stand_ins};
-use crate::topology::names::TabletType;
 use crate::vstream::source::Source;
 use crate::workflow::inventory::Inventory;
 use crate::workflow::{SOURCE_TYPES, WorkflowContext};
@@ -66,14 +65,26 @@ async fn read_digests(server: &mut Source, keyspace: &str, workload: &Workload) 
 impl Survey {
     /// Of the objects on these shards, or on all that take writes.
     pub async fn read(context: &WorkflowContext, only: Option<&[ShardName]>) -> Result<Self> {
-        let (directory, keyspace) = (&context.engine.directory, &context.keyspace);
-        let serving = context.term.snapshot().keyspace(keyspace)?.serving(TabletType::Primary, "");
-        let shards = serving.map_err(Error::msg)?.names().to_vec();
+        Self::read_with(context, only, true).await
+    }
+
+    /// The same, with no statements.
+    pub async fn of_objects(context: &WorkflowContext) -> Result<Self> {
+        Self::read_with(context, None, false).await
+    }
+
+    async fn read_with(
+        context: &WorkflowContext,
+        only: Option<&[ShardName]>,
+        has_statements: bool,
+    ) -> Result<Self> {
+        let (directory, keyspace, shards) =
+            (&context.engine.directory, &context.keyspace, context.serving()?);
         directory.refresh(keyspace).await?;
         let inventory = Inventory::read(context, only.unwrap_or(&shards)).await?;
         let (digests, mut unread) = (Workload::default(), 0);
         // Several shards see the gate's statements, and not the application's.
-        if let [shard] = shards.as_slice() {
+        if let ([shard], true) = (shards.as_slice(), has_statements) {
             for tablet in context.shard(shard)?.tablets().iter().filter(|own| own.verdict.is_ok()) {
                 let read = async {
                     read_digests(
@@ -87,7 +98,8 @@ impl Survey {
                 unread += read.await.unwrap_or(0);
             }
         }
-        let mut seen = directory.workload.with(digests, keyspace);
+        let mut seen =
+            if has_statements { directory.workload.with(digests, keyspace) } else { Vec::new() };
         unread += seen.split_off(seen.len().min(MAX_STATEMENTS)).len();
         let (catalog, mut model) = (directory.view().catalog.clone(), directory.model(keyspace)?);
         (model.spread, model.unlogged) = (shards.len() > 1, None);
@@ -188,13 +200,7 @@ impl<'a> Sampler<'a> {
             SAMPLE_ROWS.div_ceil(shards)
         );
         for server in &mut self.servers {
-            server.start_rows(&sql).await?;
-            let decoder =
-                ChunkRows::new(definition.table.clone(), &server.result_columns().await?)?;
-            let mut packet = Vec::new();
-            while server.next_row(&mut packet).await? {
-                sample.push(decoder.decode(&packet)?);
-            }
+            server.scan(&definition, &sql, |row| sample.push(row)).await?;
         }
         Ok((definition.table, sample))
     }

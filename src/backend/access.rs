@@ -30,6 +30,21 @@ pub enum Permission {
     ReadWrite,
 }
 
+impl Permission {
+    /// What its account may do in a keyspace's database.
+    pub fn privileges(self) -> &'static str {
+        match self {
+            Self::ReadWrite => {
+                "SELECT, INSERT, UPDATE, DELETE, CREATE, DROP, REFERENCES, INDEX, ALTER, CREATE TEMPORARY TABLES, \
+                 LOCK TABLES, EXECUTE, CREATE VIEW, SHOW VIEW, CREATE ROUTINE, ALTER ROUTINE, EVENT, TRIGGER"
+            }
+            // Without EXECUTE, since a routine runs with its definer's rights and could write. A gather
+            // needs temporary tables.
+            Self::ReadOnly => "SELECT, SHOW VIEW, CREATE TEMPORARY TABLES",
+        }
+    }
+}
+
 /// What is fixed when a pooled connection logs in. Only equal identities share connections.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Identity {

@@ -3,6 +3,7 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::time::Instant;
 
 use super::access::Identity;
 use super::failure::{Failure, FailureKind, Progress};
@@ -55,6 +56,7 @@ pub struct Connection {
     /// The shard and the tablet, for messages.
     pub label: Arc<str>,
     pub thread_id: u32,
+    pub opened: Instant,
     pub identity: Arc<Identity>,
     /// The session whose variables or other leftovers it holds. Any other must reset it first.
     pub dirty_owner: Option<u64>,
@@ -88,6 +90,7 @@ impl Connection {
             link,
             label,
             thread_id,
+            opened: Instant::now(),
             identity,
             dirty_owner: None,
             may_decide: false,

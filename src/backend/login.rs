@@ -1,6 +1,7 @@
 //! Logs a pooled connection in to MySQL.
 
 use std::panic::catch_unwind;
+use std::sync::LazyLock;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use tokio::net::TcpStream;
@@ -9,13 +10,17 @@ use super::access::Identity;
 use crate::net::Link;
 use crate::net::tls::ClientTls;
 use crate::topology::names::Address;
-use crate::wire::capability::{BASE, DEPRECATE_EOF, FOUND_ROWS, SESSION_TRACK, SSL};
+use crate::wire::capability::{BASE, CONNECT_ATTRS, DEPRECATE_EOF, FOUND_ROWS, SESSION_TRACK, SSL};
 use crate::wire::codec::Reader;
 use crate::wire::error::ServerError;
 use crate::wire::handshake::{Greeting, Login, Plugin};
 
 const MAX_LOGIN_PACKET: usize = 16 << 10;
 const UTF8MB4: u16 = 255;
+
+/// Tells this process's connections from other gates', in `performance_schema.session_connect_attrs`.
+pub static TOKEN: LazyLock<String> = LazyLock::new(|| format!("{:016x}", rand::random::<u64>()));
+pub const TOKEN_ATTRIBUTE: &str = "shardgate_process";
 
 async fn receive(link: &mut Link) -> Result<Vec<u8>> {
     link.flush().await?;
@@ -45,6 +50,7 @@ pub async fn log_in(
     let mut nonce = greeting.nonce.to_vec();
     let login = Login {
         capabilities: BASE
+            | CONNECT_ATTRS
             | SESSION_TRACK
             | if identity.found_rows { FOUND_ROWS } else { 0 }
             | tls.map_or(0, |_| SSL),
@@ -63,7 +69,7 @@ pub async fn log_in(
         let name = tls.server_name.as_ref().unwrap_or(&address.host).clone().try_into()?;
         link = link.connect_tls(&tls.connector, name).await.context("TLS")?;
     }
-    login.write(&mut link.out);
+    login.write(&[(TOKEN_ATTRIBUTE, &TOKEN)], &mut link.out);
     let terminated = [password, &[0]].concat();
     loop {
         match receive(&mut link).await?.as_slice() {

@@ -6,7 +6,7 @@ pub mod connection;
 pub mod decisions;
 pub mod entries;
 pub mod failure;
-mod login;
+pub mod login;
 pub mod pool;
 pub mod semi_sync;
 pub mod settings;

@@ -2,6 +2,7 @@
 //! Slots are per shard; only the budget of bytes is shared.
 
 pub mod machine;
+pub mod tables;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -61,7 +62,8 @@ impl Drop for Slot<'_> {
     }
 }
 
-fn requests(cause: Cause, end: End) -> metrics::Counter {
+/// Counts the requests whose wait has ended so.
+pub fn requests(cause: Cause, end: End) -> metrics::Counter {
     counter!("shardgate_buffer_requests_total", "cause" => cause.label(), "end" => end.label())
 }
 

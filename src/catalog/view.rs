@@ -1,9 +1,10 @@
 //! The immutable view that queries read: each keyspace's shards, its model and its plans.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use super::rules::{Rules, has_standby};
 use super::schema::ServerDefaults;
 use crate::backend::access::{Identity, Permission};
 use crate::health::Monitor;
@@ -36,6 +37,8 @@ impl Serving {
 #[derive(Debug)]
 pub struct Keyspace {
     pub name: Arc<str>,
+    /// Itself; or for a workflow's standby, the keyspace whose servers and rights it has.
+    pub owner: Arc<str>,
     pub record: Arc<KeyspaceRecord>,
     pub shards: BTreeMap<ShardName, Arc<Shard>>,
     /// `None` until one of its servers has been read.
@@ -49,12 +52,12 @@ impl Keyspace {
     fn new(
         monitor: &Monitor,
         snapshot: &Snapshot,
-        name: &str,
+        (name, owner): (&str, &str),
         record: &Arc<KeyspaceRecord>,
     ) -> Result<Self, String> {
         let live = |shard: &ShardName| {
             monitor
-                .shard(&snapshot.owner(name, shard))
+                .shard(&snapshot.owner(owner, shard))
                 .ok_or_else(|| format!("shard {shard} has no record"))
         };
         let serving = TabletType::SERVING.iter().map(|kind| {
@@ -65,7 +68,8 @@ impl Keyspace {
             })
         });
         let identities = [Permission::ReadOnly, Permission::ReadWrite].map(|permission| {
-            let credentials = monitor.backend.keyspace_account(name, permission);
+            let permission = if name == owner { permission } else { Permission::ReadOnly };
+            let credentials = monitor.backend.keyspace_account(owner, permission);
             [false, true].map(|found_rows| {
                 Arc::new(Identity {
                     credentials: credentials.clone(),
@@ -76,6 +80,7 @@ impl Keyspace {
         });
         Ok(Self {
             name: name.into(),
+            owner: owner.into(),
             record: record.clone(),
             defaults: None,
             shards: record
@@ -86,6 +91,10 @@ impl Keyspace {
             serving: serving.collect::<Result<_, String>>()?,
             identities,
         })
+    }
+
+    pub fn is_standby(&self) -> bool {
+        self.name != self.owner
     }
 
     pub fn serving(&self, kind: TabletType) -> &Serving {
@@ -103,6 +112,7 @@ pub struct View {
     pub keyspaces: BTreeMap<Arc<str>, Keyspace>,
     pub catalog: Catalog,
     pub plans: Arc<PlanCache>,
+    pub rules: Option<Rules>,
     /// For primary traffic, while a keyspace has one shard for that and several for reads, or logs its
     /// cascades. MySQL then goes on making its ids, and the gate takes over only under a cutover's hold.
     unspread: Option<(Catalog, Arc<PlanCache>)>,
@@ -116,6 +126,11 @@ impl View {
             Some((catalog, plans)) if kind == TabletType::Primary => (catalog, plans),
             _ => (&self.catalog, &self.plans),
         }
+    }
+
+    /// See [`Keyspace::owner`].
+    pub fn owner_of<'a>(&'a self, keyspace: &'a str) -> &'a str {
+        self.keyspaces.get(keyspace).map_or(keyspace, |own| &own.owner)
     }
 
     /// The error for a keyspace that exists, but that this gate cannot serve.
@@ -134,11 +149,16 @@ impl View {
         monitor: &Monitor,
         snapshot: Arc<Snapshot>,
         schemas: &Schemas,
+        rules: Option<Rules>,
     ) -> Self {
         let mut keyspaces = BTreeMap::new();
         let mut catalog = Catalog::new();
-        for (name, record) in &snapshot.keyspaces {
-            let mut keyspace = match Keyspace::new(monitor, &snapshot, name, record) {
+        let standbys = standbys(&snapshot);
+        let real = snapshot.keyspaces.iter().map(|(name, record)| (name, name, record));
+        for (name, owner, record) in
+            real.chain(standbys.iter().map(|(name, owner, record)| (name, *owner, record)))
+        {
+            let mut keyspace = match Keyspace::new(monitor, &snapshot, (name, owner), record) {
                 Ok(keyspace) => keyspace,
                 Err(reason) => {
                     tracing::error!(keyspace = name, reason, "the keyspace's record is unusable");
@@ -153,7 +173,7 @@ impl View {
                 spread: keyspace.serving.iter().any(|serving| serving.shards.len() > 1),
                 counted: Arc::new(counted.cloned().collect()),
                 enforced: Arc::new(record.enforced_keys.clone()),
-                unlogged: record.unlogged_cascades().map(Arc::new),
+                unlogged: unlogged(&snapshot, name, record, known.map(|own| &*own.0)).map(Arc::new),
                 ..Model::new(
                     keyspace.name.clone(),
                     record.vschema.clone(),
@@ -165,12 +185,16 @@ impl View {
         }
         let plans = succeed(&mut catalog, &self.catalog, &self.plans);
         let unspread = self.next_unspread(&keyspaces, &catalog);
-        let defaults = keyspaces.values().find_map(|keyspace| keyspace.defaults.clone());
+        let defaults = keyspaces
+            .values()
+            .filter(|own| !own.is_standby())
+            .find_map(|keyspace| keyspace.defaults.clone());
         Self {
             snapshot,
             keyspaces,
             catalog,
             plans,
+            rules,
             unspread,
             defaults: defaults.unwrap_or_default(),
         }
@@ -198,6 +222,42 @@ impl View {
         let plans = succeed(&mut unspread, &before, &plans);
         Some((unspread, plans))
     }
+}
+
+/// A record for the standby of each workflow on tables, after its name and its owner's. So its schema is
+/// read, its rows are placed and its reads are planned like any keyspace's.
+fn standbys(snapshot: &Snapshot) -> Vec<(String, &String, Arc<KeyspaceRecord>)> {
+    let all = snapshot.table_workflows().filter(|(_, own, _)| has_standby(own));
+    let standbys = all.filter_map(|(_, workflow, work)| {
+        let side = work.live().other();
+        let (name, owner) = snapshot.keyspaces.get_key_value(&work.side(side).keyspace)?;
+        let record = KeyspaceRecord {
+            shards: owner.shards.clone(),
+            switches: owner.switches,
+            vschema: work.side(side).vschema.clone(),
+            ..KeyspaceRecord::default()
+        };
+        Some((side.standby_database(workflow.id), name, Arc::new(record)))
+    });
+    standbys.collect()
+}
+
+/// See [`Model::unlogged`]. A workflow on tables needs only the cascades that can reach those.
+fn unlogged(
+    snapshot: &Snapshot,
+    name: &str,
+    record: &KeyspaceRecord,
+    schema: Option<&Schema>,
+) -> Option<BTreeSet<String>> {
+    let all =
+        snapshot.table_workflows().filter(|(_, own, work)| work.involves(name) && !own.is_spent());
+    let logged = BTreeSet::from_iter(
+        all.flat_map(|(_, own, work)| work.logged.difference(&own.provisions.replayed)),
+    );
+    record.unlogged_cascades().or_else(|| {
+        let tables = schema.filter(|_| !logged.is_empty())?.tables.keys();
+        Some(tables.filter(|table| !logged.contains(table)).cloned().collect())
+    })
 }
 
 /// Gives a generation to each model that has none, and returns the cache for this catalog's plans.

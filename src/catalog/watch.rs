@@ -79,7 +79,7 @@ impl Directory {
                 }
             }
         };
-        tokio::join!(follow_topology, follow_schemas);
+        tokio::join!(follow_topology, follow_schemas, self.keep_holds());
     }
 
     /// Each task holds the lock on its state, so a keyspace never has two of one kind.

@@ -2,11 +2,12 @@
 
 use clap::Command;
 
-const EXAMPLES: [&str; 36] = [
+const EXAMPLES: [&str; 42] = [
     "demo --shards 4 --dir /tmp/shop",
     "demo --port 3306 --server-ports 4000-4099",
     "demo kill zone1-100",
     "demo add-shards -40,40-80",
+    "demo add-keyspace billing --shards 2",
     "adopt db1:3306 --user shardgate --password secret --databases shop",
     "serve --config /etc/shardgate/shardgate.toml --log-format json",
     "status --json",
@@ -35,6 +36,11 @@ const EXAMPLES: [&str; 36] = [
     "reshard create commerce split --source-shards -80 --target-shards -40,40-80 --wait",
     "reshard switch-traffic commerce split --dry-run",
     "reshard complete commerce split",
+    "move-tables create billing move --source-keyspace shop --tables invoice,payment --wait",
+    "move-tables switch-traffic billing move",
+    "move-tables drop-routes shop",
+    "rekey create commerce by_customer --vschema vschema.json --wait",
+    "rekey switch-traffic commerce by_customer",
     "vdiff commerce split",
     "topology export",
     "topology restore topology.json",

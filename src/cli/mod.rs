@@ -9,10 +9,10 @@ mod keys;
 mod logs;
 mod plan;
 mod progress;
-mod reshard;
 pub mod stderr;
 mod stream;
 mod table;
+mod workflows;
 
 use std::io::Write;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
@@ -92,9 +92,15 @@ enum Command {
     Stream(stream::Arguments),
     /// Split or merge shards while they serve
     #[command(subcommand)]
-    Reshard(reshard::Reshard),
+    Reshard(workflows::Reshard),
+    /// Move tables to another keyspace while they serve
+    #[command(subcommand)]
+    MoveTables(workflows::MoveTables),
+    /// Change how tables are sharded while they serve
+    #[command(subcommand)]
+    Rekey(workflows::Rekey),
     /// Compare a workflow's sources with its targets, row by row
-    Vdiff(reshard::Vdiff),
+    Vdiff(workflows::Vdiff),
     /// Back up or restore what the gates know of the cluster
     #[command(subcommand)]
     Topology(Topology),
@@ -256,8 +262,12 @@ fn run(Cli { config, command, .. }: Cli, stderr: &Stderr) -> Result<Option<Strin
             return Ok(Some(String::from_utf8(script)?));
         }
         Command::Stream(arguments) => return stream::run(&client()?, arguments).map(|()| None),
-        Command::Reshard(command) => return reshard::run(&client()?, command).map(Some),
-        Command::Vdiff(arguments) => return reshard::vdiff(&client()?, arguments).map(|()| None),
+        Command::Reshard(command) => return workflows::reshard(&client()?, command).map(Some),
+        Command::MoveTables(command) => {
+            return workflows::move_tables(&client()?, command).map(Some);
+        }
+        Command::Rekey(command) => return workflows::rekey(&client()?, command).map(Some),
+        Command::Vdiff(arguments) => return workflows::vdiff(&client()?, arguments).map(|()| None),
         Command::Topology(Topology::Export) => {
             let backup = Backup::parse(client()?.call(Method::GET, "topology", b"")?.as_bytes())?;
             return Ok(Some(serde_json::to_string_pretty(&backup)?));

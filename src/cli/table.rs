@@ -82,7 +82,18 @@ pub fn status(status: &Status) -> String {
         });
         parts.push(table(["STREAM", "SHARD", "TABLET", "STATE"], lanes));
     }
-    parts.extend(status.workflows.iter().map(super::reshard::describe));
+    parts.extend(status.workflows.iter().map(super::workflows::describe));
+    if !status.migrations.is_empty() {
+        let migrations = status.migrations.iter().map(|own| {
+            [
+                own.uuid.clone(),
+                format!("{}.{}", own.keyspace, own.table),
+                word(&own.state),
+                own.message.clone(),
+            ]
+        });
+        parts.push(table(["MIGRATION", "TABLE", "STATE", "MESSAGE"], migrations));
+    }
     if status.gates.len() > 1 {
         let gates = status.gates.iter().map(|gate| {
             let roles = [(gate.controller, "controller"), (gate.answering, "answering")];

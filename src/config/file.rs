@@ -15,6 +15,7 @@ use crate::health::HealthSettings;
 use crate::net::tls::Verify;
 use crate::routing::range::ShardName;
 use crate::sql::options::TransactionMode;
+use crate::sql::strategy::DIRECT;
 use crate::topology::names::{Address, Durability, TabletAlias, TabletType};
 
 /// Declares a table of optional keys with their defaults.
@@ -143,6 +144,7 @@ section!(Routing {
     allow_scatter: bool = true,
     transaction_mode: TransactionMode = TransactionMode::Auto,
     consistent_reads: bool = false,
+    ddl_strategy: String = DIRECT.into(),
 });
 
 section!(Recovery {
@@ -228,6 +230,7 @@ pub struct Account {
     pub read_your_writes: bool,
     pub transaction_mode: Option<TransactionMode>,
     pub consistent_reads: Option<bool>,
+    pub ddl_strategy: Option<String>,
     pub max_connections: Option<usize>,
 }
 

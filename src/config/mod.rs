@@ -24,6 +24,7 @@ use crate::gate::accounts::Account;
 use crate::gate::{GateSettings, GatherLimits};
 use crate::health::HealthSettings;
 use crate::net::tls::{self, ClientTls};
+use crate::sql::strategy::Strategy;
 use crate::topology::names::{TabletType, check_keyspace_name};
 use crate::wire::handshake::Plugin;
 
@@ -228,6 +229,9 @@ impl Config {
             !routing.read_fallback.contains(&TabletType::Drained),
             "routing.read_fallback: a drained tablet takes no reads"
         );
+        Strategy::parse(&routing.ddl_strategy)
+            .map_err(Error::msg)
+            .context("routing.ddl_strategy")?;
         let mut accounts: Vec<Arc<Account>> = Vec::new();
         for entry in declared {
             let file::Account {
@@ -238,6 +242,7 @@ impl Config {
                 read_your_writes,
                 transaction_mode,
                 consistent_reads,
+                ddl_strategy,
                 max_connections,
             } = entry.get_ref();
             let read = || {
@@ -254,6 +259,8 @@ impl Config {
                     .as_ref()
                     .map(|login| self.login(&login.user, &login.password))
                     .transpose()?;
+                let ddl_strategy = ddl_strategy.as_ref().unwrap_or(&routing.ddl_strategy);
+                Strategy::parse(ddl_strategy).map_err(Error::msg).context("ddl_strategy")?;
                 Ok(Account {
                     credentials: self.login(user, password)?,
                     keyspaces: keyspaces.clone(),
@@ -261,6 +268,7 @@ impl Config {
                     read_your_writes: *read_your_writes,
                     transaction_mode: transaction_mode.unwrap_or(routing.transaction_mode),
                     consistent_reads: consistent_reads.unwrap_or(routing.consistent_reads),
+                    ddl_strategy: ddl_strategy.as_str().into(),
                     max_connections: *max_connections,
                 })
             };

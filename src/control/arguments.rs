@@ -6,6 +6,7 @@ use clap::{Args, ValueEnum};
 use serde::{Deserialize, Serialize};
 
 use crate::routing::range::ShardName;
+use crate::routing::vschema::VSchema;
 use crate::topology::ShardId;
 use crate::topology::names::{Address, Durability, NewTables, TabletAlias, TabletType};
 
@@ -32,10 +33,14 @@ pub enum Command {
     TabletChangeType(ChangeType),
     TabletRebuild(NamedTablet),
     ReshardCreate(CreateReshard),
+    MoveTablesCreate(CreateMove),
+    MoveTablesDropRoutes(DropRoutes),
+    RekeyCreate(CreateRekey),
+    /// This and the next three serve every kind of workflow.
     ReshardSwitchTraffic(SwitchTraffic),
     ReshardReverseTraffic(SwitchTraffic),
-    ReshardComplete(CompleteReshard),
-    ReshardCancel(CancelReshard),
+    ReshardComplete(CompleteWorkflow),
+    ReshardCancel(CancelWorkflow),
     Vdiff(Diff),
     Doctor(Doctor),
 }
@@ -218,6 +223,67 @@ pub struct CreateReshard {
         allow_hyphen_values = true
     )]
     pub target_shards: Vec<ShardName>,
+    #[command(flatten)]
+    #[serde(flatten)]
+    pub checks: Checks,
+}
+
+#[derive(Debug, Clone, Args, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct CreateMove {
+    #[command(flatten)]
+    #[serde(flatten)]
+    pub workflow: NamedWorkflow,
+    /// The keyspace that has the tables now
+    #[arg(long, value_name = "KEYSPACE")]
+    pub source_keyspace: String,
+    #[arg(long, value_name = "A,B", value_delimiter = ',', required_unless_present = "all_tables")]
+    #[serde(default)]
+    pub tables: Vec<String>,
+    /// Move all of its tables and stored programs
+    #[arg(long, conflicts_with = "tables")]
+    #[serde(default)]
+    pub all_tables: bool,
+    /// Leave these where they are
+    #[arg(long, value_name = "A,B", value_delimiter = ',')]
+    #[serde(default)]
+    pub exclude_tables: Vec<String>,
+    #[command(flatten)]
+    #[serde(flatten)]
+    pub checks: Checks,
+}
+
+#[derive(Debug, Args, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct DropRoutes {
+    /// The keyspace that tables have left
+    pub keyspace: String,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct CreateRekey {
+    #[serde(flatten)]
+    pub workflow: NamedWorkflow,
+    /// A table that it lacks stays as it is.
+    pub vschema: VSchema,
+    #[serde(flatten)]
+    pub checks: Checks,
+}
+
+impl Checks {
+    /// Fails if a workflow is not to be created. Returns the answer of a dry run.
+    pub fn judge(self, obstacles: &[String], warnings: &str) -> anyhow::Result<Option<String>> {
+        anyhow::ensure!(obstacles.is_empty(), "{}{warnings}", obstacles.join("\nerror: "));
+        anyhow::ensure!(!self.strict || warnings.is_empty(), "refused under --strict{warnings}");
+        Ok(self
+            .dry_run
+            .then(|| format!("nothing is changed; the workflow can be created{warnings}")))
+    }
+}
+
+#[derive(Debug, Clone, Copy, Args, Serialize, Deserialize)]
+pub struct Checks {
     /// Check, print what would stop working and change nothing
     #[arg(long)]
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
@@ -242,7 +308,8 @@ pub struct SwitchTraffic {
     #[arg(long, value_name = "C,C", value_delimiter = ',')]
     #[serde(default)]
     pub cells: Vec<String>,
-    /// Move writes although reads stay behind, or reads to shards that lack their type of tablet
+    /// Move writes although reads stay behind, or reads to shards that lack their type of tablet;
+    /// end the transactions that are in the way of moving tables
     #[arg(long)]
     #[serde(default)]
     pub force: bool,
@@ -262,19 +329,20 @@ pub struct SwitchTraffic {
 
 #[derive(Debug, Args, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct CompleteReshard {
+pub struct CompleteWorkflow {
     #[command(flatten)]
     #[serde(flatten)]
     pub workflow: NamedWorkflow,
-    /// Leave the sources in the topology, for streams that have yet to pass the switch
-    #[arg(long)]
+    /// Leave a reshard's sources in the topology, for streams that have yet to pass the switch; or keep
+    /// the old tables of a move or a rekey
+    #[arg(long, alias = "keep-data")]
     #[serde(default)]
     pub keep_sources: bool,
 }
 
 #[derive(Debug, Args, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct CancelReshard {
+pub struct CancelWorkflow {
     #[command(flatten)]
     #[serde(flatten)]
     pub workflow: NamedWorkflow,

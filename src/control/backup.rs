@@ -109,7 +109,8 @@ impl Backup {
             };
             let admin = &mut inspect(backend, &tablet.address).await.with_context(silent)?;
             ensure!(
-                last_switch(admin, &id.keyspace).await? <= switches,
+                last_switch(admin, &id.keyspace).await.map(|(any, rekey)| any.max(rekey))?
+                    <= switches,
                 "{alias} has seen a reshard move traffic since the backup was made; use a later one"
             );
             if keyspace.durability != Durability::None {

@@ -96,6 +96,10 @@ impl Controller {
         if indexed_tables(model).next().is_none()
             || model.schema.is_none()
             || !record.cutovers.is_empty()
+            || view
+                .snapshot
+                .table_workflows()
+                .any(|(_, own, work)| own.holds_tables() && work.involves(name))
         {
             return Ok(());
         }
@@ -138,15 +142,7 @@ impl Controller {
         let count = |record: &mut KeyspaceRecord| Ok(record.count_announcement());
         let id = self.term.edit_keyspace(name, count).await?;
         self.directory.follow_topology();
-        let (workflow, sources, targets) = Default::default();
-        let notice = Journal {
-            format: Journal::FORMAT,
-            id,
-            keyspace: name.into(),
-            workflow,
-            sources,
-            targets,
-        };
+        let notice = Journal::notice(name, id, "");
         let view = self.directory.view();
         for shard in &view
             .keyspaces
@@ -158,8 +154,8 @@ impl Controller {
             // The gate's own account passes the fence, so no reparent may run meanwhile.
             let _still = self.lock_shard(&shard.id).await;
             let server = &mut context.fenced_connection(&shard.id.shard, "notice").await?;
-            sidecar::create(server).await?;
-            sidecar::add_to_journal(server, &notice).await?;
+            sidecar::create(server, &context).await?;
+            sidecar::add_to_journal(server, name, &notice).await?;
         }
         drop(layout);
         sleep(news::MAX_AGE).await;
@@ -279,11 +275,9 @@ impl Controller {
         filled: &mut BTreeSet<String>,
     ) -> Result<()> {
         let record = &keyspace.record;
-        for workflow in record
-            .workflows
-            .values()
-            .filter(|own| !record.is_switched(own) && own.last_switch.is_none())
-        {
+        for workflow in record.workflows.values().filter(|own| {
+            own.tables.is_none() && !record.is_switched(own) && own.last_switch.is_none()
+        }) {
             let has_copied =
                 self.runners.get(&workflow.id).is_some_and(|runner| runner.has_copied());
             if !has_copied || filled.contains(&workflow.flow()) {

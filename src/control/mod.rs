@@ -10,10 +10,10 @@ mod entries;
 pub mod leadership;
 pub mod meters;
 pub mod queue;
-mod reshard;
 pub mod shard;
 #[cfg(test)]
 mod simulation;
+mod workflows;
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
@@ -26,12 +26,12 @@ use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::{Instant, sleep, timeout};
 
 use self::arguments::NamedWorkflow;
-use self::reshard::runner::Runner;
 use self::shard::decide::Reasons;
 use self::shard::failover::announce;
 use self::shard::live::LiveShard;
 use self::shard::rebuild::Rebuilds;
 use self::shard::reconciler::{Pass, ShardEnv, ShardReconciler};
+use self::workflows::runner::Runner;
 use crate::catalog::Directory;
 use crate::health::probe::observe;
 use crate::health::shard::{Shard, TabletHealth};
@@ -86,7 +86,7 @@ impl Controller {
         let (mut topology, mut tasks) = (self.term.subscribe(), JoinSet::new());
         let mut running = HashMap::<ShardId, AbortHandle>::new();
         let mut supervised = HashMap::<u32, AbortHandle>::new();
-        let mut keyspaces = HashMap::<String, AbortHandle>::new();
+        let mut keyspaces = HashMap::<String, [AbortHandle; 2]>::new();
         let controller = self.clone();
         tasks.spawn(supervise("decisions".into(), move || controller.clone().forget_decisions()));
         loop {
@@ -117,12 +117,16 @@ impl Controller {
                 self.work.remove(&id);
             });
             let gone = keyspaces.extract_if(|name, _| !snapshot.keyspaces.contains_key(name));
-            gone.for_each(|(_, task)| task.abort());
+            gone.flat_map(|(_, own)| own).for_each(|task| task.abort());
             for name in snapshot.keyspaces.keys() {
                 keyspaces.entry(name.clone()).or_insert_with(|| {
                     let (controller, own) = (self.clone(), name.clone());
                     let run = move || controller.clone().keep_entries(own.clone());
-                    tasks.spawn_on(supervise(format!("entries {name}"), run), &self.engine.runtime)
+                    let entries = tasks
+                        .spawn_on(supervise(format!("entries {name}"), run), &self.engine.runtime);
+                    let (controller, own) = (self.clone(), name.clone());
+                    let run = move || controller.clone().run_migrations(own.clone());
+                    [entries, tasks.spawn(supervise(format!("migrations {name}"), run))]
                 });
             }
             while tasks.try_join_next().is_some() {}

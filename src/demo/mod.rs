@@ -59,6 +59,13 @@ enum Action {
         #[arg(value_name = "RANGE,RANGE", allow_hyphen_values = true, value_parser = ranges)]
         shards: Ranges,
     },
+    /// Add an empty keyspace on servers of its own, laid out like the others
+    AddKeyspace {
+        name: String,
+        /// With one, it is unsharded
+        #[arg(long, default_value_t = 1, value_parser = value_parser!(u16).range(1..=64))]
+        shards: u16,
+    },
 }
 
 #[derive(Args)]
@@ -134,6 +141,7 @@ pub async fn run(
             server(alias)?.start(&Mysqld::find().await?).await.map(drop)
         }
         Some(Action::AddShards { shards }) => grow::add_shards(&dir, &shards.0).await,
+        Some(Action::AddKeyspace { name, shards }) => grow::add_keyspace(&dir, &name, shards).await,
     }
 }
 

@@ -1,6 +1,7 @@
 //! The accounts with which clients log in to the gate. MySQL knows nothing of them.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use crate::backend::access::{Credentials, Permission};
 use crate::sql::options::TransactionMode;
@@ -13,10 +14,11 @@ pub struct Account {
     pub keyspaces: BTreeMap<String, Permission>,
     /// The MySQL account for its statements, in place of the keyspace's own.
     pub backend: Option<Credentials>,
-    /// What the session variables of these three names start as.
+    /// What the session variables of these four names start as.
     pub read_your_writes: bool,
     pub transaction_mode: TransactionMode,
     pub consistent_reads: bool,
+    pub ddl_strategy: Arc<str>,
     pub max_connections: Option<usize>,
 }
 

@@ -74,6 +74,9 @@ impl GateSettings {
         let is_allowed = self.cross_shard_transactions
             && self.accounts.iter().any(|account| account.transaction_mode.is_atomic());
         directory.allows_atomic_commits.store(is_allowed, std::sync::atomic::Ordering::Relaxed);
+        let rights =
+            self.accounts.iter().map(|own| (own.credentials.user.clone(), own.keyspaces.clone()));
+        *directory.accounts.lock() = rights.collect();
     }
 }
 

@@ -1,10 +1,11 @@
 //! Tells the controller that this gate exists, and when it has nothing left running under a hold.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
+use crate::backend::login::TOKEN;
 use crate::catalog::Directory;
 use crate::health::shard::Shard;
 use crate::task::FailureLog;
@@ -13,6 +14,8 @@ use crate::topology::features::Capabilities;
 use crate::topology::live::{DRAIN, GATES, Presence, RETRY};
 
 const POLL: Duration = Duration::from_millis(2);
+/// After this long under a hold on tables, a gate says that it is at work, and not frozen.
+const BUSY_AFTER: Duration = Duration::from_millis(300);
 
 /// The shards under each hold.
 fn holds(directory: &Directory) -> BTreeMap<u64, Vec<Arc<Shard>>> {
@@ -45,12 +48,36 @@ fn close(shards: &[Arc<Shard>]) -> bool {
     closed
 }
 
+/// Reports on the holds on tables. `heard` has when each began. Returns whether one has yet to drain.
+fn report_tables(
+    directory: &Directory,
+    presence: &mut Presence,
+    heard: &mut BTreeMap<u64, Instant>,
+) -> bool {
+    directory.follow_topology();
+    let (view, earlier) = (directory.view(), std::mem::take(heard));
+    presence.busy.clear();
+    for (_, workflow, _) in view.snapshot.table_workflows().filter(|(_, own, _)| own.holds_tables())
+    {
+        let number = workflow.table_hold();
+        let since = *heard
+            .entry(number)
+            .or_insert(earlier.get(&number).copied().unwrap_or_else(Instant::now));
+        if directory.table_hold(workflow.id).is_some_and(|hold| hold.is_drained()) {
+            presence.drained.insert(number);
+        } else if since.elapsed() > BUSY_AFTER {
+            presence.busy.insert(number);
+        }
+    }
+    heard.keys().any(|number| !presence.drained.contains(number))
+}
+
 fn key(topology: &Topology) -> String {
     format!("{GATES}{}", topology.gate())
 }
 
 fn presence() -> Presence {
-    Presence { drained: BTreeSet::new(), capabilities: Capabilities::own() }
+    Presence { token: TOKEN.clone(), capabilities: Capabilities::own(), ..Presence::default() }
 }
 
 /// Comes before the gate serves, so that no other turns on what this one does not know.
@@ -64,11 +91,12 @@ pub async fn report(directory: Arc<Directory>) {
     let key = key(topology);
     let mut changes = topology.subscribe();
     let mut presence = presence();
-    let mut deadlines = BTreeMap::new();
+    let (mut deadlines, mut heard) = (BTreeMap::new(), BTreeMap::new());
     let mut failures = FailureLog::default();
     loop {
-        let (holds, mut busy) = (holds(&directory), false);
+        let holds = holds(&directory);
         presence.drained.retain(|hold| holds.contains_key(hold));
+        let mut busy = report_tables(&directory, &mut presence, &mut heard);
         deadlines.retain(|hold, _| holds.contains_key(hold));
         for (hold, shards) in &holds {
             let deadline = deadlines.entry(*hold).or_insert(Some(Instant::now() + DRAIN));

@@ -278,7 +278,7 @@ impl Writer {
             }
             Event::Advance(_) => self.push(VEventType::Other, |_| {}),
             Event::CopyCompleted => self.push(VEventType::CopyCompleted, |_| {}),
-            Event::Idle | Event::Journal(..) => {}
+            Event::Idle | Event::Journal(..) | Event::Handover(_) => {}
         }
         self.flush().await;
     }

@@ -138,6 +138,10 @@ impl Monitor {
         })
     }
 
+    pub fn settings(&self) -> &HealthSettings {
+        &self.settings
+    }
+
     pub fn cell(&self) -> &str {
         &self.settings.cell
     }

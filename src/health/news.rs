@@ -11,36 +11,63 @@ pub const MAX_AGE: Duration = Duration::from_secs(1);
 #[derive(Debug)]
 pub struct News {
     since: Instant,
-    /// When the primary's last probe began, in milliseconds after `since`.
+    /// When the primary's last probe began, in microseconds after `since`.
     probed: AtomicU64,
-    /// The last change in the journal, at the first look and now.
+    changes: Journaled,
+    /// Those that have put rows on other shards of the same servers, so that MySQL is no fence.
+    pub rekeys: Journaled,
+}
+
+/// The last change of one kind in the journal, at the first look and now.
+#[derive(Debug, Default)]
+pub struct Journaled {
     first: OnceLock<u64>,
     last: AtomicU64,
 }
 
-impl News {
-    pub fn new(now: Instant) -> Self {
-        Self { since: now, probed: 0.into(), first: OnceLock::new(), last: 0.into() }
-    }
-
-    pub fn handle_journal(&self, change: u64) {
+impl Journaled {
+    pub fn handle(&self, change: u64) {
         // What was there before may be from another topology, and the gate has just read its own.
         if change > *self.first.get_or_init(|| change) {
             self.last.fetch_max(change, Ordering::SeqCst);
         }
     }
 
+    pub fn is_past(&self, changes: u64) -> bool {
+        self.last.load(Ordering::SeqCst) > changes
+    }
+}
+
+impl News {
+    pub fn new(now: Instant) -> Self {
+        Self {
+            since: now,
+            probed: 0.into(),
+            changes: Journaled::default(),
+            rekeys: Journaled::default(),
+        }
+    }
+
+    pub fn handle_journal(&self, change: u64) {
+        self.changes.handle(change);
+    }
+
     pub fn handle_probe(&self, began: Instant) {
         self.probed
-            .fetch_max(began.duration_since(self.since).as_millis() as u64, Ordering::SeqCst);
+            .fetch_max(began.duration_since(self.since).as_micros() as u64, Ordering::SeqCst);
+    }
+
+    /// When the primary's last probe began.
+    pub fn as_of(&self) -> Instant {
+        self.since + Duration::from_micros(self.probed.load(Ordering::SeqCst))
     }
 
     pub fn is_old(&self, now: Instant) -> bool {
-        now > self.since + Duration::from_millis(self.probed.load(Ordering::SeqCst)) + MAX_AGE
+        now > self.as_of() + MAX_AGE
     }
 
     pub fn tells_of_more_than(&self, changes: u64) -> bool {
-        self.last.load(Ordering::SeqCst) > changes
+        self.changes.is_past(changes)
     }
 }
 

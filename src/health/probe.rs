@@ -10,6 +10,7 @@ use crate::backend::admin::{Admin, Process, WAITING_FOR_DISK, cell, error_code};
 use crate::gtid::GtidSet;
 use crate::sql::quote;
 use crate::topology::names::Address;
+use crate::topology::table_work::rekey_key;
 use crate::wire::error::Code;
 
 /// The three modes of the fence.
@@ -175,16 +176,21 @@ pub async fn sample_commits(admin: &mut Admin) -> Result<CommitSample> {
     Ok(CommitSample { awaits_acks, longest_commit, binlog_bytes, disk_error })
 }
 
-/// The number of the last switch that moved a keyspace's writes away from this tablet's shard.
-pub async fn last_switch(admin: &mut Admin, keyspace: &str) -> Result<u64> {
+/// The number of the last switch that moved a keyspace's writes away from this tablet's shard, and
+/// that of its last rekey.
+pub async fn last_switch(admin: &mut Admin, keyspace: &str) -> Result<(u64, u64)> {
     // An account that may not read it has never written it.
     const ABSENT_OR_DENIED: [Option<u16>; 3] =
         [Some(Code::NO_SUCH_TABLE.0), Some(Code::UNKNOWN_DATABASE.0), Some(Code::COMMAND_DENIED.0)];
-    let keyspace = quote::text(keyspace);
-    let sql =
-        format!("SELECT IFNULL(MAX(id), 0) FROM _shardgate.journal WHERE keyspace = {keyspace}");
+    let last = |key: &str| {
+        format!(
+            "(SELECT IFNULL(MAX(id), 0) FROM _shardgate.journal WHERE keyspace = {})",
+            quote::text(key)
+        )
+    };
+    let sql = format!("SELECT {}, {}", last(keyspace), last(&rekey_key(keyspace)));
     match admin.row(sql).await {
-        Err(error) if ABSENT_OR_DENIED.contains(&error_code(&error)) => Ok(0),
+        Err(error) if ABSENT_OR_DENIED.contains(&error_code(&error)) => Ok((0, 0)),
         answer => answer,
     }
 }

@@ -39,7 +39,9 @@ impl Prober {
         };
         let mut seen = probe::observe(&mut admin).await?;
         if seen.executed != self.executed {
-            shard.handle_journal(probe::last_switch(&mut admin, &shard.id.keyspace).await?);
+            let (switch, rekey) = probe::last_switch(&mut admin, &shard.id.keyspace).await?;
+            shard.handle_journal(switch);
+            shard.news.rekeys.handle(rekey);
             self.executed = seen.executed.clone();
         } else if is_primary
             && self.sampled.is_none_or(|sampled| sampled.elapsed() > SAMPLE_INTERVAL)

@@ -14,7 +14,7 @@ use crate::sql::text::Text;
 
 const CAPACITY_BYTES: u64 = 32 << 20;
 /// Longer shapes are bulk statements: they seldom repeat, and cost MySQL far more than their plan.
-const MAX_SHAPE_BYTES: usize = 16 << 10;
+pub const MAX_SHAPE_BYTES: usize = 16 << 10;
 
 #[derive(Debug, Clone)]
 struct BySize;
@@ -28,6 +28,27 @@ fn generation(plan: &Plan, context: Context<'_>) -> Option<u64> {
         true => context.catalog.values().map(|model| model.generation).max(),
         false => Some(context.catalog.get(plan.keyspace.as_ref()?)?.generation),
     }
+}
+
+pub fn is_cacheable(text: &Text<'_>, context: Context<'_>) -> bool {
+    context.temporary.is_empty() && text.len() <= MAX_SHAPE_BYTES / 2
+}
+
+/// Makes `key` all that a statement's plan depends on, beside the catalog.
+#[inline]
+pub fn write_key(text: &Text<'_>, context: Context<'_>, key: &mut Vec<u8>) {
+    let dialect = text.dialect;
+    key.clear();
+    key.extend([
+        dialect.charset as u8,
+        dialect.ansi_quotes.into(),
+        dialect.backslash_escapes.into(),
+        context.targeted.into(),
+    ]);
+    key.extend(dialect.version.to_le_bytes());
+    key.extend_from_slice(context.database.unwrap_or_default().as_bytes());
+    key.push(0);
+    text.shape(key);
 }
 
 impl Weighter<Box<[u8]>, Cached> for BySize {
@@ -74,21 +95,10 @@ impl PlanCache {
         context: Context<'_>,
         shape: &mut Vec<u8>,
     ) -> Result<Arc<Plan>, PlanError> {
-        if !context.temporary.is_empty() || text.len() > MAX_SHAPE_BYTES / 2 {
+        if !is_cacheable(text, context) {
             return plan(text, context).map(Arc::new);
         }
-        let dialect = text.dialect;
-        shape.clear();
-        shape.extend([
-            dialect.charset as u8,
-            dialect.ansi_quotes.into(),
-            dialect.backslash_escapes.into(),
-            context.targeted.into(),
-        ]);
-        shape.extend(dialect.version.to_le_bytes());
-        shape.extend_from_slice(context.database.unwrap_or_default().as_bytes());
-        shape.push(0);
-        text.shape(shape);
+        write_key(text, context, shape);
         if let Some((plan, made_by)) = self.plans.get(shape.as_slice())
             && made_by == generation(&plan, context)
         {

@@ -19,6 +19,7 @@ pub mod planner;
 pub mod program;
 pub mod program_writes;
 pub mod range;
+pub mod redirect;
 pub mod schema;
 mod scope;
 pub mod shard_key;

@@ -156,6 +156,21 @@ impl Schema {
         self.tables.insert(name.into(), table);
     }
 
+    /// Takes these tables, and the weights that they need, from a copy that lacks their triggers and
+    /// their foreign keys to other tables.
+    pub fn adopt(&mut self, copy: &Self, names: &BTreeSet<String>) {
+        self.weights.extend(copy.weights.clone());
+        self.paddings.extend(copy.paddings.clone());
+        for (name, table) in names.iter().filter_map(|name| copy.named_table(name)) {
+            let mut table = table.clone();
+            if let Some(own) = self.table(name) {
+                table.foreign_keys.clone_from(&own.foreign_keys);
+                table.triggers.clone_from(&own.triggers);
+            }
+            self.add_table(name, Arc::new(table));
+        }
+    }
+
     pub fn add_view(&mut self, name: &str, view: Program) {
         self.remove(name);
         self.add_spelling(name);

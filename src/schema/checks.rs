@@ -236,3 +236,45 @@ fn keeps_values(new: &ColumnDefinition, key: &Column, default_collation: Option<
         _ => false,
     }
 }
+
+/// Why a table's rows could not stay on their shards, if its columns became those that it has `after`.
+/// `columns` are pairs of an old and a new name, and their values stay the same.
+pub fn misplacement(
+    name: &str,
+    [before, after]: [&Model; 2],
+    columns: &[(String, String)],
+) -> Option<String> {
+    let [old, new] = [before, after].map(|model| model.schema.as_ref()?.table(name));
+    let (old, new) = old.zip(new)?;
+    let is_kept = |column: &&Column| columns.iter().any(|(_, own)| same_name(own, &column.name));
+    if before.vschema.home(name).is_none()
+        && new.columns.iter().any(|own| own.auto_increment && !is_kept(&own))
+    {
+        return Some(
+            "each shard would number the rows of a new AUTO_INCREMENT column alone".into(),
+        );
+    }
+    let [now, then] = [(before, old), (after, new)]
+        .map(|(model, table)| model.unweighed_distribution(name, table));
+    let (now, then) = match (now.ok()?, then) {
+        (_, Err(why)) => return Some(format!("{why}; `shardgate rekey` changes a shard key")),
+        (Distribution::Keyed(now), Ok(Distribution::Keyed(then))) => (now, then),
+        _ => return None,
+    };
+    let places_alike = |(old, new): &(&Column, &Column)| match (&old.kind, &new.kind) {
+        _ if !is_kept(new) => false,
+        (ColumnType::Integer { .. }, ColumnType::Integer { .. }) => true,
+        (ColumnType::Text { collation: ours, .. }, ColumnType::Text { collation: theirs, .. }) => {
+            ours == theirs
+        }
+        (ColumnType::Binary { padded: false, .. }, ColumnType::Binary { padded: false, .. }) => {
+            true
+        }
+        _ => old.declared == new.declared,
+    };
+    let (_, column) = now.columns().zip(then.columns()).find(|pair| !places_alike(pair))?;
+    Some(format!(
+        "this change of the shard key `{}` would leave rows on the wrong shards; add a new column, and `shardgate rekey` by that",
+        column.name
+    ))
+}

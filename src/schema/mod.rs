@@ -9,5 +9,6 @@ pub mod objects;
 pub mod pending;
 pub mod record;
 pub mod turn;
+pub mod unfinished;
 pub mod violations;
 pub mod vschema;

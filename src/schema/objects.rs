@@ -5,8 +5,10 @@ use std::collections::BTreeSet;
 use crate::routing::model::Model;
 use crate::routing::program::Program;
 use crate::routing::schema::ObjectNames;
+use crate::sql::ddl::foreign::ForeignKey;
 use crate::sql::ddl::{Alteration, Ddl, trigger};
 use crate::sql::text::Text;
+use crate::topology::table_work::{TableWork, is_hidden};
 
 /// The objects that it names. A trigger stands for its table too.
 pub fn named_by(ddl: &Ddl, model: &Model) -> ObjectNames {
@@ -70,4 +72,27 @@ pub fn renamed_columns(changes: &[Alteration]) -> Vec<(&str, &str)> {
         _ => None,
     });
     renames.collect()
+}
+
+/// Whether it changes what a workflow holds, or makes something that uses the workflow's tables.
+pub fn concerns(text: &Text<'_>, ddl: &Ddl, model: &Model, work: &TableWork) -> bool {
+    let mut used = BTreeSet::from_iter(
+        ForeignKey::declared_in(text, &model.name).into_iter().map(|key| key.parent.to_lowercase()),
+    );
+    if matches!(ddl, Ddl::CreateTrigger(..) | Ddl::CreateEvent(_) | Ddl::Other(_)) {
+        used.extend(Program::of(text).tables);
+    }
+    let changed = ddl
+        .objects()
+        .into_iter()
+        .map(|object| object.name.as_str())
+        .chain(ddl.renames().into_iter().map(|(_, to)| to));
+    let of_trigger = ddl
+        .objects()
+        .into_iter()
+        .filter_map(|object| model.schema.as_ref()?.table_of_trigger(&object.name));
+    changed
+        .chain(of_trigger)
+        .any(|name| work.held.contains(&name.to_lowercase()) || is_hidden(name))
+        || work.names.iter().any(|name| used.contains(&name.to_lowercase()))
 }

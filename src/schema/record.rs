@@ -21,6 +21,8 @@ pub struct AppliedDdl<'a> {
     pub before: &'a Model,
     /// If some shards lack it: one that has it.
     pub only_on: Option<&'a Shard>,
+    /// Whether the rows will be checked against any key that it adds. If not, each shard alone keeps that.
+    pub checks_keys: bool,
 }
 
 /// Returns warnings for what the DDL has newly made unenforceable.
@@ -41,7 +43,7 @@ pub async fn record(
     let ddl = &after.respell(ddl);
     let tied =
         enforcement::with_children(named_by(ddl, before).tables.iter().map(String::as_str), &after);
-    let may_enforce = enforcement::obstacle(directory, keyspace).is_none();
+    let may_enforce = applied.checks_keys && enforcement::obstacle(directory, keyspace).is_none();
     let change = enforcement::Change {
         tables: &tied,
         renames: &ddl.renames(),
@@ -124,7 +126,7 @@ fn follow_ddl(record: &mut KeyspaceRecord, ddl: &Ddl, before: &Model, after: &Mo
 
 /// Shards a new table as its dump says, or like the one that it copies, or else by its primary key.
 /// Without one that can place rows it stays whole.
-pub(super) fn add_entry(
+pub fn add_entry(
     record: &mut KeyspaceRecord,
     table: &str,
     (like, dumped): (Option<&str>, Option<&str>),

@@ -66,7 +66,20 @@ async fn replace(
         view.keyspaces.get(name).with_context(|| format!("there is no keyspace `{name}`"))?;
     let old = &keyspace.record;
     let mut vschema = edit(&old.vschema).map_err(Error::msg)?;
-    old.check_no_workflow("a change of the VSchema").map_err(Error::msg)?;
+    // The entries that CREATE TABLE made, or a move, stay unless they are given anew.
+    let check_no_workflow = |vschema: &VSchema| {
+        let is_changed = |table: &String| {
+            let is_left_out =
+                !vschema.tables.contains_key(table) && old.automatic_tables.contains(table);
+            vschema.sharded != old.vschema.sharded
+                || !(is_left_out || vschema.export_table(table) == old.vschema.export_table(table))
+        };
+        let (snapshot, what) = (directory.topology.snapshot(), "a change of the VSchema");
+        snapshot
+            .check_no_workflow(name, what, |work| work.names.iter().any(is_changed))
+            .map_err(Error::msg)
+    };
+    check_no_workflow(&vschema)?;
     ensure!(
         vschema.sharded || old.shards.len() == 1,
         "sharded: `{name}` has several shards, so this must be true"
@@ -131,7 +144,8 @@ async fn replace(
         may_enforce,
     };
     let replace = |record: &mut KeyspaceRecord| {
-        record.check_no_workflow("a change of the VSchema").map_err(Error::msg)?;
+        record.check_no_reshard("a change of the VSchema").map_err(Error::msg)?;
+        check_no_workflow(&vschema)?;
         ensure!(
             record.vschema == old.vschema && record.shards == old.shards,
             "the keyspace changed meanwhile; try again"
@@ -199,7 +213,7 @@ async fn check_rows(
             (before, _) => ensure!(
                 !directory.has_rows(keyspace, name, "TRUE").await?,
                 "tables.{name}: this would change the placement of rows that exist (now: {}; new: {}); \
-                     keep its entry as `shardgate vschema show` prints it, empty the table first, or copy its rows into a new table with that entry",
+                     keep its entry as `shardgate vschema show` prints it, empty the table first, or move its rows with `shardgate rekey`",
                 describe(before),
                 describe(after),
             ),

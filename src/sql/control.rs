@@ -1,6 +1,7 @@
 //! Tells what kind of statement this is, and reads those that the gate carries out itself.
 
 pub mod kill;
+pub mod migration;
 pub mod next_value;
 pub mod prepare;
 pub mod show;
@@ -66,6 +67,8 @@ pub enum Control {
     /// Where the statement to explain starts, and the workflow after which it is to run.
     Vexplain(usize, Option<String>),
     AlterVSchema,
+    /// `ALTER VITESS_MIGRATION` and `REVERT VITESS_MIGRATION`.
+    Migration,
     NextValue(NextValue),
 }
 
@@ -108,6 +111,7 @@ pub fn classify(text: &Text<'_>) -> Result<Verb, ServerError> {
                 .map_or(Verb::Query, |next| Verb::Control(Control::NextValue(next))))
         }
         "ALTER" if text.is(1, "VSCHEMA") => control(Control::AlterVSchema),
+        "ALTER" | "REVERT" if text.is(1, "VITESS_MIGRATION") => control(Control::Migration),
         "WITH" | "TABLE" | "VALUES" => Ok(Verb::Query),
         "" if text.is(0, "(") => Ok(Verb::Query),
         "INSERT" | "REPLACE" | "UPDATE" | "DELETE" => Ok(Verb::Write),

@@ -5,8 +5,12 @@ pub mod entry;
 pub mod event;
 pub mod foreign;
 pub mod from_query;
+pub mod online;
+pub mod shown;
 pub mod trigger;
 pub mod unique;
+
+use twox_hash::XxHash64;
 
 pub use self::column::ColumnDefinition;
 use super::expr::same_name;
@@ -127,6 +131,26 @@ fn object_kind(text: &Text<'_>) -> usize {
 /// Whether it is `CREATE INDEX` or `DROP INDEX`.
 pub fn is_about_index(text: &Text<'_>) -> bool {
     text.is(object_kind(text), "INDEX")
+}
+
+/// The kind, as in `SHOW CREATE`, and the names of the objects whose definitions it changes.
+pub fn defined_objects(text: &Text<'_>, ddl: &Ddl) -> (&'static str, Vec<String>) {
+    let at = object_kind(text);
+    let kind =
+        ["PROCEDURE", "FUNCTION", "TRIGGER", "EVENT"].into_iter().find(|kind| text.is(at, kind));
+    let names = match ddl {
+        Ddl::CreateTrigger(..) => Vec::from_iter(
+            text.object(text.past(at + 1, &["IF", "NOT", "EXISTS"])).map(|(own, _)| own.name),
+        ),
+        _ if Action::of(text) == Action::Truncate => Vec::new(),
+        _ => ddl.objects().into_iter().map(|own| own.name.clone()).collect(),
+    };
+    (kind.unwrap_or("TABLE"), names)
+}
+
+/// The same for two statements that differ only in their comments and spaces.
+pub fn fingerprint(text: &Text<'_>) -> u64 {
+    XxHash64::oneshot(0, &Vec::from_iter((0..text.len()).map(|at| text.bytes(at))).join(&0))
 }
 
 /// Whether the statement has a body in which `;` may stand.

@@ -25,6 +25,7 @@ pub mod row_filter;
 pub mod splice;
 pub mod split;
 pub mod stand_ins;
+pub mod strategy;
 pub mod template;
 pub mod temporary;
 pub mod text;

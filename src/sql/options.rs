@@ -6,6 +6,7 @@ use std::collections::HashSet;
 use super::control::syntax_error;
 use super::expr::{self, Constant};
 use super::lexer::Kind;
+use super::strategy::{DIRECT, Strategy};
 use super::text::{Span, Text};
 use super::value::Value;
 use crate::wire::error::{Code, ServerError, unsupported};
@@ -21,6 +22,7 @@ pub enum GateOption {
     QueryTimeout,
     TransactionMode,
     ConsistentReads,
+    DdlStrategy,
     Autocommit,
     WaitTimeout,
     TrackSchema,
@@ -88,12 +90,13 @@ impl From<Value<'_>> for Assigned {
 }
 
 impl GateOption {
-    const ALL: [Self; 12] = [
+    const ALL: [Self; 13] = [
         Self::ReadYourWrites,
         Self::AllowScatter,
         Self::QueryTimeout,
         Self::TransactionMode,
         Self::ConsistentReads,
+        Self::DdlStrategy,
         Self::Autocommit,
         Self::WaitTimeout,
         Self::TrackSchema,
@@ -114,6 +117,7 @@ impl GateOption {
             Self::QueryTimeout => "query_timeout",
             Self::TransactionMode => "transaction_mode",
             Self::ConsistentReads => "consistent_reads",
+            Self::DdlStrategy => "ddl_strategy",
             Self::Autocommit => "autocommit",
             Self::WaitTimeout => "wait_timeout",
             Self::TrackSchema => "session_track_schema",
@@ -142,6 +146,7 @@ impl GateOption {
                 | Self::QueryTimeout
                 | Self::TransactionMode
                 | Self::ConsistentReads
+                | Self::DdlStrategy
         )
     }
 
@@ -182,6 +187,12 @@ impl GateOption {
             (Self::TransactionMode, _) => {
                 TransactionMode::named(&word).ok_or_else(wrong_value)?.name().into()
             }
+            (Self::DdlStrategy, Assigned::Text(text)) => match Strategy::parse(text) {
+                Ok(None) => DIRECT.into(),
+                Ok(Some(_)) => text.clone(),
+                Err(why) => return Err(wrong_value().noting(why)),
+            },
+            (Self::DdlStrategy, _) => return Err(wrong_value()),
             (Self::WaitTimeout, Assigned::Integer(seconds)) => {
                 let kept = (*seconds).clamp(1, MAX_WAIT_TIMEOUT);
                 let words = format!("Truncated incorrect {name} value: '{seconds}'");

@@ -49,8 +49,8 @@ mod tests {
     #[test]
     fn a_newer_format_is_refused_rather_than_misread() {
         assert_eq!(decode::<Counter>("k", br#"{"format":1,"record":{"next":7}}"#).unwrap().next, 7);
-        let error = decode::<Counter>("k", br#"{"format":3,"record":[]}"#).unwrap_err();
-        assert_eq!(error, Unreadable::Newer { key: "k".into(), format: 3 });
+        let error = decode::<Counter>("k", br#"{"format":4,"record":[]}"#).unwrap_err();
+        assert_eq!(error, Unreadable::Newer { key: "k".into(), format: 4 });
     }
 
     /// Puts an unknown field into each of these objects, and checks that a rewrite keeps it.

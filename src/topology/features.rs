@@ -31,10 +31,13 @@ pub enum Feature {
     KeysAcrossShards,
     /// A workflow moves triggers, events and keyless tables, and the gates can log cascades.
     Provisions,
+    /// Workflows move single tables, under a hold that older gates would ignore; and DDL that has reached
+    /// only some shards is recorded.
+    TableWorkflows,
 }
 
 impl Feature {
-    pub const ALL: [Self; 7] = [
+    pub const ALL: [Self; 8] = [
         Self::AutoRebuild,
         Self::PendingTables,
         Self::ReserveReplicas,
@@ -42,6 +45,7 @@ impl Feature {
         Self::WholeTables,
         Self::KeysAcrossShards,
         Self::Provisions,
+        Self::TableWorkflows,
     ];
 
     pub fn name(self) -> &'static str {
@@ -53,6 +57,7 @@ impl Feature {
             Self::WholeTables => "whole_tables",
             Self::KeysAcrossShards => "keys_across_shards",
             Self::Provisions => "provisions",
+            Self::TableWorkflows => "table_workflows",
         }
     }
 }

@@ -37,6 +37,12 @@ pub struct Holder {
 pub struct Presence {
     /// The holds under which this gate has nothing left running on the primary.
     pub drained: BTreeSet<u64>,
+    /// The holds on tables that it knows of, and under which its clients still have work.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub busy: BTreeSet<u64>,
+    /// What its connections to MySQL are marked with.
+    #[serde(default)]
+    pub token: String,
     #[serde(default)]
     pub capabilities: Capabilities,
 }
@@ -216,6 +222,10 @@ impl Topology {
             }
         };
         tokio::time::timeout(limit, all).await.is_ok()
+    }
+
+    pub fn presences(&self) -> Vec<Presence> {
+        self.peek_all(GATES).into_values().collect()
     }
 
     pub fn in_doubt(&self, shard: &ShardId) -> Vec<InDoubt> {

@@ -6,11 +6,13 @@ pub mod etcd;
 pub mod features;
 pub mod file;
 pub mod live;
+pub mod migration;
 pub mod mirror;
 pub mod names;
 pub mod records;
 mod snapshot;
 pub mod store;
+pub mod table_work;
 pub mod workflow;
 
 use std::collections::BTreeMap;

@@ -7,6 +7,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::names::{Address, Durability, Epoch, NewTables, TabletAlias, TabletType};
+use super::table_work::MovedIn;
 use super::workflow::Workflow;
 use crate::gtid::GtidSet;
 use crate::routing::constraints::Enforced;
@@ -16,7 +17,7 @@ use crate::routing::vschema::VSchema;
 
 /// The newest that this gate reads. It is raised when older gates must not ignore what a record has.
 /// Every older format stays readable.
-pub const FORMAT: u32 = 2;
+pub const FORMAT: u32 = 3;
 
 pub trait Record: Serialize + DeserializeOwned + Clone + PartialEq {
     /// The oldest format that says all that it has.
@@ -36,6 +37,9 @@ impl<R: Record> Record for Arc<R> {
 
 impl Record for KeyspaceRecord {
     fn format(&self) -> u32 {
+        if !self.moved_in.is_empty() || self.workflows.values().any(|own| own.tables.is_some()) {
+            return 3;
+        }
         let is_plain = self.enforced_keys.is_empty()
             && !(self.vschema.has_later_types() || self.logs_cascades)
             && self.workflows.values().all(|own| own.provisions.is_empty());
@@ -98,6 +102,8 @@ pub struct KeyspaceRecord {
     pub cutovers: BTreeMap<ShardName, u64>,
     #[serde(default)]
     pub workflows: BTreeMap<String, Workflow>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub moved_in: Vec<MovedIn>,
     /// How often a workflow has moved primary traffic or has ended, or a lookup has been announced.
     #[serde(default)]
     pub switches: u64,

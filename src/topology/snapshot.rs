@@ -185,7 +185,7 @@ mod tests {
         for (key, good) in [(KEYS[0], &keyspace), (KEYS[1], &shard)] {
             let damaged = change(&whole, key, b"{");
             assert_eq!((&damaged.keyspaces, &damaged.shards), (&whole.keyspaces, &whole.shards));
-            let newer = change(&whole, key, br#"{"format": 3}"#);
+            let newer = change(&whole, key, br#"{"format": 4}"#);
             assert!(!newer.shards.contains_key(&a));
             for broken in [damaged, newer] {
                 let later = change(&broken, KEYS[3], &shard);

@@ -22,8 +22,10 @@ use crate::binlog::{self, Definition};
 use crate::gtid::GtidSet;
 use crate::sql::quote;
 use crate::topology::names::TabletAlias;
+use crate::topology::table_work::{Side, is_hidden};
 use crate::wire::error::Code;
 
+const SWITCHING: &str = "a workflow is switching some of its tables";
 const CATCH_UP: Duration = Duration::from_secs(1);
 
 pub struct Snapshot {
@@ -129,6 +131,7 @@ impl Copier {
                 let own = source.executed_after(&position, CATCH_UP).await?;
                 Self::confirm(choice, kept, &pool.alias, &own).await?;
                 let (mut tables, mut keyless) = (source.tables(&keyspace).await?, Vec::new());
+                ensure!(!tables.iter().any(|table| is_hidden(table)), SWITCHING);
                 tables.retain(|table| filter.rule(table).is_some());
                 for table in tables.iter().filter(|table| copies(table)) {
                     match source
@@ -234,6 +237,11 @@ impl Copier {
                         Err(error)
                     }
                 })?;
+                if !exists {
+                    let names = Side::BOTH.map(|side| side.fenced_name(name));
+                    let is_it = |own: &String| own == name || names.contains(own);
+                    ensure!(!source.tables(&keyspace).await?.iter().any(is_it), SWITCHING);
+                }
                 let (before, mut rows) = (source.visible().await?, None);
                 if exists {
                     let definition = match known {

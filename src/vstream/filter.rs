@@ -66,6 +66,14 @@ impl Filter {
         Ok(Self(if rules.is_empty() { vec![Rule::parse("/", "")?] } else { rules }))
     }
 
+    pub fn of_tables(names: impl Iterator<Item = String>) -> Self {
+        Self(
+            names
+                .map(|name| Rule { tables: Pattern::Name(name), columns: None, terms: Vec::new() })
+                .collect(),
+        )
+    }
+
     pub fn rule(&self, table: &str) -> Option<&Rule> {
         self.0.iter().find(|rule| rule.tables.matches(table))
     }

@@ -16,7 +16,7 @@ use super::cursor::Cursor;
 use super::error::{Kind, Result};
 use super::feed::Subscription;
 use super::filter::Filter;
-use super::journal::{Journal, SIDECAR};
+use super::journal::{Handover, Journal, SIDECAR};
 use super::position::{Position, TableCopy};
 use super::sieve::Sieve;
 use super::tail::Piece;
@@ -25,14 +25,16 @@ use crate::binlog::{Change, Row, Statement, Table};
 use crate::gtid::{Gtid, GtidSet};
 use crate::sql::control::{Verb, classify};
 use crate::sql::ddl::Ddl;
+use crate::sql::lexer::Dialect;
 use crate::sql::split::Lexed;
 use crate::topology::names::TabletAlias;
+use crate::topology::table_work::is_hidden;
 
 /// Transactions with nothing for the consumer move its position at most this often.
 const ADVANCE_INTERVAL: Duration = Duration::from_secs(1);
 
-/// What starts the statements by which a workflow turns events and routines off and on.
-pub const OWN_DDL: &str = "/* shardgate workflow */ ALTER ";
+/// What starts a workflow's own statements on users' objects, which leave those as they were.
+pub const OWN_DDL: &str = "/* shardgate workflow */ ";
 
 /// A place to resume from.
 #[derive(Debug, Clone)]
@@ -68,6 +70,8 @@ pub enum Event {
     Idle,
     /// Traffic has left the shard. The mark is from just before, and the lane ends.
     Journal(Arc<Journal>, Mark),
+    /// Some tables have moved to or from the shard, as the journal's handover says. The lane goes on.
+    Handover(Arc<Journal>),
 }
 
 pub type Events = mpsc::Sender<Result<Vec<Event>>>;
@@ -84,6 +88,8 @@ pub struct Lane {
     pub copier: Copier,
     /// Whether every transaction moves its position at once, wanted or not.
     pub is_exact: bool,
+    /// Whether it leaves out DDL on anything but its tables, and their handovers.
+    pub is_for_tables: bool,
     /// The tables whose changes must not come twice. They stand last in the copy, which takes them from
     /// one snapshot at an exact position, and from their start after an interruption.
     pub snapshot_tables: BTreeSet<String>,
@@ -109,6 +115,7 @@ impl Lane {
             sieve: Sieve::new(filter, &choice),
             copier: Copier::new(choice, status.clone()),
             is_exact: false,
+            is_for_tables: false,
             snapshot_tables: BTreeSet::new(),
             status,
             cursor: Cursor::default(),
@@ -209,10 +216,7 @@ impl Lane {
             }
             Piece::Rows { table, changes, .. } if table.database == SIDECAR => {
                 if let Some(journal) = Journal::find(&table, &changes) {
-                    let (journal, mark) =
-                        (journal.map_err(|why| Kind::Precondition.with(why))?, self.mark());
-                    self.out.push(Event::Journal(Arc::new(journal), mark));
-                    self.ended = true;
+                    self.handle_journal(journal.map_err(|why| Kind::Precondition.with(why))?)?;
                 }
             }
             Piece::Rows { table, changes, checks_keys } => {
@@ -252,6 +256,41 @@ impl Lane {
         Ok(())
     }
 
+    fn handle_journal(&mut self, journal: Journal) -> Result<()> {
+        let Some(Handover { tables, ddl, .. }) = &journal.handover else {
+            let mark = self.mark();
+            self.out.push(Event::Journal(Arc::new(journal), mark));
+            self.ended = true;
+            return Ok(());
+        };
+        if self.is_for_tables
+            || journal.keyspace != self.copier.choice.id.keyspace
+            || tables.iter().all(|table| self.sieve.filter.rule(table).is_none())
+        {
+            return Ok(());
+        }
+        if let Some(sql) = ddl {
+            let database = journal.keyspace.clone();
+            let statement =
+                Statement { database, sql: sql.clone(), lossy: false, dialect: Dialect::default() };
+            if self.is_wanted(&statement)
+                && let Some(open) = &mut self.open
+            {
+                open.statement = Some(Arc::new(statement));
+            }
+        } else if let Some(table) = self.to_copy.iter().find(|own| tables.contains(&own.table_name))
+        {
+            return Err(Kind::Precondition.with(format!(
+                "workflow {} has moved `{}` during its copy; start the stream again",
+                journal.workflow, table.table_name
+            )));
+        } else {
+            let mark = self.mark();
+            self.out.extend([Event::Advance(mark), Event::Handover(Arc::new(journal))]);
+        }
+        Ok(())
+    }
+
     fn tell_ddl(&mut self) {
         if let Some((statement, micros)) =
             self.open.as_mut().and_then(|open| Some((open.statement.take()?, open.micros)))
@@ -280,6 +319,8 @@ impl Lane {
             .map(|object| object.name.as_str())
             .collect();
         let wanted = match &ddl {
+            _ if names.iter().any(|name| is_hidden(name)) => false,
+            _ if self.is_for_tables && objects.is_empty() => false,
             Ddl::Database(name) => is_ours(name),
             _ if objects.is_empty() => is_ours(&None),
             _ => names.iter().any(|name| self.sieve.filter.rule(name).is_some()),

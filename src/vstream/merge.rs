@@ -14,7 +14,7 @@ use super::choice::Choice;
 use super::error::{Kind, Result};
 use super::filter::{Filter, Pattern};
 use super::fitness::check_not_discarded;
-use super::journal::Journal;
+use super::journal::{Handover, Journal};
 use super::lane::{Event, Lane, Mark};
 use super::picker::{Candidate, Preference};
 use super::position::{CURRENT, Position, ShardPosition, TableCopy};
@@ -337,13 +337,50 @@ impl Stream {
         let Some(lane) = self.lanes.get(index).filter(|lane| !lane.pending.is_empty()) else {
             return false;
         };
+        if let Some(Event::Handover(journal)) = lane.pending.front() {
+            return journal.handover.as_ref().is_none_or(|own| self.has_last_changes(own));
+        }
         let Some(own) = time(lane).filter(|_| self.request.minimize_skew && !lane.copying) else {
             return true;
         };
-        let others = self.lanes.iter().filter(|other| !other.copying && other.journal.is_none());
+        let others = self.lanes.iter().filter(|other| {
+            !other.copying
+                && other.journal.is_none()
+                && !matches!(other.pending.front(), Some(Event::Handover(_)))
+        });
         others
             .filter_map(|other| time(other).or(other.micros))
             .all(|other| own <= other + MAX_SKEW.as_micros() as u64)
+    }
+
+    /// Whether it has given all that it will of the tables' changes on the shards that they have left.
+    fn has_last_changes(&self, handover: &Handover) -> bool {
+        self.lanes.iter().zip(&self.vgtid).all(|(lane, entry)| {
+            let end = handover.from.iter().find(|(id, _)| *id == lane.id);
+            end.is_none_or(|(_, end)| {
+                entry.gtids().is_ok_and(|own| own.is_some_and(|own| own.contains(end)))
+            })
+        })
+    }
+
+    /// Fails unless the stream reads both sides, since it would miss changes or rows.
+    fn check_handover(&self, journal: &Journal) -> Result<()> {
+        let Some(Handover { tables, from, to, .. }) = &journal.handover else { return Ok(()) };
+        let mut shards = from.iter().map(|(id, _)| id).chain(to);
+        let Some(lacking) = shards.find(|id| self.lanes.iter().all(|lane| lane.id != **id)) else {
+            return Ok(());
+        };
+        let table = tables
+            .iter()
+            .find(|table| self.filter.rule(table).is_some())
+            .map_or("", String::as_str);
+        let [from, to] = [from.first().map(|(id, _)| id), to.first()]
+            .map(|id| id.map_or("", |id| id.keyspace.as_str()));
+        Err(Kind::Precondition.with(format!(
+            "workflow {} has moved the rows of `{table}` from the shards of `{from}` to those of `{to}`, and this stream \
+             does not read {lacking}; go on from this position without the moved tables, or start again with a copy",
+            journal.workflow
+        )))
     }
 
     /// What can be had without a wait.
@@ -378,6 +415,10 @@ impl Stream {
                         .iter()
                         .all(|lane| !lane.copying)
                         .then_some(Output::CopyCompleted);
+                }
+                Event::Handover(journal) => {
+                    self.check_handover(journal)?;
+                    continue;
                 }
                 Event::Journal(journal, mark) => {
                     entry.set(&mark.position);

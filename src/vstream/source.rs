@@ -218,14 +218,30 @@ impl Source {
         Ok(Chunk { rows, is_last: false })
     }
 
-    /// For a query of all the columns that finds one row at most.
-    pub async fn one_row(&mut self, definition: &Definition, sql: &str) -> Result<Option<Row>> {
+    /// Hands over each row of a query of all the columns.
+    pub async fn scan(
+        &mut self,
+        definition: &Definition,
+        sql: &str,
+        mut take: impl FnMut(Row),
+    ) -> Result<()> {
         self.start_rows(sql).await?;
-        let (decoder, mut packet, mut row) = (self.columns(definition).await?, Vec::new(), None);
+        let (decoder, mut packet) = (self.columns(definition).await?, Vec::new());
         while self.next_row(&mut packet).await? {
-            row = Some(decoder.decode(&packet)?);
+            take(decoder.decode(&packet)?);
         }
-        Ok(row)
+        Ok(())
+    }
+
+    /// For such a query that finds few rows.
+    pub async fn all_rows(&mut self, definition: &Definition, sql: &str) -> Result<Vec<Row>> {
+        let mut rows = Vec::new();
+        self.scan(definition, sql, |row| rows.push(row)).await.map(|()| rows)
+    }
+
+    /// For one that finds one row at most.
+    pub async fn one_row(&mut self, definition: &Definition, sql: &str) -> Result<Option<Row>> {
+        Ok(self.all_rows(definition, sql).await?.pop())
     }
 
     /// Whether this primary has exactly this row. The lock waits for a commit that is in the binlog

@@ -30,6 +30,7 @@ impl Code {
     pub const GENERAL: Self = Self(1105, *b"HY000");
     pub const VALUE_COUNT: Self = Self(1136, *b"21S01");
     pub const COMMAND_DENIED: Self = Self(1142, *b"42000");
+    pub const DEFINITION_CHANGED: Self = Self(1412, *b"HY000");
     pub const NO_SUCH_TABLE: Self = Self(1146, *b"42S02");
     pub const PACKET_TOO_LARGE: Self = Self(1153, *b"08S01");
     pub const READ_TIMEOUT: Self = Self(1159, *b"08S01");

@@ -203,13 +203,20 @@ impl Login {
         out.packet(|out| self.put_prefix(out));
     }
 
-    pub fn write(&self, out: &mut Outbox) {
+    /// The attributes need [`CONNECT_ATTRS`].
+    pub fn write(&self, attributes: &[(&str, &str)], out: &mut Outbox) {
+        let mut pairs = Vec::new();
+        for (name, value) in attributes {
+            pairs.put_string(name.as_bytes());
+            pairs.put_string(value.as_bytes());
+        }
         out.packet(|out| {
             self.put_prefix(out);
             out.put_with_zero(&self.user);
             out.put_string(&self.proof);
             out.put_with_zero(&self.database);
             out.put_with_zero(self.plugin.map_or(b"", Plugin::name));
+            out.put_string(&pairs);
         });
     }
 

@@ -30,7 +30,7 @@ struct Net {
 impl Net {
     fn into_step(self) -> Step {
         let Self { layout, mut deletes, writes } = self;
-        if layout.contested.is_none() {
+        if layout.contested.is_none() && !layout.is_reshaped {
             deletes.retain(|identity, _| !writes.contains_key(identity));
         }
         Step {
@@ -87,7 +87,7 @@ impl Batch {
     }
 
     pub fn change(&mut self, layout: &Arc<Layout>, before: Option<&Row>, after: Option<&Row>) {
-        if layout.definition.is_keyless() {
+        if layout.is_keyless {
             let steps = self.in_order.entry(layout.name().into()).or_default();
             match steps.last_mut().filter(|last| before.is_none() || last.writes.is_empty()) {
                 Some(last) => {

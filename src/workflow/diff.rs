@@ -1,23 +1,23 @@
 //! Compares one table of one source with its targets, byte for byte. The source is read in chunks,
 //! and each target is asked for the same range of keys, so only MySQL ever orders keys.
 
-use std::hash::{BuildHasher, BuildHasherDefault};
-
-use anyhow::Result;
+use anyhow::{Context, Result};
 use foldhash::HashMap;
+use futures_util::future::try_join_all;
 use serde::{Deserialize, Serialize};
-use twox_hash::XxHash64;
 
-use super::layout::{Home, Layout, Spread};
+use super::flow::Course;
+use super::layout::{Home, Homes, Layout};
+use super::tally::{Tally, changed_columns};
 use super::{SOURCE_TYPES, WorkflowContext};
-use crate::binlog::{Definition, Row};
+use crate::binlog::Row;
 use crate::routing::range::ShardName;
+use crate::topology::table_work::Side;
 use crate::vstream::placer::Oracle;
 use crate::vstream::source::{Chunk, Source};
 
 /// For each table and each kind of difference.
 const SAMPLES: usize = 10;
-const BUCKETS: usize = 1 << 16;
 
 /// What `vdiff --json` prints. Fields may be added, never renamed.
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -120,41 +120,6 @@ impl TableReport {
     }
 }
 
-/// The rows of a table that has no key, in buckets by their hashes: how many each has, and the sum of those.
-struct Tally(Vec<(u64, u64)>);
-
-impl Tally {
-    async fn of(server: &mut Source, definition: &Definition) -> Result<Self> {
-        server.start_rows(&definition.select_all()).await?;
-        let (decoder, mut buckets) = (server.columns(definition).await?, vec![(0, 0_u64); BUCKETS]);
-        loop {
-            let Chunk { rows, is_last } = server.next_rows(&decoder).await?;
-            for hash in
-                rows.iter().map(|row| BuildHasherDefault::<XxHash64>::default().hash_one(row))
-            {
-                let (count, sum) = &mut buckets[hash as usize % BUCKETS];
-                (*count, *sum) = (*count + 1, sum.wrapping_add(hash));
-            }
-            if is_last {
-                return Ok(Self(buckets));
-            }
-        }
-    }
-
-    fn rows(&self) -> u64 {
-        self.0.iter().map(|(count, _)| count).sum()
-    }
-
-    /// It counts the fewest rows that explain the difference.
-    fn compare(&self, target: &Self, report: &mut TableReport) {
-        for (ours, theirs) in self.0.iter().zip(&target.0).filter(|(ours, theirs)| ours != theirs) {
-            let swapped = u64::from(ours.0 == theirs.0);
-            report.missing += ours.0.saturating_sub(theirs.0) + swapped;
-            report.extra += theirs.0.saturating_sub(ours.0) + swapped;
-        }
-    }
-}
-
 /// Connections whose open snapshots show the same transactions of the source.
 pub struct Pinned {
     pub source: (ShardName, Source),
@@ -162,48 +127,82 @@ pub struct Pinned {
 }
 
 impl Pinned {
+    /// For a table that neither side shards.
+    async fn compare_tallies(&mut self, layout: &Layout, homes: &Homes) -> Result<TableReport> {
+        let (Self { source: (name, source), targets }, mut report) = (self, TableReport::default());
+        let mut targets =
+            Vec::from_iter(targets.iter_mut().filter(|(shard, _)| homes.goes(name, shard)));
+        let mut tallying = Vec::new();
+        for (_, target) in &mut targets {
+            tallying.push(Tally::of(target, layout, Side::New));
+        }
+        let (ours, all) =
+            tokio::try_join!(Tally::of(source, layout, Side::Old), try_join_all(tallying))?;
+        report.rows_compared = ours.rows();
+        for (theirs, (shard, target)) in all.iter().zip(targets) {
+            ours.compare(theirs, &mut report);
+            let limit = if layout.is_reshaped { SAMPLES } else { 0 };
+            for row in ours.lacking(theirs, layout, [source, target], limit).await? {
+                let columns = changed_columns(target, layout, &row).await?;
+                let kind =
+                    if columns.is_empty() { Difference::Missing } else { Difference::Mismatched };
+                report.samples.push(Sample {
+                    kind,
+                    shard: shard.clone(),
+                    key: layout.describe(&row),
+                    columns,
+                });
+            }
+        }
+        Ok(report)
+    }
+
     /// `is_first` says that this source counts the rows of a reference table.
     pub async fn compare(
         &mut self,
-        context: &WorkflowContext,
+        course: &Course,
         table: &str,
         is_first: bool,
     ) -> Result<TableReport> {
+        let (_, target) = self.targets.first_mut().context("a source has no target")?;
+        let layout = Layout::read(course, target, table).await?;
+        let mut report = match layout.whole().filter(|_| layout.is_keyless || layout.is_reshaped) {
+            Some(homes) => self.compare_tallies(&layout, &homes).await?,
+            None => self.compare_ranges(&course.from, &layout).await?,
+        };
+        if layout.is_reference() && !is_first {
+            report.rows_compared = 0;
+        }
+        Ok(report)
+    }
+
+    async fn compare_ranges(
+        &mut self,
+        context: &WorkflowContext,
+        layout: &Layout,
+    ) -> Result<TableReport> {
         let Self { source: (name, source), targets } = self;
-        let layout =
-            Layout::new(context, source.any_definition(&context.keyspace, table).await?).await?;
         let (definition, oracle) =
             (&layout.definition, &mut Oracle::new(&context.choice(name, &SOURCE_TYPES)));
-        let counts = is_first || !matches!(layout.spread, Spread::Whole(Home::Everywhere));
         let (mut report, mut after) = (TableReport::default(), None);
-        if let Spread::Whole(home) = &layout.spread
-            && definition.is_keyless()
-        {
-            let expected = Tally::of(source, definition).await?;
-            report.rows_compared = if counts { expected.rows() } else { 0 };
-            for (_, target) in targets.iter_mut().filter(|(shard, _)| home.goes(name, shard)) {
-                expected.compare(&Tally::of(target, definition).await?, &mut report);
-            }
-            return Ok(report);
-        }
         loop {
             let chunk = source.chunk(definition, after.as_ref()).await?;
             let through =
                 chunk.rows.last().filter(|_| !chunk.is_last).map(|row| definition.key.of(row));
             let homes = layout.homes(&Vec::from_iter(&chunk.rows), oracle).await?;
-            report.rows_compared += if counts { chunk.rows.len() as u64 } else { 0 };
-            let sql = definition.range_query(after.as_ref(), through.as_ref())?;
+            report.rows_compared += chunk.rows.len() as u64;
+            let sql = layout.target.range_query(after.as_ref(), through.as_ref())?;
             for (_, target) in targets.iter_mut() {
                 target.start_rows(&sql).await?;
             }
-            for (row, _) in chunk.rows.iter().zip(&homes).filter(|(_, home)| !home.is_on(name)) {
-                report.note(&layout, name, Some(row), None);
+            for (row, _) in chunk.rows.iter().zip(&homes).filter(|(_, homes)| !homes.fits(name)) {
+                report.note(layout, name, Some(row), None);
             }
             for (shard, target) in targets.iter_mut() {
                 let own = chunk.rows.iter().zip(&homes).filter(|(_, home)| home.goes(name, shard));
                 let mut expected: HashMap<Row, &Row> =
                     own.map(|(row, _)| (definition.key.of(row), row)).collect();
-                let (decoder, mut has_more) = (target.columns(definition).await?, true);
+                let (decoder, mut has_more) = (target.columns(&layout.target).await?, true);
                 while has_more {
                     let Chunk { rows, is_last } = target.next_rows(&decoder).await?;
                     has_more = !is_last;
@@ -211,11 +210,13 @@ impl Pinned {
                         rows.iter().zip(layout.homes(&Vec::from_iter(&rows), oracle).await?)
                     {
                         // A row that belongs on no source of this target is counted with its first.
-                        let is_stray = !home.is_on(shard) && name.contains(shard.start());
+                        let is_stray = (!home.to.is_on(shard)
+                            || matches!(home.from, Home::Nowhere))
+                            && name.contains(shard.start());
                         if home.goes(name, shard) || is_stray {
                             let original = expected.remove(&definition.key.of(row));
                             if original != Some(row) {
-                                report.note(&layout, shard, original, Some(row));
+                                report.note(layout, shard, original, Some(row));
                             }
                         }
                     }
@@ -231,7 +232,7 @@ impl Pinned {
                     {
                         continue;
                     }
-                    report.note(&layout, shard, Some(row), None);
+                    report.note(layout, shard, Some(row), None);
                 }
             }
             if through.is_none() {

@@ -2,6 +2,7 @@
 //! each. After any failure a leg starts again from its targets' checkpoints.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
@@ -11,11 +12,12 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::sidecar::{self, Checkpoint};
 use super::stop::{Obstacle, Stop};
-use super::{WorkflowContext, applying, leg};
+use super::{WorkflowContext, leg, tables};
 use crate::gtid::GtidSet;
 use crate::routing::range::ShardName;
 use crate::topology::names::TabletAlias;
-use crate::topology::workflow::{Provisions, REVERSE, Workflow};
+use crate::topology::table_work::TableWork;
+use crate::topology::workflow::{REVERSE, Workflow};
 use crate::vstream::journal::Journal;
 use crate::vstream::{LaneStatus, Task};
 
@@ -39,6 +41,8 @@ pub struct LegState {
     pub checkpoints: Vec<Checkpoint>,
     /// The position at which it stands still for a diff.
     pub held: Option<GtidSet>,
+    /// How far it has read, while that is past the checkpoints and has brought nothing to write.
+    pub read: Option<GtidSet>,
     /// When the last transaction that it read was first committed.
     pub micros: Option<u64>,
     pub slowed_by: Option<TabletAlias>,
@@ -63,17 +67,36 @@ pub struct Leg {
     pub source: ShardName,
     /// Each with all of its sources.
     pub targets: Vec<(ShardName, Vec<ShardName>)>,
-    pub provisions: Provisions,
+    pub course: Arc<Course>,
     pub state: watch::Sender<LegState>,
     /// While this is set, the leg stands still as soon as it has these transactions.
     pub limit: watch::Sender<Option<GtidSet>>,
+    /// A position that somebody waits to see in the checkpoints.
+    pub awaited: watch::Sender<GtidSet>,
     pub lane: Arc<Mutex<LaneStatus>>,
 }
 
-pub struct Flow {
-    pub context: WorkflowContext,
+/// What all the legs of a flow have in common.
+pub struct Course {
+    /// The side that takes the writes, and the other.
+    pub from: WorkflowContext,
+    pub to: WorkflowContext,
     /// As in [`Workflow::flow`].
     pub name: String,
+    /// As it was when the flow began.
+    pub workflow: Workflow,
+    /// While this is set, the copy stands still.
+    pub is_throttled: AtomicBool,
+}
+
+impl Course {
+    pub fn tables(&self) -> Option<&TableWork> {
+        self.workflow.tables.as_ref()
+    }
+}
+
+pub struct Flow {
+    pub course: Arc<Course>,
     pub legs: Vec<Arc<Leg>>,
     _tasks: Vec<Task>,
 }
@@ -87,49 +110,84 @@ impl Flow {
         is_switched: bool,
     ) -> Arc<Self> {
         let (from, to) = workflow.sides(!is_switched);
-        let journal = workflow.last_switch.as_ref().map(|switch| Journal {
-            format: Journal::FORMAT,
-            id: switch.number,
-            keyspace: context.keyspace.clone(),
-            workflow: if is_switched { name.into() } else { format!("{name}{REVERSE}") },
-            sources: to.into(),
-            targets: switch.positions.clone(),
+        // A switch of tables writes its own.
+        let journal =
+            workflow.last_switch.as_ref().filter(|_| workflow.tables.is_none()).map(|switch| {
+                let name = if is_switched { name.into() } else { format!("{name}{REVERSE}") };
+                let notice = Journal::notice(&context.keyspace, switch.number, &name);
+                Journal { sources: to.into(), targets: switch.positions.clone(), ..notice }
+            });
+        let (live, standby) = match &workflow.tables {
+            Some(work) => (
+                context.of_keyspace(&work.side(work.live()).keyspace),
+                tables::standby(&context, workflow.id, work, work.live().other()),
+            ),
+            None => (context.clone(), context.clone()),
+        };
+        let course = Arc::new(Course {
+            from: live,
+            to: standby,
+            name: workflow.flow(),
+            workflow: workflow.clone(),
+            is_throttled: AtomicBool::default(),
         });
         let (mut legs, mut tasks) = (Vec::new(), Vec::new());
         for source in from {
-            let sources = |target: &ShardName| {
-                from.iter().filter(|other| other.overlaps(target)).cloned().collect()
+            let sources = |target| {
+                from.iter().filter(|other| workflow.feeds(other, target)).cloned().collect()
             };
-            let targets = to.iter().filter(|target| target.overlaps(source));
+            let targets = to.iter().filter(|target| workflow.feeds(source, target));
             let leg = Arc::new(Leg {
                 source: source.clone(),
                 targets: targets.map(|target| (target.clone(), sources(target))).collect(),
-                provisions: workflow.provisions.clone(),
+                course: course.clone(),
                 state: watch::Sender::default(),
                 limit: watch::Sender::new(None),
+                awaited: watch::Sender::default(),
                 lane: Arc::default(),
             });
-            tasks.push(context.engine.spawn(leg.clone().keep_running(
-                context.clone(),
-                workflow.flow(),
-                journal.clone(),
-            )));
-            legs.push(leg);
+            if !leg.targets.is_empty() {
+                tasks.push(context.engine.spawn(leg.clone().keep_running(journal.clone())));
+                legs.push(leg);
+            }
         }
-        Arc::new(Self { context, name: workflow.flow(), legs, _tasks: tasks })
+        Arc::new(Self { course, legs, _tasks: tasks })
+    }
+
+    /// Whether the targets have a copy of every table.
+    pub fn has_copied(&self) -> bool {
+        self.legs.iter().all(|leg| leg.state.borrow().has(&GtidSet::default()))
+    }
+
+    pub fn is_copying(&self) -> bool {
+        self.legs.iter().any(|leg| leg.state.borrow().checkpoints.iter().any(|own| own.copying))
+    }
+
+    /// Why it needs an operator, if it does.
+    pub fn stop(&self) -> Option<String> {
+        let stopped = |leg: &Arc<Leg>| {
+            Some(leg.state.borrow().trouble().filter(|own| own.stopped)?.reason.clone())
+        };
+        self.legs.iter().find_map(stopped)
     }
 
     /// Waits briefly until the targets have all that the sources' primaries have now.
     pub async fn catch_up(&self, limit: Duration) -> Result<()> {
         for leg in &self.legs {
-            let position = self.context.primary(&leg.source).await?.visible().await?;
-            leg.wait(limit, |state| state.has(&position)).await?;
+            let position = self.course.from.primary(&leg.source).await?.visible().await?;
+            leg.reach(&position, limit).await?;
         }
         Ok(())
     }
 }
 
 impl Leg {
+    /// Waits until every target's checkpoint has these transactions.
+    pub async fn reach(&self, position: &GtidSet, limit: Duration) -> Result<()> {
+        self.awaited.send_replace(position.clone());
+        self.wait(limit, |state| state.has(position)).await
+    }
+
     /// Fails with the reason if the condition does not hold in time, or cannot.
     pub async fn wait(&self, limit: Duration, condition: impl Fn(&LegState) -> bool) -> Result<()> {
         let is_copying = |state: &LegState| state.checkpoints.iter().any(|own| own.copying);
@@ -148,7 +206,7 @@ impl Leg {
         match state.trouble().map(|trouble| trouble.reason.clone()).or(waiting) {
             Some(reason) => bail!("the workflow is not following shard {source}: {reason}"),
             None if is_copying(&state) => {
-                bail!("the copy of shard {source} has not ended; see `shardgate reshard status`")
+                bail!("the copy of shard {source} has not ended; see `shardgate status`")
             }
             None => bail!(
                 "the workflow lags: it has not caught up with shard {source} within {limit:.1?}"
@@ -157,31 +215,28 @@ impl Leg {
     }
 
     /// Tells the shards that traffic has left, and gives them their checkpoints.
-    async fn leave_journal(
-        &self,
-        context: &WorkflowContext,
-        flow: &str,
-        journal: &Journal,
-    ) -> Result<()> {
+    async fn leave_journal(&self, journal: &Journal) -> Result<()> {
+        let Course { to: context, name: flow, .. } = &*self.course;
         for (target, _) in &self.targets {
             let sources = journal.targets.iter().filter(|(source, _)| source.overlaps(target));
             let checkpoints: Vec<_> = sources
                 .map(|(source, gtids)| (source.clone(), Checkpoint::after(gtids.clone())))
                 .collect();
-            let mut server = context.fenced_connection(target, &applying(&self.source)).await?;
-            sidecar::begin_flow(&mut server, flow, &checkpoints, Some(journal))
-                .await
-                .with_context(|| format!("cannot write the journal to {}", server.pool.alias))?;
+            let mut server =
+                context.fenced_connection(target, &context.applying(&self.source)).await?;
+            sidecar::begin_flow(
+                &mut server,
+                (context, flow),
+                &checkpoints,
+                Some((&context.keyspace, journal)),
+            )
+            .await
+            .with_context(|| format!("cannot write the journal to {}", server.pool.alias))?;
         }
         Ok(())
     }
 
-    async fn keep_running(
-        self: Arc<Self>,
-        context: WorkflowContext,
-        flow: String,
-        mut journal: Option<Journal>,
-    ) {
+    async fn keep_running(self: Arc<Self>, mut journal: Option<Journal>) {
         let mut failures = 0;
         let mut last_at = Vec::new();
         let mut last_obstacle = None;
@@ -189,10 +244,10 @@ impl Leg {
             let began = Instant::now();
             let attempt = async {
                 if let Some(unwritten) = &journal {
-                    self.leave_journal(&context, &flow, unwritten).await?;
+                    self.leave_journal(unwritten).await?;
                     journal = None;
                 }
-                leg::run(&context, &flow, &self).await
+                leg::run(&self).await
             };
             // Trouble is over when an attempt lasts; one that is stopped must get further first.
             let recovered = async {
@@ -225,10 +280,12 @@ impl Leg {
             last_obstacle = obstacle;
             if failures == 1 {
                 // The reason itself may show values from users' rows.
-                tracing::warn!(shard = %context.id(&self.source), needs_operator, "a workflow is interrupted; `reshard status` says why");
+                tracing::warn!(shard = %self.course.from.id(&self.source), needs_operator, "a workflow is interrupted; `shardgate status` says why");
             }
             let trouble = Trouble { reason, stopped: needs_operator && failures >= PATIENCE, at };
-            self.state.send_modify(|state| (state.trouble, state.held) = (Some(trouble), None));
+            self.state.send_modify(|state| {
+                (state.trouble, state.held, state.read) = (Some(trouble), None, None)
+            });
             sleep(LONGEST_PAUSE.min(FIRST_PAUSE * 2_u32.pow(failures.min(10) - 1))).await;
         }
     }

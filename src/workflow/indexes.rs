@@ -1,14 +1,16 @@
 //! Builds a target's plain secondary indexes after its copy. MySQL sorts them then, which is much
-//! quicker than adding to them row by row. `_shardgate.deferred` lists those that are still to come.
+//! quicker than adding to them row by row. The sidecar's `deferred` lists those that are still to come.
 
 use anyhow::{Context, Result};
 
+use super::WorkflowContext;
 use crate::backend::admin::error_code;
 use crate::sql::quote;
+use crate::topology::table_work::Object;
 use crate::vstream::source::{Source, text_of};
 
 /// Cuts the text of SHOW CREATE TABLE into the table without them, and the clauses that add them.
-pub fn split(sql: &[u8]) -> Option<(String, String)> {
+fn split(sql: &[u8]) -> Option<(String, String)> {
     let lines = str::from_utf8(sql).ok()?.split('\n');
     let (keys, mut rest): (Vec<&str>, Vec<&str>) =
         lines.partition(|line| line.starts_with("  KEY `"));
@@ -19,19 +21,31 @@ pub fn split(sql: &[u8]) -> Option<(String, String)> {
     (!keys.is_empty()).then(|| (rest.join("\n"), clauses.join(", ")))
 }
 
-pub async fn defer(server: &mut Source, table: &str, clauses: &str) -> Result<()> {
-    let [table, clauses] = [table, clauses].map(|text| quote::bytes("binary", text.as_bytes()));
-    server
-        .query(format!("INSERT INTO _shardgate.deferred VALUES ({table}, {clauses})"))
-        .await
-        .map(drop)
+/// Makes a table in the selected database without them, if MySQL allows that. It refuses one without the
+/// index that its AUTO_INCREMENT column needs.
+pub async fn create_without(
+    server: &mut Source,
+    context: &WorkflowContext,
+    table: &Object,
+) -> Result<bool> {
+    let Some((sql, clauses)) = split(&table.sql) else { return Ok(false) };
+    server.query(format!("SET {}", table.settings)).await?;
+    if server.query(sql).await.is_err() {
+        return Ok(false);
+    }
+    let [name, clauses] =
+        [&table.name, &clauses].map(|text| quote::bytes("binary", text.as_bytes()));
+    let deferred = context.sidecar("deferred");
+    server.query(format!("INSERT INTO {deferred} VALUES ({name}, {clauses})")).await.map(|_| true)
 }
 
 /// It can be repeated, and the writers of a merge take turns.
-pub async fn build(server: &mut Source, keyspace: &str) -> Result<()> {
+pub async fn build(server: &mut Source, context: &WorkflowContext) -> Result<()> {
     const BUILT_ALREADY: u16 = 1061;
-    server.query("DO GET_LOCK('shardgate indexes', -1)").await?;
-    for row in server.query("SELECT name, clauses FROM _shardgate.deferred").await?.rows {
+    let (deferred, keyspace) = (context.sidecar("deferred"), &context.database);
+    let lock = format!("CONCAT('shardgate indexes ', CRC32({}))", quote::text(keyspace));
+    server.query(format!("DO GET_LOCK({lock}, -1)")).await?;
+    for row in server.query(format!("SELECT name, clauses FROM {deferred}")).await?.rows {
         let [table, clauses] = [0, 1].map(|index| row.get(index).map(text_of).unwrap_or_default());
         match server
             .query(format!("ALTER TABLE {} {clauses}", quote::table(keyspace, &table)))
@@ -41,7 +55,8 @@ pub async fn build(server: &mut Source, keyspace: &str) -> Result<()> {
             built => drop(built.with_context(|| format!("cannot build the indexes of `{table}`"))?),
         }
     }
-    for sql in ["DELETE FROM _shardgate.deferred", "COMMIT", "DO RELEASE_LOCK('shardgate indexes')"]
+    for sql in
+        [format!("DELETE FROM {deferred}"), "COMMIT".into(), format!("DO RELEASE_LOCK({lock})")]
     {
         server.query(sql).await?;
     }

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::Result;
 
 use super::WorkflowContext;
-use super::objects::{Object, read_objects};
+use super::objects::read_objects;
 use crate::backend::access::Permission;
 use crate::routing::program::{Source, SourceKind};
 use crate::routing::range::ShardName;
@@ -13,6 +13,7 @@ use crate::sql::ddl::event;
 use crate::sql::lexer::Dialect;
 use crate::sql::quote;
 use crate::sql::split::Lexed;
+use crate::topology::table_work::Object;
 use crate::vstream::source;
 
 #[derive(Debug, Clone, Default)]

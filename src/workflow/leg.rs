@@ -3,6 +3,7 @@
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -11,13 +12,12 @@ use tokio::sync::{mpsc, watch};
 use tokio::time::sleep;
 
 use super::batch::{Batch, Step};
-use super::flow::Leg;
-use super::layout::{Layout, Spread};
+use super::flow::{Course, Leg};
+use super::layout::{Cascades, Layout};
 use super::sidecar::Checkpoint;
-use super::stop::Obstacle;
+use super::stop::{Obstacle, classify};
 use super::writer::Writer;
-use super::{SOURCE_TYPES, WorkflowContext, indexes};
-use crate::backend::admin::error_code;
+use super::{SOURCE_TYPES, indexes};
 use crate::backend::pool::Pool;
 use crate::binlog::{Change, Row, Table};
 use crate::gtid::{Gtid, GtidSet};
@@ -29,7 +29,6 @@ use crate::vstream::filter::Filter;
 use crate::vstream::lane::{Event, Lane};
 use crate::vstream::placer::Oracle;
 use crate::vstream::position::TableCopy;
-use crate::wire::error::Code;
 
 const TICK: Duration = Duration::from_millis(50);
 /// Changes go to the targets when there are this many, even in the middle of a transaction.
@@ -37,6 +36,9 @@ const BATCH_BYTES: usize = 1 << 20;
 /// The copy waits, before each chunk and for this long at most, while a target's replica lags more.
 const REPLICA_LAG: Duration = Duration::from_secs(2);
 const THROTTLE: Duration = Duration::from_secs(10);
+/// A flow of some tables commits a position that has brought it nothing only this often, unless that is
+/// awaited. Its own commits may be in the binlog that it reads.
+const IDLE_COMMITS: Duration = Duration::from_secs(10);
 
 struct Parcel {
     steps: Vec<Step>,
@@ -52,7 +54,7 @@ struct Outlet {
 }
 
 struct Router<'a> {
-    context: &'a WorkflowContext,
+    course: &'a Course,
     leg: &'a Leg,
     outlets: Vec<Outlet>,
     layouts: HashMap<String, Arc<Layout>>,
@@ -63,6 +65,11 @@ struct Router<'a> {
     /// As of the last whole transaction or chunk.
     checkpoint: Checkpoint,
     is_committed: bool,
+    /// The position of the last commit, and its time.
+    committed: (GtidSet, Instant),
+    /// Whether more than the position has changed since.
+    has_news: bool,
+    awaited: watch::Receiver<GtidSet>,
     /// The transaction under way; a chunk has no GTID.
     open: Option<Option<Gtid>>,
     unsent_bytes: usize,
@@ -82,15 +89,17 @@ fn lowest(checkpoints: &[Checkpoint]) -> Option<Checkpoint> {
 }
 
 /// Returns only when the source has handed its traffic over.
-pub async fn run(context: &WorkflowContext, flow: &str, leg: &Leg) -> Result<()> {
+pub async fn run(leg: &Leg) -> Result<()> {
+    let (course, provisions) = (&*leg.course, &leg.course.workflow.provisions);
+    let context = &course.from;
     let mut opening = Vec::new();
     for (target, sources) in &leg.targets {
-        opening.push(Writer::open(context, flow, leg, (target, sources)));
+        opening.push(Writer::open(course, &leg.source, (target, sources)));
     }
     let (mut writers, mut checkpoints): (Vec<_>, Vec<_>) =
         try_join_all(opening).await?.into_iter().unzip();
     let mut start = lowest(&checkpoints).context("a source has no target")?;
-    let snapshot_tables = leg.provisions.snapshot_tables();
+    let snapshot_tables = provisions.snapshot_tables();
     if start.copying {
         let left =
             start.position.to_copy.iter().filter(|own| !snapshot_tables.contains(&own.table_name));
@@ -104,44 +113,58 @@ pub async fn run(context: &WorkflowContext, flow: &str, leg: &Leg) -> Result<()>
             *checkpoint = start.clone();
         }
     }
-    for table in snapshot_tables.iter().filter(|_| start.copying) {
+    // A switch takes the names of tables away while their last changes are still to come.
+    let (mut layouts, known) =
+        (HashMap::new(), course.tables().map_or(&snapshot_tables, |work| &work.names));
+    if let Some((target, _)) = leg.targets.first().filter(|_| !known.is_empty()) {
+        let server = &mut course.to.primary(target).await?;
+        for table in known {
+            layouts.insert(table.clone(), Layout::read(course, server, table).await?);
+        }
+    }
+    for layout in
+        snapshot_tables.iter().filter(|_| start.copying).filter_map(|table| layouts.get(table))
+    {
         for (writer, (target, _)) in writers.iter_mut().zip(&leg.targets) {
-            let layout =
-                Layout::new(context, writer.server.any_definition(&context.keyspace, table).await?)
-                    .await?;
-            if matches!(&layout.spread, Spread::Whole(home) if home.goes(&leg.source, target)) {
-                writer.clear(&layout).await?;
+            if layout.whole().is_some_and(|homes| homes.goes(&leg.source, target)) {
+                writer.clear(layout).await?;
             }
         }
     }
     let model = context.engine.directory.model(&context.keyspace)?;
     let keys = Constraints::of(&model).context("the schema is not read yet")?;
-    let tied =
-        leg.provisions.replayed.iter().flat_map(|table| keys.with_neighbours(table)).collect();
+    let tied = provisions.replayed.iter().flat_map(|table| keys.with_neighbours(table)).collect();
     let (mut outlets, mut writing, mut primaries) = (Vec::new(), Vec::new(), Vec::new());
     for (index, (writer, (target, _))) in writers.into_iter().zip(&leg.targets).enumerate() {
-        let ((parcels, inbox), shard) = (mpsc::channel(1), context.shard(target)?);
+        let ((parcels, inbox), shard) = (mpsc::channel(1), course.to.shard(target)?);
         let had = checkpoints[index].position.gtids.clone();
         primaries.push((shard.clone(), writer.server.pool.clone()));
         outlets.push(Outlet { shard, batch: Batch::default(), had, parcels });
-        writing.push(write(writer, inbox, &context.keyspace, leg, index));
+        writing.push(write(writer, inbox, leg, index));
     }
     leg.state.send_modify(|state| state.checkpoints = checkpoints);
 
     let choice = context.choice(&leg.source, &SOURCE_TYPES);
     let (oracle, (sender, events)) = (Oracle::new(&choice), mpsc::channel(1));
-    let mut lane =
-        Lane::new(choice, Arc::new(Filter::parse(std::iter::empty())?), leg.lane.clone());
+    let filter = match course.tables() {
+        Some(work) => Filter::of_tables(work.names.union(&work.logged).cloned()),
+        None => Filter::parse(std::iter::empty())?,
+    };
+    let mut lane = Lane::new(choice, Arc::new(filter), leg.lane.clone());
+    lane.is_for_tables = course.tables().is_some();
     (lane.is_exact, lane.snapshot_tables) = (true, snapshot_tables);
     let _reader = context.engine.spawn(lane.run(start.position.clone(), start.copying, sender));
     let router = Router {
-        context,
+        course,
         leg,
         outlets,
-        layouts: HashMap::new(),
+        layouts,
         tied,
         oracle,
         limit: leg.limit.subscribe(),
+        committed: (start.position.gtids.clone(), Instant::now()),
+        has_news: false,
+        awaited: leg.awaited.subscribe(),
         checkpoint: start,
         is_committed: true,
         open: None,
@@ -166,42 +189,27 @@ async fn watch_primaries(primaries: &[(Arc<Shard>, Arc<Pool>)]) -> Result<()> {
     }
 }
 
-/// MySQL's errors need an operator, but for those of locks, kills, shutdowns and the fence.
-fn classify(error: anyhow::Error, table: Option<&str>) -> anyhow::Error {
-    const PASSING: [u16; 6] = [
-        Code::SERVER_SHUTDOWN.0,
-        Code::LOCK_WAIT_TIMEOUT.0,
-        Code::DEADLOCK.0,
-        Code::READ_ONLY.0,
-        Code::INTERRUPTED.0,
-        Code::READ_ONLY_MODE.0,
-    ];
-    match error_code(&error).filter(|code| !PASSING.contains(code)) {
-        Some(code) => {
-            let obstacle = Obstacle::Refused { code, table: table.map(str::to_owned) };
-            obstacle.stop(format!("{error:#}")).into()
-        }
-        None => error,
-    }
-}
-
 async fn write(
     mut writer: Writer,
     mut inbox: mpsc::Receiver<Parcel>,
-    keyspace: &str,
     leg: &Leg,
     index: usize,
 ) -> Result<()> {
     let alias = writer.server.pool.alias.clone();
     let place = || format!("cannot write to {alias}");
     while let Some(Parcel { steps, commit }) = inbox.recv().await {
+        let is_copying = leg.state.borrow().checkpoints[index].copying;
         for step in &steps {
             let table = Some(step.layout.name());
-            writer.apply(step).await.map_err(|error| classify(error, table)).with_context(place)?;
+            writer
+                .apply(step, is_copying)
+                .await
+                .map_err(|error| classify(error, table))
+                .with_context(place)?;
         }
         if let Some(checkpoint) = commit {
-            if !checkpoint.copying && leg.state.borrow().checkpoints[index].copying {
-                indexes::build(&mut writer.server, keyspace)
+            if is_copying && !checkpoint.copying {
+                indexes::build(&mut writer.server, &leg.course.to)
                     .await
                     .map_err(|error| classify(error, None))
                     .with_context(place)?;
@@ -226,14 +234,16 @@ impl Router<'_> {
     ) -> Result<()> {
         loop {
             self.heed_limit().await?;
+            let is_due = self.is_commit_due();
             // While a writer is busy, transactions add up, and go in its next commit together.
             let received = tokio::select! {
-                () = wait_for_room(&self.outlets), if self.open.is_none() && !self.is_committed => {
+                () = wait_for_room(&self.outlets), if is_due => {
                     self.commit().await?;
                     continue;
                 }
                 received = events.recv() => received.context("the reader has stopped")?,
                 _ = self.limit.changed() => continue,
+                _ = self.awaited.changed() => continue,
             };
             for event in
                 received.map_err(|error| Obstacle::StreamEnded(error.kind).stop(error.message))?
@@ -250,6 +260,20 @@ impl Router<'_> {
         }
     }
 
+    fn is_commit_due(&mut self) -> bool {
+        if self.open.is_some() || self.is_committed {
+            return false;
+        }
+        let (position, time) = &self.committed;
+        let is_due = self.course.tables().is_none()
+            || self.has_news
+            || time.elapsed() > IDLE_COMMITS
+            || !position.contains(&self.awaited.borrow_and_update());
+        let read = (!is_due).then(|| self.checkpoint.position.gtids.clone());
+        self.leg.state.send_modify(|state| state.read = read);
+        is_due
+    }
+
     async fn handle(&mut self, event: Event) -> Result<()> {
         match event {
             Event::Begin { gtid, micros } => {
@@ -257,6 +281,7 @@ impl Router<'_> {
                     Some(_) => self.leg.state.send_modify(|state| state.micros = Some(micros)),
                     None => self.throttle().await,
                 }
+                self.has_news |= gtid.is_none();
                 self.open = Some(gtid);
             }
             Event::Rows { table, copied: false, .. } if self.awaits_snapshot(&table.name) => {}
@@ -284,14 +309,14 @@ impl Router<'_> {
                     statement.sql
                 )));
             }
-            Event::Idle | Event::Journal(..) => {}
+            Event::Idle | Event::Journal(..) | Event::Handover(_) => {}
         }
         Ok(())
     }
 
     /// Whether the table's copy is still to come, from a snapshot that will have all changes so far.
     fn awaits_snapshot(&self, table: &str) -> bool {
-        let Provisions { keyless, replayed, .. } = &self.leg.provisions;
+        let Provisions { keyless, replayed, .. } = &self.course.workflow.provisions;
         (keyless.contains(table) || replayed.contains(table))
             && self.checkpoint.position.to_copy.iter().any(|own| own.table_name == table)
     }
@@ -316,6 +341,9 @@ impl Router<'_> {
     }
 
     async fn throttle(&self) {
+        while self.course.is_throttled.load(Ordering::Relaxed) {
+            sleep(TICK).await;
+        }
         let began = Instant::now();
         loop {
             let tablets = self.outlets.iter().flat_map(|outlet| outlet.shard.tablets());
@@ -330,17 +358,13 @@ impl Router<'_> {
         }
     }
 
-    /// The targets' own definition, which no later DDL on the source can have changed.
     async fn layout(&mut self, table: &Table) -> Result<Arc<Layout>> {
         if !self.layouts.contains_key(&table.name) {
             let target = &self.outlets.first().context("a source has no target")?.shard.id.shard;
-            let definition = self
-                .context
-                .primary(target)
-                .await?
-                .any_definition(&table.database, &table.name)
-                .await?;
-            self.layouts.insert(table.name.clone(), Layout::new(self.context, definition).await?);
+            let layout =
+                Layout::read(self.course, &mut self.course.to.primary(target).await?, &table.name)
+                    .await?;
+            self.layouts.insert(table.name.clone(), layout);
         }
         let fits = |layout: &&Arc<Layout>| {
             let [ours, theirs] =
@@ -356,6 +380,18 @@ impl Router<'_> {
         Ok(self.layouts.get(&table.name).filter(fits).ok_or_else(differs)?.clone())
     }
 
+    fn check_cascades(&self, table: &Table, are_set_off: bool) -> Result<()> {
+        ensure!(
+            !are_set_off || self.course.workflow.provisions.replayed.contains(&table.name),
+            Obstacle::HiddenCascade { table: table.name.clone() }.stop(format!(
+                "a write to `{}` past the gate, or by dynamic SQL, may have set off a cascade, which the binlog omits; \
+                 the workflow can only be cancelled, or completed if writes have moved",
+                table.name
+            ))
+        );
+        Ok(())
+    }
+
     async fn route(
         &mut self,
         table: &Table,
@@ -363,17 +399,21 @@ impl Router<'_> {
         copied: bool,
         checks_keys: bool,
     ) -> Result<()> {
+        // Its rows are read only to see whether their cascades may have reached those that move.
+        if self.course.tables().is_some_and(|work| !work.names.contains(&table.name)) {
+            let model = self.course.from.engine.directory.model(&self.course.from.keyspace)?;
+            let cascades = Cascades::new(self.course, &model, table);
+            return self.check_cascades(
+                table,
+                checks_keys && changes.iter().any(|own| cascades.are_set_off_by(own)),
+            );
+        }
         let (layout, source) = (self.layout(table).await?, &self.leg.source);
-        let cascading =
-            Vec::from_iter(changes.iter().map(|change| checks_keys && layout.cascades(change)));
-        ensure!(
-            !cascading.contains(&true) || self.leg.provisions.replayed.contains(layout.name()),
-            Obstacle::HiddenCascade { table: layout.name().into() }.stop(format!(
-                "a write to `{}` past the gate, or by dynamic SQL, may have set off a cascade, which the binlog omits; \
-                 the workflow can only be cancelled, or completed if writes have moved",
-                layout.name()
-            ))
+        let cascading = Vec::from_iter(
+            changes.iter().map(|change| checks_keys && layout.cascades.are_set_off_by(change)),
         );
+        self.check_cascades(table, cascading.contains(&true))?;
+        self.has_news = true;
         let mut rows: Vec<&Row> = Vec::with_capacity(changes.len());
         for change in changes {
             rows.extend(change.before.iter().chain(&change.after));
@@ -386,15 +426,20 @@ impl Router<'_> {
             .iter()
             .map(|change| (placed(change.before.as_ref()), placed(change.after.as_ref())))
             .collect();
-        if let Some((row, _)) =
-            changes.iter().filter_map(|(_, after)| *after).find(|(_, home)| !home.is_on(source))
+        if let Some((row, homes)) =
+            changes.iter().filter_map(|(_, after)| *after).find(|(_, homes)| !homes.fits(source))
         {
             let obstacle = Obstacle::MisplacedRow {
                 table: layout.name().into(),
                 identity: layout.identity(row),
             };
+            let place = if homes.from.is_on(source) {
+                "on any shard of the other side".into()
+            } else {
+                format!("on shard {source}")
+            };
             bail!(obstacle.stop(format!(
-                "the shard key of the row of `{}` with {} does not place it on shard {source}; mend or delete the row",
+                "the shard key of the row of `{}` with {} does not place it {place}; mend or delete the row",
                 layout.name(),
                 layout.describe(row)
             )));
@@ -433,6 +478,8 @@ impl Router<'_> {
         if !std::mem::replace(&mut self.is_committed, true) {
             self.checkpoint.sequence += 1;
             self.uncommitted_bytes = 0;
+            self.has_news = false;
+            self.committed = (self.checkpoint.position.gtids.clone(), Instant::now());
             self.send(true).await?;
         }
         Ok(())

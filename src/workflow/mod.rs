@@ -1,7 +1,9 @@
-//! Resharding's work on rows: the [`schema`] for the targets, the [`flow`] of rows and changes into
-//! them, and the [`diff`]. The controller decides when each runs, and moves the [`traffic`].
+//! Every workflow's work on rows: the [`schema`] for the targets, the [`flow`] of rows and changes into
+//! them, and the [`diff`]. The controller decides when each runs, and moves the [`traffic`]. What is
+//! particular to a workflow on some [`tables`] is where they are kept, and how they are fenced.
 
 mod batch;
+mod column_map;
 pub mod diff;
 pub mod flow;
 mod indexes;
@@ -13,7 +15,10 @@ pub mod programs;
 pub mod progress;
 pub mod schema;
 pub mod sidecar;
-mod stop;
+mod statements;
+pub mod stop;
+pub mod tables;
+pub mod tally;
 pub mod traffic;
 mod writer;
 
@@ -24,10 +29,12 @@ use anyhow::Result;
 use crate::backend::admin::error_code;
 use crate::health::shard::Shard;
 use crate::routing::range::ShardName;
+use crate::sql::quote;
 use crate::topology::names::TabletType;
 use crate::topology::{ShardId, Topology};
 use crate::vstream::Engine;
 use crate::vstream::choice::Choice;
+use crate::vstream::journal::SIDECAR;
 use crate::vstream::picker::Preference;
 use crate::vstream::source::Source;
 use crate::wire::error::Code;
@@ -42,9 +49,45 @@ pub struct WorkflowContext {
     pub engine: Arc<Engine>,
     pub term: Arc<Topology>,
     pub keyspace: String,
+    /// Where its tables are: the keyspace's own, or a workflow's standby.
+    pub database: String,
 }
 
 impl WorkflowContext {
+    pub fn new(engine: Arc<Engine>, term: Arc<Topology>, keyspace: &str) -> Self {
+        Self { engine, term, keyspace: keyspace.into(), database: keyspace.into() }
+    }
+
+    pub fn of_keyspace(&self, keyspace: &str) -> Self {
+        Self::new(self.engine.clone(), self.term.clone(), keyspace)
+    }
+
+    pub fn in_database(&self, database: String) -> Self {
+        Self { database, ..self.clone() }
+    }
+
+    /// One of the tables in which a flow into it keeps its state. A standby has its own.
+    fn sidecar(&self, table: &str) -> String {
+        match self.database == self.keyspace {
+            true => format!("{SIDECAR}.{table}"),
+            false => quote::table(&self.database, &format!("{SIDECAR}_{table}")),
+        }
+    }
+
+    /// The job of writing one source's rows to it.
+    fn applying(&self, source: &ShardName) -> String {
+        match self.database == self.keyspace {
+            true => format!("apply {source}"),
+            false => format!("apply {source} in {}", self.database),
+        }
+    }
+
+    /// The shards that take the keyspace's writes.
+    pub fn serving(&self) -> Result<Vec<ShardName>> {
+        let map = self.term.snapshot().keyspace(&self.keyspace)?.serving(TabletType::Primary, "");
+        Ok(map.map_err(anyhow::Error::msg)?.names().to_vec())
+    }
+
     pub fn id(&self, shard: &ShardName) -> ShardId {
         ShardId { keyspace: self.keyspace.clone(), shard: shard.clone() }
     }
@@ -92,9 +135,4 @@ impl WorkflowContext {
         );
         self.term.confirm_term().await
     }
-}
-
-/// The job of writing one source's rows to a target.
-fn applying(source: &ShardName) -> String {
-    format!("apply {source}")
 }

@@ -4,20 +4,16 @@ use std::collections::BTreeSet;
 
 use anyhow::{Context, Result};
 
+use super::programs;
 use crate::sql::quote;
+use crate::topology::table_work::Object;
 use crate::vstream::source::{Source, text_of};
 
-/// A table, view, routine, trigger or event.
-#[derive(Debug, Clone)]
-pub struct Object {
-    pub kind: String,
-    pub name: String,
-    /// The session that it was made in.
-    pub settings: String,
-    pub sql: Vec<u8>,
-}
-
 impl Object {
+    pub fn is_like(&self, other: &Self) -> bool {
+        self.essence() == other.essence()
+    }
+
     /// Leaves out what may differ between shards: the order of keys, and the next id.
     fn essence(&self) -> Vec<Vec<&[u8]>> {
         // An event's text has the time at which each server made it, and whether it runs there.
@@ -53,7 +49,7 @@ pub fn differing<'a>(left: &'a [Object], right: &'a [Object]) -> BTreeSet<&'a st
 }
 
 /// Each object of the keyspace, with its kind.
-pub(super) async fn list(server: &mut Source, keyspace: &str) -> Result<Vec<[String; 2]>> {
+pub async fn list(server: &mut Source, keyspace: &str) -> Result<Vec<[String; 2]>> {
     let keyspace = quote::text(keyspace);
     let (mut objects, lists) = (
         Vec::new(),
@@ -104,7 +100,7 @@ pub async fn objects(server: &mut Source, keyspace: &str) -> Result<Vec<Object>>
 }
 
 /// Those of these kinds and names. It leaves the session in that database, with no `sql_mode`.
-pub(super) async fn read_objects(
+pub async fn read_objects(
     server: &mut Source,
     keyspace: &str,
     listed: Vec<[String; 2]>,
@@ -118,4 +114,42 @@ pub(super) async fn read_objects(
         objects.push(read_object(server, object).await?);
     }
     Ok(objects)
+}
+
+/// These tables.
+pub async fn read_tables(
+    server: &mut Source,
+    database: &str,
+    names: &BTreeSet<String>,
+) -> Result<Vec<Object>> {
+    let listed = names.iter().map(|name| ["TABLE".into(), name.clone()]).collect();
+    read_objects(server, database, listed).await
+}
+
+/// Makes them in a database, with events disabled. A view may need another that comes later in the list.
+pub async fn create_all(server: &mut Source, database: &str, mut left: Vec<&Object>) -> Result<()> {
+    select_for_ddl(server, database).await?;
+    while !left.is_empty() {
+        let (mut failed, mut failure) = (Vec::new(), None);
+        for object in &left {
+            server.query(format!("SET {}", object.settings)).await?;
+            let sql =
+                if object.kind == "EVENT" { &programs::disabled(object)? } else { &object.sql };
+            if let Err(error) = server.query(sql).await {
+                failed.push(*object);
+                failure.get_or_insert(error.context(format!("cannot create `{}`", object.name)));
+            }
+        }
+        failure.filter(|_| failed.len() == left.len()).map_or(Ok(()), Err)?;
+        left = failed;
+    }
+    server.query("SET NAMES utf8mb4, sql_mode = ''").await.map(drop)
+}
+
+/// Selects a database, with settings under which a table comes out as its text says.
+pub async fn select_for_ddl(server: &mut Source, database: &str) -> Result<()> {
+    let as_written = "SET NAMES utf8mb4, sql_require_primary_key = OFF, explicit_defaults_for_timestamp = ON \
+        /*!80030 , sql_generate_invisible_primary_key = OFF */";
+    server.query(as_written).await?;
+    server.query(format!("USE {}", quote::name(database))).await.map(drop)
 }

@@ -10,14 +10,15 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use tokio::time::{Instant, sleep};
 
-use super::objects::{Object, read_objects};
-use super::{WorkflowContext, applying};
+use super::WorkflowContext;
+use super::objects::read_objects;
 use crate::gtid::GtidSet;
 use crate::routing::range::ShardName;
 use crate::sql::ddl::event;
 use crate::sql::lexer::Dialect;
 use crate::sql::quote;
 use crate::sql::split::Lexed;
+use crate::topology::table_work::Object;
 use crate::topology::workflow::{Provisions, Stage};
 use crate::vstream::lane::OWN_DDL;
 use crate::vstream::source::Source;
@@ -67,23 +68,23 @@ pub(super) async fn clear_triggers(
 }
 
 /// The text of an event that does not run.
-pub(super) fn disabled(event: &Object) -> Result<Vec<u8>> {
+pub fn disabled(event: &Object) -> Result<Vec<u8>> {
     let lexed = Lexed::whole(event.sql.clone(), Dialect::default()).ok();
     let edited = lexed.and_then(|lexed| event::disabled(&lexed.text()));
     edited.with_context(|| format!("cannot read event `{}`", event.name))
 }
 
 /// The stored programs of one workflow.
-pub struct Programs<'a> {
-    pub context: &'a WorkflowContext,
-    pub provisions: &'a Provisions,
+pub struct Programs {
+    pub context: WorkflowContext,
+    pub provisions: Provisions,
 }
 
-impl Programs<'_> {
+impl Programs {
     async fn set_security(&self, server: &mut Source, security: &str) -> Result<()> {
         for (kind, name) in &self.provisions.privileged {
             let name = quote::table(&self.context.keyspace, name);
-            server.query(format!("{OWN_DDL}{kind} {name} SQL SECURITY {security}")).await?;
+            server.query(format!("{OWN_DDL}ALTER {kind} {name} SQL SECURITY {security}")).await?;
         }
         Ok(())
     }
@@ -106,7 +107,7 @@ impl Programs<'_> {
                 let (user, host) = definer.rsplit_once('@').unwrap_or_default();
                 let (user, host, name) =
                     (quote::name(user), quote::name(host), quote::table(keyspace, &name));
-                let sql = format!("{OWN_DDL}DEFINER = {user}@{host} EVENT {name} {status}");
+                let sql = format!("{OWN_DDL}ALTER DEFINER = {user}@{host} EVENT {name} {status}");
                 let [charset, collation] =
                     [if sql.is_ascii() { &charset } else { "utf8mb4" }, &collation]
                         .map(quote::text);
@@ -196,7 +197,7 @@ impl Programs<'_> {
             return Ok(());
         }
         for source in sources.iter().filter(|source| source.overlaps(shard)) {
-            self.context.take_job(server, &applying(source)).await?;
+            self.context.take_job(server, &self.context.applying(source)).await?;
         }
         drop_triggers(server, &self.context.keyspace).await?;
         server.query(format!("USE {}", quote::name(&self.context.keyspace))).await?;

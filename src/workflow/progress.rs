@@ -1,6 +1,7 @@
 //! How far each workflow has come. The controller publishes it, so that any gate can show it.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
@@ -11,7 +12,7 @@ use crate::routing::range::ShardName;
 use crate::topology::Topology;
 use crate::topology::names::{TabletAlias, TabletType};
 use crate::topology::records::Record;
-use crate::topology::workflow::{REVERSE, Stage};
+use crate::topology::workflow::{Kind, REVERSE, Stage};
 
 /// The rate is that of this much time.
 const WINDOW: Duration = Duration::from_secs(10);
@@ -57,6 +58,13 @@ pub enum State {
 pub struct WorkflowStatus {
     pub keyspace: String,
     pub workflow: String,
+    #[serde(default)]
+    pub kind: Kind,
+    /// Those that it moves, unless it is a reshard.
+    #[serde(default)]
+    pub tables: Vec<String>,
+    #[serde(default)]
+    pub source_keyspace: String,
     /// Its own name, or that of its reverse once writes have moved.
     pub running: String,
     pub state: State,
@@ -79,7 +87,7 @@ pub struct Meter(BTreeMap<ShardName, VecDeque<(Instant, u64)>>);
 impl Meter {
     pub fn read(&mut self, flow: &Flow) -> Progress {
         let shards = flow.legs.iter().map(|leg| self.read_leg(flow, leg)).collect();
-        Progress { flow: flow.name.clone(), failure: None, shards }
+        Progress { flow: flow.course.name.clone(), failure: None, shards }
     }
 
     fn read_leg(&mut self, flow: &Flow, leg: &Leg) -> ShardProgress {
@@ -98,14 +106,17 @@ impl Meter {
         let age = state
             .micros
             .map(|micros| clock::since_epoch().saturating_sub(Duration::from_micros(micros)));
-        let lag = slowest
-            .zip(flow.context.shard(&leg.source).ok())
-            .and_then(|(own, shard)| shard.lag_at(&own.position.gtids, age));
+        let lag = slowest.zip(flow.course.from.shard(&leg.source).ok()).and_then(|(own, shard)| {
+            shard.lag_at(state.read.as_ref().unwrap_or(&own.position.gtids), age)
+        });
         let slowed = state
             .slowed_by
             .as_ref()
             .filter(|_| copying)
             .map(|alias| format!("slowed down while {alias} lags"));
+        let slowed = (copying && flow.course.is_throttled.load(Ordering::Relaxed))
+            .then(|| "throttled".into())
+            .or(slowed);
         let is_indexing = slowest.is_some_and(|own| own.copying && own.position.to_copy.is_empty());
         let slowed =
             is_indexing.then(|| "the targets are building their indexes".into()).or(slowed);
@@ -143,7 +154,7 @@ pub fn gather(topology: &Topology) -> Vec<WorkflowStatus> {
             let Progress { failure, shards, .. } =
                 published.filter(|progress| progress.flow == workflow.flow()).unwrap_or_default();
             let place = |kind| {
-                let on_targets = workflow.targets.iter().any(|shard| record.serves(shard, kind));
+                let on_targets = record.is_on_targets(workflow, kind);
                 let [most, rest] =
                     if on_targets { ["targets", "sources"] } else { ["sources", "targets"] };
                 let cells: Vec<&str> = workflow
@@ -164,13 +175,24 @@ pub fn gather(topology: &Topology) -> Vec<WorkflowStatus> {
             all.push(WorkflowStatus {
                 keyspace: keyspace.clone(),
                 workflow: name.clone(),
+                kind: workflow.kind(),
+                tables: workflow
+                    .tables
+                    .iter()
+                    .flat_map(|work| work.names.iter().cloned())
+                    .collect(),
+                source_keyspace: workflow
+                    .tables
+                    .as_ref()
+                    .map_or(keyspace, |work| &work.old.keyspace)
+                    .clone(),
                 running: format!(
                     "{name}{}",
                     if record.is_switched(workflow) { REVERSE } else { "" }
                 ),
                 state: match workflow.stage {
                     _ if failure.is_some() => State::Waiting,
-                    Stage::Switching => State::Switching,
+                    Stage::Switching | Stage::Opening => State::Switching,
                     _ => shards.iter().map(|shard| shard.state).min().unwrap_or(State::Starting),
                 },
                 reason: failure.or_else(|| {

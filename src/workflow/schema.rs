@@ -7,16 +7,19 @@ use anyhow::{Context, Result, bail, ensure};
 use futures_util::future::try_join_all;
 
 use super::inventory::{Defined, Inventory, running_events};
-use super::layout::Layout;
-use super::objects::{Object, differing, list, objects};
+use super::objects::{create_all, differing, list, objects, select_for_ddl};
 use super::sidecar::{self, Checkpoint};
-use super::{WorkflowContext, indexes, programs};
+use super::{WorkflowContext, indexes};
+use crate::gtid::GtidSet;
 use crate::routing::model::is_system_schema;
 use crate::routing::range::ShardName;
+use crate::sql::ddl::shown::foreign_keys;
 use crate::sql::quote;
+use crate::topology::table_work::{Object, is_hidden};
 use crate::topology::workflow::{Provisions, Workflow};
 use crate::vstream::fitness::bad_setting;
 use crate::vstream::journal::Journal;
+use crate::vstream::placer::distribution;
 use crate::vstream::position::{Position, TableCopy};
 use crate::vstream::source::Source;
 
@@ -47,16 +50,28 @@ async fn read(
             .iter()
             .all(|[name, _]| provisions.events.contains_key(name));
     for Object { name, .. } in objects.iter().filter(|object| object.kind == "TABLE") {
-        let layout = Layout::new(context, server.any_definition(keyspace, name).await?).await?;
-        is_provided &= !layout.definition.is_keyless() || provisions.keyless.contains(name);
-        tables.push(TableCopy::new(name.clone()));
+        distribution(&context.engine.directory, keyspace, name).await?;
+        is_provided &= !server.any_definition(keyspace, name).await?.is_keyless()
+            || provisions.keyless.contains(name);
+        tables.push(name.clone());
     }
     ensure!(is_provided, "the schema has changed while the workflow was created; create it again");
-    let last = provisions.snapshot_tables();
-    tables.sort_by_key(|table| last.contains(&table.table_name));
-    let start =
-        Checkpoint::copy(Position { gtids, to_copy: tables.into() }, rows.parse().unwrap_or(0));
+    let start = start_of_copy(gtids, tables, provisions, rows.parse().unwrap_or(0));
     Ok(Schema { collation, objects, start })
+}
+
+pub(super) fn start_of_copy(
+    gtids: GtidSet,
+    mut tables: Vec<String>,
+    provisions: &Provisions,
+    rows: u64,
+) -> Checkpoint {
+    let last = provisions.snapshot_tables();
+    tables.sort_by_key(|table| last.contains(table));
+    Checkpoint::copy(
+        Position { gtids, to_copy: tables.into_iter().map(TableCopy::new).collect() },
+        rows,
+    )
 }
 
 async fn read_all(context: &WorkflowContext, workflow: &Workflow) -> Result<Vec<Schema>> {
@@ -100,22 +115,35 @@ pub async fn obstacles(
                 kind.to_lowercase()
             ));
         }
-        if !inventory.events.is_empty() && server.row("SELECT @@event_scheduler").await? != ["ON"] {
+        let defined = Vec::from_iter(&inventory.defined);
+        obstacles
+            .extend(for_programs(server, shard, &defined, !inventory.events.is_empty()).await?);
+    }
+    Ok(obstacles)
+}
+
+/// What a target lacks for these stored programs.
+pub async fn for_programs(
+    server: &mut Source,
+    shard: &ShardName,
+    defined: &[&Defined],
+    has_events: bool,
+) -> Result<Vec<String>> {
+    let mut obstacles = Vec::new();
+    if has_events && server.row("SELECT @@event_scheduler").await? != ["ON"] {
+        obstacles
+            .push(format!("target shard {shard} would run no event; turn its event_scheduler on"));
+    }
+    let accounts = server
+        .texts("SELECT CONCAT(user, '@', host) FROM information_schema.user_attributes")
+        .await?;
+    let mut known = BTreeSet::from_iter(accounts.into_iter().map(|[account]| account));
+    for Defined { kind, name, definer } in defined {
+        if known.insert(definer.clone()) {
+            let kind = kind.to_lowercase();
             obstacles.push(format!(
-                "target shard {shard} would run no event; turn its event_scheduler on"
+                "{kind} `{name}` runs as {definer}; create that account on target shard {shard}"
             ));
-        }
-        let accounts = server
-            .texts("SELECT CONCAT(user, '@', host) FROM information_schema.user_attributes")
-            .await?;
-        let mut known = BTreeSet::from_iter(accounts.into_iter().map(|[account]| account));
-        for Defined { kind, name, definer } in &inventory.defined {
-            if known.insert(definer.clone()) {
-                let kind = kind.to_lowercase();
-                obstacles.push(format!(
-                    "{kind} `{name}` runs as {definer}; create that account on target shard {shard}"
-                ));
-            }
         }
     }
     Ok(obstacles)
@@ -135,7 +163,10 @@ pub fn other_databases(all: Vec<String>, own: &[&str]) -> Option<String> {
     // InnoDB writes a hyphen as in a file's name.
     let names = all.into_iter().map(|name| name.replace("@002d", "-"));
     let is_other = |name: &String| {
-        !(is_system_schema(name) || name == "_shardgate" || own.contains(&name.as_str()))
+        !(is_system_schema(name)
+            || name == "_shardgate"
+            || is_hidden(name)
+            || own.contains(&name.as_str()))
     };
     let others = BTreeSet::from_iter(names.filter(is_other));
     (!others.is_empty())
@@ -184,13 +215,41 @@ pub async fn check_alike(context: &WorkflowContext, workflow: &Workflow) -> Resu
     Ok(())
 }
 
-async fn empty(server: &mut Source, keyspace: &str, collation: &str) -> Result<()> {
+pub(super) async fn empty(server: &mut Source, keyspace: &str, collation: &str) -> Result<()> {
     let database = quote::name(keyspace);
     server.query(format!("DROP DATABASE IF EXISTS {database}")).await?;
     server
         .query(format!("CREATE DATABASE {database} COLLATE {}", quote::name(collation)))
         .await
         .map(drop)
+}
+
+/// Makes a flow's objects in its target. Plain indexes are left for later on the tables that `may_defer`.
+pub(super) async fn install_objects(
+    server: &mut Source,
+    context: &WorkflowContext,
+    objects: &[Object],
+    may_defer: bool,
+) -> Result<()> {
+    select_for_ddl(server, &context.database).await?;
+    server.query(format!("DELETE FROM {}", context.sidecar("deferred"))).await?;
+    // A foreign key needs its indexes on both sides.
+    let tables = objects.iter().filter(|object| object.kind == "TABLE");
+    let linked = BTreeSet::from_iter(
+        tables.flat_map(|own| foreign_keys(&own.sql)).flat_map(|key| [key.child, key.parent]),
+    );
+    let has_hint = objects.iter().any(|object| {
+        object.kind == "VIEW" && memchr::memmem::find(&object.sql, b" INDEX ").is_some()
+    });
+    let mut left = Vec::new();
+    for object in objects {
+        let is_plain =
+            object.kind == "TABLE" && may_defer && !has_hint && !linked.contains(&object.name);
+        if !(is_plain && indexes::create_without(server, context, object).await?) {
+            left.push(object);
+        }
+    }
+    create_all(server, &context.database, left).await
 }
 
 async fn install(
@@ -202,58 +261,19 @@ async fn install(
     let own = workflow.sources.iter().zip(schemas).filter(|(source, _)| source.overlaps(target));
     let checkpoints: Vec<_> =
         own.clone().map(|(source, schema)| (source.clone(), schema.start.clone())).collect();
-    let (source, Schema { collation, objects, .. }) =
+    let (_, Schema { collation, objects, .. }) =
         own.clone().next().context("a target has no source")?;
     let server = &mut context.fenced_connection(target, JOB).await?;
     empty(server, &context.keyspace, collation).await?;
-    server.query(format!("USE {}", quote::name(&context.keyspace))).await?;
-    let as_written = "SET sql_require_primary_key = OFF, explicit_defaults_for_timestamp = ON \
-        /*!80030 , sql_generate_invisible_primary_key = OFF */";
-    server.query(as_written).await?;
-    server.query("DELETE FROM _shardgate.deferred").await?;
-    // A foreign key needs its indexes on both sides.
-    let sql = format!(
-        "SELECT table_name, referenced_table_name FROM information_schema.referential_constraints WHERE constraint_schema = {}",
-        quote::text(&context.keyspace)
-    );
-    let linked: BTreeSet<String> =
-        context.primary(source).await?.texts::<2>(sql).await?.into_iter().flatten().collect();
-    let has_hint = objects.iter().any(|object| {
-        object.kind == "VIEW" && memchr::memmem::find(&object.sql, b" INDEX ").is_some()
-    });
-    // A view may need another that comes later in the list. Triggers are made only to see that they
-    // can be, and dropped before the first row comes.
-    let mut left: Vec<&Object> = objects.iter().collect();
-    while !left.is_empty() {
-        let (mut failed, mut failure) = (Vec::new(), None);
-        for object in &left {
-            server.query(format!("SET {}", object.settings)).await?;
-            let sql =
-                if object.kind == "EVENT" { &programs::disabled(object)? } else { &object.sql };
-            // MySQL refuses a table without the index that its AUTO_INCREMENT column needs.
-            if object.kind == "TABLE"
-                && !has_hint
-                && !linked.contains(&object.name)
-                && let Some((table, clauses)) = indexes::split(&object.sql)
-                && server.query(table).await.is_ok()
-            {
-                indexes::defer(server, &object.name, &clauses).await?;
-            } else if let Err(error) = server.query(sql).await {
-                failed.push(*object);
-                failure.get_or_insert(error.context(format!("cannot create `{}`", object.name)));
-            }
-        }
-        failure.filter(|_| failed.len() == left.len()).map_or(Ok(()), Err)?;
-        left = failed;
-    }
-    server.query("SET NAMES utf8mb4, sql_mode = ''").await?;
-    sidecar::begin_flow(server, &workflow.flow(), &checkpoints, None).await
+    // Triggers are made only to see that they can be, and dropped before the first row comes.
+    install_objects(server, context, objects, true).await?;
+    sidecar::begin_flow(server, (context, &workflow.flow()), &checkpoints, None).await
 }
 
 /// Gives the targets their schema and first checkpoints, in place of whatever an earlier try left.
 pub async fn set_up(context: &WorkflowContext, workflow: &Workflow) -> Result<()> {
     for shard in workflow.shards() {
-        sidecar::create(&mut context.fenced_connection(shard, JOB).await?).await?;
+        sidecar::create(&mut context.fenced_connection(shard, JOB).await?, context).await?;
     }
     let (schemas, mut installing) = (&read_all(context, workflow).await?, Vec::new());
     for target in &workflow.targets {
@@ -275,8 +295,8 @@ pub async fn clear(
     data: bool,
 ) -> Result<()> {
     let server = &mut context.fenced_connection(shard, JOB).await?;
-    sidecar::create(server).await?;
-    sidecar::begin_flow(server, "", &[], Some(notice)).await?;
+    sidecar::create(server, context).await?;
+    sidecar::begin_flow(server, (context, ""), &[], Some((&context.keyspace, notice))).await?;
     let snapshot = context.term.snapshot();
     if let Some(record) = snapshot.keyspaces.get(&context.keyspace).filter(|_| data) {
         ensure!(record.serves_anywhere(shard).is_empty(), "it serves traffic");

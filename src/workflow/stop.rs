@@ -3,6 +3,7 @@
 use crate::backend::admin::error_code;
 use crate::binlog::Row;
 use crate::vstream::error::Kind;
+use crate::wire::error::Code;
 
 /// A failure that trying again will not mend by itself. Its text may hold users' values.
 #[derive(Debug, thiserror::Error)]
@@ -47,6 +48,10 @@ pub enum Obstacle {
         table: String,
         identity: Row,
     },
+    /// A migration's new table does not hold a row as it is.
+    CutValue,
+    /// What was asked for cannot be done as things are.
+    Unfit,
 }
 
 impl Obstacle {
@@ -59,6 +64,26 @@ impl Obstacle {
 
     pub fn stop(self, message: String) -> Stop {
         Stop { obstacle: self, message }
+    }
+}
+
+/// MySQL's errors need an operator, but for those of locks, kills, shutdowns and the fence.
+pub fn classify(error: anyhow::Error, table: Option<&str>) -> anyhow::Error {
+    const PASSING: [u16; 7] = [
+        Code::SERVER_SHUTDOWN.0,
+        Code::LOCK_WAIT_TIMEOUT.0,
+        Code::DEADLOCK.0,
+        Code::READ_ONLY.0,
+        Code::TOO_MANY_CONNECTIONS.0,
+        Code::INTERRUPTED.0,
+        Code::READ_ONLY_MODE.0,
+    ];
+    match error_code(&error).filter(|code| !PASSING.contains(code)) {
+        Some(code) => {
+            let obstacle = Obstacle::Refused { code, table: table.map(str::to_owned) };
+            obstacle.stop(format!("{error:#}")).into()
+        }
+        None => error,
     }
 }
 

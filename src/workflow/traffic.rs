@@ -15,8 +15,22 @@ pub struct Order<'a> {
     pub force: bool,
 }
 
-/// A tablet of one of the workflow's shards, with its cell.
-pub type Tablet = (ShardName, TabletType, String);
+/// The sources or the targets of a workflow.
+pub struct Servers {
+    /// As people know them.
+    pub name: String,
+    /// Each with the types and the cells of its tablets.
+    pub shards: Vec<(String, Vec<(TabletType, String)>)>,
+}
+
+impl Servers {
+    /// Each shard, and whether it has a tablet of this type.
+    fn having(&self, kind: TabletType) -> impl Iterator<Item = (&String, bool)> {
+        self.shards
+            .iter()
+            .map(move |(name, tablets)| (name, tablets.iter().any(|(own, _)| *own == kind)))
+    }
+}
 
 #[derive(Debug, Default, PartialEq)]
 pub struct Decision {
@@ -55,18 +69,15 @@ pub fn check_cover(
 pub fn decide(
     record: &KeyspaceRecord,
     workflow: &Workflow,
-    tablets: &[Tablet],
+    [sources, targets]: &[Servers; 2],
     order: &Order<'_>,
 ) -> Result<Decision, String> {
-    let (from, to) = workflow.sides(order.to_targets);
-    let has_moved = |kind, cell: &str| to.iter().any(|shard| record.serves_in(shard, kind, cell));
-    let has_tablet = |shard: &ShardName, kind| {
-        tablets.iter().any(|tablet| (&tablet.0, tablet.1) == (shard, kind))
-    };
-    let cells = tablets
-        .iter()
-        .map(|(.., cell)| cell)
-        .chain(workflow.exceptions.iter().map(|(_, cell)| cell));
+    let (from, to) = if order.to_targets { (sources, targets) } else { (targets, sources) };
+    let was_moved = |kind| record.is_on_targets(workflow, kind) == order.to_targets;
+    let has_moved =
+        |kind, cell: &str| was_moved(kind) != workflow.exceptions.contains(&(kind, cell.into()));
+    let tablets = from.shards.iter().chain(&to.shards).flat_map(|(_, tablets)| tablets);
+    let cells = tablets.chain(&workflow.exceptions).map(|(_, cell)| cell);
     let cells: BTreeSet<&String> = cells.collect();
     if let Some(cell) = order.cells.iter().find(|cell| !cells.contains(cell)) {
         return Err(format!(
@@ -82,18 +93,18 @@ pub fn decide(
         Decision { moves_writes: with_primary && !has_moved(Primary, ""), ..Decision::default() };
     for kind in [Rdonly, Replica] {
         let (is_asked, is_unused) =
-            (order.kinds.contains(&kind), !from.iter().any(|shard| has_tablet(shard, kind)));
+            (order.kinds.contains(&kind), !from.having(kind).any(|(_, has)| has));
         let moves = |cell: &&String| {
             (is_unused && with_primary)
                 || (is_asked && (order.cells.is_empty() || order.cells.contains(cell)))
         };
         let (moving, staying): (Vec<&String>, Vec<&String>) =
             cells.iter().copied().filter(|cell| !has_moved(kind, cell)).partition(moves);
-        let was_moved = to.iter().any(|shard| record.serves(shard, kind));
+        let was_moved = was_moved(kind);
         let is_moved = was_moved || (staying.is_empty() && (is_asked || with_primary));
         if !moving.is_empty() || is_moved != was_moved {
-            if let Some(bare) =
-                to.iter().find(|shard| !(is_unused || order.force || has_tablet(shard, kind)))
+            if let Some((bare, _)) =
+                to.having(kind).find(|(_, has)| !(is_unused || order.force || *has))
             {
                 return Err(format!(
                     "shard {bare} has no {kind} tablet, so {kind} reads would fail there; add one, or pass --force"
@@ -101,12 +112,12 @@ pub fn decide(
             }
             let scope = match () {
                 () if is_unused && !is_asked => {
-                    format!(" with the primary, since {} has no {kind} tablets", list(from))
+                    format!(" with the primary, since {} has no {kind} tablets", from.name)
                 }
                 () if moving.len() < cells.len() => format!(" in {}", list(&moving)),
                 () => String::new(),
             };
-            decision.steps.push(format!("{kind} reads go to {}{scope}", list(to)));
+            decision.steps.push(format!("{kind} reads go to {}{scope}", to.name));
             decision.reads.push(kind);
         }
         let odd = cells.iter().filter(|cell| staying.contains(cell) == is_moved);
@@ -125,15 +136,15 @@ pub fn decide(
                 "{} would stay on {} after writes have left it; move them too with --tablet-types rdonly,replica,primary \
                  and no --cells, or pass --force",
                 decision.stragglers.join(" and "),
-                list(from)
+                from.name
             ));
         }
-        decision.steps.push(format!("writes and primary reads go to {}", list(to)));
+        decision.steps.push(format!("writes and primary reads go to {}", to.name));
         decision.steps.extend(
             decision
                 .stragglers
                 .iter()
-                .map(|reads| format!("warning: {reads} stay on {}", list(from))),
+                .map(|reads| format!("warning: {reads} stay on {}", from.name)),
         );
     }
     Ok(decision)
@@ -142,6 +153,10 @@ pub fn decide(
 impl Decision {
     pub fn apply(&self, record: &mut KeyspaceRecord, workflow: &mut Workflow) {
         workflow.exceptions.clone_from(&self.exceptions);
+        if let Some(work) = &mut workflow.tables {
+            work.on_new.clone_from(&self.on_targets);
+            return;
+        }
         let on_sources = &BTreeSet::from(TabletType::SERVING) - &self.on_targets;
         for (shards, kinds) in
             [(&workflow.sources, &on_sources), (&workflow.targets, &self.on_targets)]
@@ -157,39 +172,29 @@ mod tests {
     use rand::{RngExt, SeedableRng};
 
     use super::*;
-    use crate::topology::workflow::Stage;
 
     const ALL: [TabletType; 3] = TabletType::SERVING;
 
     /// Shard `0` is being split, with a replica of each shard in each of the cells `a` and `b`.
-    fn split() -> (KeyspaceRecord, Vec<Tablet>) {
+    fn split() -> (KeyspaceRecord, [Servers; 2]) {
         let (sources, targets) = (ShardName::even_split(1), ShardName::even_split(2));
         let mut record = KeyspaceRecord::default();
         record.shards.extend(targets.iter().map(|shard| (shard.clone(), BTreeSet::new())));
         record.shards.insert(sources[0].clone(), ALL.into());
-        let kinds = [(Primary, "a"), (Replica, "a"), (Replica, "b")];
-        let tablets = record
-            .shards
-            .keys()
-            .flat_map(|shard| kinds.map(|(kind, cell)| (shard.clone(), kind, cell.into())))
-            .collect();
-        let workflow = Workflow {
-            unknown: Default::default(),
-            id: 0,
-            sources,
-            targets,
-            stage: Stage::Running,
-            exceptions: BTreeSet::new(),
-            last_switch: None,
-            provisions: Default::default(),
-        };
+        let kinds = [(Primary, "a"), (Replica, "a"), (Replica, "b")]
+            .map(|(kind, cell)| (kind, cell.into()));
+        let tablets = [&sources, &targets].map(|side| Servers {
+            name: list(side),
+            shards: side.iter().map(|shard| (shard.to_string(), kinds.to_vec())).collect(),
+        });
+        let workflow = Workflow::new(0, sources, targets);
         record.workflows.insert("w".into(), workflow);
         (record, tablets)
     }
 
     fn run(
         record: &mut KeyspaceRecord,
-        tablets: &[Tablet],
+        tablets: &[Servers; 2],
         to_targets: bool,
         kinds: &[TabletType],
         cells: &str,
@@ -234,7 +239,7 @@ mod tests {
     #[test]
     fn a_type_that_the_other_side_lacks_is_refused() {
         let (record, tablets) = &mut split();
-        tablets.push(("0".parse().unwrap(), Rdonly, "a".into()));
+        tablets[0].shards[0].1.push((Rdonly, "a".into()));
         assert!(
             run(record, tablets, true, &ALL, "", false)
                 .unwrap_err()

@@ -3,31 +3,35 @@
 //! A row can clash in a unique key with an older or a newer state of another: during the copy, and
 //! when two sources are not equally far. A state that its source has left behind may be dropped, since
 //! a change that is still to come writes that row whole. If both are current, the workflow stops.
+//!
+//! A migration's table may refuse what its source has. Its copy is compared when it has ended. From then
+//! on no row replaces another, and each one whose values are converted is read back.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use anyhow::{Context, Result, bail, ensure};
 
 use super::batch::Step;
-use super::flow::Leg;
+use super::flow::Course;
 use super::layout::Layout;
 use super::sidecar::{Checkpoint, Entry};
+use super::statements::{self, FOUND_AT_ONCE, Retained, condition, table_name};
 use super::stop::Obstacle;
-use super::{SOURCE_TYPES, WorkflowContext, applying, programs};
+use super::tally::describe_loss;
+use super::{SOURCE_TYPES, WorkflowContext, programs};
 use crate::backend::admin::error_code;
-use crate::binlog::{Column, Row, Type, put_literal};
+use crate::binlog::Row;
 use crate::routing::range::ShardName;
 use crate::sql::quote;
+use crate::topology::table_work::Side;
 use crate::vstream::placer::Oracle;
 use crate::vstream::source::{Source, explain};
 use crate::wire::error::Code;
 
-const STATEMENT_BYTES: usize = 512 << 10;
-const DELETES_AT_ONCE: usize = 200;
-
 pub struct Writer {
     pub server: Source,
     pub entry: Entry,
+    /// Of the side that is read.
     context: WorkflowContext,
     source: ShardName,
     /// All that the target has, this one among them.
@@ -37,76 +41,26 @@ pub struct Writer {
     oracle: Oracle,
 }
 
-fn table_name(layout: &Layout) -> String {
-    quote::table(&layout.definition.table.database, layout.name())
-}
-
 fn column_name(layout: &Layout, index: usize) -> String {
     let column = layout.definition.table.columns.get(index);
     quote::name(column.map_or("", |column| &column.name))
 }
 
-/// The row's values that MySQL does not work out by itself.
-fn stored_cells<'a>(
-    layout: &'a Layout,
-    row: &'a Row,
-) -> impl Iterator<Item = (&'a Column, Option<&'a [u8]>)> {
-    let cells = layout.definition.table.columns.iter().zip(row.cells());
-    cells
-        .zip(&layout.definition.generated)
-        .filter(|(_, generated)| !**generated)
-        .map(|(cell, _)| cell)
-}
-
-/// A statement for as many of the rows as fit, and their number.
-fn insert(verb: &str, layout: &Layout, rows: &[Row]) -> Result<(Vec<u8>, usize)> {
-    let (columns, generated) = (&layout.definition.table.columns, &layout.definition.generated);
-    let stored = columns.iter().zip(generated).filter(|(_, generated)| !**generated);
-    let names: Vec<String> = stored.map(|(column, _)| quote::name(&column.name)).collect();
-    let mut sql =
-        format!("{verb} INTO {} ({}) VALUES ", table_name(layout), names.join(",")).into_bytes();
-    let mut count = 0;
-    for row in rows {
-        sql.extend_from_slice(if count == 0 { b"(" } else { b",(" });
-        for (column, cell) in stored_cells(layout, row) {
-            let is_wide = |cell| column.charset.to_utf8(cell).chars().any(|char| char > '\u{ffff}');
-            if matches!(column.kind, Type::Enum | Type::Set)
-                && !column.charset.is_binary()
-                && cell.is_some_and(is_wide)
-            {
-                let obstacle = Obstacle::WideLabel { table: layout.name().into() };
-                bail!(obstacle.stop(format!(
-                    "`{}`.`{}` has a label beyond U+FFFF, which MySQL leaves out of the table's definition",
-                    layout.name(),
-                    column.name
-                )));
-            }
-            put_literal(column, cell, &mut sql)?;
-            sql.push(b',');
-        }
-        sql.pop_if(|byte| *byte == b',');
-        sql.push(b')');
-        count += 1;
-        if sql.len() >= STATEMENT_BYTES {
-            break;
-        }
-    }
-    Ok((sql, count))
-}
-
 impl Writer {
     /// Returns it with what the target has so far.
     pub async fn open(
-        context: &WorkflowContext,
-        flow: &str,
-        leg: &Leg,
+        course: &Course,
+        source: &ShardName,
         (target, sources): (&ShardName, &[ShardName]),
     ) -> Result<(Self, Checkpoint)> {
-        let source = &leg.source;
-        let (mut server, entry) =
-            (context.fenced_connection(target, &applying(source)).await?, Entry::new(flow, source));
-        if leg.provisions.has_triggers {
+        let (context, flow) = (&course.to, &course.name);
+        let mut server = context.fenced_connection(target, &context.applying(source)).await?;
+        let entry = Entry::new(context, flow, source);
+        if course.workflow.provisions.has_triggers {
             programs::clear_triggers(context, flow, &mut server).await?;
+        }
+        if let Some(reshaping) = course.tables().and_then(|work| work.reshaping.as_ref()) {
+            server.query(format!("SET timestamp = {}", reshaping.timestamp)).await?;
         }
         let checkpoint = entry.claim(&mut server).await?;
         server.query("SET autocommit = OFF").await?;
@@ -114,21 +68,27 @@ impl Writer {
         let max_packet =
             server.row("SELECT @@max_allowed_packet").await.map(|[bytes]| bytes)?.parse()?;
         let (context, source, sources, primaries) =
-            (context.clone(), source.clone(), sources.into(), HashMap::new());
+            (course.from.clone(), source.clone(), sources.into(), HashMap::new());
         Ok((
             Self { server, entry, context, source, sources, primaries, max_packet, oracle },
             checkpoint,
         ))
     }
 
+    /// Returns how many rows it has changed.
     async fn execute(&mut self, sql: impl AsRef<[u8]>) -> Result<u64> {
+        Ok(self.execute_with_warnings(sql).await?.0)
+    }
+
+    async fn execute_with_warnings(&mut self, sql: impl AsRef<[u8]>) -> Result<(u64, u16)> {
         let (needed, place) = (sql.as_ref().len() + 1, &self.server.pool.alias);
         ensure!(
             needed < self.max_packet,
             Obstacle::StatementTooLarge { bytes: needed }
                 .stop(format!("a row needs {place} to have a max_allowed_packet over {needed}"))
         );
-        Ok(self.server.connection.execute(sql).await.map_err(explain)?.affected_rows)
+        let ok = self.server.connection.execute(sql).await.map_err(explain)?;
+        Ok((ok.affected_rows, ok.warnings))
     }
 
     /// Deletes what an earlier attempt has copied of a table.
@@ -157,14 +117,8 @@ impl Writer {
         const CHECKED: &str = "/*+ SET_VAR(foreign_key_checks = ON) */";
         let mut sql = match after {
             Some(row) => {
-                let mut sql = format!("UPDATE {CHECKED} {} SET ", table_name(layout)).into_bytes();
-                for (column, cell) in stored_cells(layout, row) {
-                    sql.extend(format!("{} = ", quote::name(&column.name)).bytes());
-                    put_literal(column, cell, &mut sql)?;
-                    sql.push(b',');
-                }
-                sql.pop();
-                sql
+                let head = format!("UPDATE {CHECKED} {} SET ", table_name(layout));
+                [head.into_bytes(), statements::assignments(layout, row)?].concat()
             }
             None => format!("DELETE {CHECKED} FROM {}", table_name(layout)).into(),
         };
@@ -172,38 +126,125 @@ impl Writer {
         self.change_one(layout, sql).await
     }
 
-    pub async fn apply(&mut self, Step { layout, deletes, writes, cascades }: &Step) -> Result<()> {
-        if let Some(before) = deletes.first().filter(|_| *cascades) {
-            return self.replay(layout, before, writes.first()).await;
-        }
+    /// `is_copying` says that rows may come in newer states than the changes around them.
+    pub async fn apply(&mut self, step: &Step, is_copying: bool) -> Result<()> {
+        let Step { layout, deletes, writes, cascades } = step;
         let contested = layout.contested.as_deref().filter(|_| self.sources.len() > 1);
-        let (one_by_one, by_key) =
-            deletes.split_at(if layout.definition.is_keyless() { deletes.len() } else { 0 });
-        for row in one_by_one {
+        if let Some(before) = deletes.first().filter(|_| *cascades) {
+            self.replay(layout, before, writes.first()).await?;
+        } else {
+            self.delete(layout, deletes, contested).await?;
+            match layout.is_reshaped {
+                true => self.write_reshaped(layout, writes, is_copying).await?,
+                false => self.write(layout, writes, contested).await?,
+            }
+        }
+        if layout.columns.converts() && !is_copying {
+            self.read_back(layout, writes).await?;
+        }
+        Ok(())
+    }
+
+    async fn delete(
+        &mut self,
+        layout: &Layout,
+        rows: &[Row],
+        contested: Option<&[usize]>,
+    ) -> Result<()> {
+        for rows in rows.chunks(if layout.is_keyless { 1 } else { FOUND_AT_ONCE }) {
             let sql = format!(
-                "DELETE FROM {} WHERE {} LIMIT 1",
+                "DELETE FROM {} WHERE {}",
                 table_name(layout),
-                condition(layout, row, None)?
+                statements::any_of(layout, rows, contested)?
             );
-            self.change_one(layout, sql).await?;
+            match layout.is_keyless {
+                true => self.change_one(layout, sql + " LIMIT 1").await?,
+                false => drop(self.execute(sql).await?),
+            }
         }
-        for rows in by_key.chunks(DELETES_AT_ONCE) {
-            let conditions = rows.iter().map(|row| condition(layout, row, contested));
-            let conditions: Vec<String> = conditions.collect::<Result<_>>()?;
-            self.execute(format!(
-                "DELETE FROM {} WHERE ({})",
-                table_name(layout),
-                conditions.join(") OR (")
-            ))
-            .await?;
+        Ok(())
+    }
+
+    async fn write_reshaped(
+        &mut self,
+        layout: &Layout,
+        mut rows: &[Row],
+        is_copying: bool,
+    ) -> Result<()> {
+        let verb = if is_copying && !layout.is_keyless { "REPLACE" } else { "INSERT" };
+        while !rows.is_empty() {
+            let (mut next, mut retained) = (rows, Retained::default());
+            if let Some(table) = &layout.retained {
+                next = &rows[..rows.len().min(FOUND_AT_ONCE)];
+                let found =
+                    self.server.all_rows(table, &statements::select(layout, table, next)?).await?;
+                retained.extend(found.into_iter().map(|row| {
+                    (layout.columns.hash_key(&layout.definition, Side::New, &row), row)
+                }));
+            }
+            let (sql, count) = statements::insert(verb, layout, next, &retained)?;
+            let (now, later) = rows.split_at(count);
+            if self.execute_with_warnings(sql).await?.1 > 0 {
+                self.heed_warnings(layout, now).await?;
+            }
+            rows = later;
         }
-        let mut work = vec![writes.as_slice()];
+        Ok(())
+    }
+
+    /// Fails if these rows have lost a value, or a column's expression has gone wrong for one of them.
+    async fn heed_warnings(&mut self, layout: &Layout, rows: &[Row]) -> Result<()> {
+        // A new column gets its type's zero, as by ALTER TABLE.
+        const NO_DEFAULT: &str = "1364";
+        let mut warnings = self.server.texts("SHOW WARNINGS").await?;
+        warnings.retain(|[_, code, _]| code != NO_DEFAULT);
+        if warnings.is_empty() {
+            return Ok(());
+        }
+        self.read_back(layout, rows).await?;
+        // The other columns have their values, so the warning may be for one such as a blank ENUM.
+        let is_about_copied = |message: &str| {
+            layout.columns.0.iter().any(|pair| message.contains(&format!("'{}'", pair.new.name)))
+        };
+        match warnings.iter().find(|[.., message]| !is_about_copied(message)) {
+            Some([.., message]) => bail!(
+                Obstacle::CutValue.stop(format!("a new column would not get its value: {message}"))
+            ),
+            None => Ok(()),
+        }
+    }
+
+    async fn read_back(&mut self, layout: &Layout, rows: &[Row]) -> Result<()> {
+        for rows in rows.chunks(FOUND_AT_ONCE) {
+            let found = self
+                .server
+                .all_rows(&layout.target, &statements::select(layout, &layout.target, rows)?)
+                .await?;
+            let found = HashSet::<u64>::from_iter(
+                found.iter().map(|row| layout.columns.hash(Side::New, row)),
+            );
+            if let Some(row) =
+                rows.iter().find(|row| !found.contains(&layout.columns.hash(Side::Old, row)))
+            {
+                bail!(Obstacle::CutValue.stop(describe_loss(&mut self.server, layout, row).await?));
+            }
+        }
+        Ok(())
+    }
+
+    async fn write(
+        &mut self,
+        layout: &Layout,
+        writes: &[Row],
+        contested: Option<&[usize]>,
+    ) -> Result<()> {
+        let mut work = vec![writes];
         while let Some(rows) = work.pop() {
             if rows.is_empty() {
                 continue;
             }
-            let (sql, count) =
-                insert(if contested.is_some() { "INSERT" } else { "REPLACE" }, layout, rows)?;
+            let verb = if contested.is_some() { "INSERT" } else { "REPLACE" };
+            let (sql, count) = statements::insert(verb, layout, rows, &Retained::default())?;
             let (now, later) = rows.split_at(count);
             work.push(later);
             match (self.execute(&sql).await, contested, now) {
@@ -245,17 +286,18 @@ impl Writer {
         let is_gone = self.execute(insert).await? == 1;
         self.execute("ROLLBACK TO clash").await?;
         let matches = matches.join(" AND ");
-        let locking = format!("{} WHERE {matches} FOR UPDATE", layout.definition.select_all());
-        let Some(other) =
-            self.server.one_row(&layout.definition, &locking).await?.filter(|_| !is_gone)
+        let locking = format!("{} WHERE {matches} FOR UPDATE", layout.target.select_all());
+        let Some(other) = self.server.one_row(&layout.target, &locking).await?.filter(|_| !is_gone)
         else {
             ensure!(is_gone, "cannot find the row of `{}` that is in the way", layout.name());
             return Ok(true);
         };
         let home =
             layout.homes(&[&other], &mut self.oracle).await?.pop().context("a row has a home")?;
-        let (ours, theirs) =
-            (self.source.clone(), self.sources.iter().find(|source| home.is_on(source)).cloned());
+        let (ours, theirs) = (
+            self.source.clone(),
+            self.sources.iter().find(|source| home.from.is_on(source)).cloned(),
+        );
         if let Some(theirs) = theirs.filter(|theirs| *theirs != ours) {
             if !self.is_current(layout, &ours, row).await? {
                 return Ok(false);
@@ -288,31 +330,4 @@ impl Writer {
         self.primaries.insert(source.clone(), server);
         Ok(is_current)
     }
-}
-
-/// For this row, and for no row of another source that has the same key. Without a key, it is for the
-/// rows that have all of its values.
-fn condition(layout: &Layout, row: &Row, contested: Option<&[usize]>) -> Result<String> {
-    let definition = &layout.definition;
-    let column = |&index: &usize| Some((definition.table.columns.get(index)?, row.cell(index)));
-    let (mut sql, compared) = match definition.is_keyless() {
-        true => ("TRUE".into(), Vec::from_iter(stored_cells(layout, row))),
-        false => (
-            definition.at_key(&definition.key.of(row))?,
-            contested.into_iter().flatten().filter_map(column).collect(),
-        ),
-    };
-    for (column, cell) in compared {
-        let (name, mut value) = (quote::name(&column.name), Vec::new());
-        put_literal(column, cell, &mut value)?;
-        let value = String::from_utf8_lossy(&value);
-        // The first can use an index, and the second tells apart what a collation does not.
-        if column.kind != Type::Json {
-            sql += &format!(" AND {name} <=> {value}");
-        }
-        if column.kind == Type::Json || !column.charset.is_binary() {
-            sql += &format!(" AND CAST({name} AS BINARY) <=> CAST({value} AS BINARY)");
-        }
-    }
-    Ok(sql)
 }

@@ -1,4 +1,4 @@
-//! Two gates, etcd and three shards, with a cable that can be cut in front of most of them.
+//! Two gates, etcd and four shards, with a cable that can be cut in front of most of them.
 
 use std::collections::BTreeMap;
 use std::process::Command;
@@ -49,10 +49,15 @@ fn text(value: &Value) -> &str {
     value.as_str().unwrap_or_default()
 }
 
+fn shard_of(entry: &Value) -> String {
+    format!("{}/{}", text(&entry["keyspace"]), text(&entry["shard"]))
+}
+
 impl Cluster {
     pub fn start() -> Self {
         let (mut demo, etcd) = (Demo::start(&["--shards=1", "--empty"]), Etcd::new(&[]));
         demo.add_shards("-80,80-");
+        demo.add_keyspace("side", 1);
         let (status, mut topology, mut to_tablets) =
             (demo.status(), demo.sh("topology export"), BTreeMap::new());
         demo.kill_gate();
@@ -64,7 +69,7 @@ impl Cluster {
                 .replace(&format!("\"{address}\""), &format!("\"127.0.0.1:{}\"", relay.port));
             to_tablets.insert(alias.to_owned(), relay);
             // The controller attaches the replicas again, through the cables.
-            let mut root = Client::root(&demo.socket(alias), crate::support::client::APP);
+            let mut root = demo.root_in(alias, "mysql");
             root.ok("stop replica");
             root.ok("reset replica all");
             disks.insert(alias.to_owned(), Disk::give(&demo, alias));
@@ -120,7 +125,7 @@ impl Cluster {
         let (tablet, gate) = (tablets.choose(random).unwrap(), random.random_range(0..2));
         let (alias, shard, length) = (
             text(&tablet["alias"]),
-            text(&tablet["shard"]),
+            &shard_of(tablet),
             Duration::from_millis(random.random_range(500..9000)),
         );
         eprintln!("fault: {fault} ({alias} of {shard}; gate {gate}; {length:?})");
@@ -148,7 +153,7 @@ impl Cluster {
                 self.disks[alias].free();
             }
             "block an applier" => {
-                let mut blocker = self.demo.root(alias);
+                let mut blocker = self.demo.root_in(alias, "mysql");
                 blocker.ok("flush tables with read lock");
                 sleep(length / 2);
                 // Every other time, its primary dies meanwhile.
@@ -161,19 +166,18 @@ impl Cluster {
             }
             "fail the store under a reparent" => {
                 let mut reparent = Command::new(BINARY);
-                reparent.arg("--config").arg(&self.gates[0].config).args([
-                    "reparent",
-                    "planned",
-                    &format!("commerce/{shard}"),
-                ]);
+                reparent
+                    .arg("--config")
+                    .arg(&self.gates[0].config)
+                    .args(["reparent", "planned", shard]);
                 let _reparent = Running(reparent.spawn().unwrap());
                 sleep(Duration::from_millis(random.random_range(20..300)));
                 self.etcd.kill();
                 sleep(length);
                 self.etcd.start();
             }
-            "planned reparent" => self.insist(&format!("reparent planned commerce/{shard}")),
-            "emergency reparent" => self.insist(&format!("reparent emergency commerce/{shard}")),
+            "planned reparent" => self.insist(&format!("reparent planned {shard}")),
+            "emergency reparent" => self.insist(&format!("reparent emergency {shard}")),
             "restart etcd" => {
                 self.etcd.kill();
                 sleep(length);
@@ -185,6 +189,10 @@ impl Cluster {
         }
     }
 
+    pub fn file(&self, name: &str, content: &str) -> String {
+        self.demo.file(name, content)
+    }
+
     /// Straight to a shard's primary, past the gates and the cables.
     pub fn primary_of(&self, shard: &str) -> Client {
         self.demo.root(&self.primary(shard))
@@ -193,7 +201,7 @@ impl Cluster {
     fn primary(&self, shard: &str) -> String {
         let status = self.gates[0].status();
         let mut entries = status["shards"].as_array().unwrap().iter();
-        text(&entries.find(|entry| entry["shard"] == shard).unwrap()["primary"]).into()
+        text(&entries.find(|entry| shard_of(entry) == shard).unwrap()["primary"]).into()
     }
 
     /// The first gate's resident memory in MiB, and its open files.

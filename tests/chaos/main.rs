@@ -1,4 +1,4 @@
-//! Load on two gates under a seeded schedule of faults and a reshard. Linux only.
+//! Load on two gates under a seeded schedule of faults and a workflow of each kind. Linux only.
 //! `CHAOS_SEED` and `CHAOS_SECONDS` set the run; `make chaos` makes it ten minutes long.
 #![allow(clippy::unwrap_used)]
 
@@ -21,13 +21,32 @@ use rand::seq::SliceRandom;
 use crate::support::consumer::{Consumer, Replay};
 use crate::support::process::setting;
 
-/// Each comes when this share of the time has gone.
-const RESHARD: [(f64, &str); 4] = [
-    (0.1, "reshard create commerce w --source-shards 0 --target-shards -80,80-"),
+/// Commands and statements. Each comes when this share of the run has gone.
+const WORKFLOWS: [(f64, &str); 19] = [
+    (0.05, "reshard create commerce w --source-shards 0 --target-shards -80,80-"),
+    (0.2, "reshard switch-traffic commerce w"),
+    (0.3, "reshard reverse-traffic commerce w"),
     (0.4, "reshard switch-traffic commerce w"),
-    (0.6, "reshard reverse-traffic commerce w"),
-    (0.8, "reshard switch-traffic commerce w"),
+    (0.5, "reshard status commerce w --wait"),
+    // The old shard takes the reference table from `-80` alone, and is compared with no other copy.
+    (0.5, "vdiff commerce w_reverse"),
+    (0.5, "reshard complete commerce w"),
+    (0.5, "rekey create commerce key --vschema BY_ID"),
+    (0.5, "alter table ledger add key (entry), algorithm = copy"),
+    (0.5, "move-tables create side out --source-keyspace commerce --tables person,pet"),
+    (0.6, "rekey switch-traffic commerce key"),
+    (0.65, "move-tables switch-traffic side out"),
+    (0.7, "rekey reverse-traffic commerce key"),
+    // Its switch meets the next fault.
+    (0.75, "alter vitess_migration complete all"),
+    (0.8, "rekey switch-traffic commerce key"),
+    (0.9, "vdiff side out"),
+    (0.9, "move-tables reverse-traffic side out"),
+    (1.0, "vdiff commerce key"),
+    (1.0, "vdiff side out"),
 ];
+const BY_ID: &str = r#"{ "sharded": true, "vindexes": { "h": { "type": "xxhash" } },
+    "tables": { "purse": { "column_vindexes": [{ "column": "id", "name": "h" }] } } }"#;
 
 #[test]
 fn nothing_acknowledged_is_lost_whatever_fails() {
@@ -53,15 +72,28 @@ fn nothing_acknowledged_is_lost_whatever_fails() {
     });
 
     let (began, mut steps, mut footprints) =
-        (Instant::now(), RESHARD.iter().peekable(), Vec::new());
-    let mut deck = Vec::new();
-    while began.elapsed() < length || steps.peek().is_some() || footprints.len() < FAULTS.len() {
-        while let Some((_, step)) =
-            steps.next_if(|(share, _)| began.elapsed() > length.mul_f64(*share))
-        {
-            load.rounds.set_two_shards(false);
-            cluster.insist(step);
-            load.rounds.set_two_shards(step.contains("switch-traffic"));
+        (Instant::now(), WORKFLOWS.iter().peekable(), Vec::new());
+    let (mut deck, by_id, mut migration) = (Vec::new(), cluster.file("by_id.json", BY_ID), None);
+    loop {
+        let gone = (footprints.len() as f64 / FAULTS.len() as f64)
+            .min(began.elapsed().div_duration_f64(length));
+        while let Some((_, step)) = steps.next_if(|(share, _)| gone >= *share) {
+            if step.starts_with("reshard reverse") {
+                load.rounds.set_two_shards(false);
+            }
+            if step.starts_with("alter") {
+                let mut app = cluster.gates[0].app();
+                app.ok("set ddl_strategy = 'online --postpone-completion'");
+                migration.get_or_insert(app.ok(step));
+            } else {
+                cluster.insist(&step.replace("BY_ID", &by_id));
+            }
+            if step.starts_with("reshard switch") {
+                load.rounds.set_two_shards(true);
+            }
+        }
+        if steps.peek().is_none() {
+            break;
         }
         if deck.is_empty() {
             deck = FAULTS.to_vec();
@@ -73,10 +105,8 @@ fn nothing_acknowledged_is_lost_whatever_fails() {
         footprints.push(cluster.footprint());
         assert!(!stream.is_finished(), "the stream has ended");
     }
-    cluster.insist("reshard status commerce w --wait");
-    // The old shard takes the reference table from `-80` alone, and is compared with no other copy.
-    cluster.gates[1].run(&["vdiff", "commerce", "w_reverse"]);
     let mut app = cluster.gates[0].app();
+    assert_eq!(app.outcome(&migration.unwrap()), "complete: ");
     load.rounds.wait_for_enough();
     let (acknowledged, failed, snapshots) = load.audit(&mut app);
     let told = load.join_racers();
@@ -88,9 +118,10 @@ fn nothing_acknowledged_is_lost_whatever_fails() {
             app.ok(&format!("select id, {column} from {table}"))
         );
     }
-    cluster.insist("reshard complete commerce w");
+    cluster.insist("rekey complete commerce key");
+    cluster.insist("move-tables cancel side out");
     cluster.insist("keys status commerce --wait");
-    let mut primaries = ["-80", "80-"].map(|shard| cluster.primary_of(shard));
+    let mut primaries = ["commerce/-80", "commerce/80-"].map(|shard| cluster.primary_of(shard));
     let compared = load.rounds.audit(&mut primaries);
     let refused = keys::audit(&told, &mut primaries, &mut app);
 

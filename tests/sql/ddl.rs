@@ -56,7 +56,7 @@ fn a_failure_says_which_shards_have_the_ddl() {
         for blocker in &mut blockers {
             blocker.ok("lock tables t read");
         }
-        app.send(0x03, b"alter table t comment 'new'");
+        app.send(0x03, format!("alter table t comment '{sqlstate}'").as_bytes());
         for tablet in cut {
             demo.wait_for_metadata_lock(tablet, 1);
             demo.cut_connections(tablet);
@@ -64,7 +64,27 @@ fn a_failure_says_which_shards_have_the_ddl() {
         let reply = app.reply();
         assert_eq!(reply.sqlstate, sqlstate);
         assert!(reply.message.contains(words), "{}", reply.message);
+        drop(blockers);
+        let has_it = || demo.root(LEFT).ok("show create table t").contains("SG003");
+        wait_for("the gate to finish it", || has_it().then_some(()));
     }
+}
+
+#[test]
+fn ddl_that_a_shard_refuses_is_finished_once_the_cause_is_mended() {
+    let demo = Demo::with_table();
+    let mut app = demo.app();
+    app.ok("update t set v = -1 where id = 4");
+    let change = "table t add constraint positive check (v >= 0), add w varchar(5) default 'é'";
+    assert_eq!(app.query(format!("alter {change}")).sqlstate, "SG003");
+    demo.wait_for_problem("unfinished_ddl", "commerce/80- lacks DDL that others have");
+    assert!(app.query(format!("alter {change}")).message.contains("'positive' is violated"));
+    app.ok("update t set v = 0 where id = 4");
+    wait_for("the new column", || app.query("select w from t").error.is_none().then_some(()));
+    assert_eq!(app.ok("select distinct w from t"), "é");
+    // A script that finishes it by hand comes too late, and goes on.
+    app.ok(&format!("alter /*vt+ SHARDS=80- */ {change}"));
+    assert!(demo.status()["problems"][0].is_null());
 }
 
 #[test]

@@ -97,16 +97,18 @@ impl Reply {
         matches!(self.sqlstate.as_str(), "SG002" | "SG003")
     }
 
+    /// The values of a text row.
+    pub fn cells(&self, mut row: &[u8]) -> Vec<String> {
+        let cell = |_| match row[0] {
+            0xfb => row.split_off_first().map(|_| "NULL".into()).unwrap(),
+            _ => String::from_utf8_lossy(string(&mut row)).into_owned(),
+        };
+        (0..self.columns.len()).map(cell).collect()
+    }
+
     /// Text rows as `a,b`, sorted, joined by spaces.
     pub fn text(&self) -> String {
-        let cells = |mut row: &[u8]| {
-            let cell = |_| match row[0] {
-                0xfb => row.split_off_first().map(|_| "NULL".into()).unwrap(),
-                _ => String::from_utf8_lossy(string(&mut row)).into_owned(),
-            };
-            (0..self.columns.len()).map(cell).collect::<Vec<String>>().join(",")
-        };
-        let mut rows: Vec<String> = self.rows.iter().map(|row| cells(row)).collect();
+        let mut rows: Vec<String> = self.rows.iter().map(|row| self.cells(row).join(",")).collect();
         rows.sort();
         rows.join(" ")
     }

@@ -152,6 +152,10 @@ impl Demo {
         }
     }
 
+    pub fn add_keyspace(&self, name: &str, shards: u8) {
+        self.run(&["demo", "add-keyspace", name, "--shards", &shards.to_string()]);
+    }
+
     pub fn add_shards(&self, ranges: &str) {
         self.run(&["demo", "add-shards", ranges, "--dir", self.dir.to_str().unwrap()]);
     }

@@ -43,7 +43,11 @@ impl Demo {
 
     /// Straight to a tablet, past the gate.
     pub fn root(&self, alias: &str) -> Client {
-        Client::root(&self.socket(alias), APP)
+        self.root_in(alias, "commerce")
+    }
+
+    pub fn root_in(&self, alias: &str, database: &str) -> Client {
+        Client::root(&self.socket(alias), Login { database, ..APP })
     }
 
     /// Restarts the gate with more keys in its `[backend]` table and more tables after the rest.

@@ -99,10 +99,17 @@ function workflows(all) {
       bar.value = shard.state === "following" ? 1 : shard.rows / (shard.estimated_rows || 1);
       const pace = shard.table ? `${number(shard.rows_per_second)}/s, ${shard.seconds_left ?? "?"} s left` : lag(shard.lag_seconds);
       const state = element("div", shard.reason ? "warn" : "", shard.state, shard.reason && `: ${shard.reason}`);
-      return [`${workflow.keyspace}/${workflow.running}`, shard.shard, state, span("", bar, ` ${number(shard.rows)} rows, ${pace}`), workflow.traffic.primary];
+      const what = [workflow.kind.replace("_", "-"), workflow.tables.join(", ")].join(" ");
+      return [`${workflow.keyspace}/${workflow.running}`, what, shard.shard, state, span("", bar, ` ${number(shard.rows)} rows, ${pace}`), workflow.traffic.primary];
     }),
   );
-  return table("Workflows", ["Workflow", "Reads", "State", "Progress", "Writes go to"], rows);
+  return table("Workflows", ["Workflow", "Does", "Reads", "State", "Progress", "Writes go to"], rows);
+}
+
+function migrations(all) {
+  const state = (migration) => element("div", migration.state === "failed" ? "warn" : "", migration.state, migration.message && `: ${migration.message}`);
+  const cells = (migration) => [element("code", "", migration.uuid), `${migration.keyspace}.${migration.table}`, state(migration)];
+  return table("Migrations", ["Migration", "Table", "State"], all.map(cells));
 }
 
 function streams(all) {
@@ -173,7 +180,7 @@ async function refresh() {
       transactions: transactions(status.transactions),
       charts: charts(activity.seconds),
       keyspaces: keyspaces(status.shards),
-      workflows: workflows(status.workflows),
+      workflows: [...workflows(status.workflows), ...migrations(status.migrations)],
       streams: streams(status.streams),
       shapes: shapes(activity.shapes),
       events: events(activity.events),

@@ -48,7 +48,10 @@ impl Controller {
             ensure!(hidden.is_empty(), "{}", hidden.join("\nerror: "));
         }
         let set = |record: &mut KeyspaceRecord| {
-            record.check_no_workflow("this").map_err(Error::msg)?;
+            self.term
+                .snapshot()
+                .check_no_workflow(&keyspace, "this", |_| true)
+                .map_err(Error::msg)?;
             record.logs_cascades = is_logged;
             Ok(())
         };

@@ -83,10 +83,13 @@ impl Controller {
                 self.order_rebuild(&alias, awaited).await
             }
             Command::ReshardCreate(create) => self.create_reshard(create).await,
+            Command::MoveTablesCreate(create) => self.create_move(create).await,
+            Command::MoveTablesDropRoutes(routes) => self.drop_routes(routes).await,
+            Command::RekeyCreate(create) => self.create_rekey(create).await,
             Command::ReshardSwitchTraffic(switch) => self.switch_traffic(switch, true).await,
             Command::ReshardReverseTraffic(switch) => self.switch_traffic(switch, false).await,
-            Command::ReshardComplete(complete) => self.complete_reshard(complete).await,
-            Command::ReshardCancel(cancel) => self.cancel_reshard(cancel).await,
+            Command::ReshardComplete(complete) => self.complete_workflow(complete).await,
+            Command::ReshardCancel(cancel) => self.cancel_workflow(cancel).await,
             Command::Doctor(doctor) => self.doctor(doctor).await,
             Command::Vdiff(diff) => self.vdiff(diff).await,
         };
@@ -108,9 +111,17 @@ impl Controller {
         &self,
         work: impl Future<Output = Result<T>> + Send + 'static,
     ) -> Result<String> {
+        Ok(serde_json::to_string(&self.away_from_control(work).await?)?)
+    }
+
+    /// The same, for the result itself.
+    pub async fn away_from_control<T: Send + 'static>(
+        &self,
+        work: impl Future<Output = Result<T>> + Send + 'static,
+    ) -> Result<T> {
         let task = self.engine.runtime.spawn(work);
         let _ends_with_the_caller = Task(task.abort_handle());
-        Ok(serde_json::to_string(&task.await??)?)
+        task.await?
     }
 
     async fn pause(&self, id: &ShardId, length: Option<Duration>) -> Result<String> {

@@ -16,7 +16,7 @@ use crate::topology::names::TabletType;
 use crate::topology::records::KeyspaceRecord;
 use crate::vstream::placer::{Oracle, distribution};
 use crate::vstream::source::Source;
-use crate::workflow::layout::{Home, Layout, Spread};
+use crate::workflow::layout::Layout;
 use crate::workflow::objects::{differing, objects};
 use crate::workflow::{SOURCE_TYPES, WorkflowContext};
 
@@ -83,8 +83,8 @@ pub async fn examine(
         if !record.vschema.sharded {
             continue;
         }
-        match Layout::new(context, definition).await {
-            Ok(layout) if matches!(layout.spread, Spread::Whole(Home::Everywhere)) => {
+        match Layout::in_place(context, definition).await {
+            Ok(layout) if layout.is_reference() => {
                 for shard in alike(table) {
                     copies.push(TableCopy { table: Table::Keyed(layout.clone()), shard });
                 }
@@ -142,7 +142,7 @@ async fn check_rows(
     loop {
         let chunk = server.chunk(definition, after.as_ref()).await?;
         let homes = layout.homes(&Vec::from_iter(&chunk.rows), &mut oracle).await?;
-        for (row, _) in chunk.rows.iter().zip(homes).filter(|(_, home)| !home.is_on(shard)) {
+        for (row, _) in chunk.rows.iter().zip(homes).filter(|(_, home)| !home.fits(shard)) {
             strays += 1;
             sample.get_or_insert_with(|| layout.describe(row));
         }

@@ -12,7 +12,7 @@ use crate::backend::admin::{Admin, cell, error_code};
 use crate::backend::semi_sync::newer_name;
 use crate::control::Controller;
 use crate::control::shard::decide::errant;
-use crate::control::shard::server::{DEADLINE, READ_WRITE, facts};
+use crate::control::shard::server::{DEADLINE, facts};
 use crate::sql::quote;
 use crate::topology::names::{Durability, TabletType};
 use crate::topology::{ShardId, Snapshot};
@@ -359,7 +359,7 @@ pub async fn examine(
         true => "SET_USER_ID",
         false => "SET_ANY_DEFINER, ALLOW_NONEXISTENT_DEFINER",
     };
-    let on_keyspace = format!("{READ_WRITE}, GRANT OPTION");
+    let on_keyspace = format!("{}, GRANT OPTION", Permission::ReadWrite.privileges());
     let managing = [
         ("*", TO_MANAGE),
         ("*", definers),

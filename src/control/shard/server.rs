@@ -51,12 +51,6 @@ const BLOCKERS: [&str; 2] = [
      WHERE waiter.name LIKE 'thread/sql/replica%' AND holder.name = 'thread/sql/one_connection'",
 ];
 
-pub const READ_WRITE: &str = "SELECT, INSERT, UPDATE, DELETE, CREATE, DROP, REFERENCES, INDEX, ALTER, CREATE TEMPORARY TABLES, \
-    LOCK TABLES, EXECUTE, CREATE VIEW, SHOW VIEW, CREATE ROUTINE, ALTER ROUTINE, EVENT, TRIGGER";
-/// Without EXECUTE, since a routine runs with its definer's rights and could write. A gather
-/// needs temporary tables.
-const READ_ONLY: &str = "SELECT, SHOW VIEW, CREATE TEMPORARY TABLES";
-
 /// A connection that changes nothing.
 pub async fn inspect(backend: &BackendSettings, address: &Address) -> Result<Admin> {
     let mut admin = Admin::connect(backend, address, DEADLINE).await?;
@@ -388,9 +382,8 @@ impl ControlConnection {
         }
         // In a grant, `_` matches any character.
         let granted = if literal_grants { database.clone() } else { database.replace('_', "\\_") };
-        for (permission, rights) in
-            [(Permission::ReadWrite, READ_WRITE), (Permission::ReadOnly, READ_ONLY)]
-        {
+        for permission in [Permission::ReadWrite, Permission::ReadOnly] {
+            let rights = permission.privileges();
             let account = backend.keyspace_account(keyspace, permission);
             let works = async {
                 Admin::connect_as(&account, backend, &self.address, DEADLINE)

@@ -16,10 +16,11 @@ use super::TICK;
 use super::model::alias;
 use super::world::{LateWrite, Records, Shared, World};
 use super::xa::{self, Place};
-use crate::control::reshard::cutover::{CutoverEnv, cut_over};
 use crate::control::shard::decide::{Facts, Goal, Step};
 use crate::control::shard::emergency::Orders;
 use crate::control::shard::reconciler::{Change, Server, ShardEnv, ShardReconciler};
+use crate::control::workflows::cutover::{CutoverEnv, cut_over};
+use crate::control::workflows::shard_fence::ShardFence;
 use crate::gtid::GtidSet;
 use crate::health::probe::Mode;
 use crate::health::state::TabletState;
@@ -222,8 +223,8 @@ impl CutoverEnv for Term {
         self.write(|records| records.routing.is_switching = true).await
     }
 
-    async fn drain(&mut self, _: Duration) -> bool {
-        self.world.lock().chance(0.7)
+    async fn drain(&mut self, _: Duration) -> Result<bool> {
+        Ok(self.world.lock().chance(0.7))
     }
 
     async fn catch_up(&mut self, ends: &[GtidSet], _: Instant) -> Result<()> {
@@ -309,9 +310,13 @@ pub fn control(world: Shared, number: u64) -> BoxFuture<'static, ()> {
                 && view.lock().routing == routing
                 && leaving.pass(None).await.primary_open
                 && arriving.pass(None).await.primary_open
-                && cut_over(&mut env, &mut [leaving], &mut [arriving], Duration::from_secs(1))
-                    .await
-                    .is_ok()
+                && cut_over(
+                    &mut env,
+                    &mut ShardFence::new(&mut [leaving], &mut [arriving]),
+                    Duration::from_secs(1),
+                )
+                .await
+                .is_ok()
             {
                 world.lock().note("cutover");
             }

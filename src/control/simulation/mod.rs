@@ -5,6 +5,7 @@
 mod controller;
 mod gate;
 mod model;
+mod tables;
 mod world;
 mod xa;
 

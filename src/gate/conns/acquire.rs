@@ -75,7 +75,7 @@ impl ShardConns {
     ) -> Result<ConnId, (Failure, Option<Arc<Pool>>)> {
         let Borrower { caller, vars, client, autocommit, failed } = borrower;
         let to_primary = request.tablet_type == TabletType::Primary;
-        let own_write = self.last_write(vars).filter(|_| !to_primary);
+        let own_write = self.last_write(vars).max(self.last_switch).filter(|_| !to_primary);
         if let Some(moment) = own_write {
             failed.pools.extend(shard.behind(moment));
         }
@@ -125,8 +125,18 @@ impl ShardConns {
                     Err(failure) => return Err((failure, Some(pool))),
                 },
             };
+            // A rekey ends the connections of the gates that it cannot reach. They hear of it before
+            // they use a new one.
+            let is_new = to_primary
+                && lease.opened > shard.news.as_of()
+                && request.serving().shards.len() > 1;
+            if is_new {
+                cold(shard.probe_now()).await;
+            }
             // A reparent that began meanwhile may have seen the pool empty already.
-            if self.must_wait(request, shard) {
+            if self.must_wait(request, shard)
+                || (to_primary && check_route(request, shard).is_err())
+            {
                 lease.release();
                 continue;
             }

@@ -10,6 +10,7 @@ use crate::backend::failure::{Failure, FailureKind};
 use crate::gate::client::Client;
 use crate::gate::session::request::Request;
 use crate::health::shard::Shard;
+use crate::sql::control::Verb;
 use crate::topology::names::TabletType;
 
 /// How often a waiting session that has work under way elsewhere asks whether it may go in.
@@ -21,7 +22,10 @@ pub(super) fn check_route(request: &Request<'_>, shard: &Shard) -> Result<(), Fa
         TabletType::Primary => shard.serves(),
         _ => !shard.has_missed_switch(),
     };
-    if is_current || request.targeted.is_some() {
+    let is_rekeyed = shard.news.rekeys.is_past(request.keyspace.record.switches);
+    // DDL could not be planned again once a shard has run it.
+    if (is_current && (!is_rekeyed || request.plan.verb == Verb::Ddl)) || request.targeted.is_some()
+    {
         return Ok(());
     }
     let place = format_args!("shard {}", shard.id);

@@ -106,6 +106,8 @@ pub struct ShardConns {
     count: usize,
     last_serial: u32,
     own_writes: OwnWrites,
+    /// When the last switch of the statement's tables ended. No replica that is from before may serve it.
+    pub last_switch: Option<Instant>,
     /// The size of the client's request, and when it first had to wait in a failover buffer.
     request_bytes: usize,
     buffered_since: Option<Instant>,

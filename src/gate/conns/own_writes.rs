@@ -32,7 +32,7 @@ impl ShardConns {
     }
 
     /// The moment up to which a replica must have its primary's writes.
-    pub(super) fn last_write(&self, vars: &SessionVars) -> Option<Instant> {
+    pub fn last_write(&self, vars: &SessionVars) -> Option<Instant> {
         self.own_writes.last.filter(|_| vars.options.read_your_writes)
     }
 

@@ -156,9 +156,9 @@ pub async fn branch(
         if request.is_write_back {
             return Err(Failure::new(FailureKind::NeedsGather, across_shards("this write")));
         }
-        plan.keyspaces
-            .iter()
-            .try_for_each(|keyspace| exec.caller.account.require(keyspace).map(drop))?;
+        plan.keyspaces.iter().try_for_each(|keyspace| {
+            exec.caller.account.require(request.view.owner_of(keyspace)).map(drop)
+        })?;
         for (name, sql) in planner::temporary_tables(text, exec.vars.context(request.view)) {
             let table = exec.describe_temporary(request, &name, sql).await?;
             temporary.push((name, table));

@@ -3,6 +3,7 @@
 
 mod commands;
 mod kill_reason;
+pub mod moving;
 mod prepared;
 mod statement;
 
@@ -88,6 +89,7 @@ impl Frontend {
             prepared: Default::default(),
             conns: Default::default(),
             txn: Default::default(),
+            passes: Default::default(),
         };
         let mut frontend = Box::new(Self {
             session,
@@ -142,6 +144,7 @@ impl Frontend {
             read_your_writes: caller.account.read_your_writes,
             transaction_mode: caller.account.transaction_mode,
             consistent_reads: caller.account.consistent_reads,
+            ddl_strategy: caller.account.ddl_strategy.clone(),
             allow_scatter: settings.allow_scatter,
             query_timeout_ms: settings.query_timeout_ms,
             ..Options::of_server(defaults, client.has(INTERACTIVE))
@@ -149,6 +152,7 @@ impl Frontend {
         *vars = SessionVars::new(defaults, options, self.collation, client.has(IGNORE_SPACE))?;
         *txn = Default::default();
         prepared.clear();
+        self.session.passes = Default::default();
         statements::enter(&mut self.session, target, &view);
         Ok(())
     }

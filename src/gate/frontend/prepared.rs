@@ -1,6 +1,6 @@
 //! The commands of the binary protocol.
 
-use super::Frontend;
+use super::{Frontend, moving};
 use crate::backend::connection::Prepared;
 use crate::backend::failure::Failure;
 use crate::cold::cold;
@@ -22,7 +22,9 @@ use crate::wire::{command, status};
 impl Frontend {
     pub(super) async fn prepare(&mut self, sql: &[u8]) -> Result<(), Failure> {
         let session = &mut self.session;
-        let (lexed, Prepared { head, params, columns }) = statements::prepare(session, sql).await?;
+        let outcome = statements::prepare(session, sql).await;
+        moving::end_statement(session);
+        let (lexed, Prepared { head, params, columns }) = outcome?;
         let Session { client, vars, prepared, .. } = session;
         vars.diagnostics.new_conditions.clear();
         let id = prepared.add(lexed, vars.target.database.clone(), params.len());

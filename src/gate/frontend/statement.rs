@@ -4,8 +4,8 @@ use std::time::{Duration, Instant};
 
 use futures_util::future::LocalBoxFuture;
 
-use super::Frontend;
 use super::kill_reason::{apply_kill_reason, set_timeout};
+use super::{Frontend, moving};
 use crate::backend::failure::Failure;
 use crate::cold::cold;
 use crate::gate::client::{ExecResult, Mark};
@@ -27,6 +27,7 @@ impl Frontend {
         self.statements += 1;
         self.session.vars.diagnostics.tier = None;
         let outcome = run(&mut self.session, text, bindings).await;
+        moving::end_statement(&mut self.session);
         let began = std::mem::replace(&mut self.lap, Instant::now());
         let took = self.lap - began;
         let weight = shapes::weight(self.lap, took);
@@ -89,12 +90,14 @@ async fn take_back(
     attempt: Attempt,
     mark: Mark,
 ) -> Result<(), Failure> {
+    let failure = moving::unless_fenced(session, failure).await;
     let reply_started = session.client.has_sent_since(mark);
     if !should_retry(&failure, Attempt { reply_started, ..attempt }) {
         return Err(failure);
     }
     session.client.rewind(mark);
     session.driver().release_free();
+    moving::end_statement(session);
     session.vars.diagnostics.new_conditions.clear();
     let directory = &session.caller.gate.directory;
     directory.follow_topology();
@@ -112,6 +115,11 @@ async fn plan_and_run(
     effect: &mut Effect,
 ) -> ExecResult {
     session.driver().check_conns()?;
+    if session.caller.gate.directory.has_rules()
+        && let Some(outcome) = cold(moving::run(session, text, bindings)).await
+    {
+        return outcome;
+    }
     let (view, plan) = session.executor().plan(text).await?;
     *effect = Effect::of(&plan);
     if let Verb::Control(control) = &plan.verb {

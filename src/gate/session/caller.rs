@@ -45,7 +45,7 @@ impl Caller {
 
     /// How the caller's connections to a keyspace log in.
     pub fn identity(&self, keyspace: &Keyspace) -> Result<Arc<Identity>, ServerError> {
-        let permission = self.account.require(&keyspace.name)?;
+        let permission = self.account.require(&keyspace.owner)?;
         Ok(match &self.account.backend {
             None => keyspace.identity(permission, self.found_rows).clone(),
             Some(own) => Arc::new(Identity {
@@ -79,7 +79,9 @@ impl Caller {
         &'a self,
         view: &'v View,
     ) -> impl Iterator<Item = &'v Keyspace> + Clone + use<'a, 'v> {
-        view.keyspaces.values().filter(|keyspace| self.account.permission(&keyspace.name).is_some())
+        view.keyspaces
+            .values()
+            .filter(|own| !own.is_standby() && self.account.permission(&own.name).is_some())
     }
 
     /// Where a statement runs that names no table when no keyspace is selected.

@@ -15,6 +15,7 @@ use self::vars::SessionVars;
 use super::client::Client;
 use super::conns::ShardConns;
 use super::exec::Executor;
+use super::frontend::moving::Passes;
 use super::txn::{Transaction, TxnDriver};
 use crate::wire::status;
 
@@ -25,6 +26,7 @@ pub struct Session {
     pub prepared: PreparedStatements,
     pub conns: ShardConns,
     pub txn: Transaction,
+    pub passes: Passes,
 }
 
 impl Session {

@@ -15,6 +15,7 @@ pub struct Options {
     pub query_timeout_ms: u64,
     pub transaction_mode: TransactionMode,
     pub consistent_reads: bool,
+    pub ddl_strategy: Arc<str>,
     pub wait_timeout_seconds: u64,
     pub track_schema: bool,
     pub track_state_change: bool,
@@ -46,6 +47,7 @@ impl Options {
             GateOption::QueryTimeout => self.query_timeout_ms.to_string(),
             GateOption::TransactionMode => self.transaction_mode.name().into(),
             GateOption::ConsistentReads => switch(self.consistent_reads),
+            GateOption::DdlStrategy => self.ddl_strategy.to_string(),
             GateOption::WaitTimeout => self.wait_timeout_seconds.to_string(),
             GateOption::TrackSchema => switch(self.track_schema),
             GateOption::TrackStateChange => switch(self.track_state_change),
@@ -83,6 +85,7 @@ impl Options {
                 self.transaction_mode = TransactionMode::named(value).unwrap_or_default()
             }
             GateOption::ConsistentReads => self.consistent_reads = on,
+            GateOption::DdlStrategy => self.ddl_strategy = value.into(),
             GateOption::WaitTimeout => self.wait_timeout_seconds = number,
             GateOption::TrackSchema => self.track_schema = on,
             GateOption::TrackStateChange => self.track_state_change = on,

@@ -60,6 +60,7 @@ impl Target {
         let keyspace = view
             .keyspaces
             .get(database)
+            .filter(|keyspace| !keyspace.is_standby())
             .ok_or_else(|| view.why_missing(database).unwrap_or_else(|| unknown("")))?;
         let find = |shard: &str| {
             let wanted: ShardName = shard.parse().ok()?;

@@ -5,9 +5,10 @@ mod keys;
 mod shards;
 
 use self::shards::{Sent, named_shards, on_shards, routed_shards};
-use super::temporary;
 use super::transaction::commit_before;
+use super::{migration, temporary};
 use crate::backend::failure::{Failure, Progress};
+use crate::backend::settings::Settings;
 use crate::catalog::Directory;
 use crate::gate::client::{ExecResult, ResultEnd};
 use crate::gate::exec::{Executor, with_one_clock};
@@ -17,9 +18,12 @@ use crate::routing::model::Model;
 use crate::routing::schema::ObjectNames;
 use crate::schema::pending::{self, PendingTable};
 use crate::schema::record::AppliedDdl;
+use crate::schema::unfinished::{self, DdlSession, UnfinishedDdl};
 use crate::schema::{checks, objects, record, turn};
 use crate::sql::ddl::{Action, Ddl, is_about_index, only_switches_keys};
 use crate::sql::splice::Outbound;
+use crate::sql::split::Lexed;
+use crate::sql::strategy::Strategy;
 use crate::task::log_failure;
 use crate::topology::live::Lock;
 use crate::wire::error::Code;
@@ -42,11 +46,38 @@ pub(super) async fn ddl(session: &mut Session, request: &Request<'_>) -> ExecRes
         return Err(Code::DATABASE_DENIED.with(message).into());
     }
     session.caller.require_write(&keyspace.name)?;
-    keyspace.record.check_no_workflow("DDL").map_err(|why| Code::GENERAL.with(why))?;
+    let strategy = Strategy::parse(&session.vars.options.ddl_strategy).unwrap_or_default();
+    let is_by_hand = request.targeted.is_some() || request.directives.shards.is_some();
+    if let Some(strategy) = strategy.filter(|_| !is_by_hand && !only_switches_keys(text)) {
+        return migration::submit(session, request, &ddl, strategy).await;
+    }
+    run_directly(session, request, &ddl).await
+}
+
+fn check_no_workflow(
+    directory: &Directory,
+    request: &Request<'_>,
+    ddl: &Ddl,
+) -> Result<(), Failure> {
+    let (snapshot, model) =
+        (directory.topology.snapshot(), directory.model(&request.keyspace.name)?);
+    let checked = snapshot.check_no_workflow(&model.name, "DDL", |work| {
+        objects::concerns(request.text, ddl, &model, work)
+    });
+    Ok(checked.map_err(|why| Code::GENERAL.with(why))?)
+}
+
+pub(super) async fn run_directly(
+    session: &mut Session,
+    request: &Request<'_>,
+    ddl: &Ddl,
+) -> ExecResult {
+    let (text, keyspace) = (request.text, request.keyspace);
+    check_no_workflow(&session.caller.gate.directory, request, ddl)?;
     commit_before(session, request).await?;
     let request = &request.with_membership(Membership::Outside);
     if !only_switches_keys(text) {
-        return change_schema(session, request, &ddl).await;
+        return change_schema(session, request, ddl).await;
     }
     let exec = &mut session.executor();
     let shards = named_shards(request)?.unwrap_or_else(|| routed_shards(exec, request));
@@ -74,6 +105,13 @@ async fn change_schema(session: &mut Session, request: &Request<'_>, ddl: &Ddl) 
     named_shards(request)?;
     let _locks =
         if is_sharded(request) { take_turn(exec, request, ddl).await? } else { Vec::new() };
+    if is_sharded(request) && !exec.has_locked_tables() {
+        let (model, is_by_hand) =
+            (directory.model(&keyspace.name)?, request.directives.shards.is_some());
+        if unfinished::settle_earlier(directory, &model, (request.text, ddl), is_by_hand).await? {
+            return Ok(ResultEnd::default());
+        }
+    }
     let before = directory.model(&keyspace.name)?;
     let ddl = before.respell(ddl);
     if is_managed(request)
@@ -99,8 +137,46 @@ async fn change_schema(session: &mut Session, request: &Request<'_>, ddl: &Ddl) 
     }
 }
 
-/// Sends DDL that has been checked, and makes the view and the VSchema follow it.
+/// Sends DDL that has been checked, with a note by which it is finished if it reaches only some shards.
 async fn apply(
+    exec: &mut Executor<'_>,
+    request: &Request<'_>,
+    (ddl, statement): (&Ddl, &Outbound<'_>),
+    before: &Model,
+) -> ExecResult {
+    let (directory, mut note) = (&exec.caller.gate.directory, None);
+    // It is finished with the rights of the keyspace's own account.
+    if is_managed(request)
+        && request.plan.is_for_all_shards()
+        && exec.caller.account.backend.is_none()
+    {
+        // The gate's own DDL has another text than the client's.
+        let (sent, vars) = (Lexed::whole(&*statement.sql, request.text.dialect)?, &*exec.vars);
+        let session = DdlSession {
+            settings: request.settings(vars).assignments_from(&Settings::default()).join(", "),
+            charset: vars.charsets().client.into(),
+            sql_mode: request.sql_mode(vars).0.into(),
+        };
+        note = UnfinishedDdl::begin(
+            directory,
+            (request.keyspace, before),
+            (&sent.text(), ddl, &statement.sql),
+            session,
+        )
+        .await?;
+    }
+    let outcome = send_and_record(exec, request, (ddl, statement), before).await;
+    let Some(note) = note else { return outcome };
+    let progress = outcome.as_ref().err().map(|failure| failure.progress);
+    note.end(directory, progress).await;
+    outcome.map_err(|failure| match failure.progress {
+        Progress::Partial => failure.noting("the gate keeps trying to finish it"),
+        _ => failure,
+    })
+}
+
+/// Sends it, and makes the view and the VSchema follow it.
+async fn send_and_record(
     exec: &mut Executor<'_>,
     request: &Request<'_>,
     (ddl, statement): (&Ddl, &Outbound<'_>),
@@ -133,7 +209,7 @@ async fn apply(
     if refreshed.is_ok() && is_everywhere && Action::of(text) != Action::Truncate {
         pending.set_followed();
     }
-    let applied = AppliedDdl { keyspace, ddl, before, only_on };
+    let applied = AppliedDdl { keyspace, ddl, before, only_on, checks_keys: true };
     let warnings = match refreshed {
         // A sweep reads the schema if that has failed.
         _ if !is_managed => Ok(Vec::new()),
@@ -170,9 +246,7 @@ async fn take_turn(
         false => exec.client.unless_killed(turn::wait(directory, keyspace, ddl)).await??,
     };
     // A workflow may have begun during the wait.
-    let snapshot = directory.topology.snapshot();
-    let record = snapshot.keyspace(&keyspace.name)?;
-    record.check_no_workflow("DDL").map_err(|why| Code::GENERAL.with(why))?;
+    check_no_workflow(directory, request, ddl)?;
     if !exec.has_locked_tables() {
         pending::finish_earlier(directory, &keyspace.name, ddl).await?;
     }

@@ -24,6 +24,7 @@ use crate::sql::ddl::{CreateTable, Ddl};
 use crate::sql::directives::Directives;
 use crate::sql::expr::Constant;
 use crate::sql::splice::{Outbound, Splice};
+use crate::sql::split::Lexed;
 use crate::sql::text::Text;
 use crate::wire::error::ServerError;
 use crate::wire::rows::Rows;
@@ -91,6 +92,12 @@ pub(super) async fn vexplain(
     if let Some(name) = workflow {
         let keyspace = exec.vars.target.database.as_deref().ok_or_else(no_database)?;
         coming = Some(Arc::new(exec.caller.gate.directory.view_after(keyspace, name)?));
+    }
+    if let Some((view, rules)) = coming.as_ref().and_then(|view| Some((view, view.rules.as_ref()?)))
+    {
+        let ruling = rules.ruling(&text, exec.vars.context(view), exec.vars.target.tablet_type)?;
+        let lexed = Lexed::whole(ruling.redirect.rewrite(&text), text.dialect)?;
+        return explain(exec, &lexed.text(), bindings, coming.as_ref()).await.map(rows);
     }
     explain(exec, &text, bindings, coming.as_ref()).await.map(rows)
 }

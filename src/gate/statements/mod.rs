@@ -5,6 +5,7 @@ mod ddl;
 mod explain;
 mod kill;
 mod metadata;
+mod migration;
 mod next_value;
 mod prepare;
 mod set;
@@ -25,6 +26,7 @@ use super::session::target::Target;
 use super::txn::SavepointVerb;
 use crate::catalog::View;
 use crate::routing::plan::Plan;
+use crate::sql::control::show::Show;
 use crate::sql::control::{Control, Verb, used_target};
 use crate::sql::options::sets_option;
 use crate::sql::text::Text;
@@ -98,7 +100,14 @@ pub async fn control(
         }
         Control::Deallocate(name) => prepare::deallocate(session, name)?,
         Control::AlterVSchema => return vschema::alter_vschema(session, text, view).await,
-        Control::Show(show) => rows = Some(show::show(session, *show, text, view)?),
+        Control::Migration => return migration::steer(session, text, bindings, view).await,
+        Control::Show(show) => {
+            if *show == Show::Migrations {
+                // Another gate may have queued one a moment ago.
+                session.caller.gate.directory.try_to_catch_up().await;
+            }
+            rows = Some(show::show(session, *show, text, view)?);
+        }
         Control::TransactionStatus => rows = Some(transaction::status(session, text, view).await?),
         Control::NextValue(next) => {
             let request = request(session)?;

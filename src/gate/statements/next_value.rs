@@ -4,13 +4,17 @@ use super::vschema::writable;
 use crate::backend::failure::Failure;
 use crate::catalog::Keyspace;
 use crate::catalog::ids::{Stored, Stride};
+use crate::catalog::rules;
 use crate::gate::exec::Executor;
 use crate::gate::session::request::Request;
 use crate::routing::insert::IdColumn;
+use crate::routing::model::Model;
+use crate::routing::redirect::Named;
 use crate::sql::control::next_value::{Count, NextValue};
 use crate::sql::quote;
 use crate::sql::value::Value;
 use crate::topology::names::TabletType;
+use crate::topology::table_work::is_hidden;
 use crate::wire::error::{Code, unsupported};
 use crate::wire::field;
 use crate::wire::rows::{Column, Rows};
@@ -49,6 +53,16 @@ pub(super) async fn next_value(
     let qualified = format!("{}.{}", keyspace.name, object.name);
     // The gate makes a table's ids, so the table's sequence must come from the same counter.
     let mut counters = Vec::new();
+    // A table that is moving has its counter where its writes go.
+    let is_live = |model: &Model, name: &String| {
+        let named = Named {
+            database: model.name.to_string(),
+            name: name.clone(),
+            is_routine: false,
+            is_queried: false,
+        };
+        !is_hidden(&model.name) && *rules::keyspace_of(&view.snapshot, &named, false) == *model.name
+    };
     for model in view.planning(TabletType::Primary).0.values() {
         for (name, spec) in &model.vschema.tables {
             let sequence = spec.auto_increment.as_ref().map(|auto| auto.sequence.replace('`', ""));
@@ -58,7 +72,8 @@ pub(super) async fn next_value(
                 .and_then(|table| model.numbered_column(name, table))
                 .filter(|id| model.spread || !id.auto_increment);
             if let Some(id) = id.filter(|_| {
-                is_itself || sequence.is_some_and(|own| own == qualified || own == object.name)
+                (is_itself || sequence.is_some_and(|own| own == qualified || own == object.name))
+                    && is_live(model, name)
             }) {
                 counters
                     .extend(view.keyspaces.get(&model.name).zip(Some(IdColumn::new(name, id)?)));

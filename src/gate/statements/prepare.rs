@@ -8,7 +8,7 @@ use crate::backend::failure::Failure;
 use crate::gate::client::{ExecResult, ResultEnd};
 use crate::gate::exec::derived::Derived;
 use crate::gate::exec::gather::{self, Described};
-use crate::gate::frontend::run_instead;
+use crate::gate::frontend::{moving, run_instead};
 use crate::gate::session::Session;
 use crate::gate::session::prepared::unknown_statement;
 use crate::gate::session::request::Bindings;
@@ -46,6 +46,10 @@ fn describe<'a>(
     Box::pin(async move {
         session.driver().check_conns()?;
         let text = lexed.text();
+        if let Some(ruling) = moving::admit(session, &text).await? {
+            let again = async |session: &mut Session, lexed: &Lexed| describe(session, lexed).await;
+            return moving::redirected(session, &text, &ruling, again).await;
+        }
         let (view, plan) = session.executor().plan(&text).await?;
         let Verb::Control(control) = &plan.verb else {
             let exec = &mut session.executor();

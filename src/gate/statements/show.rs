@@ -42,6 +42,7 @@ pub(super) fn show(
                 rows: vec![vec![Some(count.to_string().into())]],
             });
         }
+        Show::Migrations => return super::migration::show(session, text, view),
         Show::Processlist => return Ok(show_processlist(session)),
         Show::Databases => {
             let mut all: Vec<String> = names.chain(SYSTEM_SCHEMAS.map(String::from)).collect();

@@ -15,7 +15,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 pub use self::branch::{Choices, branch, temporary_tables};
-use self::objects::{keyspace_of, named_objects};
+use self::objects::keyspace_of;
+pub use self::objects::named_objects;
 use self::programs::refusal;
 pub use self::ties::{check_tied_routine, check_tied_trigger};
 use super::colocate::Colocation;
@@ -140,7 +141,7 @@ pub fn plan(text: &Text<'_>, context: Context<'_>) -> Result<Plan, PlanError> {
     };
     let tables =
         outline.iter().flat_map(|outline| &outline.tables).filter_map(|table| table.name.clone());
-    let named: Vec<ObjectName> = tables.chain(named_objects(text, &plan)).collect();
+    let named: Vec<ObjectName> = tables.chain(named_objects(text, &plan.verb)).collect();
     let may_gather = outline.is_ok() && !context.targeted && is_gatherable(&plan.verb);
     let (model, several) = keyspace_of(&named, context, may_gather)?;
     plan.keyspace = model.map(|model| model.name.clone());

@@ -2,20 +2,19 @@
 
 use super::{Context, no_database};
 use crate::routing::model::Model;
-use crate::routing::plan::Plan;
 use crate::sql::control::Verb;
 use crate::sql::ddl::Ddl;
 use crate::sql::text::{ObjectName, Text};
 use crate::wire::error::{ServerError, unsupported};
 
 /// The objects named by statements that have no outline.
-pub fn named_objects(text: &Text<'_>, plan: &Plan) -> Vec<ObjectName> {
+pub fn named_objects(text: &Text<'_>, verb: &Verb) -> Vec<ObjectName> {
     let object = |at| text.object(at).map(|(object, _)| object);
     let database = |at| Some(ObjectName { database: Some(text.name(at)?), name: String::new() });
     let after = |words: &[&str]| {
         (0..text.len()).filter(|&at| text.is_any(at, words)).map(|at| at + 1).collect::<Vec<_>>()
     };
-    match &plan.verb {
+    match verb {
         Verb::Call => object(1).into_iter().collect(),
         Verb::Ddl => match Ddl::of(text) {
             Ddl::Database(name) => vec![ObjectName {

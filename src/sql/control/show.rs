@@ -18,6 +18,7 @@ pub enum Show {
     VSchemaTables,
     VSchemaVindexes,
     Processlist,
+    Migrations,
 }
 
 /// The rows that a `LIMIT` lets through.
@@ -38,6 +39,7 @@ impl Show {
             "DATABASES" | "SCHEMAS" => Self::Databases,
             "KEYSPACES" | "VITESS_KEYSPACES" => Self::Keyspaces,
             "VITESS_SHARDS" => Self::Shards,
+            "VITESS_MIGRATIONS" => Self::Migrations,
             "VITESS_TABLETS" => Self::Tablets,
             "VSCHEMA" if text.is(2, "TABLES") => Self::VSchemaTables,
             "VSCHEMA" if text.is(2, "VINDEXES") => Self::VSchemaVindexes,

@@ -66,7 +66,11 @@ fn refusal(context: &WorkflowContext) -> Option<String> {
             "mend the copy by hand; `--fix` changes no rows in a watch-only keyspace".into(),
         );
     }
-    let workflow = record.workflows.keys().next()?;
+    let workflow = snapshot
+        .table_workflows()
+        .find(|(.., work)| work.involves(&context.keyspace))
+        .map(|(name, ..)| name);
+    let workflow = workflow.or(record.workflows.keys().next())?;
     Some(format!(
         "complete or cancel workflow `{workflow}` first; `--fix` changes no rows while a workflow runs"
     ))

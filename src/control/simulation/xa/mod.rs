@@ -19,8 +19,8 @@ use super::controller::{self, Term};
 use super::world::{Shared, World};
 use super::{common_events, heal, run_until, seeds, simulate};
 use crate::control::atomic::may_forget;
-use crate::control::reshard::cutover::fence;
 use crate::control::shard::reconciler::{ShardEnv, ShardReconciler};
+use crate::control::workflows::shard_fence::fence;
 use crate::health::probe::Mode;
 use crate::xa::{ShardTag, TransactionId, Verdict};
 

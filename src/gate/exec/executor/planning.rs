@@ -53,7 +53,7 @@ impl Executor<'_> {
     /// Another gate may have made the object a moment ago. With no name, the whole schema is read.
     async fn read_again(&self, keyspace: &str, object: &str) -> Result<(), Failure> {
         let directory = &self.caller.gate.directory;
-        self.caller.account.require(keyspace)?;
+        self.caller.account.require(directory.view().owner_of(keyspace))?;
         directory.try_to_catch_up().await;
         Ok(match object {
             "" => directory.refresh(keyspace).await,

@@ -1,26 +1,30 @@
 //! The task that makes whatever a workflow's record says come true, under this controller or the next.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Error, Result, ensure};
 use tokio::sync::{Mutex, OwnedMutexGuard, watch};
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 
+use super::cutover::Fence;
+use super::table_fence::TableFence;
+use crate::control::ShardWork;
 use crate::control::arguments::NamedWorkflow;
 use crate::control::{Controller, INTERVAL};
 use crate::fault;
-use crate::gtid::GtidSet;
 use crate::routing::range::ShardName;
-use crate::task::{FailureLog, log_failure};
+use crate::task::FailureLog;
+use crate::topology::ShardId;
 use crate::topology::records::KeyspaceRecord;
-use crate::topology::workflow::{Provisions, REVERSE, Stage, Workflow};
-use crate::vstream::journal::Journal;
-use crate::workflow::flow::{Flow, Leg};
+use crate::topology::table_work::Side;
+use crate::topology::workflow::{Kind, Provisions, REVERSE, Stage, Workflow};
+use crate::workflow::flow::Flow;
 use crate::workflow::programs::Programs;
 use crate::workflow::progress::{self, Meter, Progress};
-use crate::workflow::traffic::{self, Decision, Order};
-use crate::workflow::{WorkflowContext, schema};
+use crate::workflow::traffic::{self, Decision, Order, Servers, list};
+use crate::workflow::{WorkflowContext, schema, tables};
 
 /// How long a command waits for a workflow to start, and for this gate's streams to leave its sources.
 pub const PATIENCE: Duration = Duration::from_secs(10);
@@ -29,14 +33,13 @@ pub const PATIENCE: Duration = Duration::from_secs(10);
 pub struct Runner {
     /// Held by whoever changes the workflow's record or holds its flow still.
     pub turn: Arc<Mutex<()>>,
-    flow: watch::Sender<Option<Arc<Flow>>>,
+    pub flow: watch::Sender<Option<Arc<Flow>>>,
 }
 
 impl Runner {
     /// Whether the targets have a copy of every table.
     pub fn has_copied(&self) -> bool {
-        let has_copied = |leg: &Leg| leg.state.borrow().has(&GtidSet::default());
-        self.flow.borrow().as_ref().is_some_and(|flow| flow.legs.iter().all(|leg| has_copied(leg)))
+        self.flow.borrow().as_ref().is_some_and(|flow| flow.has_copied())
     }
 }
 
@@ -60,35 +63,90 @@ impl WorkflowHandle {
         self.record.is_switched(&self.workflow)
     }
 
+    /// Whether rows are to flow now.
+    fn has_flow(&self) -> bool {
+        let Workflow { stage, tables, provisions, .. } = &self.workflow;
+        match tables {
+            None => *stage != Stage::Creating,
+            // A switch must have put the side that it has left in its standby.
+            Some(work) => {
+                let is_parked = !(provisions.is_unsettled && work.kind == Kind::MoveTables);
+                *stage == Stage::Running && is_parked && !self.workflow.is_spent()
+            }
+        }
+    }
+
     pub async fn flow(&self) -> Result<Arc<Flow>> {
         let (mut flows, name) = (self.runner.flow.subscribe(), self.workflow.flow());
-        let started = flows.wait_for(|flow| flow.as_ref().is_some_and(|flow| flow.name == name));
+        let started =
+            flows.wait_for(|flow| flow.as_ref().is_some_and(|flow| flow.course.name == name));
         let flow = timeout(PATIENCE, started).await.ok().and_then(|flow| flow.ok()?.clone());
-        flow.context("the workflow has not started; see `shardgate reshard status`")
+        flow.context("the workflow has not started; see `shardgate status`")
     }
 
     /// Returns when this flow is the workflow's no longer.
     pub async fn outlive(&self, flow: &Flow) {
-        let is_over =
-            |now: &Option<Arc<Flow>>| now.as_ref().is_none_or(|now| now.name != flow.name);
+        let is_over = |now: &Option<Arc<Flow>>| {
+            now.as_ref().is_none_or(|now| now.course.name != flow.course.name)
+        };
         self.runner.flow.subscribe().wait_for(is_over).await.ok();
     }
 
-    pub fn decide(&self, order: &Order<'_>) -> Result<Decision> {
-        let (snapshot, mut tablets) = (self.context.term.snapshot(), Vec::new());
-        for shard in self.workflow.shards() {
-            let record = snapshot
-                .shards
-                .get(&self.context.id(shard))
-                .context("a shard of the workflow is gone")?;
-            tablets.extend(
+    /// The side that takes the writes.
+    pub fn live(&self) -> Side {
+        if self.is_switched() { Side::New } else { Side::Old }
+    }
+
+    /// That of a side's keyspace.
+    pub fn context_of(&self, side: Side) -> WorkflowContext {
+        let work = self.workflow.tables.as_ref();
+        work.map_or_else(
+            || self.context.clone(),
+            |work| self.context.of_keyspace(&work.side(side).keyspace),
+        )
+    }
+
+    /// A side, for people to read.
+    pub fn describe(&self, side: Side) -> String {
+        match (self.workflow.kind(), side) {
+            (Kind::Reshard, _) => list(self.workflow.shards_of(side)),
+            (Kind::MoveTables, _) => format!("keyspace {}", self.context_of(side).keyspace),
+            (_, Side::Old) => "the old tables".into(),
+            (_, Side::New) => "the new tables".into(),
+        }
+    }
+
+    /// The shards whose tablets a side has.
+    pub fn owners(&self, side: Side) -> Vec<ShardId> {
+        let (snapshot, context) = (self.context.term.snapshot(), self.context_of(side));
+        self.workflow
+            .shards_of(side)
+            .iter()
+            .map(|shard| snapshot.owner(&context.keyspace, shard))
+            .collect()
+    }
+
+    fn servers(&self, side: Side) -> Result<Servers> {
+        let (snapshot, mut shards) = (self.context.term.snapshot(), Vec::new());
+        for id in self.owners(side) {
+            let record = snapshot.shards.get(&id).context("a shard of the workflow is gone")?;
+            let name =
+                if self.workflow.tables.is_some() { id.to_string() } else { id.shard.to_string() };
+            shards.push((
+                name,
                 record
                     .tablets
                     .keys()
-                    .map(|alias| (shard.clone(), record.type_of(alias), alias.cell.clone())),
-            );
+                    .map(|alias| (record.type_of(alias), alias.cell.clone()))
+                    .collect(),
+            ));
         }
-        traffic::decide(&self.record, &self.workflow, &tablets, order).map_err(Error::msg)
+        Ok(Servers { name: self.describe(side), shards })
+    }
+
+    pub fn decide(&self, order: &Order<'_>) -> Result<Decision> {
+        let servers = [self.servers(Side::Old)?, self.servers(Side::New)?];
+        traffic::decide(&self.record, &self.workflow, &servers, order).map_err(Error::msg)
     }
 
     /// Changes the keyspace's record, unless the workflow has ended meanwhile.
@@ -119,13 +177,19 @@ impl WorkflowHandle {
         .await
     }
 
-    pub fn programs(&self) -> Programs<'_> {
-        Programs { context: &self.context, provisions: &self.workflow.provisions }
+    /// Those of the side that takes the writes.
+    pub fn programs(&self) -> Programs {
+        let mut provisions = self.workflow.provisions.clone();
+        // The shards of the new side may have the names of the old one's.
+        if self.is_switched() && matches!(self.workflow.kind(), Kind::MoveTables | Kind::Rekey) {
+            provisions.ran.clear();
+        }
+        Programs { context: self.context_of(self.live()), provisions }
     }
 
     /// The shards that take the writes.
     fn serving(&self) -> &[ShardName] {
-        self.workflow.sides(!self.is_switched()).0
+        self.workflow.shards_of(self.live())
     }
 
     /// Prepares a switch that may take this long. No request is held yet.
@@ -150,84 +214,22 @@ impl WorkflowHandle {
     }
 
     /// Turns on what a switch has turned off, once that has ended.
-    pub async fn settle(&self) -> Result<()> {
+    pub async fn settle_programs(&self) -> Result<()> {
         if !self.workflow.provisions.is_unsettled {
             return Ok(());
         }
         ensure!(self.workflow.stage == Stage::Running, "the switch has not ended");
-        self.programs().settle(self.serving()).await?;
-        self.edit(|_, workflow| {
-            workflow.provisions.is_unsettled = false;
-            Ok(())
-        })
-        .await
-    }
-
-    /// Waits briefly for the last switch's journal, without which streams cannot follow it.
-    pub async fn await_journal(&self) -> String {
-        let written = async {
-            for leg in &self.flow().await?.legs {
-                leg.wait(PATIENCE, |state| !state.checkpoints.is_empty()).await?;
-            }
-            anyhow::Ok(())
-        };
-        if self.workflow.last_switch.is_some()
-            && let Err(error) = written.await
-        {
-            return format!(
-                "\nwarning: streams that read the old shards may never follow the switch: {error:#}"
-            );
+        let programs = self.programs();
+        if programs.provisions.events.is_empty() && programs.provisions.privileged.is_empty() {
+            return Ok(());
         }
-        String::new()
-    }
-
-    /// Removes the workflow, and clears the side that serves nothing. Returns warnings.
-    pub async fn end(&self, decision: &Decision, drops_data: bool) -> Result<String> {
-        self.settle().await?;
-        let (keyspace, id) = (self.context.keyspace.clone(), self.record.switches + 1);
-        self.edit(|record, workflow| {
-            decision.apply(record, workflow);
-            record.cutovers.retain(|shard, _| !workflow.shards().any(|own| own == shard));
-            record.workflows.remove(&self.name);
-            record.switches += 1;
-            Ok(())
-        })
-        .await?;
-        self.runner.flow.send_replace(None);
-        let key = progress::key(&keyspace, &self.name);
-        log_failure(
-            "publish a workflow's end",
-            self.context.term.publish::<Progress>(&key, None).await,
-        );
-        if drops_data && !decision.reads.is_empty() {
-            // Other gates' reads are on their way back.
-            sleep(INTERVAL).await;
-        }
-        let notice = Journal {
-            format: Journal::FORMAT,
-            id,
-            keyspace,
-            workflow: self.name.clone(),
-            sources: Vec::new(),
-            targets: Vec::new(),
-        };
-        let mut warnings = String::new();
-        for shard in self.workflow.sides(self.is_switched()).0 {
-            if let Err(error) = schema::clear(&self.context, shard, &notice, drops_data).await {
-                warnings += &format!("\nwarning: shard {shard} is not cleared ({error:#})");
-            }
-        }
-        Ok(warnings)
+        programs.settle(self.serving()).await
     }
 }
 
 impl Controller {
     pub fn workflow_context(&self, keyspace: &str) -> WorkflowContext {
-        WorkflowContext {
-            engine: self.engine.clone(),
-            term: self.term.clone(),
-            keyspace: keyspace.into(),
-        }
+        WorkflowContext::new(self.engine.clone(), self.term.clone(), keyspace)
     }
 
     pub fn named(
@@ -275,7 +277,10 @@ impl Controller {
             }
             let Ok(named) = self.named(&asked) else { return };
             let (name, running) = (named.workflow.flow(), runner.flow.borrow().clone());
-            let flow = running.filter(|flow| flow.name == name).or_else(|| {
+            let is_current = |flow: &Arc<Flow>| {
+                flow.course.name == name && named.workflow.stage != Stage::Ending
+            };
+            let flow = running.filter(is_current).or_else(|| {
                 let start = || {
                     Flow::start(
                         named.context.clone(),
@@ -284,7 +289,7 @@ impl Controller {
                         named.is_switched(),
                     )
                 };
-                (named.workflow.stage != Stage::Creating).then(start)
+                named.has_flow().then(start)
             });
             let progress = flow
                 .as_ref()
@@ -297,23 +302,68 @@ impl Controller {
         }
     }
 
+    /// No reparent or repair runs on these shards until the locks are dropped.
+    pub(super) async fn lock_shards(
+        &self,
+        ids: Vec<ShardId>,
+    ) -> Vec<(ShardId, OwnedMutexGuard<ShardWork>)> {
+        let mut locked = Vec::new();
+        // One order for all keeps two workflows from waiting for each other.
+        for id in BTreeSet::from_iter(ids) {
+            locked.push((id.clone(), self.lock_shard(&id).await));
+        }
+        locked
+    }
+
+    /// Finishes what a switch that has ended leaves to do.
+    pub async fn settle_workflow(&self, named: &WorkflowHandle) -> Result<()> {
+        if !named.workflow.provisions.is_unsettled {
+            return Ok(());
+        }
+        named.settle_programs().await?;
+        if let Some(goal) = named.goal().filter(|_| named.workflow.kind() == Kind::MoveTables) {
+            let _still = self.lock_shards(named.owners(goal.live.other())).await;
+            TableFence::new(named, named.table_servers(), goal)
+                .arrange(goal, goal.live.other())
+                .await?;
+        }
+        named
+            .edit(|_, workflow| {
+                workflow.provisions.is_unsettled = false;
+                Ok(())
+            })
+            .await
+    }
+
     /// Takes up what a command has left unfinished.
     pub async fn advance(&self, named: &WorkflowHandle) -> Result<()> {
         let WorkflowHandle { record, workflow, .. } = named;
-        if workflow.stage == Stage::Creating {
-            if workflow.provisions.logs_cascades {
-                self.await_logged_cascades(&named.context.keyspace).await?;
+        let mut _still = Vec::new();
+        match (workflow.stage, named.goal()) {
+            (Stage::Creating, _) => {
+                if workflow.provisions.logs_cascades {
+                    self.await_logged_cascades(&named.context_of(Side::Old).keyspace).await?;
+                }
+                match &workflow.tables {
+                    Some(work) => tables::set_up::set_up(&named.context, workflow, work).await?,
+                    None => schema::set_up(&named.context, workflow).await?,
+                }
             }
-            schema::set_up(&named.context, workflow).await?;
-        } else if workflow.stage == Stage::Running
-            && !workflow.shards().any(|shard| record.cutovers.contains_key(shard))
-        {
-            return named.settle().await;
-        }
-        // A pass that is in doubt about the switch would fence a primary under the released requests.
-        let mut locked = Vec::new();
-        for shard in workflow.shards().filter(|_| workflow.stage == Stage::Switching) {
-            locked.push(self.lock_shard(&named.context.id(shard)).await);
+            (Stage::Ending, _) => return self.clear_tables(named).await.map(drop),
+            (Stage::Running, _)
+                if !workflow.shards().any(|shard| record.cutovers.contains_key(shard)) =>
+            {
+                return self.settle_workflow(named).await;
+            }
+            (Stage::Running, _) => {}
+            (_, Some(goal)) => {
+                _still = self.lock_shards(named.owners(goal.live)).await;
+                TableFence::new(named, named.table_servers(), goal).open(false).await?;
+            }
+            // A pass that is in doubt about the switch would fence a primary under the released requests.
+            (_, None) => {
+                _still = self.lock_shards(Side::BOTH.map(|side| named.owners(side)).concat()).await
+            }
         }
         named.release().await
     }

@@ -14,9 +14,10 @@ use crate::control::shard::decide::Step;
 use crate::gtid::GtidSet;
 use crate::routing::range::ShardName;
 use crate::topology::names::TabletType;
+use crate::topology::workflow::Kind;
 use crate::vstream::source::Source;
 use crate::workflow::diff::{Pinned, Report, TableReport};
-use crate::workflow::flow::{Flow, Leg};
+use crate::workflow::flow::{Course, Flow, Leg};
 use crate::workflow::sidecar::Entry;
 use crate::workflow::{SOURCE_TYPES, WorkflowContext};
 
@@ -67,9 +68,16 @@ async fn reach(server: &mut Source, position: &GtidSet) -> Result<()> {
 impl Controller {
     /// Returns the report as JSON.
     pub async fn vdiff(self: &Arc<Self>, Diff { workflow, tablet_types }: Diff) -> Result<String> {
-        let named = self.named(&workflow)?;
-        let (flow, controller) = (named.flow().await?, self.clone());
         let kinds = if tablet_types.is_empty() { SOURCE_TYPES.into() } else { tablet_types };
+        Ok(serde_json::to_string(&self.diff(self.named(&workflow)?, kinds).await?)?)
+    }
+
+    pub(super) async fn diff(
+        self: &Arc<Self>,
+        named: WorkflowHandle,
+        kinds: Vec<TabletType>,
+    ) -> Result<Report> {
+        let (flow, controller) = (named.flow().await?, self.clone());
         let ended = "traffic was switched, or the workflow ended, during the diff";
         let work = async move {
             tokio::select! {
@@ -77,7 +85,7 @@ impl Controller {
                 () = named.outlive(&flow) => bail!(ended),
             }
         };
-        self.in_background(work).await
+        self.away_from_control(work).await
     }
 
     async fn compare(
@@ -86,35 +94,49 @@ impl Controller {
         flow: &Flow,
         kinds: &[TabletType],
     ) -> Result<Report> {
-        let (context, mut sides, mut refusals) = (&flow.context, Vec::new(), Vec::new());
-        for shard in named.workflow.shards() {
-            refusals.extend(context.choice(shard, kinds).best()?.err());
+        let (course, mut sides, mut refusals) = (&*flow.course, Vec::new(), Vec::new());
+        // A diff stops a replica's applier, which is not the gate's to do where it only watches.
+        let kinds_in = |context: &WorkflowContext| match self.is_watch_only(&context.keyspace) {
+            true => &[TabletType::Primary],
+            false => kinds,
+        };
+        for (context, side) in [(&course.from, named.live()), (&course.to, named.live().other())] {
+            for shard in named.workflow.shards_of(side) {
+                refusals.extend(context.choice(shard, kinds_in(context)).best()?.err());
+            }
         }
         ensure!(refusals.is_empty(), "{}", refusals.join("\n"));
         flow.catch_up(CATCH_UP).await?;
         for leg in &flow.legs {
-            let mut pinned =
-                Pinned { source: connect(context, &leg.source, kinds).await?, targets: Vec::new() };
+            let source = connect(&course.from, &leg.source, kinds_in(&course.from)).await?;
+            let mut pinned = Pinned { source, targets: Vec::new() };
             for (target, _) in &leg.targets {
-                pinned.targets.push(connect(context, target, kinds).await?);
+                pinned.targets.push(connect(&course.to, target, kinds_in(&course.to)).await?);
             }
             sides.push((leg, pinned));
         }
-        let (_, first) = sides.first_mut().context("the workflow has no source")?;
-        let (mut report, mut room) = (Report::default(), MAX_SAMPLES);
-        for table in &first.source.1.tables(&context.keyspace).await? {
+        let (_, first) = sides.first_mut().context("the workflow copies nothing")?;
+        let (mut report, mut room, context) = (Report::default(), MAX_SAMPLES, &course.from);
+        let tables = match course.tables() {
+            Some(work) => Vec::from_iter(work.names.iter().cloned()),
+            None => first.source.1.tables(&context.keyspace).await?,
+        };
+        for table in &tables {
             let mut comparing = Vec::new();
             for (index, (leg, pinned)) in sides.iter_mut().enumerate() {
                 comparing.push(async move {
                     self.pin(named, flow, leg, pinned, table).await?;
-                    pinned.compare(context, table, index == 0).await
+                    pinned.compare(course, table, index == 0).await
                 });
             }
             let mut total = TableReport { table: table.clone(), ..TableReport::default() };
             let parts =
                 try_join_all(comparing).await.with_context(|| format!("table `{table}`"))?;
             parts.into_iter().for_each(|part| total.absorb(part));
-            if named.record.enforced_keys.lookup.contains(table) {
+            let is_migration = named.workflow.kind() == Kind::Migration;
+            if !is_migration
+                && self.directory.model(&context.keyspace)?.enforced.lookup.contains(table)
+            {
                 let counts = self.check_entries(&context.keyspace, table, u64::MAX).await?;
                 total.missing_entries =
                     counts.iter().filter(|(index, ..)| !index.is_unique).map(|own| own.2).sum();
@@ -137,10 +159,11 @@ impl Controller {
         pinned: &mut Pinned,
         table: &str,
     ) -> Result<()> {
-        let (context, entry) = (&flow.context, Entry::new(&flow.name, &leg.source));
+        let Course { from: context, to, name, .. } = &*flow.course;
+        let entry = Entry::new(to, name, &leg.source);
         'attempts: for attempt in 0..ATTEMPTS {
             let _turn = named.runner.turn.lock().await;
-            let is_current = self.named(&named.asked())?.workflow.flow() == flow.name;
+            let is_current = self.named(&named.asked())?.workflow.flow() == *name;
             ensure!(is_current, "traffic was switched during the diff; run it again");
             let (pause, source) = (Pause(leg), &mut pinned.source.1);
             reach(source, &pause.until(&GtidSet::default()).await?).await?;
@@ -150,7 +173,7 @@ impl Controller {
             };
             pause.until(&position).await?;
             for (shard, target) in &mut pinned.targets {
-                reach(target, &context.primary(shard).await?.visible().await?).await?;
+                reach(target, &to.primary(shard).await?.visible().await?).await?;
                 target.snapshot().await?;
                 if entry.read(target).await?.position.gtids != position {
                     continue 'attempts;
@@ -159,7 +182,7 @@ impl Controller {
             return Ok(());
         }
         bail!(
-            "shard {} and its targets could not be brought to one position in {ATTEMPTS} tries",
+            "shard {} and its targets could not be brought to one position in {ATTEMPTS} tries; end the long transactions that have written the table",
             leg.source
         )
     }
@@ -174,7 +197,8 @@ impl Controller {
         attempt: usize,
     ) -> Result<Option<GtidSet>> {
         source.query("COMMIT").await?;
-        let (id, alias) = (context.id(shard), source.pool.alias.clone());
+        let (id, alias) =
+            (self.term.snapshot().owner(&context.keyspace, shard), source.pool.alias.clone());
         let reconciler = &mut self.lock_shard(&id).await.reconciler;
         let snapshot_now = self.term.snapshot();
         if snapshot_now

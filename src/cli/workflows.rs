@@ -1,16 +1,20 @@
-//! `shardgate reshard` and `shardgate vdiff`.
+//! `shardgate reshard`, `move-tables`, `rekey` and `vdiff`.
 
 use std::io::{IsTerminal, Write};
+use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Error, Result, bail, ensure};
 use clap::{Args, Subcommand};
 
 use super::client::Client;
 use super::progress::{self, Board};
 use super::table::{table, word};
-use crate::control::arguments::{self, Command, CreateReshard, NamedWorkflow, SwitchTraffic};
-use crate::topology::workflow::REVERSE;
+use crate::control::arguments::{
+    self, Checks, Command, CreateMove, CreateRekey, CreateReshard, NamedWorkflow, SwitchTraffic,
+};
+use crate::routing::vschema::VSchema;
+use crate::topology::workflow::{Kind, REVERSE};
 use crate::workflow::diff::Report;
 use crate::workflow::progress::{ShardProgress, State, WorkflowStatus};
 use crate::workflow::traffic::list;
@@ -27,6 +31,48 @@ pub enum Reshard {
         #[arg(long)]
         wait: bool,
     },
+    #[command(flatten)]
+    Step(Step),
+}
+
+#[derive(Subcommand)]
+pub enum MoveTables {
+    /// Copy tables into KEYSPACE from another, and keep them up to date
+    Create {
+        #[command(flatten)]
+        create: CreateMove,
+        /// Show progress, and return when the copy has caught up
+        #[arg(long)]
+        wait: bool,
+    },
+    #[command(flatten)]
+    Step(Step),
+    /// Stop leading statements in a keyspace to the tables that have left it
+    DropRoutes(arguments::DropRoutes),
+}
+
+#[derive(Subcommand)]
+pub enum Rekey {
+    /// Copy the tables that a VSchema places otherwise, and keep the copies up to date
+    Create {
+        #[command(flatten)]
+        workflow: NamedWorkflow,
+        /// The tables that it lacks stay as they are
+        #[arg(long, value_name = "FILE")]
+        vschema: PathBuf,
+        #[command(flatten)]
+        checks: Checks,
+        /// Show progress, and return when the copy has caught up
+        #[arg(long)]
+        wait: bool,
+    },
+    #[command(flatten)]
+    Step(Step),
+}
+
+/// What follows `create` in every kind of workflow.
+#[derive(Subcommand)]
+pub enum Step {
     /// Show a workflow's progress, and where traffic goes
     Status {
         #[command(flatten)]
@@ -41,10 +87,10 @@ pub enum Reshard {
     SwitchTraffic(arguments::SwitchTraffic),
     /// Move them back to the sources
     ReverseTraffic(arguments::SwitchTraffic),
-    /// End a workflow whose traffic has moved, and retire its sources; no data is deleted
-    Complete(arguments::CompleteReshard),
+    /// End a workflow whose traffic has moved, and retire its sources
+    Complete(arguments::CompleteWorkflow),
     /// End a workflow whose writes have not moved, and empty its targets
-    Cancel(arguments::CancelReshard),
+    Cancel(arguments::CancelWorkflow),
 }
 
 #[derive(Args)]
@@ -77,11 +123,20 @@ fn bar(shard: &ShardProgress) -> String {
 
 pub fn describe(status: &WorkflowStatus) -> String {
     let WorkflowStatus { keyspace, workflow, running, .. } = status;
-    let mut lines = vec![format!(
-        "workflow {keyspace}/{workflow}: {} -> {}",
-        list(&status.sources),
-        list(&status.targets)
-    )];
+    let tables = list(&status.tables);
+    let mut lines = vec![match status.kind {
+        Kind::Reshard => format!(
+            "workflow {keyspace}/{workflow}: {} -> {}",
+            list(&status.sources),
+            list(&status.targets)
+        ),
+        Kind::MoveTables => format!(
+            "workflow {keyspace}/{workflow}: moves {tables} from {}",
+            status.source_keyspace
+        ),
+        Kind::Rekey => format!("workflow {keyspace}/{workflow}: rekeys {tables}"),
+        Kind::Migration => format!("migration {keyspace}/{workflow}: alters {tables}"),
+    }];
     lines.push(format!("  {running} is {}", word(&status.state)));
     lines.extend(status.shards.iter().map(bar));
     lines.extend(status.reason.as_ref().map(|reason| format!("  {reason}")));
@@ -148,34 +203,76 @@ fn confirmed(
     Ok(command(switch))
 }
 
-pub fn run(client: &Client, command: Reshard) -> Result<String> {
-    if let Reshard::Create { create, .. } = &command
-        && !(create.dry_run || create.strict)
-    {
-        confirm(
-            client,
-            &Command::ReshardCreate(CreateReshard { dry_run: true, ..create.clone() }),
-        )?;
+/// `command` gives the request with these checks.
+fn create(
+    client: &Client,
+    named: &NamedWorkflow,
+    (checks, waits): (Checks, bool),
+    command: impl Fn(Checks) -> Command,
+) -> Result<String> {
+    if !(checks.dry_run || checks.strict) {
+        confirm(client, &command(Checks { dry_run: true, ..checks }))?;
     }
-    client.command(&match command {
-        Reshard::Create { create, wait: true } if !create.dry_run => {
-            let named = create.workflow.clone();
-            let created = client.command(&Command::ReshardCreate(create))?;
-            drop(writeln!(std::io::stderr(), "{created}"));
-            return Ok(describe(&wait(client, &named)?));
-        }
-        Reshard::Status { workflow, wait: waits, json } => {
+    let created = client.command(&command(checks))?;
+    if !waits || checks.dry_run {
+        return Ok(created);
+    }
+    drop(writeln!(std::io::stderr(), "{created}"));
+    Ok(describe(&wait(client, named)?))
+}
+
+fn step(client: &Client, step: Step) -> Result<String> {
+    client.command(&match step {
+        Step::Status { workflow, wait: waits, json } => {
             let status = if waits { wait(client, &workflow) } else { find(client, &workflow) }?;
             return Ok(if json { serde_json::to_string(&status)? } else { describe(&status) });
         }
-        Reshard::Create { create, .. } => Command::ReshardCreate(create),
-        Reshard::SwitchTraffic(switch) => confirmed(client, switch, Command::ReshardSwitchTraffic)?,
-        Reshard::ReverseTraffic(switch) => {
-            confirmed(client, switch, Command::ReshardReverseTraffic)?
-        }
-        Reshard::Complete(complete) => Command::ReshardComplete(complete),
-        Reshard::Cancel(cancel) => Command::ReshardCancel(cancel),
+        Step::SwitchTraffic(switch) => confirmed(client, switch, Command::ReshardSwitchTraffic)?,
+        Step::ReverseTraffic(switch) => confirmed(client, switch, Command::ReshardReverseTraffic)?,
+        Step::Complete(complete) => Command::ReshardComplete(complete),
+        Step::Cancel(cancel) => Command::ReshardCancel(cancel),
     })
+}
+
+pub fn reshard(client: &Client, command: Reshard) -> Result<String> {
+    match command {
+        Reshard::Create { create: asked, wait } => {
+            let command =
+                |checks| Command::ReshardCreate(CreateReshard { checks, ..asked.clone() });
+            create(client, &asked.workflow, (asked.checks, wait), command)
+        }
+        Reshard::Step(own) => step(client, own),
+    }
+}
+
+pub fn move_tables(client: &Client, command: MoveTables) -> Result<String> {
+    match command {
+        MoveTables::Create { create: asked, wait } => {
+            let command =
+                |checks| Command::MoveTablesCreate(CreateMove { checks, ..asked.clone() });
+            create(client, &asked.workflow, (asked.checks, wait), command)
+        }
+        MoveTables::Step(own) => step(client, own),
+        MoveTables::DropRoutes(routes) => client.command(&Command::MoveTablesDropRoutes(routes)),
+    }
+}
+
+pub fn rekey(client: &Client, command: Rekey) -> Result<String> {
+    match command {
+        Rekey::Create { workflow, vschema: file, checks, wait } => {
+            let vschema = VSchema::parse(&super::read_file(&file)?).map_err(Error::msg);
+            let vschema = vschema.with_context(|| file.display().to_string())?;
+            let command = |checks| {
+                Command::RekeyCreate(CreateRekey {
+                    workflow: workflow.clone(),
+                    vschema: vschema.clone(),
+                    checks,
+                })
+            };
+            create(client, &workflow, (checks, wait), command)
+        }
+        Rekey::Step(own) => step(client, own),
+    }
 }
 
 /// Prints the report, and fails if rows differ.
