@@ -70,12 +70,12 @@ fn live(demo: &Demo) {
     for fault in ["whose replication is stopped", "that is killed", "that is frozen"] {
         let gaps = (0..3).map(|_| {
             wait_until_healthy(demo);
-            let lane = || {
+            let shard_stream = || {
                 demo.status()["streams"].as_array()?.first()?["shards"]["commerce/0"]["tablet"]
                     .as_str()
                     .map(String::from)
             };
-            let alias = wait_for("a tablet", lane);
+            let alias = wait_for("a tablet", shard_stream);
             let (mut root, pid) = (demo.root(&alias), demo.mysqld_pid(&alias));
             let gap = delivered.longest_gap(|| match fault {
                 "that is killed" => signal(pid, Signal::KILL),

@@ -259,10 +259,10 @@ impl Status {
             gauge!("shardgate_problem", &labels).set(1);
         }
         gauge!("shardgate_branches_in_doubt").set(self.transactions.len() as f64);
-        let lanes = self.streams.iter().flat_map(|stream| stream.shards.values());
+        let shard_streams = self.streams.iter().flat_map(|stream| stream.shards.values());
         gauge!("shardgate_streams").set(self.streams.len() as f64);
         gauge!("shardgate_stream_shards_waiting")
-            .set(lanes.filter(|lane| lane.reason.is_some()).count() as f64);
+            .set(shard_streams.filter(|shard_stream| shard_stream.reason.is_some()).count() as f64);
         let stopped = self.workflows.iter().filter(|workflow| workflow.state == State::Stopped);
         let lags = self
             .workflows

@@ -23,7 +23,7 @@ use crate::routing::model::{Distribution, Model};
 use crate::routing::range::{ShardMap, ShardName};
 use crate::routing::vschema::{Layout, VSchema};
 use crate::topology::workflow::{EventSite, Provisions, Workflow};
-use crate::vstream::placer::{Oracle, Placer};
+use crate::vstream::placer::{Placer, RemoteEvaluator};
 use crate::workflow::inventory::Inventory;
 use crate::workflow::traffic::list;
 use crate::workflow::{SOURCE_TYPES, WorkflowContext};
@@ -204,8 +204,8 @@ pub async fn plan(
         survey.coming(report.vschema.clone()),
         ShardMap::new(ShardName::even_split(shards)).map_err(Error::msg)?,
     );
-    let oracle = &mut Oracle::new(
-        &context.choice(survey.shards.first().context("there is no shard")?, &SOURCE_TYPES),
+    let evaluator = &mut RemoteEvaluator::new(
+        &context.picker(survey.shards.first().context("there is no shard")?, &SOURCE_TYPES),
     );
     for own in &mut report.tables {
         let Some(Ok(Distribution::Keyed(key))) =
@@ -216,7 +216,7 @@ pub async fn plan(
         let (table, rows) = sampler
             .sample(&own.table, &Vec::from_iter(own.key.iter().map(String::as_str)), own.rows)
             .await?;
-        let ids = Placer::new(&table, key)?.place_all(&Vec::from_iter(&rows), oracle).await?;
+        let ids = Placer::new(&table, key)?.place_all(&Vec::from_iter(&rows), evaluator).await?;
         own.commonest_key = top_share(rows.iter());
         own.fullest_shard = top_share(ids.iter().map(|id| id.as_ref().map(|id| map.find(id))));
     }

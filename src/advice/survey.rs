@@ -171,7 +171,7 @@ impl<'a> Sampler<'a> {
     pub async fn connect(context: &'a WorkflowContext, shards: &[ShardName]) -> Result<Self> {
         let mut servers = Vec::new();
         for shard in shards {
-            let pool = context.choice(shard, &SOURCE_TYPES).best()?.map_err(Error::msg)?;
+            let pool = context.picker(shard, &SOURCE_TYPES).best()?.map_err(Error::msg)?;
             servers.push(Source::connect(&context.engine, &pool).await?);
         }
         Ok(Self { keyspace: &context.keyspace, servers })

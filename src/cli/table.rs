@@ -69,18 +69,18 @@ pub fn status(status: &Status) -> String {
     let mut parts =
         vec![shards, table(["TABLET", "SHARD", "TYPE", "ADDRESS", "LAG", "HEALTH"], tablets)];
     if !status.streams.is_empty() {
-        let lanes = status.streams.iter().flat_map(|stream| {
-            stream.shards.iter().map(|(id, lane)| {
-                let state = match (&lane.reason, &lane.copying) {
+        let shard_streams = status.streams.iter().flat_map(|stream| {
+            stream.shards.iter().map(|(id, shard_stream)| {
+                let state = match (&shard_stream.reason, &shard_stream.copying) {
                     (Some(reason), _) => format!("WAITING: {reason}"),
                     (_, Some(table)) => format!("copying {table}"),
                     _ => "following".into(),
                 };
-                let tablet = lane.tablet.as_ref().map_or("-".into(), ToString::to_string);
+                let tablet = shard_stream.tablet.as_ref().map_or("-".into(), ToString::to_string);
                 [stream.consumer.clone(), id.to_string(), tablet, state]
             })
         });
-        parts.push(table(["STREAM", "SHARD", "TABLET", "STATE"], lanes));
+        parts.push(table(["STREAM", "SHARD", "TABLET", "STATE"], shard_streams));
     }
     parts.extend(status.workflows.iter().map(super::workflows::describe));
     if !status.migrations.is_empty() {

@@ -24,10 +24,10 @@ use crate::topology::names::TabletType;
 use crate::vstream::error::{Error, Kind, Result};
 use crate::vstream::filter::{Filter, Pattern};
 use crate::vstream::journal::Journal;
-use crate::vstream::lane::Event;
 use crate::vstream::merge::{Output, Request, Stream};
-use crate::vstream::picker::Preference;
 use crate::vstream::position::{KeyValue, ShardPosition, TableCopy, gtid_text};
+use crate::vstream::ranking::Preference;
+use crate::vstream::shard_stream::Event;
 
 /// Well under the 4 MiB that clients take by default. A larger row goes alone.
 const RESPONSE_BYTES: usize = 512 << 10;

@@ -7,14 +7,14 @@ use std::time::Duration;
 use anyhow::{Context, ensure};
 use parking_lot::Mutex;
 
-use super::LaneStatus;
-use super::choice::Choice;
+use super::ShardStreamStatus;
+use super::durability::DurabilityTracker;
 use super::error::{Kind, Result};
 use super::filter::Filter;
 use super::fitness::{bad_setting, check_not_discarded};
-use super::kept::Kept;
-use super::picker::Candidate;
+use super::picker::TabletPicker;
 use super::position::TableCopy;
+use super::ranking::Candidate;
 use super::source::{Chunk, Source};
 use crate::backend::admin::error_code;
 use crate::backend::settings::NET_WRITE_TIMEOUT;
@@ -48,17 +48,17 @@ pub struct Inventory {
 }
 
 pub struct Copier {
-    pub choice: Choice,
-    status: Arc<Mutex<LaneStatus>>,
+    pub picker: TabletPicker,
+    status: Arc<Mutex<ShardStreamStatus>>,
     source: Option<Source>,
-    kept: Kept,
+    kept: DurabilityTracker,
     /// It must be forgotten at any DDL.
     pub definition: Option<Arc<Definition>>,
 }
 
 impl Copier {
-    pub fn new(choice: Choice, status: Arc<Mutex<LaneStatus>>) -> Self {
-        Self { choice, status, source: None, kept: Kept::default(), definition: None }
+    pub fn new(picker: TabletPicker, status: Arc<Mutex<ShardStreamStatus>>) -> Self {
+        Self { picker, status, source: None, kept: DurabilityTracker::default(), definition: None }
     }
 
     pub fn disconnect(&mut self) {
@@ -67,16 +67,16 @@ impl Copier {
 
     /// The connection that it has, if that tablet is still the one to use; or else a new one.
     async fn source(&mut self) -> Result<Source> {
-        let shard = self.choice.shard()?;
+        let shard = self.picker.shard()?;
         let stays = |source: &Source| {
             let tablets = shard.tablets();
             let own = tablets.iter().find(|tablet| Arc::ptr_eq(&tablet.pool, &source.pool));
             own.is_some_and(|own| {
-                self.choice
+                self.picker
                     .preference
                     .reason_to_leave(
                         &Candidate::from(own),
-                        &self.choice.candidates(&shard),
+                        &self.picker.candidates(&shard),
                         Duration::ZERO,
                     )
                     .is_none()
@@ -85,20 +85,20 @@ impl Copier {
         if let Some(source) = self.source.take().filter(stays) {
             return Ok(source);
         }
-        let source = self.choice.connect(|why| self.status.lock().reason = Some(why)).await?;
+        let source = self.picker.connect(|why| self.status.lock().reason = Some(why)).await?;
         self.status.lock().reason = None;
         Ok(source)
     }
 
     /// Waits until a failover would keep all that a tablet has shown.
     async fn confirm(
-        choice: &Choice,
-        kept: &mut Kept,
+        picker: &TabletPicker,
+        kept: &mut DurabilityTracker,
         alias: &TabletAlias,
         shown: &GtidSet,
     ) -> anyhow::Result<()> {
         for _ in 0..10 {
-            if Kept::trusts(choice, alias) || kept.confirm(choice, shown).await? {
+            if DurabilityTracker::trusts(picker, alias) || kept.confirm(picker, shown).await? {
                 return Ok(());
             }
         }
@@ -112,8 +112,8 @@ impl Copier {
         copies: &(dyn Fn(&str) -> bool + Sync),
     ) -> Result<Inventory> {
         loop {
-            let (mut source, keyspace) = (self.source().await?, self.choice.id.keyspace.clone());
-            let (pool, choice, kept) = (source.pool.clone(), &self.choice, &mut self.kept);
+            let (mut source, keyspace) = (self.source().await?, self.picker.id.keyspace.clone());
+            let (pool, picker, kept) = (source.pool.clone(), &self.picker, &mut self.kept);
             let read = async {
                 if let Some(reason) = bad_setting(&mut source).await? {
                     return Ok(Err(reason));
@@ -121,15 +121,15 @@ impl Copier {
                 // `current` must not lie before a write that the consumer has made already.
                 let mut position = GtidSet::default();
                 if let Some(primary) =
-                    choice.shard()?.pick(crate::topology::names::TabletType::Primary, 0, &[])
+                    picker.shard()?.pick(crate::topology::names::TabletType::Primary, 0, &[])
                 {
                     let ask =
-                        async { Source::connect(&choice.engine, &primary).await?.visible().await };
-                    position = choice.while_healthy(&primary, ask).await?;
-                    Self::confirm(choice, kept, &primary.alias, &position).await?;
+                        async { Source::connect(&picker.engine, &primary).await?.visible().await };
+                    position = picker.while_healthy(&primary, ask).await?;
+                    Self::confirm(picker, kept, &primary.alias, &position).await?;
                 }
                 let own = source.executed_after(&position, CATCH_UP).await?;
-                Self::confirm(choice, kept, &pool.alias, &own).await?;
+                Self::confirm(picker, kept, &pool.alias, &own).await?;
                 let (mut tables, mut keyless) = (source.tables(&keyspace).await?, Vec::new());
                 ensure!(!tables.iter().any(|table| is_hidden(table)), SWITCHING);
                 tables.retain(|table| filter.rule(table).is_some());
@@ -146,7 +146,7 @@ impl Copier {
                 }
                 let views = source.views(&keyspace).await?;
                 let mut cascading = source.cascading(&keyspace).await?;
-                let snapshot = choice.engine.directory.topology.snapshot();
+                let snapshot = picker.engine.directory.topology.snapshot();
                 let is_logged = snapshot.keyspace(&keyspace).is_ok_and(|own| own.logs_cascades);
                 cascading.retain(|table| !is_logged && tables.contains(table));
                 let warn = |table| {
@@ -170,15 +170,15 @@ impl Copier {
                     keyless,
                 )))
             };
-            match choice.while_healthy(&pool, read).await {
+            match picker.while_healthy(&pool, read).await {
                 Ok(Ok((inventory, keyless))) if keyless.is_empty() => return Ok(inventory),
                 Ok(Ok((_, keyless))) => {
                     return Err(
                         Kind::Precondition.with(format!("cannot copy: {}", keyless.join("; ")))
                     );
                 }
-                Ok(Err(setting)) => self.choice.refuse(&pool.alias, setting, true),
-                Err(error) => self.choice.refuse(&pool.alias, error, false),
+                Ok(Err(setting)) => self.picker.refuse(&pool.alias, setting, true),
+                Err(error) => self.picker.refuse(&pool.alias, error, false),
             }
         }
     }
@@ -193,21 +193,21 @@ impl Copier {
         let mut attempt = 0;
         loop {
             let mut source = self.source().await?;
-            let (pool, choice, kept) = (source.pool.clone(), &self.choice, &mut self.kept);
+            let (pool, picker, kept) = (source.pool.clone(), &self.picker, &mut self.kept);
             let take = async {
                 let has_it = source.executed_after(position, CATCH_UP).await?.contains(position);
                 ensure!(has_it, "it has not yet reached the stream's position");
                 source.query(format!("SET net_write_timeout = {NET_WRITE_TIMEOUT}")).await?;
-                let tables = (choice.id.keyspace.as_str(), tables);
-                let exact = source.exact_snapshot(&choice.engine, tables, attempt).await?;
+                let tables = (picker.id.keyspace.as_str(), tables);
+                let exact = source.exact_snapshot(&picker.engine, tables, attempt).await?;
                 let exact = exact.context("the tables that need one snapshot are locked")?;
-                Self::confirm(choice, kept, &pool.alias, &exact).await.map(|()| exact)
+                Self::confirm(picker, kept, &pool.alias, &exact).await.map(|()| exact)
             };
-            match choice.while_healthy(&pool, take).await {
+            match picker.while_healthy(&pool, take).await {
                 Ok(exact) => return Ok((source, exact)),
                 Err(error) => {
-                    check_not_discarded(&self.choice, position).await?;
-                    self.choice.refuse(&pool.alias, error, false);
+                    check_not_discarded(&self.picker, position).await?;
+                    self.picker.refuse(&pool.alias, error, false);
                 }
             }
             attempt += 1;
@@ -218,8 +218,8 @@ impl Copier {
     pub async fn read(&mut self, table: &TableCopy, position: &GtidSet) -> Result<Snapshot> {
         loop {
             let (mut source, keyspace, name) =
-                (self.source().await?, self.choice.id.keyspace.clone(), &table.table_name);
-            let (pool, choice, kept) = (source.pool.clone(), &self.choice, &mut self.kept);
+                (self.source().await?, self.picker.id.keyspace.clone(), &table.table_name);
+            let (pool, picker, kept) = (source.pool.clone(), &self.picker, &mut self.kept);
             let known = self.definition.take().filter(|definition| definition.table.name == *name);
             let had_definition = known.is_some();
             let read = async {
@@ -254,10 +254,10 @@ impl Copier {
                 }
                 source.query("COMMIT").await?;
                 let after = source.visible().await?;
-                Self::confirm(choice, kept, &pool.alias, &after).await?;
+                Self::confirm(picker, kept, &pool.alias, &after).await?;
                 Ok(Snapshot { before, after, tablet: Arc::new(pool.alias.clone()), rows })
             };
-            match choice.while_healthy(&pool, read).await {
+            match picker.while_healthy(&pool, read).await {
                 Ok(snapshot) => {
                     self.definition =
                         snapshot.rows.as_ref().map(|(definition, _)| definition.clone());
@@ -272,8 +272,8 @@ impl Copier {
                     return Err(Kind::Precondition.with(error));
                 }
                 Err(error) => {
-                    check_not_discarded(&self.choice, position).await?;
-                    self.choice.refuse(&pool.alias, error, false);
+                    check_not_discarded(&self.picker, position).await?;
+                    self.picker.refuse(&pool.alias, error, false);
                 }
             }
         }

@@ -8,11 +8,11 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 
-use super::choice::Choice;
 use super::error::{Error, Result};
-use super::picker::Preference;
+use super::picker::TabletPicker;
+use super::ranking::Preference;
 use super::tail::{Batch, Read, Tail};
-use super::{Engine, LaneStatus, TICK, Task};
+use super::{Engine, ShardStreamStatus, TICK, Task};
 use crate::gtid::GtidSet;
 use crate::topology::ShardId;
 
@@ -135,15 +135,15 @@ impl Drop for Seat {
 pub struct Subscription {
     engine: Arc<Engine>,
     key: (ShardId, Preference),
-    status: Arc<Mutex<LaneStatus>>,
+    status: Arc<Mutex<ShardStreamStatus>>,
     seat: Option<Seat>,
     next_merge: Instant,
 }
 
 impl Subscription {
-    pub fn new(choice: &Choice, status: Arc<Mutex<LaneStatus>>) -> Self {
-        let key = (choice.id.clone(), choice.preference.clone());
-        Self { engine: choice.engine.clone(), key, status, seat: None, next_merge: Instant::now() }
+    pub fn new(picker: &TabletPicker, status: Arc<Mutex<ShardStreamStatus>>) -> Self {
+        let key = (picker.id.clone(), picker.preference.clone());
+        Self { engine: picker.engine.clone(), key, status, seat: None, next_merge: Instant::now() }
     }
 
     /// A seat in the oldest feed that has the position and is older than its own.
@@ -167,9 +167,10 @@ impl Subscription {
                 task: OnceLock::new(),
             });
             let seat = Seat::take(feed.clone(), position);
-            let choice = Choice::new(self.engine.clone(), self.key.0.clone(), self.key.1.clone());
+            let picker =
+                TabletPicker::new(self.engine.clone(), self.key.0.clone(), self.key.1.clone());
             feed.task.get_or_init(|| {
-                self.engine.spawn(fill(shared, Tail::new(choice, position.clone())))
+                self.engine.spawn(fill(shared, Tail::new(picker, position.clone())))
             });
             feeds.push(Arc::downgrade(&feed));
             seat

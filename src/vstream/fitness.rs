@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use super::TICK;
-use super::choice::Choice;
 use super::error::{Kind, Result};
+use super::picker::TabletPicker;
 use super::source::Source;
 use crate::gtid::GtidSet;
 use crate::topology::names::TabletType;
@@ -56,8 +56,8 @@ pub(super) async fn unfit(
 }
 
 /// Fails if the position has transactions that the shard's open primary lacks.
-pub async fn check_not_discarded(choice: &Choice, position: &GtidSet) -> Result<()> {
-    let (shard, directory) = (choice.shard()?, &choice.engine.directory);
+pub async fn check_not_discarded(picker: &TabletPicker, position: &GtidSet) -> Result<()> {
+    let (shard, directory) = (picker.shard()?, &picker.engine.directory);
     let has_it = |tablet: &crate::health::shard::TabletHealth| {
         tablet.tablet_type == TabletType::Primary
             && tablet.seen.as_ref().is_some_and(|seen| seen.executed.contains(position))
@@ -67,7 +67,7 @@ pub async fn check_not_discarded(choice: &Choice, position: &GtidSet) -> Result<
     };
     let ask = async {
         let lacking = position.minus(
-            &Source::connect(&choice.engine, &pool)
+            &Source::connect(&picker.engine, &pool)
                 .await?
                 .executed_after(position, TICK * 10)
                 .await?,
@@ -76,10 +76,10 @@ pub async fn check_not_discarded(choice: &Choice, position: &GtidSet) -> Result<
         directory.catch_up().await?;
         Ok(lacking)
     };
-    match choice.while_healthy(&pool, ask).await {
+    match picker.while_healthy(&pool, ask).await {
         Ok(lacking) if !lacking.is_empty() && shard.primary().is_some_and(|now| Arc::ptr_eq(&now, &pool)) => Err(Kind::Invalid.with(format!(
             "the position has transactions that shard {} lacks ({lacking}): a failover discarded them, or it is another shard's; start again with a copy",
-            choice.id
+            picker.id
         ))),
         _ => Ok(()),
     }

@@ -13,10 +13,10 @@ use tokio::time::timeout;
 use super::Engine;
 use super::error::Result;
 use super::filter::Filter;
-use super::lane::{Event, Mark};
 use super::merge::{Output, Request, Stream};
-use super::picker::Preference;
 use super::position::ShardPosition;
+use super::ranking::Preference;
+use super::shard_stream::{Event, Mark};
 use crate::binlog::{Change, JsonRows, Table, put_json_string};
 use crate::topology::names::TabletType;
 

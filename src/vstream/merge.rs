@@ -1,4 +1,4 @@
-//! Joins the lanes of one consumer's shards into a stream in which transactions never interleave.
+//! Joins the shard streams of one consumer's shards into a stream in which transactions never interleave.
 
 use std::collections::VecDeque;
 use std::future::poll_fn;
@@ -10,15 +10,15 @@ use futures_util::future::try_join_all;
 use parking_lot::Mutex;
 use tokio::sync::mpsc;
 
-use super::choice::Choice;
 use super::error::{Kind, Result};
 use super::filter::{Filter, Pattern};
 use super::fitness::check_not_discarded;
 use super::journal::{Handover, Journal};
-use super::lane::{Event, Lane, Mark};
-use super::picker::{Candidate, Preference};
+use super::picker::TabletPicker;
 use super::position::{CURRENT, Position, ShardPosition, TableCopy};
-use super::{Engine, LaneStatus, Report, Task};
+use super::ranking::{Candidate, Preference};
+use super::shard_stream::{Event, Mark, ShardStream};
+use super::{Engine, Report, ShardStreamStatus, Task};
 use crate::gate::accounts::Account;
 use crate::topology::ShardId;
 use crate::topology::names::TabletType;
@@ -65,10 +65,10 @@ pub struct Stream {
     request: Request,
     filter: Arc<Filter>,
     report: Arc<Report>,
-    lanes: Vec<Running>,
+    shard_streams: Vec<Running>,
     pub vgtid: Vec<ShardPosition>,
     pub warnings: Vec<String>,
-    /// The lane that goes first, and whether it is inside a transaction.
+    /// The shard stream that goes first, and whether it is inside a transaction.
     turn: usize,
     inside: bool,
     due: Option<Output>,
@@ -140,9 +140,9 @@ fn expand(engine: &Engine, request: &Request) -> Result<Vec<(ShardId, ShardPosit
     }
 }
 
-/// A lane that knows where it starts.
+/// A shard stream that knows where it starts.
 struct Prepared {
-    lane: Lane,
+    shard_stream: ShardStream,
     position: Position,
     copies: bool,
     /// The tables that the filter lets through, if they were looked at.
@@ -153,8 +153,10 @@ struct Prepared {
 impl Stream {
     /// Checks the request. Nothing is read until [`Self::start`].
     pub fn new(engine: &Arc<Engine>, mut request: Request) -> Result<Self> {
-        let report =
-            Arc::new(Report { consumer: request.consumer.clone(), lanes: Mutex::default() });
+        let report = Arc::new(Report {
+            consumer: request.consumer.clone(),
+            shard_streams: Mutex::default(),
+        });
         let mut streams = engine.streams.lock();
         streams.retain(|stream| stream.strong_count() > 0);
         if streams.len() >= engine.max_streams {
@@ -164,13 +166,13 @@ impl Stream {
         }
         streams.push(Arc::downgrade(&report));
         let filter = Arc::new(Filter(std::mem::take(&mut request.filter.0)));
-        let (lanes, vgtid, warnings, turn, inside, due) = Default::default();
+        let (shard_streams, vgtid, warnings, turn, inside, due) = Default::default();
         let stream = Self {
             engine: engine.clone(),
             request,
             filter,
             report,
-            lanes,
+            shard_streams,
             vgtid,
             warnings,
             turn,
@@ -178,54 +180,54 @@ impl Stream {
             due,
         };
         for (id, _) in expand(engine, &stream.request)? {
-            let choice = stream.choice(&id)?;
-            if !choice
+            let picker = stream.picker(&id)?;
+            if !picker
                 .shard()?
                 .tablets()
                 .iter()
-                .any(|tablet| choice.preference.order(&Candidate::from(tablet)).is_some())
+                .any(|tablet| picker.preference.order(&Candidate::from(tablet)).is_some())
             {
-                choice.best()?.map_err(|why| Kind::Precondition.with(why))?;
+                picker.best()?.map_err(|why| Kind::Precondition.with(why))?;
             }
         }
         Ok(stream)
     }
 
-    fn choice(&self, id: &ShardId) -> Result<Choice> {
-        let mut choice =
-            Choice::new(self.engine.clone(), id.clone(), self.request.preference.clone());
-        if choice.preference.kinds.is_empty() {
-            let has_replica = choice
+    fn picker(&self, id: &ShardId) -> Result<TabletPicker> {
+        let mut picker =
+            TabletPicker::new(self.engine.clone(), id.clone(), self.request.preference.clone());
+        if picker.preference.kinds.is_empty() {
+            let has_replica = picker
                 .shard()?
                 .tablets()
                 .iter()
                 .any(|tablet| tablet.tablet_type == TabletType::Replica);
-            choice.preference.kinds.push(if has_replica {
+            picker.preference.kinds.push(if has_replica {
                 TabletType::Replica
             } else {
                 TabletType::Primary
             });
         }
-        Ok(choice)
+        Ok(picker)
     }
 
-    fn lane(&self, id: &ShardId) -> Result<Lane> {
-        let status = Arc::new(Mutex::new(LaneStatus::default()));
-        self.report.lanes.lock().insert(id.clone(), status.clone());
-        Ok(Lane::new(self.choice(id)?, self.filter.clone(), status))
+    fn shard_stream(&self, id: &ShardId) -> Result<ShardStream> {
+        let status = Arc::new(Mutex::new(ShardStreamStatus::default()));
+        self.report.shard_streams.lock().insert(id.clone(), status.clone());
+        Ok(ShardStream::new(self.picker(id)?, self.filter.clone(), status))
     }
 
     async fn prepare(&self, id: &ShardId, entry: &ShardPosition) -> Result<Prepared> {
-        let mut lane = self.lane(id)?;
+        let mut shard_stream = self.shard_stream(id)?;
         if let Some(gtids) = entry.gtids()? {
-            check_not_discarded(&lane.copier.choice, &gtids).await?;
+            check_not_discarded(&shard_stream.copier.picker, &gtids).await?;
             let to_copy = entry
                 .table_p_ks
                 .iter()
                 .filter(|table| self.filter.rule(&table.table_name).is_some());
             let position = Position { gtids, to_copy: to_copy.cloned().collect() };
             return Ok(Prepared {
-                lane,
+                shard_stream,
                 copies: !entry.table_p_ks.is_empty(),
                 position,
                 tables: None,
@@ -236,7 +238,7 @@ impl Stream {
         let is_copied = |table: &str| {
             copies && (only.is_empty() || only.iter().any(|pattern| pattern.matches(table)))
         };
-        let inventory = lane.copier.inventory(&self.filter, &is_copied).await?;
+        let inventory = shard_stream.copier.inventory(&self.filter, &is_copied).await?;
         let to_copy = inventory
             .tables
             .iter()
@@ -246,7 +248,7 @@ impl Stream {
             .collect();
         let position = Position { gtids: inventory.position, to_copy };
         Ok(Prepared {
-            lane,
+            shard_stream,
             position,
             copies,
             tables: Some([inventory.tables, inventory.views].concat()),
@@ -263,9 +265,9 @@ impl Stream {
         let prepared = try_join_all(preparing).await?;
         for rule in &self.filter.0 {
             let lacks = |name| {
-                prepared
-                    .iter()
-                    .all(|lane| lane.tables.as_ref().is_some_and(|tables| !tables.contains(name)))
+                prepared.iter().all(|shard_stream| {
+                    shard_stream.tables.as_ref().is_some_and(|tables| !tables.contains(name))
+                })
             };
             if let Pattern::Name(name) = &rule.tables
                 && lacks(name)
@@ -273,7 +275,7 @@ impl Stream {
                 return Err(Kind::Precondition.with(format!("there is no table `{name:.200}`")));
             }
         }
-        for (Prepared { lane, position, copies, warnings, .. }, (_, entry)) in
+        for (Prepared { shard_stream, position, copies, warnings, .. }, (_, entry)) in
             prepared.into_iter().zip(&shards)
         {
             for warning in warnings {
@@ -286,22 +288,28 @@ impl Stream {
                     self.warnings.push(warning);
                 }
             }
-            self.launch(lane, position, copies, entry.gtid == CURRENT);
+            self.launch(shard_stream, position, copies, entry.gtid == CURRENT);
         }
         Ok(())
     }
 
-    fn launch(&mut self, lane: Lane, position: Position, copies: bool, announce: bool) {
-        let (id, (sender, events)) = (lane.copier.choice.id.clone(), mpsc::channel(1));
+    fn launch(
+        &mut self,
+        shard_stream: ShardStream,
+        position: Position,
+        copies: bool,
+        announce: bool,
+    ) {
+        let (id, (sender, events)) = (shard_stream.copier.picker.id.clone(), mpsc::channel(1));
         let mut entry = ShardPosition {
             keyspace: id.keyspace.clone(),
             shard: id.shard.to_string(),
             ..ShardPosition::default()
         };
         entry.set(&position);
-        let tablet = lane
+        let tablet = shard_stream
             .copier
-            .choice
+            .picker
             .best()
             .ok()
             .and_then(|best| best.ok())
@@ -310,9 +318,9 @@ impl Stream {
             .then(|| Event::Advance(Mark { position: position.clone(), tablet }))
             .into_iter()
             .collect();
-        let task = self.engine.spawn(lane.run(position, copies, sender));
+        let task = self.engine.spawn(shard_stream.run(position, copies, sender));
         self.vgtid.push(entry);
-        self.lanes.push(Running {
+        self.shard_streams.push(Running {
             id,
             events,
             pending,
@@ -328,22 +336,26 @@ impl Stream {
     }
 
     fn may_go(&self, index: usize) -> bool {
-        let time = |lane: &Running| match lane.pending.front() {
+        let time = |shard_stream: &Running| match shard_stream.pending.front() {
             Some(Event::Begin { gtid: Some(_), micros } | Event::Ddl { micros, .. }) => {
                 Some(*micros)
             }
             _ => None,
         };
-        let Some(lane) = self.lanes.get(index).filter(|lane| !lane.pending.is_empty()) else {
+        let Some(shard_stream) =
+            self.shard_streams.get(index).filter(|shard_stream| !shard_stream.pending.is_empty())
+        else {
             return false;
         };
-        if let Some(Event::Handover(journal)) = lane.pending.front() {
+        if let Some(Event::Handover(journal)) = shard_stream.pending.front() {
             return journal.handover.as_ref().is_none_or(|own| self.has_last_changes(own));
         }
-        let Some(own) = time(lane).filter(|_| self.request.minimize_skew && !lane.copying) else {
+        let Some(own) =
+            time(shard_stream).filter(|_| self.request.minimize_skew && !shard_stream.copying)
+        else {
             return true;
         };
-        let others = self.lanes.iter().filter(|other| {
+        let others = self.shard_streams.iter().filter(|other| {
             !other.copying
                 && other.journal.is_none()
                 && !matches!(other.pending.front(), Some(Event::Handover(_)))
@@ -355,8 +367,8 @@ impl Stream {
 
     /// Whether it has given all that it will of the tables' changes on the shards that they have left.
     fn has_last_changes(&self, handover: &Handover) -> bool {
-        self.lanes.iter().zip(&self.vgtid).all(|(lane, entry)| {
-            let end = handover.from.iter().find(|(id, _)| *id == lane.id);
+        self.shard_streams.iter().zip(&self.vgtid).all(|(shard_stream, entry)| {
+            let end = handover.from.iter().find(|(id, _)| *id == shard_stream.id);
             end.is_none_or(|(_, end)| {
                 entry.gtids().is_ok_and(|own| own.is_some_and(|own| own.contains(end)))
             })
@@ -367,7 +379,9 @@ impl Stream {
     fn check_handover(&self, journal: &Journal) -> Result<()> {
         let Some(Handover { tables, from, to, .. }) = &journal.handover else { return Ok(()) };
         let mut shards = from.iter().map(|(id, _)| id).chain(to);
-        let Some(lacking) = shards.find(|id| self.lanes.iter().all(|lane| lane.id != **id)) else {
+        let Some(lacking) =
+            shards.find(|id| self.shard_streams.iter().all(|shard_stream| shard_stream.id != **id))
+        else {
             return Ok(());
         };
         let table = tables
@@ -389,15 +403,15 @@ impl Stream {
             if let Some(output) = self.due.take() {
                 return Ok(Some(output));
             }
-            let mut turns = (0..if self.inside { 1 } else { self.lanes.len() })
-                .map(|step| (self.turn + step) % self.lanes.len());
+            let mut turns = (0..if self.inside { 1 } else { self.shard_streams.len() })
+                .map(|step| (self.turn + step) % self.shard_streams.len());
             let Some(index) = turns.find(|index| self.may_go(*index)) else { return Ok(None) };
-            let (lane, entry) = (&mut self.lanes[index], &mut self.vgtid[index]);
-            let Some(event) = lane.pending.pop_front() else { return Ok(None) };
+            let (shard_stream, entry) = (&mut self.shard_streams[index], &mut self.vgtid[index]);
+            let Some(event) = shard_stream.pending.pop_front() else { return Ok(None) };
             self.turn = index;
             match &event {
                 Event::Begin { gtid, micros } => {
-                    (self.inside, lane.micros) = (true, gtid.as_ref().map(|_| *micros))
+                    (self.inside, shard_stream.micros) = (true, gtid.as_ref().map(|_| *micros))
                 }
                 Event::Rows { .. } => {}
                 Event::Commit(mark) | Event::Ddl { mark, .. } | Event::Advance(mark) => {
@@ -405,15 +419,15 @@ impl Stream {
                     (self.inside, self.turn) = (false, index + 1);
                 }
                 Event::Idle => {
-                    lane.micros = None;
+                    shard_stream.micros = None;
                     continue;
                 }
                 Event::CopyCompleted => {
-                    lane.copying = false;
+                    shard_stream.copying = false;
                     self.due = self
-                        .lanes
+                        .shard_streams
                         .iter()
-                        .all(|lane| !lane.copying)
+                        .all(|shard_stream| !shard_stream.copying)
                         .then_some(Output::CopyCompleted);
                 }
                 Event::Handover(journal) => {
@@ -422,7 +436,7 @@ impl Stream {
                 }
                 Event::Journal(journal, mark) => {
                     entry.set(&mark.position);
-                    lane.journal = Some(journal.clone());
+                    shard_stream.journal = Some(journal.clone());
                     self.follow(journal)?;
                     continue;
                 }
@@ -433,31 +447,35 @@ impl Stream {
 
     /// Once every source has come to the journal, goes on with the targets.
     fn follow(&mut self, journal: &Arc<Journal>) -> Result<()> {
-        let is_source = |lane: &Running| {
-            lane.id.keyspace == journal.keyspace && journal.sources.contains(&lane.id.shard)
+        let is_source = |shard_stream: &Running| {
+            shard_stream.id.keyspace == journal.keyspace
+                && journal.sources.contains(&shard_stream.id.shard)
         };
-        let sources: Vec<usize> =
-            (0..self.lanes.len()).filter(|index| is_source(&self.lanes[*index])).collect();
+        let sources: Vec<usize> = (0..self.shard_streams.len())
+            .filter(|index| is_source(&self.shard_streams[*index]))
+            .collect();
         if sources.len() < journal.sources.len() && !self.request.stop_on_reshard {
             return Err(Kind::Internal.with(format!("workflow {} has resharded this stream's shards together with others; stream them all", journal.workflow)));
         }
-        if sources.iter().any(|index| self.lanes[*index].journal.is_none()) {
+        if sources.iter().any(|index| self.shard_streams[*index].journal.is_none()) {
             return Ok(());
         }
         let (mut tables, mut copies) = (std::collections::BTreeSet::new(), false);
         for index in sources.into_iter().rev() {
-            let lane = self.lanes.remove(index);
-            self.report.lanes.lock().remove(&lane.id);
+            let shard_stream = self.shard_streams.remove(index);
+            self.report.shard_streams.lock().remove(&shard_stream.id);
             tables.extend(
                 self.vgtid.remove(index).table_p_ks.into_iter().map(|table| table.table_name),
             );
-            copies |= lane.copying;
+            copies |= shard_stream.copying;
         }
         for (shard, gtids) in &journal.targets {
-            let lane =
-                self.lane(&ShardId { keyspace: journal.keyspace.clone(), shard: shard.clone() })?;
+            let shard_stream = self.shard_stream(&ShardId {
+                keyspace: journal.keyspace.clone(),
+                shard: shard.clone(),
+            })?;
             let to_copy = tables.iter().cloned().map(TableCopy::new).collect();
-            self.launch(lane, Position { gtids: gtids.clone(), to_copy }, copies, false);
+            self.launch(shard_stream, Position { gtids: gtids.clone(), to_copy }, copies, false);
         }
         self.due = Some(Output::Resharded(journal.clone()));
         Ok(())
@@ -471,16 +489,14 @@ impl Stream {
                     return Poll::Ready(Ok(output));
                 }
                 let mut has_more = false;
-                for lane in self
-                    .lanes
-                    .iter_mut()
-                    .filter(|lane| lane.pending.is_empty() && lane.journal.is_none())
-                {
-                    if let Poll::Ready(events) = lane.events.poll_recv(context) {
-                        lane.pending = events
+                for shard_stream in self.shard_streams.iter_mut().filter(|shard_stream| {
+                    shard_stream.pending.is_empty() && shard_stream.journal.is_none()
+                }) {
+                    if let Poll::Ready(events) = shard_stream.events.poll_recv(context) {
+                        shard_stream.pending = events
                             .ok_or_else(|| {
                                 Kind::Internal
-                                    .with(format!("the reader of {} has stopped", lane.id))
+                                    .with(format!("the reader of {} has stopped", shard_stream.id))
                             })??
                             .into();
                         has_more = true;

@@ -1,26 +1,26 @@
 //! The stream engine: a shard's changes in order, from whichever healthy tablet has them.
 //!
 //! A [`tail`] reads the binlog and changes tablet; a [`feed`] shares one tail among subscribers; a
-//! [`lane`] makes one consumer's events of one shard, with the copy; [`merge`] joins the lanes.
+//! [`shard_stream`] makes one consumer's events of one shard, with the copy; [`merge`] joins the shard streams.
 
 mod branches;
-pub mod choice;
 mod copy;
 mod cursor;
+mod durability;
 pub mod error;
 mod feed;
 pub mod filter;
 pub mod fitness;
 pub mod journal;
 pub mod json;
-mod kept;
-pub mod lane;
 pub mod merge;
 pub mod picker;
 pub mod placer;
 pub mod position;
+pub mod ranking;
 mod reader;
-mod sieve;
+mod row_filter;
+pub mod shard_stream;
 pub mod source;
 pub mod tail;
 
@@ -54,11 +54,11 @@ pub struct Engine {
 /// What `status` says of one stream.
 struct Report {
     consumer: String,
-    lanes: Mutex<BTreeMap<ShardId, Arc<Mutex<LaneStatus>>>>,
+    shard_streams: Mutex<BTreeMap<ShardId, Arc<Mutex<ShardStreamStatus>>>>,
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
-pub struct LaneStatus {
+pub struct ShardStreamStatus {
     pub tablet: Option<TabletAlias>,
     /// The table whose rows it is copying.
     pub copying: Option<String>,
@@ -69,7 +69,7 @@ pub struct LaneStatus {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct StreamStatus {
     pub consumer: String,
-    pub shards: BTreeMap<ShardId, LaneStatus>,
+    pub shards: BTreeMap<ShardId, ShardStreamStatus>,
 }
 
 /// A task that ends when this is dropped.
@@ -100,10 +100,10 @@ impl Engine {
         let status = |report: Arc<Report>| StreamStatus {
             consumer: report.consumer.clone(),
             shards: report
-                .lanes
+                .shard_streams
                 .lock()
                 .iter()
-                .map(|(id, lane)| (id.clone(), lane.lock().clone()))
+                .map(|(id, shard_stream)| (id.clone(), shard_stream.lock().clone()))
                 .collect(),
         };
         self.streams.lock().iter().filter_map(Weak::upgrade).map(status).collect()

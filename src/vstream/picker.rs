@@ -1,165 +1,156 @@
-//! Which tablet a stream reads, and when it leaves one. Pure.
-//! It asks only for health: whether the shard serves is no business of a stream's.
+//! Which tablet a stream reads, and when it should leave it.
 
-use std::time::Duration;
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use crate::health::judge::Rank;
-use crate::health::shard::TabletHealth;
-use crate::health::unhealthy::Unhealthy;
-use crate::topology::names::{TabletAlias, TabletType};
+use anyhow::{Result, anyhow};
 
-/// How long a stream stays on a fallback before it goes back to a better type.
-const DWELL: Duration = Duration::from_secs(5);
+use super::Engine;
+use super::error::{self, Kind};
+use super::ranking::{Candidate, Preference};
+use super::source::Source;
+use crate::backend::pool::Pool;
+use crate::health::shard::Shard;
+use crate::topology::ShardId;
+use crate::topology::names::TabletAlias;
 
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Preference {
-    /// Best first.
-    pub kinds: Vec<TabletType>,
-    /// Empty allows all. A primary may be in any cell.
-    pub cells: Vec<String>,
+/// How long a tablet that has failed a stream is passed over.
+const PENALTY: Duration = Duration::from_millis(500);
+
+/// One shard's tablets, and what each has done to a stream lately.
+pub struct TabletPicker {
+    pub engine: Arc<Engine>,
+    pub id: ShardId,
+    pub preference: Preference,
+    refusals: HashMap<TabletAlias, Refusal>,
 }
 
-#[derive(Debug, Clone)]
-pub struct Candidate {
-    pub alias: TabletAlias,
-    pub kind: TabletType,
-    pub verdict: Result<Rank, Unhealthy>,
-    pub lag: Option<Duration>,
+struct Refusal {
+    reason: String,
+    at: Instant,
+    /// Whether trying again is of no use: a setting, a purged or a corrupt binlog.
+    lasting: bool,
 }
 
-impl From<&TabletHealth> for Candidate {
-    fn from(tablet: &TabletHealth) -> Self {
-        Self {
-            alias: tablet.pool.alias.clone(),
-            kind: tablet.tablet_type,
-            verdict: tablet.verdict.clone(),
-            lag: tablet.lag,
-        }
-    }
-}
-
-/// Why a stream left a tablet.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Move {
-    Unhealthy,
-    TypeChanged,
-    Lagging,
-    BetterType,
-    ConnectionLost,
-    Unreadable,
-}
-
-impl Move {
-    pub fn label(self) -> &'static str {
-        match self {
-            Self::Unhealthy => "unhealthy",
-            Self::TypeChanged => "type_changed",
-            Self::Lagging => "lagging",
-            Self::BetterType => "better_type",
-            Self::ConnectionLost => "connection_lost",
-            Self::Unreadable => "unreadable",
-        }
-    }
-}
-
-impl Preference {
-    /// The place of a tablet's type in the order, if the tablet may be used at all.
-    pub fn order(&self, tablet: &Candidate) -> Option<usize> {
-        let in_cell = self.cells.is_empty()
-            || tablet.kind == TabletType::Primary
-            || self.cells.contains(&tablet.alias.cell);
-        self.kinds.iter().position(|kind| *kind == tablet.kind && in_cell)
+impl TabletPicker {
+    pub fn new(engine: Arc<Engine>, id: ShardId, preference: Preference) -> Self {
+        Self { engine, id, preference, refusals: HashMap::new() }
     }
 
-    /// The healthy tablets, best first: fresh before lagging, then by type, then near before far.
-    pub fn rank<'a>(&self, tablets: &'a [Candidate]) -> Vec<&'a Candidate> {
-        let key = |tablet: &Candidate| {
-            let rank = *tablet.verdict.as_ref().ok()?;
-            let lag = tablet.lag.unwrap_or(Duration::MAX);
-            Some(((!rank.is_fresh()).then_some(lag), self.order(tablet)?, rank, lag.as_secs()))
+    pub fn shard(&self) -> error::Result<Arc<Shard>> {
+        let monitor = &self.engine.directory.monitor;
+        let owner = monitor.sync().owner(&self.id.keyspace, &self.id.shard);
+        monitor
+            .shard(&owner)
+            .ok_or_else(|| Kind::Precondition.with(format!("there is no shard {}", self.id)))
+    }
+
+    pub fn refuse(&mut self, alias: &TabletAlias, reason: impl std::fmt::Display, lasting: bool) {
+        self.refusals.insert(
+            alias.clone(),
+            Refusal { reason: format!("{reason:#}"), at: Instant::now(), lasting },
+        );
+    }
+
+    /// What a tablet lacked may lie behind the stream by now.
+    pub fn forgive(&mut self) {
+        self.refusals.retain(|_, refusal| refusal.at.elapsed() < PENALTY * 20);
+    }
+
+    /// The tablets that are not being passed over.
+    pub fn candidates(&self, shard: &Shard) -> Vec<Candidate> {
+        let is_refused = |alias| {
+            self.refusals
+                .get(alias)
+                .is_some_and(|refusal| refusal.lasting || refusal.at.elapsed() < PENALTY)
         };
-        let mut usable: Vec<&Candidate> =
-            tablets.iter().filter(|tablet| key(tablet).is_some()).collect();
-        usable.sort_by_key(|tablet| key(tablet));
-        usable
+        shard
+            .tablets()
+            .iter()
+            .filter(|tablet| !is_refused(&tablet.pool.alias))
+            .map(Candidate::from)
+            .collect()
     }
 
-    /// `others` are the tablets that it could go to, and `stayed` is how long it has been on this one.
-    pub fn reason_to_leave(
-        &self,
-        current: &Candidate,
-        others: &[Candidate],
-        stayed: Duration,
-    ) -> Option<Move> {
-        let Some(order) = self.order(current) else { return Some(Move::TypeChanged) };
-        let Ok(rank) = current.verdict else { return Some(Move::Unhealthy) };
+    /// The best tablet; or else, tablet by tablet, why there is none now. It fails if there never will be.
+    pub fn best(&self) -> error::Result<Result<Arc<Pool>, String>> {
+        let shard = self.shard()?;
+        let (tablets, candidates) = (shard.tablets(), self.candidates(&shard));
         let best = self
-            .rank(others)
-            .into_iter()
-            .next()
-            .filter(|best| best.verdict.as_ref().is_ok_and(|rank| rank.is_fresh()))?;
-        // Two tablets on either side of the threshold are equally poor.
-        let clearly_fresher =
-            best.lag.is_some_and(|lag| lag * 2 <= current.lag.unwrap_or(Duration::MAX));
-        match rank.is_fresh() {
-            false => clearly_fresher.then_some(Move::Lagging),
-            true => (self.order(best) < Some(order) && stayed >= DWELL).then_some(Move::BetterType),
+            .preference
+            .rank(&candidates)
+            .first()
+            .and_then(|best| tablets.iter().find(|tablet| tablet.pool.alias == best.alias));
+        if let Some(best) = best {
+            return Ok(Ok(best.pool.clone()));
         }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use TabletType::{Primary, Rdonly, Replica};
-
-    use super::*;
-
-    fn tablet(alias: &str, kind: TabletType, lag: u64) -> Candidate {
-        let rank = if lag <= 30 { Rank::BEST } else { Rank::LAST };
-        Candidate {
-            alias: alias.parse().unwrap(),
-            kind,
-            verdict: Ok(rank),
-            lag: Some(Duration::from_secs(lag)),
+        let (mut reasons, mut hopeless) = (Vec::new(), true);
+        for tablet in tablets
+            .iter()
+            .filter(|tablet| self.preference.order(&Candidate::from(*tablet)).is_some())
+        {
+            let refusal = self.refusals.get(&tablet.pool.alias);
+            hopeless &= refusal.is_some_and(|refusal| refusal.lasting);
+            let unhealthy = tablet.verdict.as_ref().err().map(ToString::to_string);
+            let reason = unhealthy.as_ref().or(refusal.map(|refusal| &refusal.reason));
+            reasons.push(format!(
+                "{}: {}",
+                tablet.pool.alias,
+                reason.map_or("it just failed", String::as_str)
+            ));
         }
-    }
-
-    #[test]
-    fn freshness_comes_before_type_and_cells_do_not_bind_a_primary() {
-        let tablets = [
-            ("a-1", Replica, 90),
-            ("a-2", Replica, 60),
-            ("b-3", Primary, 0),
-            ("b-4", Replica, 0),
-            ("a-5", Replica, 1),
-            ("a-6", Rdonly, 0),
-        ];
-        let tablets = tablets.map(|(alias, kind, lag)| tablet(alias, kind, lag));
-        let preference = Preference { kinds: vec![Replica, Primary], cells: vec!["a".into()] };
-        assert_eq!(
-            preference.rank(&tablets).iter().map(|tablet| tablet.alias.uid).collect::<Vec<_>>(),
-            [5, 3, 2, 1]
-        );
-    }
-
-    #[test]
-    fn a_stream_leaves_for_a_clearly_better_tablet_and_never_flaps() {
-        let preference = Preference { kinds: vec![Replica, Primary], cells: Vec::new() };
-        let leave = |(kind, lag), (other, other_lag), stayed| {
-            preference.reason_to_leave(
-                &tablet("a-1", kind, lag),
-                &[tablet("a-2", other, other_lag)],
-                Duration::from_secs(stayed),
-            )
+        let kinds =
+            self.preference.kinds.iter().map(|kind| kind.name()).collect::<Vec<_>>().join(" or ");
+        let why = match reasons.is_empty() {
+            true => {
+                return Ok(Err(format!(
+                    "shard {} has no {kinds} tablet that the stream may use",
+                    self.id
+                )));
+            }
+            false => {
+                format!("no {kinds} tablet of shard {} will do ({})", self.id, reasons.join("; "))
+            }
         };
-        assert_eq!(leave((Replica, 31), (Replica, 1), 0), Some(Move::Lagging));
-        assert_eq!(leave((Replica, 31), (Replica, 29), 99), None);
-        assert_eq!(leave((Replica, 900), (Replica, 40), 99), None);
-        assert_eq!(leave((Replica, 20), (Replica, 0), 99), None);
-        assert_eq!(
-            [1, 9].map(|stayed| leave((Primary, 0), (Replica, 0), stayed)),
-            [None, Some(Move::BetterType)]
-        );
-        assert_eq!(leave((Rdonly, 0), (Rdonly, 0), 0), Some(Move::TypeChanged));
+        if hopeless { Err(Kind::Precondition.with(why)) } else { Ok(Err(why)) }
+    }
+
+    /// Connects to the best tablet. While there is none, `waiting` is told why.
+    pub async fn connect(
+        &mut self,
+        mut waiting: impl FnMut(String) + Send,
+    ) -> error::Result<Source> {
+        loop {
+            match self.best()? {
+                Ok(pool) => {
+                    match self.while_healthy(&pool, Source::connect(&self.engine, &pool)).await {
+                        Ok(source) => return Ok(source),
+                        Err(error) => self.refuse(&pool.alias, error, false),
+                    }
+                }
+                Err(why) => {
+                    waiting(why);
+                    tokio::time::sleep(super::TICK).await;
+                }
+            }
+        }
+    }
+
+    /// Gives up on work with a tablet as soon as that stops answering its probes.
+    pub async fn while_healthy<T>(
+        &self,
+        pool: &Pool,
+        work: impl Future<Output = Result<T>>,
+    ) -> Result<T> {
+        let silent = async {
+            loop {
+                tokio::time::sleep(super::TICK).await;
+                if !self.shard().is_ok_and(|shard| shard.answers(&pool.alias)) {
+                    return Err(anyhow!("it does not answer"));
+                }
+            }
+        };
+        tokio::select! { done = work => done, failed = silent => failed }
     }
 }

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use anyhow::Context;
 
-use super::choice::Choice;
 use super::error::{Kind, Result};
+use super::picker::TabletPicker;
 use super::source::Source;
 use crate::backend::admin::error_code;
 use crate::binlog::{Column, Row, Table, Type, put_literal};
@@ -19,18 +19,18 @@ use crate::sql::quote;
 use crate::sql::value::{Encoding, Value};
 
 /// Evaluates expressions on any healthy tablet of a shard.
-pub struct Oracle {
-    choice: Choice,
+pub struct RemoteEvaluator {
+    picker: TabletPicker,
     source: Option<Source>,
 }
 
-impl Oracle {
-    pub fn new(choice: &Choice) -> Self {
+impl RemoteEvaluator {
+    pub fn new(picker: &TabletPicker) -> Self {
         Self {
-            choice: Choice::new(
-                choice.engine.clone(),
-                choice.id.clone(),
-                choice.preference.clone(),
+            picker: TabletPicker::new(
+                picker.engine.clone(),
+                picker.id.clone(),
+                picker.preference.clone(),
             ),
             source: None,
         }
@@ -41,7 +41,7 @@ impl Oracle {
         while !rest.is_empty() {
             let mut source = match self.source.take() {
                 Some(source) => source,
-                None => self.choice.connect(drop).await?,
+                None => self.picker.connect(drop).await?,
             };
             let mut bytes = 0;
             let too_much = rest.iter().take(1000).position(|sql| {
@@ -51,7 +51,7 @@ impl Oracle {
             let (now, later) = rest.split_at(too_much.unwrap_or(1000).clamp(1, rest.len()));
             let (pool, sql) =
                 (source.pool.clone(), format!("SELECT {} AS ``", now.join(" AS ``,")));
-            match self.choice.while_healthy(&pool, source.query(sql)).await {
+            match self.picker.while_healthy(&pool, source.query(sql)).await {
                 Ok(rows) => {
                     answers.extend(rows.rows.into_iter().flatten());
                     (rest, self.source) = (later, Some(source));
@@ -59,7 +59,7 @@ impl Oracle {
                 Err(error) if error_code(&error).is_some() => {
                     return Err(Kind::Invalid.with(error));
                 }
-                Err(error) => self.choice.refuse(&pool.alias, error, false),
+                Err(error) => self.picker.refuse(&pool.alias, error, false),
             }
         }
         Ok(answers)
@@ -153,7 +153,7 @@ impl Placer {
     pub async fn place_all(
         &self,
         rows: &[&Row],
-        oracle: &mut Oracle,
+        evaluator: &mut RemoteEvaluator,
     ) -> Result<Vec<Option<KeyspaceId>>> {
         let mut columns = Vec::new();
         for (part, (index, column)) in self.key.parts.iter().zip(&self.columns) {
@@ -165,7 +165,7 @@ impl Placer {
                 }
                 placements.push(placement);
             }
-            let mut answers = oracle.ask(&questions).await?.into_iter();
+            let mut answers = evaluator.ask(&questions).await?.into_iter();
             columns.push(placements.into_iter().map(move |placement| match placement {
                 Placement::Weigh(_) => part.place_stored(answers.next().flatten().as_deref()),
                 placed => placed,

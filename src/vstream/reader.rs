@@ -7,8 +7,8 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow};
 
 use super::branches::{Branches, Missing};
-use super::choice::Choice;
 use super::journal::SIDECAR;
+use super::picker::TabletPicker;
 use super::source::Source;
 use crate::backend::pool::Pool;
 use crate::binlog::{self, AtEnd, Decoder, Item, Xa};
@@ -121,7 +121,7 @@ impl Reader {
     /// Gets what the transaction `open` commits. `position` is that before it.
     pub async fn look_back(
         &mut self,
-        choice: &Choice,
+        picker: &TabletPicker,
         missing: Missing,
         position: &GtidSet,
         open: &Gtid,
@@ -131,14 +131,14 @@ impl Reader {
         if let Some(Missing::Prepare(xid)) =
             missing.take_if(|own| matches!(own, Missing::Prepare(_)))
         {
-            self.branches = Self::find_prepare(&self.pool, choice, &xid, position, open).await?;
+            self.branches = Self::find_prepare(&self.pool, picker, &xid, position, open).await?;
             missing = self.branches.handle(Item::Xa(Xa::Commit(xid)), &mut self.due);
         }
         if let Some(Missing::Rows(gtid)) = missing {
-            let source = Source::connect(&choice.engine, &self.pool).await?;
+            let source = Source::connect(&picker.engine, &self.pool).await?;
             let mut prepare = GtidSet::default();
             prepare.insert(&gtid);
-            let dump = Dump::start(source, &position.minus(&prepare), &choice.id.keyspace).await?;
+            let dump = Dump::start(source, &position.minus(&prepare), &picker.id.keyspace).await?;
             self.rereading = Some((dump, gtid, false));
         }
         Ok(())
@@ -147,14 +147,14 @@ impl Reader {
     /// Reads ever more of the binlog before `open` again, and returns the branches that are prepared there.
     async fn find_prepare(
         pool: &Arc<Pool>,
-        choice: &Choice,
+        picker: &TabletPicker,
         xid: &str,
         position: &GtidSet,
         open: &Gtid,
     ) -> Result<Branches> {
         let mut searched = GtidSet::default();
         for (count, is_own) in SEARCHES {
-            let mut source = Source::connect(&choice.engine, pool).await?;
+            let mut source = Source::connect(&picker.engine, pool).await?;
             let [purged] = source.row("SELECT @@global.gtid_purged").await?;
             let mut window = position.latest(count).minus(&purged.parse()?);
             if is_own {
@@ -164,7 +164,7 @@ impl Reader {
                 continue;
             }
             let mut dump =
-                Dump::start(source, &position.minus(&window), &choice.id.keyspace).await?;
+                Dump::start(source, &position.minus(&window), &picker.id.keyspace).await?;
             let mut branches = Branches::default();
             loop {
                 match dump.pull()? {

@@ -8,11 +8,11 @@ use tokio::time::timeout;
 
 use super::TICK;
 use super::branches::size_of_rows;
-use super::choice::Choice;
+use super::durability::DurabilityTracker;
 use super::error::Result;
 use super::fitness::{check_not_discarded, purged_beyond, unfit};
-use super::kept::Kept;
-use super::picker::{Candidate, Move};
+use super::picker::TabletPicker;
+use super::ranking::{Candidate, Move};
 use super::reader::{Pulled, Reader};
 use super::source::Source;
 use crate::backend::admin::error_code;
@@ -75,21 +75,21 @@ struct Reading {
 }
 
 pub struct Tail {
-    choice: Choice,
+    picker: TabletPicker,
     pub position: GtidSet,
     reader: Option<Reading>,
-    kept: Kept,
+    kept: DurabilityTracker,
     reviewed: Instant,
     patience: Duration,
 }
 
 impl Tail {
-    pub fn new(choice: Choice, position: GtidSet) -> Self {
+    pub fn new(picker: TabletPicker, position: GtidSet) -> Self {
         Self {
-            choice,
+            picker,
             position,
             reader: None,
-            kept: Kept::default(),
+            kept: DurabilityTracker::default(),
             reviewed: Instant::now(),
             patience: BRIEF_SILENCE,
         }
@@ -121,7 +121,7 @@ impl Tail {
                     let lasting = error.is::<binlog::Error>()
                         || (error_code(&error) == Some(CANNOT_SEND)
                             && self.is_purged_on(&reader.binlog.pool).await);
-                    self.choice.refuse(&reader.alias, &error, lasting);
+                    self.picker.refuse(&reader.alias, &error, lasting);
                     (
                         if lasting { Move::Unreadable } else { Move::ConnectionLost },
                         format!("{error:#}"),
@@ -130,7 +130,7 @@ impl Tail {
             };
             metrics::counter!("shardgate_stream_moves_total", "reason" => reason.label())
                 .increment(1);
-            tracing::warn!(shard = %self.choice.id, tablet = %reader.alias, reason = reason.label(), detail, "a stream leaves a tablet");
+            tracing::warn!(shard = %self.picker.id, tablet = %reader.alias, reason = reason.label(), detail, "a stream leaves a tablet");
             if !batch.pieces.is_empty() {
                 return Ok(Read::Batch(batch));
             }
@@ -140,13 +140,13 @@ impl Tail {
     /// Whether the tablet has purged transactions that the stream still needs. A tablet that cannot
     /// be asked now is asked again before it is next read.
     async fn is_purged_on(&mut self, pool: &Arc<Pool>) -> bool {
-        let choice = &self.choice;
+        let picker = &self.picker;
         let position = &self.position;
         let ask = async {
-            let mut source = Source::connect(&choice.engine, pool).await?;
+            let mut source = Source::connect(&picker.engine, pool).await?;
             purged_beyond(&mut source, position).await
         };
-        choice.while_healthy(pool, ask).await.is_ok_and(|gone| !gone.is_empty())
+        picker.while_healthy(pool, ask).await.is_ok_and(|gone| !gone.is_empty())
     }
 
     /// Fills the batch with what has come, or waits for something. Returns any reason to move.
@@ -155,13 +155,13 @@ impl Tail {
         reader: &mut Reading,
         batch: &mut Batch,
     ) -> anyhow::Result<Option<(Move, String)>> {
-        let mut trusted = Kept::trusts(&self.choice, &reader.alias);
+        let mut trusted = DurabilityTracker::trusts(&self.picker, &reader.alias);
         while batch.bytes < BATCH_BYTES {
             if batch.pieces.is_empty() && self.reviewed.elapsed() >= TICK {
                 if let Some(reason) = self.review(reader)? {
                     return Ok(Some(reason));
                 }
-                trusted = Kept::trusts(&self.choice, &reader.alias);
+                trusted = DurabilityTracker::trusts(&self.picker, &reader.alias);
             }
             let item = match reader.binlog.pull()? {
                 Pulled::Item(item) => item,
@@ -177,8 +177,8 @@ impl Tail {
                     let open = reader.open.as_ref().context("a commit has no GTID")?;
                     let pool = reader.binlog.pool.clone();
                     let search =
-                        reader.binlog.look_back(&self.choice, missing, &self.position, open);
-                    self.choice.while_healthy(&pool, search).await?;
+                        reader.binlog.look_back(&self.picker, missing, &self.position, open);
+                    self.picker.while_healthy(&pool, search).await?;
                     reader.heard = Instant::now();
                     continue;
                 }
@@ -192,7 +192,7 @@ impl Tail {
                     if !batch.pieces.is_empty() {
                         break;
                     }
-                    self.kept.confirm(&self.choice, &wanted).await?;
+                    self.kept.confirm(&self.picker, &wanted).await?;
                     continue;
                 }
                 Item::Begin { gtid, committed_micros } => {
@@ -213,7 +213,7 @@ impl Tail {
                     Piece::Commit
                 }
                 Item::Heartbeat => {
-                    let tablets = self.choice.shard()?.tablets();
+                    let tablets = self.picker.shard()?.tablets();
                     // MySQL also sends heartbeats while it skips what the position has.
                     let is_read = |seen: &Observation| self.position.contains(&seen.executed);
                     let own = tablets.iter().find(|tablet| {
@@ -233,9 +233,9 @@ impl Tail {
 
     fn check_silence(&mut self, reader: &Reading) -> anyhow::Result<()> {
         let (silence, others) =
-            (reader.heard.elapsed(), self.choice.candidates(&*self.choice.shard()?));
+            (reader.heard.elapsed(), self.picker.candidates(&*self.picker.shard()?));
         let has_other =
-            self.choice.preference.rank(&others).iter().any(|other| other.alias != *reader.alias);
+            self.picker.preference.rank(&others).iter().any(|other| other.alias != *reader.alias);
         if silence >= SILENCE || (silence >= self.patience && has_other) {
             self.patience = SILENCE.min(self.patience * 2);
             anyhow::bail!("it has gone silent");
@@ -245,17 +245,17 @@ impl Tail {
 
     fn review(&mut self, reader: &Reading) -> Result<Option<(Move, String)>> {
         self.reviewed = Instant::now();
-        self.choice.forgive();
-        let shard = self.choice.shard()?;
+        self.picker.forgive();
+        let shard = self.picker.shard()?;
         let tablets = shard.tablets();
         let Some(current) =
             tablets.iter().find(|tablet| Arc::ptr_eq(&tablet.pool, &reader.binlog.pool))
         else {
             return Ok(Some((Move::TypeChanged, "it was removed".into())));
         };
-        let reason = self.choice.preference.reason_to_leave(
+        let reason = self.picker.preference.reason_to_leave(
             &Candidate::from(current),
-            &self.choice.candidates(&shard),
+            &self.picker.candidates(&shard),
             reader.since.elapsed(),
         );
         // A move that is only for the better waits for the end of the transaction.
@@ -278,34 +278,34 @@ impl Tail {
 
     async fn open(&mut self) -> Result<std::result::Result<Reading, String>> {
         loop {
-            let pool = match self.choice.best()? {
+            let pool = match self.picker.best()? {
                 Ok(pool) => pool,
                 Err(why) => {
-                    check_not_discarded(&self.choice, &self.position).await?;
+                    check_not_discarded(&self.picker, &self.position).await?;
                     tokio::time::sleep(TICK).await;
                     return Ok(Err(why));
                 }
             };
-            let (choice, position) = (&self.choice, &self.position);
+            let (picker, position) = (&self.picker, &self.position);
             let attempt = async {
-                let mut source = Source::connect(&choice.engine, &pool).await?;
+                let mut source = Source::connect(&picker.engine, &pool).await?;
                 match unfit(&mut source, position).await? {
                     Some(refusal) => Ok(Err(refusal)),
-                    None => Reader::start(source, position, &choice.id.keyspace).await.map(Ok),
+                    None => Reader::start(source, position, &picker.id.keyspace).await.map(Ok),
                 }
             };
-            match self.choice.while_healthy(&pool, attempt).await {
+            match self.picker.while_healthy(&pool, attempt).await {
                 Ok(Ok(binlog)) => {
-                    tracing::info!(shard = %self.choice.id, tablet = %pool.alias, "a stream reads a tablet");
+                    tracing::info!(shard = %self.picker.id, tablet = %pool.alias, "a stream reads a tablet");
                     let alias = Arc::new(pool.alias.clone());
                     let now = Instant::now();
                     return Ok(Ok(Reading { binlog, alias, since: now, heard: now, open: None }));
                 }
                 Ok(Err((reason, lasting))) => {
-                    check_not_discarded(&self.choice, &self.position).await?;
-                    self.choice.refuse(&pool.alias, reason, lasting);
+                    check_not_discarded(&self.picker, &self.position).await?;
+                    self.picker.refuse(&pool.alias, reason, lasting);
                 }
-                Err(error) => self.choice.refuse(&pool.alias, error, false),
+                Err(error) => self.picker.refuse(&pool.alias, error, false),
             }
         }
     }

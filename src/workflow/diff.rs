@@ -6,14 +6,14 @@ use foldhash::HashMap;
 use futures_util::future::try_join_all;
 use serde::{Deserialize, Serialize};
 
-use super::flow::Course;
 use super::layout::{Home, Homes, Layout};
+use super::replicator_set::Course;
 use super::tally::{Tally, changed_columns};
 use super::{SOURCE_TYPES, WorkflowContext};
 use crate::binlog::Row;
 use crate::routing::range::ShardName;
 use crate::topology::table_work::Side;
-use crate::vstream::placer::Oracle;
+use crate::vstream::placer::RemoteEvaluator;
 use crate::vstream::source::{Chunk, Source};
 
 /// For each table and each kind of difference.
@@ -182,14 +182,14 @@ impl Pinned {
         layout: &Layout,
     ) -> Result<TableReport> {
         let Self { source: (name, source), targets } = self;
-        let (definition, oracle) =
-            (&layout.definition, &mut Oracle::new(&context.choice(name, &SOURCE_TYPES)));
+        let (definition, evaluator) =
+            (&layout.definition, &mut RemoteEvaluator::new(&context.picker(name, &SOURCE_TYPES)));
         let (mut report, mut after) = (TableReport::default(), None);
         loop {
             let chunk = source.chunk(definition, after.as_ref()).await?;
             let through =
                 chunk.rows.last().filter(|_| !chunk.is_last).map(|row| definition.key.of(row));
-            let homes = layout.homes(&Vec::from_iter(&chunk.rows), oracle).await?;
+            let homes = layout.homes(&Vec::from_iter(&chunk.rows), evaluator).await?;
             report.rows_compared += chunk.rows.len() as u64;
             let sql = layout.target.range_query(after.as_ref(), through.as_ref())?;
             for (_, target) in targets.iter_mut() {
@@ -207,7 +207,7 @@ impl Pinned {
                     let Chunk { rows, is_last } = target.next_rows(&decoder).await?;
                     has_more = !is_last;
                     for (row, home) in
-                        rows.iter().zip(layout.homes(&Vec::from_iter(&rows), oracle).await?)
+                        rows.iter().zip(layout.homes(&Vec::from_iter(&rows), evaluator).await?)
                     {
                         // A row that belongs on no source of this target is counted with its first.
                         let is_stray = (!home.to.is_on(shard)

@@ -6,13 +6,13 @@ use anyhow::{Error, Result};
 
 use super::WorkflowContext;
 use super::column_map::ColumnMap;
-use super::flow::Course;
+use super::replicator_set::Course;
 use crate::binlog::{Change, Definition, Row, Table};
 use crate::routing::constraints::Constraints;
 use crate::routing::model::{Distribution, Model};
 use crate::routing::range::{KeyspaceId, ShardName};
 use crate::topology::workflow::Kind;
-use crate::vstream::placer::{Oracle, Placer, distribution};
+use crate::vstream::placer::{Placer, RemoteEvaluator, distribution};
 use crate::vstream::source::Source;
 
 #[derive(Debug, Clone)]
@@ -99,11 +99,11 @@ impl Spread {
         })
     }
 
-    async fn homes(&self, rows: &[&Row], oracle: &mut Oracle) -> Result<Vec<Home>> {
+    async fn homes(&self, rows: &[&Row], evaluator: &mut RemoteEvaluator) -> Result<Vec<Home>> {
         Ok(match self {
             Self::Whole(home) => vec![home.clone(); rows.len()],
             Self::By(placer) => {
-                let ids = placer.place_all(rows, oracle).await?;
+                let ids = placer.place_all(rows, evaluator).await?;
                 ids.into_iter().map(|id| id.map_or(Home::Nowhere, Home::At)).collect()
             }
         })
@@ -243,10 +243,14 @@ impl Layout {
         matches!(self.from, Spread::Whole(Home::Everywhere)) && !self.is_reshaped
     }
 
-    pub async fn homes(&self, rows: &[&Row], oracle: &mut Oracle) -> Result<Vec<Homes>> {
-        let from = self.from.homes(rows, oracle).await?;
+    pub async fn homes(
+        &self,
+        rows: &[&Row],
+        evaluator: &mut RemoteEvaluator,
+    ) -> Result<Vec<Homes>> {
+        let from = self.from.homes(rows, evaluator).await?;
         let to = match &self.to {
-            Some(spread) => spread.homes(rows, oracle).await?,
+            Some(spread) => spread.homes(rows, evaluator).await?,
             None => from.clone(),
         };
         Ok(from.into_iter().zip(to).map(|(from, to)| Homes { from, to }).collect())

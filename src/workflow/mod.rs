@@ -1,18 +1,18 @@
-//! Every workflow's work on rows: the [`schema`] for the targets, the [`flow`] of rows and changes into
+//! Every workflow's work on rows: the [`schema`] for the targets, the [`replicator_set`] of rows and changes into
 //! them, and the [`diff`]. The controller decides when each runs, and moves the [`traffic`]. What is
 //! particular to a workflow on some [`tables`] is where they are kept, and how they are fenced.
 
 mod batch;
 mod column_map;
 pub mod diff;
-pub mod flow;
 mod indexes;
 pub mod inventory;
 pub mod layout;
-mod leg;
 pub mod objects;
 pub mod programs;
 pub mod progress;
+mod replicator;
+pub mod replicator_set;
 pub mod schema;
 pub mod sidecar;
 mod statements;
@@ -33,9 +33,9 @@ use crate::sql::quote;
 use crate::topology::names::TabletType;
 use crate::topology::{ShardId, Topology};
 use crate::vstream::Engine;
-use crate::vstream::choice::Choice;
 use crate::vstream::journal::SIDECAR;
-use crate::vstream::picker::Preference;
+use crate::vstream::picker::TabletPicker;
+use crate::vstream::ranking::Preference;
 use crate::vstream::source::Source;
 use crate::wire::error::Code;
 
@@ -92,13 +92,13 @@ impl WorkflowContext {
         ShardId { keyspace: self.keyspace.clone(), shard: shard.clone() }
     }
 
-    pub fn choice(&self, shard: &ShardName, kinds: &[TabletType]) -> Choice {
+    pub fn picker(&self, shard: &ShardName, kinds: &[TabletType]) -> TabletPicker {
         let preference = Preference { kinds: kinds.into(), cells: Vec::new() };
-        Choice::new(self.engine.clone(), self.id(shard), preference)
+        TabletPicker::new(self.engine.clone(), self.id(shard), preference)
     }
 
     pub fn shard(&self, shard: &ShardName) -> Result<Arc<Shard>> {
-        Ok(self.choice(shard, &[]).shard()?)
+        Ok(self.picker(shard, &[]).shard()?)
     }
 
     /// A connection that fails when its tablet has been silent for `health.abandon_after`.

@@ -20,7 +20,7 @@ use crate::sql::quote;
 use crate::sql::split::Lexed;
 use crate::topology::table_work::Object;
 use crate::topology::workflow::{Provisions, Stage};
-use crate::vstream::lane::OWN_DDL;
+use crate::vstream::shard_stream::OWN_DDL;
 use crate::vstream::source::Source;
 
 const JOB: &str = "programs";

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
-use super::flow::{Flow, Leg};
+use super::replicator_set::{Replicator, ReplicatorSet};
 use crate::clock;
 use crate::routing::range::ShardName;
 use crate::topology::Topology;
@@ -85,18 +85,23 @@ pub fn key(keyspace: &str, workflow: &str) -> String {
 pub struct Meter(BTreeMap<ShardName, VecDeque<(Instant, u64)>>);
 
 impl Meter {
-    pub fn read(&mut self, flow: &Flow) -> Progress {
-        let shards = flow.legs.iter().map(|leg| self.read_leg(flow, leg)).collect();
+    pub fn read(&mut self, flow: &ReplicatorSet) -> Progress {
+        let shards = flow
+            .replicators
+            .iter()
+            .map(|replicator| self.read_replicator(flow, replicator))
+            .collect();
         Progress { flow: flow.course.name.clone(), failure: None, shards }
     }
 
-    fn read_leg(&mut self, flow: &Flow, leg: &Leg) -> ShardProgress {
-        let (state, lane, now) = (leg.state.borrow(), leg.lane.lock().clone(), Instant::now());
+    fn read_replicator(&mut self, flow: &ReplicatorSet, replicator: &Replicator) -> ShardProgress {
+        let (state, shard_stream, now) =
+            (replicator.state.borrow(), replicator.shard_stream.lock().clone(), Instant::now());
         let slowest = state.checkpoints.iter().min_by_key(|own| (!own.copying, own.sequence));
         let (rows, copying) = slowest.map_or((0, false), |own| (own.rows, own.copying));
         let estimated_rows =
             slowest.filter(|_| copying).map_or(rows, |own| own.estimated_rows.max(rows));
-        let samples = self.0.entry(leg.source.clone()).or_default();
+        let samples = self.0.entry(replicator.source.clone()).or_default();
         samples.retain(|(then, _)| copying && now - *then < WINDOW);
         samples.push_back((now, rows));
         let rate = |(then, before): &(Instant, u64)| {
@@ -106,9 +111,9 @@ impl Meter {
         let age = state
             .micros
             .map(|micros| clock::since_epoch().saturating_sub(Duration::from_micros(micros)));
-        let lag = slowest.zip(flow.course.from.shard(&leg.source).ok()).and_then(|(own, shard)| {
-            shard.lag_at(state.read.as_ref().unwrap_or(&own.position.gtids), age)
-        });
+        let lag = slowest.zip(flow.course.from.shard(&replicator.source).ok()).and_then(
+            |(own, shard)| shard.lag_at(state.read.as_ref().unwrap_or(&own.position.gtids), age),
+        );
         let slowed = state
             .slowed_by
             .as_ref()
@@ -121,17 +126,17 @@ impl Meter {
         let slowed =
             is_indexing.then(|| "the targets are building their indexes".into()).or(slowed);
         ShardProgress {
-            shard: leg.source.clone(),
+            shard: replicator.source.clone(),
             state: match state.trouble() {
                 Some(trouble) if trouble.stopped => State::Stopped,
                 Some(_) => State::Waiting,
-                None if lane.reason.is_some() => State::Waiting,
+                None if shard_stream.reason.is_some() => State::Waiting,
                 None if slowest.is_none() => State::Starting,
                 None if copying => State::Copying,
                 None => State::Following,
             },
-            tablet: lane.tablet,
-            table: lane.copying.filter(|_| copying),
+            tablet: shard_stream.tablet,
+            table: shard_stream.copying.filter(|_| copying),
             rows,
             estimated_rows,
             rows_per_second,
@@ -140,7 +145,7 @@ impl Meter {
             reason: state
                 .trouble()
                 .map(|trouble| trouble.reason.clone())
-                .or(lane.reason)
+                .or(shard_stream.reason)
                 .or(slowed),
         }
     }

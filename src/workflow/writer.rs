@@ -12,8 +12,8 @@ use std::collections::{HashMap, HashSet};
 use anyhow::{Context, Result, bail, ensure};
 
 use super::batch::Step;
-use super::flow::Course;
 use super::layout::Layout;
+use super::replicator_set::Course;
 use super::sidecar::{Checkpoint, Entry};
 use super::statements::{self, FOUND_AT_ONCE, Retained, condition, table_name};
 use super::stop::Obstacle;
@@ -24,7 +24,7 @@ use crate::binlog::Row;
 use crate::routing::range::ShardName;
 use crate::sql::quote;
 use crate::topology::table_work::Side;
-use crate::vstream::placer::Oracle;
+use crate::vstream::placer::RemoteEvaluator;
 use crate::vstream::source::{Source, explain};
 use crate::wire::error::Code;
 
@@ -38,7 +38,7 @@ pub struct Writer {
     sources: Vec<ShardName>,
     primaries: HashMap<ShardName, Source>,
     max_packet: usize,
-    oracle: Oracle,
+    evaluator: RemoteEvaluator,
 }
 
 fn column_name(layout: &Layout, index: usize) -> String {
@@ -64,13 +64,13 @@ impl Writer {
         }
         let checkpoint = entry.claim(&mut server).await?;
         server.query("SET autocommit = OFF").await?;
-        let oracle = Oracle::new(&context.choice(target, &SOURCE_TYPES));
+        let evaluator = RemoteEvaluator::new(&context.picker(target, &SOURCE_TYPES));
         let max_packet =
             server.row("SELECT @@max_allowed_packet").await.map(|[bytes]| bytes)?.parse()?;
         let (context, source, sources, primaries) =
             (course.from.clone(), source.clone(), sources.into(), HashMap::new());
         Ok((
-            Self { server, entry, context, source, sources, primaries, max_packet, oracle },
+            Self { server, entry, context, source, sources, primaries, max_packet, evaluator },
             checkpoint,
         ))
     }
@@ -292,8 +292,11 @@ impl Writer {
             ensure!(is_gone, "cannot find the row of `{}` that is in the way", layout.name());
             return Ok(true);
         };
-        let home =
-            layout.homes(&[&other], &mut self.oracle).await?.pop().context("a row has a home")?;
+        let home = layout
+            .homes(&[&other], &mut self.evaluator)
+            .await?
+            .pop()
+            .context("a row has a home")?;
         let (ours, theirs) = (
             self.source.clone(),
             self.sources.iter().find(|source| home.from.is_on(source)).cloned(),

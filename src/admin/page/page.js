@@ -113,8 +113,8 @@ function migrations(all) {
 }
 
 function streams(all) {
-  const state = (lane) => (lane.reason ? element("div", "warn", lane.reason) : lane.copying ? `copying ${lane.copying}` : "following");
-  const rows = all.flatMap((stream) => Object.entries(stream.shards).map(([shard, lane]) => [stream.consumer, shard, lane.tablet, state(lane)]));
+  const state = (part) => (part.reason ? element("div", "warn", part.reason) : part.copying ? `copying ${part.copying}` : "following");
+  const rows = all.flatMap((stream) => Object.entries(stream.shards).map(([shard, part]) => [stream.consumer, shard, part.tablet, state(part)]));
   return table("Streams on this gate", ["Consumer", "Shard", "Tablet", "State"], rows);
 }
 

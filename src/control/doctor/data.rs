@@ -14,7 +14,7 @@ use crate::routing::range::ShardName;
 use crate::schema::enforcement;
 use crate::topology::names::TabletType;
 use crate::topology::records::KeyspaceRecord;
-use crate::vstream::placer::{Oracle, distribution};
+use crate::vstream::placer::{RemoteEvaluator, distribution};
 use crate::vstream::source::Source;
 use crate::workflow::layout::Layout;
 use crate::workflow::objects::{differing, objects};
@@ -135,13 +135,13 @@ async fn check_rows(
     findings: &mut Vec<Finding>,
 ) -> Result<()> {
     let (choice, table, definition) =
-        (context.choice(shard, &SOURCE_TYPES), layout.name(), &layout.definition);
+        (context.picker(shard, &SOURCE_TYPES), layout.name(), &layout.definition);
     let mut server = Source::connect(&context.engine, &choice.best()?.map_err(Error::msg)?).await?;
-    let (mut oracle, mut after, mut read, mut strays, mut sample) =
-        (Oracle::new(&choice), None, 0, 0, None);
+    let (mut evaluator, mut after, mut read, mut strays, mut sample) =
+        (RemoteEvaluator::new(&choice), None, 0, 0, None);
     loop {
         let chunk = server.chunk(definition, after.as_ref()).await?;
-        let homes = layout.homes(&Vec::from_iter(&chunk.rows), &mut oracle).await?;
+        let homes = layout.homes(&Vec::from_iter(&chunk.rows), &mut evaluator).await?;
         for (row, _) in chunk.rows.iter().zip(homes).filter(|(_, home)| !home.fits(shard)) {
             strays += 1;
             sample.get_or_insert_with(|| layout.describe(row));

@@ -31,8 +31,8 @@ impl WorkflowHandle {
     /// Waits briefly for the last switch's journal, without which streams cannot follow it.
     async fn await_journal(&self) -> String {
         let written = async {
-            for leg in &self.flow().await?.legs {
-                leg.wait(PATIENCE, |state| !state.checkpoints.is_empty()).await?;
+            for replicator in &self.flow().await?.replicators {
+                replicator.wait(PATIENCE, |state| !state.checkpoints.is_empty()).await?;
             }
             anyhow::Ok(())
         };

@@ -20,9 +20,9 @@ use crate::topology::ShardId;
 use crate::topology::records::KeyspaceRecord;
 use crate::topology::table_work::Side;
 use crate::topology::workflow::{Kind, Provisions, REVERSE, Stage, Workflow};
-use crate::workflow::flow::Flow;
 use crate::workflow::programs::Programs;
 use crate::workflow::progress::{self, Meter, Progress};
+use crate::workflow::replicator_set::ReplicatorSet;
 use crate::workflow::traffic::{self, Decision, Order, Servers, list};
 use crate::workflow::{WorkflowContext, schema, tables};
 
@@ -33,7 +33,7 @@ pub const PATIENCE: Duration = Duration::from_secs(10);
 pub struct Runner {
     /// Held by whoever changes the workflow's record or holds its flow still.
     pub turn: Arc<Mutex<()>>,
-    pub flow: watch::Sender<Option<Arc<Flow>>>,
+    pub flow: watch::Sender<Option<Arc<ReplicatorSet>>>,
 }
 
 impl Runner {
@@ -76,7 +76,7 @@ impl WorkflowHandle {
         }
     }
 
-    pub async fn flow(&self) -> Result<Arc<Flow>> {
+    pub async fn flow(&self) -> Result<Arc<ReplicatorSet>> {
         let (mut flows, name) = (self.runner.flow.subscribe(), self.workflow.flow());
         let started =
             flows.wait_for(|flow| flow.as_ref().is_some_and(|flow| flow.course.name == name));
@@ -85,8 +85,8 @@ impl WorkflowHandle {
     }
 
     /// Returns when this flow is the workflow's no longer.
-    pub async fn outlive(&self, flow: &Flow) {
-        let is_over = |now: &Option<Arc<Flow>>| {
+    pub async fn outlive(&self, flow: &ReplicatorSet) {
+        let is_over = |now: &Option<Arc<ReplicatorSet>>| {
             now.as_ref().is_none_or(|now| now.course.name != flow.course.name)
         };
         self.runner.flow.subscribe().wait_for(is_over).await.ok();
@@ -277,12 +277,12 @@ impl Controller {
             }
             let Ok(named) = self.named(&asked) else { return };
             let (name, running) = (named.workflow.flow(), runner.flow.borrow().clone());
-            let is_current = |flow: &Arc<Flow>| {
+            let is_current = |flow: &Arc<ReplicatorSet>| {
                 flow.course.name == name && named.workflow.stage != Stage::Ending
             };
             let flow = running.filter(is_current).or_else(|| {
                 let start = || {
-                    Flow::start(
+                    ReplicatorSet::start(
                         named.context.clone(),
                         &named.name,
                         &named.workflow,

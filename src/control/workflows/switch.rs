@@ -21,7 +21,7 @@ use crate::topology::names::TabletType;
 use crate::topology::table_work::{Object, Side};
 use crate::topology::workflow::{Kind, Stage, Switch};
 use crate::vstream::source::Source;
-use crate::workflow::flow::Flow;
+use crate::workflow::replicator_set::ReplicatorSet;
 use crate::workflow::sidecar::Entry;
 use crate::workflow::traffic::{Decision, Order};
 use crate::workflow::{WorkflowContext, programs, schema};
@@ -75,7 +75,7 @@ pub(super) struct Manner {
 struct LiveCutover<'a> {
     controller: &'a Controller,
     named: &'a WorkflowHandle,
-    flow: &'a Flow,
+    flow: &'a ReplicatorSet,
     decision: &'a Decision,
     is_forced: bool,
     hold: u64,
@@ -98,9 +98,9 @@ impl CutoverEnv for LiveCutover<'_> {
                         ensure!(work.holds <= hold as u32, "another switch has begun");
                         work.holds = hold as u32;
                     }
-                    None => record
-                        .cutovers
-                        .extend(flow.legs.iter().map(|leg| (leg.source.clone(), hold))),
+                    None => record.cutovers.extend(
+                        flow.replicators.iter().map(|replicator| (replicator.source.clone(), hold)),
+                    ),
                 }
                 workflow.stage = Stage::Switching;
                 Ok(())
@@ -134,7 +134,9 @@ impl CutoverEnv for LiveCutover<'_> {
         let (flow, programs, triggers) = (self.flow, &self.named.programs(), self.triggers);
         let (has_routines, mut ends) = (!programs.provisions.privileged.is_empty(), ends.to_vec());
         if has_routines {
-            let leaving = try_join_all(flow.legs.iter().map(|leg| programs.leave(&leg.source)));
+            let leaving = try_join_all(
+                flow.replicators.iter().map(|replicator| programs.leave(&replicator.source)),
+            );
             ends = timeout_at(deadline, leaving)
                 .await
                 .ok()
@@ -144,24 +146,31 @@ impl CutoverEnv for LiveCutover<'_> {
         let (ends, workflow) = (&ends, &self.named.workflow);
         let sources = workflow.shards_of(self.named.live());
         try_join_all(
-            flow.legs.iter().zip(ends).map(|(leg, end)| leg.reach(end, deadline - Instant::now())),
+            flow.replicators
+                .iter()
+                .zip(ends)
+                .map(|(replicator, end)| replicator.reach(end, deadline - Instant::now())),
         )
         .await?;
         // The flow may have written to a primary that is one no longer, so the present ones are asked.
         let mut asking = Vec::new();
         for (shard, server) in &mut self.arrivals {
             asking.push(async move {
-                for (leg, end) in
-                    flow.legs.iter().zip(ends).filter(|(leg, _)| workflow.feeds(&leg.source, shard))
+                for (replicator, end) in flow
+                    .replicators
+                    .iter()
+                    .zip(ends)
+                    .filter(|(replicator, _)| workflow.feeds(&replicator.source, shard))
                 {
-                    let checkpoint = Entry::new(&flow.course.to, &flow.course.name, &leg.source)
-                        .read(server)
-                        .await?;
+                    let checkpoint =
+                        Entry::new(&flow.course.to, &flow.course.name, &replicator.source)
+                            .read(server)
+                            .await?;
                     ensure!(
                         checkpoint.has(end),
                         "{} lacks writes of shard {}",
                         server.pool.alias,
-                        leg.source
+                        replicator.source
                     );
                 }
                 if has_routines || !triggers.is_empty() {
@@ -338,7 +347,7 @@ impl Controller {
     async fn cut_over(
         &self,
         named: &WorkflowHandle,
-        flow: &Flow,
+        flow: &ReplicatorSet,
         decision: &Decision,
         manner: Manner,
     ) -> Result<Duration> {

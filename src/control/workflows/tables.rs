@@ -18,7 +18,7 @@ use crate::sql::ddl::Alteration;
 use crate::topology::features::Feature;
 use crate::topology::records::{KeyspaceRecord, UnknownFields};
 use crate::topology::table_work::{Fixtures, MovedIn, Side, TableSide, TableWork};
-use crate::topology::workflow::{Kind, Stage, Workflow};
+use crate::topology::workflow::{Kind, Workflow};
 use crate::vstream::fitness::bad_setting;
 use crate::workflow::WorkflowContext;
 use crate::workflow::objects::read_tables;

@@ -17,7 +17,7 @@ use crate::topology::names::TabletType;
 use crate::topology::workflow::Kind;
 use crate::vstream::source::Source;
 use crate::workflow::diff::{Pinned, Report, TableReport};
-use crate::workflow::flow::{Course, Flow, Leg};
+use crate::workflow::replicator_set::{Course, Replicator, ReplicatorSet};
 use crate::workflow::sidecar::Entry;
 use crate::workflow::{SOURCE_TYPES, WorkflowContext};
 
@@ -27,11 +27,11 @@ const ATTEMPTS: usize = 6;
 /// Keeps the report within what the topology store takes.
 const MAX_SAMPLES: usize = 300;
 
-/// Lets the leg go on when this is dropped.
-struct Pause<'a>(&'a Leg);
+/// Lets the replicator go on when this is dropped.
+struct Pause<'a>(&'a Replicator);
 
 impl Pause<'_> {
-    /// Returns the position at which the leg stands, which has at least `goal`.
+    /// Returns the position at which the replicator stands, which has at least `goal`.
     async fn until(&self, goal: &GtidSet) -> Result<GtidSet> {
         self.0.limit.send_replace(Some(goal.clone()));
         self.0
@@ -55,7 +55,7 @@ async fn connect(
     shard: &ShardName,
     kinds: &[TabletType],
 ) -> Result<(ShardName, Source)> {
-    let pool = context.choice(shard, kinds).best()?.map_err(Error::msg)?;
+    let pool = context.picker(shard, kinds).best()?.map_err(Error::msg)?;
     Ok((shard.clone(), Source::connect(&context.engine, &pool).await?))
 }
 
@@ -91,7 +91,7 @@ impl Controller {
     async fn compare(
         &self,
         named: &WorkflowHandle,
-        flow: &Flow,
+        flow: &ReplicatorSet,
         kinds: &[TabletType],
     ) -> Result<Report> {
         let (course, mut sides, mut refusals) = (&*flow.course, Vec::new(), Vec::new());
@@ -102,18 +102,18 @@ impl Controller {
         };
         for (context, side) in [(&course.from, named.live()), (&course.to, named.live().other())] {
             for shard in named.workflow.shards_of(side) {
-                refusals.extend(context.choice(shard, kinds_in(context)).best()?.err());
+                refusals.extend(context.picker(shard, kinds_in(context)).best()?.err());
             }
         }
         ensure!(refusals.is_empty(), "{}", refusals.join("\n"));
         flow.catch_up(CATCH_UP).await?;
-        for leg in &flow.legs {
-            let source = connect(&course.from, &leg.source, kinds_in(&course.from)).await?;
+        for replicator in &flow.replicators {
+            let source = connect(&course.from, &replicator.source, kinds_in(&course.from)).await?;
             let mut pinned = Pinned { source, targets: Vec::new() };
-            for (target, _) in &leg.targets {
+            for (target, _) in &replicator.targets {
                 pinned.targets.push(connect(&course.to, target, kinds_in(&course.to)).await?);
             }
-            sides.push((leg, pinned));
+            sides.push((replicator, pinned));
         }
         let (_, first) = sides.first_mut().context("the workflow copies nothing")?;
         let (mut report, mut room, context) = (Report::default(), MAX_SAMPLES, &course.from);
@@ -123,9 +123,9 @@ impl Controller {
         };
         for table in &tables {
             let mut comparing = Vec::new();
-            for (index, (leg, pinned)) in sides.iter_mut().enumerate() {
+            for (index, (replicator, pinned)) in sides.iter_mut().enumerate() {
                 comparing.push(async move {
-                    self.pin(named, flow, leg, pinned, table).await?;
+                    self.pin(named, flow, replicator, pinned, table).await?;
                     pinned.compare(course, table, index == 0).await
                 });
             }
@@ -154,20 +154,21 @@ impl Controller {
     async fn pin(
         &self,
         named: &WorkflowHandle,
-        flow: &Flow,
-        leg: &Leg,
+        flow: &ReplicatorSet,
+        replicator: &Replicator,
         pinned: &mut Pinned,
         table: &str,
     ) -> Result<()> {
         let Course { from: context, to, name, .. } = &*flow.course;
-        let entry = Entry::new(to, name, &leg.source);
+        let entry = Entry::new(to, name, &replicator.source);
         'attempts: for attempt in 0..ATTEMPTS {
             let _turn = named.runner.turn.lock().await;
             let is_current = self.named(&named.asked())?.workflow.flow() == *name;
             ensure!(is_current, "traffic was switched during the diff; run it again");
-            let (pause, source) = (Pause(leg), &mut pinned.source.1);
+            let (pause, source) = (Pause(replicator), &mut pinned.source.1);
             reach(source, &pause.until(&GtidSet::default()).await?).await?;
-            let Some(position) = self.freeze(context, &leg.source, source, table, attempt).await?
+            let Some(position) =
+                self.freeze(context, &replicator.source, source, table, attempt).await?
             else {
                 continue;
             };
@@ -183,7 +184,7 @@ impl Controller {
         }
         bail!(
             "shard {} and its targets could not be brought to one position in {ATTEMPTS} tries; end the long transactions that have written the table",
-            leg.source
+            replicator.source
         )
     }
 

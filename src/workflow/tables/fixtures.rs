@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use crate::sql::ddl::shown::{self, ShownKey, foreign_keys};
 use crate::sql::quote;
 use crate::topology::table_work::{Fixtures, Object, Side};
-use crate::vstream::lane::OWN_DDL;
+use crate::vstream::shard_stream::OWN_DDL;
 use crate::vstream::source::Source;
 use crate::workflow::objects::{create_all, read_objects, read_tables};
 

@@ -19,7 +19,7 @@ use crate::topology::ShardId;
 use crate::topology::table_work::{Side, TableWork, handover_key, rekey_key};
 use crate::topology::workflow::{Kind, Workflow};
 use crate::vstream::journal::{Handover, Journal};
-use crate::vstream::lane::OWN_DDL;
+use crate::vstream::shard_stream::OWN_DDL;
 use crate::vstream::source::{Source, explain, is_lock_conflict};
 use crate::wire::error::Code;
 use crate::workflow::WorkflowContext;

@@ -12,8 +12,8 @@ use tokio::sync::{mpsc, watch};
 use tokio::time::sleep;
 
 use super::batch::{Batch, Step};
-use super::flow::{Course, Leg};
 use super::layout::{Cascades, Layout};
+use super::replicator_set::{Course, Replicator};
 use super::sidecar::Checkpoint;
 use super::stop::{Obstacle, classify};
 use super::writer::Writer;
@@ -26,9 +26,9 @@ use crate::routing::constraints::Constraints;
 use crate::topology::names::TabletType;
 use crate::topology::workflow::Provisions;
 use crate::vstream::filter::Filter;
-use crate::vstream::lane::{Event, Lane};
-use crate::vstream::placer::Oracle;
+use crate::vstream::placer::RemoteEvaluator;
 use crate::vstream::position::TableCopy;
+use crate::vstream::shard_stream::{Event, ShardStream};
 
 const TICK: Duration = Duration::from_millis(50);
 /// Changes go to the targets when there are this many, even in the middle of a transaction.
@@ -40,27 +40,27 @@ const THROTTLE: Duration = Duration::from_secs(10);
 /// awaited. Its own commits may be in the binlog that it reads.
 const IDLE_COMMITS: Duration = Duration::from_secs(10);
 
-struct Parcel {
+struct WriteBatch {
     steps: Vec<Step>,
     commit: Option<Checkpoint>,
 }
 
-struct Outlet {
+struct TargetSink {
     shard: Arc<Shard>,
     batch: Batch,
     /// What it had when this attempt began. It is not given that again.
     had: GtidSet,
-    parcels: mpsc::Sender<Parcel>,
+    batches: mpsc::Sender<WriteBatch>,
 }
 
 struct Router<'a> {
     course: &'a Course,
-    leg: &'a Leg,
-    outlets: Vec<Outlet>,
+    replicator: &'a Replicator,
+    sinks: Vec<TargetSink>,
     layouts: HashMap<String, Arc<Layout>>,
     /// The tables whose rows a replayed cascade can change or look at.
     tied: BTreeSet<String>,
-    oracle: Oracle,
+    evaluator: RemoteEvaluator,
     limit: watch::Receiver<Option<GtidSet>>,
     /// As of the last whole transaction or chunk.
     checkpoint: Checkpoint,
@@ -89,12 +89,12 @@ fn lowest(checkpoints: &[Checkpoint]) -> Option<Checkpoint> {
 }
 
 /// Returns only when the source has handed its traffic over.
-pub async fn run(leg: &Leg) -> Result<()> {
-    let (course, provisions) = (&*leg.course, &leg.course.workflow.provisions);
+pub async fn run(replicator: &Replicator) -> Result<()> {
+    let (course, provisions) = (&*replicator.course, &replicator.course.workflow.provisions);
     let context = &course.from;
     let mut opening = Vec::new();
-    for (target, sources) in &leg.targets {
-        opening.push(Writer::open(course, &leg.source, (target, sources)));
+    for (target, sources) in &replicator.targets {
+        opening.push(Writer::open(course, &replicator.source, (target, sources)));
     }
     let (mut writers, mut checkpoints): (Vec<_>, Vec<_>) =
         try_join_all(opening).await?.into_iter().unzip();
@@ -116,7 +116,7 @@ pub async fn run(leg: &Leg) -> Result<()> {
     // A switch takes the names of tables away while their last changes are still to come.
     let (mut layouts, known) =
         (HashMap::new(), course.tables().map_or(&snapshot_tables, |work| &work.names));
-    if let Some((target, _)) = leg.targets.first().filter(|_| !known.is_empty()) {
+    if let Some((target, _)) = replicator.targets.first().filter(|_| !known.is_empty()) {
         let server = &mut course.to.primary(target).await?;
         for table in known {
             layouts.insert(table.clone(), Layout::read(course, server, table).await?);
@@ -125,8 +125,8 @@ pub async fn run(leg: &Leg) -> Result<()> {
     for layout in
         snapshot_tables.iter().filter(|_| start.copying).filter_map(|table| layouts.get(table))
     {
-        for (writer, (target, _)) in writers.iter_mut().zip(&leg.targets) {
-            if layout.whole().is_some_and(|homes| homes.goes(&leg.source, target)) {
+        for (writer, (target, _)) in writers.iter_mut().zip(&replicator.targets) {
+            if layout.whole().is_some_and(|homes| homes.goes(&replicator.source, target)) {
                 writer.clear(layout).await?;
             }
         }
@@ -134,37 +134,39 @@ pub async fn run(leg: &Leg) -> Result<()> {
     let model = context.engine.directory.model(&context.keyspace)?;
     let keys = Constraints::of(&model).context("the schema is not read yet")?;
     let tied = provisions.replayed.iter().flat_map(|table| keys.with_neighbours(table)).collect();
-    let (mut outlets, mut writing, mut primaries) = (Vec::new(), Vec::new(), Vec::new());
-    for (index, (writer, (target, _))) in writers.into_iter().zip(&leg.targets).enumerate() {
-        let ((parcels, inbox), shard) = (mpsc::channel(1), course.to.shard(target)?);
+    let (mut sinks, mut writing, mut primaries) = (Vec::new(), Vec::new(), Vec::new());
+    for (index, (writer, (target, _))) in writers.into_iter().zip(&replicator.targets).enumerate() {
+        let ((batches, inbox), shard) = (mpsc::channel(1), course.to.shard(target)?);
         let had = checkpoints[index].position.gtids.clone();
         primaries.push((shard.clone(), writer.server.pool.clone()));
-        outlets.push(Outlet { shard, batch: Batch::default(), had, parcels });
-        writing.push(write(writer, inbox, leg, index));
+        sinks.push(TargetSink { shard, batch: Batch::default(), had, batches });
+        writing.push(write(writer, inbox, replicator, index));
     }
-    leg.state.send_modify(|state| state.checkpoints = checkpoints);
+    replicator.state.send_modify(|state| state.checkpoints = checkpoints);
 
-    let choice = context.choice(&leg.source, &SOURCE_TYPES);
-    let (oracle, (sender, events)) = (Oracle::new(&choice), mpsc::channel(1));
+    let picker = context.picker(&replicator.source, &SOURCE_TYPES);
+    let (evaluator, (sender, events)) = (RemoteEvaluator::new(&picker), mpsc::channel(1));
     let filter = match course.tables() {
         Some(work) => Filter::of_tables(work.names.union(&work.logged).cloned()),
         None => Filter::parse(std::iter::empty())?,
     };
-    let mut lane = Lane::new(choice, Arc::new(filter), leg.lane.clone());
-    lane.is_for_tables = course.tables().is_some();
-    (lane.is_exact, lane.snapshot_tables) = (true, snapshot_tables);
-    let _reader = context.engine.spawn(lane.run(start.position.clone(), start.copying, sender));
+    let mut shard_stream =
+        ShardStream::new(picker, Arc::new(filter), replicator.shard_stream.clone());
+    shard_stream.is_for_tables = course.tables().is_some();
+    (shard_stream.is_exact, shard_stream.snapshot_tables) = (true, snapshot_tables);
+    let _reader =
+        context.engine.spawn(shard_stream.run(start.position.clone(), start.copying, sender));
     let router = Router {
         course,
-        leg,
-        outlets,
+        replicator,
+        sinks,
         layouts,
         tied,
-        oracle,
-        limit: leg.limit.subscribe(),
+        evaluator,
+        limit: replicator.limit.subscribe(),
         committed: (start.position.gtids.clone(), Instant::now()),
         has_news: false,
-        awaited: leg.awaited.subscribe(),
+        awaited: replicator.awaited.subscribe(),
         checkpoint: start,
         is_committed: true,
         open: None,
@@ -191,14 +193,14 @@ async fn watch_primaries(primaries: &[(Arc<Shard>, Arc<Pool>)]) -> Result<()> {
 
 async fn write(
     mut writer: Writer,
-    mut inbox: mpsc::Receiver<Parcel>,
-    leg: &Leg,
+    mut inbox: mpsc::Receiver<WriteBatch>,
+    replicator: &Replicator,
     index: usize,
 ) -> Result<()> {
     let alias = writer.server.pool.alias.clone();
     let place = || format!("cannot write to {alias}");
-    while let Some(Parcel { steps, commit }) = inbox.recv().await {
-        let is_copying = leg.state.borrow().checkpoints[index].copying;
+    while let Some(WriteBatch { steps, commit }) = inbox.recv().await {
+        let is_copying = replicator.state.borrow().checkpoints[index].copying;
         for step in &steps {
             let table = Some(step.layout.name());
             writer
@@ -209,21 +211,21 @@ async fn write(
         }
         if let Some(checkpoint) = commit {
             if is_copying && !checkpoint.copying {
-                indexes::build(&mut writer.server, &leg.course.to)
+                indexes::build(&mut writer.server, &replicator.course.to)
                     .await
                     .map_err(|error| classify(error, None))
                     .with_context(place)?;
             }
             writer.entry.commit(&mut writer.server, &checkpoint).await.with_context(place)?;
-            leg.state.send_modify(|state| state.checkpoints[index] = checkpoint);
+            replicator.state.send_modify(|state| state.checkpoints[index] = checkpoint);
         }
     }
     Ok(())
 }
 
-async fn wait_for_room(outlets: &[Outlet]) {
-    for outlet in outlets {
-        outlet.parcels.reserve().await.ok();
+async fn wait_for_room(sinks: &[TargetSink]) {
+    for sink in sinks {
+        sink.batches.reserve().await.ok();
     }
 }
 
@@ -237,7 +239,7 @@ impl Router<'_> {
             let is_due = self.is_commit_due();
             // While a writer is busy, transactions add up, and go in its next commit together.
             let received = tokio::select! {
-                () = wait_for_room(&self.outlets), if is_due => {
+                () = wait_for_room(&self.sinks), if is_due => {
                     self.commit().await?;
                     continue;
                 }
@@ -270,7 +272,7 @@ impl Router<'_> {
             || time.elapsed() > IDLE_COMMITS
             || !position.contains(&self.awaited.borrow_and_update());
         let read = (!is_due).then(|| self.checkpoint.position.gtids.clone());
-        self.leg.state.send_modify(|state| state.read = read);
+        self.replicator.state.send_modify(|state| state.read = read);
         is_due
     }
 
@@ -278,7 +280,9 @@ impl Router<'_> {
         match event {
             Event::Begin { gtid, micros } => {
                 match gtid {
-                    Some(_) => self.leg.state.send_modify(|state| state.micros = Some(micros)),
+                    Some(_) => {
+                        self.replicator.state.send_modify(|state| state.micros = Some(micros))
+                    }
                     None => self.throttle().await,
                 }
                 self.has_news |= gtid.is_none();
@@ -327,15 +331,15 @@ impl Router<'_> {
             let position = &self.checkpoint.position.gtids;
             let is_reached =
                 self.limit.borrow_and_update().as_ref().is_some_and(|goal| position.contains(goal));
-            if !is_reached || self.outlets.iter().any(|outlet| !position.contains(&outlet.had)) {
+            if !is_reached || self.sinks.iter().any(|sink| !position.contains(&sink.had)) {
                 break;
             }
             self.commit().await?;
-            self.leg
+            self.replicator
                 .state
                 .send_modify(|state| state.held = Some(self.checkpoint.position.gtids.clone()));
             self.limit.changed().await?;
-            self.leg.state.send_modify(|state| state.held = None);
+            self.replicator.state.send_modify(|state| state.held = None);
         }
         Ok(())
     }
@@ -346,11 +350,11 @@ impl Router<'_> {
         }
         let began = Instant::now();
         loop {
-            let tablets = self.outlets.iter().flat_map(|outlet| outlet.shard.tablets());
+            let tablets = self.sinks.iter().flat_map(|sink| sink.shard.tablets());
             let mut replicas = tablets.filter(|tablet| tablet.tablet_type == TabletType::Replica);
             let lagging = replicas.find(|tablet| tablet.lag.is_some_and(|lag| lag > REPLICA_LAG));
             let slowed_by = lagging.map(|tablet| tablet.pool.alias.clone());
-            self.leg.state.send_modify(|state| state.slowed_by.clone_from(&slowed_by));
+            self.replicator.state.send_modify(|state| state.slowed_by.clone_from(&slowed_by));
             if slowed_by.is_none() || began.elapsed() > THROTTLE {
                 return;
             }
@@ -360,7 +364,7 @@ impl Router<'_> {
 
     async fn layout(&mut self, table: &Table) -> Result<Arc<Layout>> {
         if !self.layouts.contains_key(&table.name) {
-            let target = &self.outlets.first().context("a source has no target")?.shard.id.shard;
+            let target = &self.sinks.first().context("a source has no target")?.shard.id.shard;
             let layout =
                 Layout::read(self.course, &mut self.course.to.primary(target).await?, &table.name)
                     .await?;
@@ -408,7 +412,7 @@ impl Router<'_> {
                 checks_keys && changes.iter().any(|own| cascades.are_set_off_by(own)),
             );
         }
-        let (layout, source) = (self.layout(table).await?, &self.leg.source);
+        let (layout, source) = (self.layout(table).await?, &self.replicator.source);
         let cascading = Vec::from_iter(
             changes.iter().map(|change| checks_keys && layout.cascades.are_set_off_by(change)),
         );
@@ -419,7 +423,7 @@ impl Router<'_> {
             rows.extend(change.before.iter().chain(&change.after));
         }
         let bytes: usize = rows.iter().map(|row| row.size()).sum();
-        let homes = layout.homes(&rows, &mut self.oracle).await?;
+        let homes = layout.homes(&rows, &mut self.evaluator).await?;
         let mut homes = homes.iter();
         let mut placed = |row| Option::zip(row, row.and_then(|_: &Row| homes.next()));
         let changes: Vec<_> = changes
@@ -445,22 +449,22 @@ impl Router<'_> {
             )));
         }
         let gtid = self.open.as_ref().and_then(Option::as_ref);
-        for outlet in
-            self.outlets.iter_mut().filter(|outlet| !gtid.is_some_and(|gtid| outlet.had.has(gtid)))
+        for sink in
+            self.sinks.iter_mut().filter(|sink| !gtid.is_some_and(|gtid| sink.had.has(gtid)))
         {
-            let target = &outlet.shard.id.shard;
+            let target = &sink.shard.id.shard;
             let own = changes.iter().map(|(before, after)| {
                 [before, after].map(|image| {
                     image.filter(|(_, home)| home.goes(source, target)).map(|(row, _)| row)
                 })
             });
             if copied {
-                outlet.batch.copy(&layout, own.filter_map(|[_, after]| after.cloned()).collect());
+                sink.batch.copy(&layout, own.filter_map(|[_, after]| after.cloned()).collect());
             } else {
                 for ([before, after], cascades) in own.zip(&cascading) {
                     match cascades {
-                        true => outlet.batch.replay(&layout, [before, after], &self.tied),
-                        false => outlet.batch.change(&layout, before, after),
+                        true => sink.batch.replay(&layout, [before, after], &self.tied),
+                        false => sink.batch.change(&layout, before, after),
                     }
                 }
             }
@@ -487,14 +491,14 @@ impl Router<'_> {
 
     async fn send(&mut self, commits: bool) -> Result<()> {
         self.unsent_bytes = 0;
-        for outlet in &mut self.outlets {
+        for sink in &mut self.sinks {
             let commit = commits.then(|| {
                 let mut checkpoint = self.checkpoint.clone();
-                checkpoint.position.gtids = checkpoint.position.gtids.union(&outlet.had);
+                checkpoint.position.gtids = checkpoint.position.gtids.union(&sink.had);
                 checkpoint
             });
-            let parcel = Parcel { steps: outlet.batch.take(), commit };
-            outlet.parcels.send(parcel).await.ok().context("a writer has stopped")?;
+            let batch = WriteBatch { steps: sink.batch.take(), commit };
+            sink.batches.send(batch).await.ok().context("a writer has stopped")?;
         }
         Ok(())
     }
@@ -506,7 +510,7 @@ mod tests {
     use crate::gtid::tests::set;
 
     #[test]
-    fn a_leg_goes_on_from_what_every_target_has() {
+    fn a_replicator_goes_on_from_what_every_target_has() {
         let at = |gtids, sequence, copying| {
             let mut checkpoint = Checkpoint::after(set(gtids));
             (checkpoint.sequence, checkpoint.copying) = (sequence, copying);

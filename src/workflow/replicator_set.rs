@@ -1,5 +1,5 @@
-//! Keeps rows flowing from the shards that take a workflow's writes to the others, one [`Leg`] for
-//! each. After any failure a leg starts again from its targets' checkpoints.
+//! Keeps rows flowing from the shards that take a workflow's writes to the others, one [`Replicator`] for
+//! each. After any failure a replicator starts again from its targets' checkpoints.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -12,18 +12,18 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::sidecar::{self, Checkpoint};
 use super::stop::{Obstacle, Stop};
-use super::{WorkflowContext, leg, tables};
+use super::{WorkflowContext, replicator, tables};
 use crate::gtid::GtidSet;
 use crate::routing::range::ShardName;
 use crate::topology::names::TabletAlias;
 use crate::topology::table_work::TableWork;
 use crate::topology::workflow::{REVERSE, Workflow};
 use crate::vstream::journal::Journal;
-use crate::vstream::{LaneStatus, Task};
+use crate::vstream::{ShardStreamStatus, Task};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(50);
 const LONGEST_PAUSE: Duration = Duration::from_secs(2);
-/// A leg counts as stopped only after so many tries, since rows may be changing meanwhile.
+/// A replicator counts as stopped only after so many tries, since rows may be changing meanwhile.
 const PATIENCE: u32 = 5;
 
 #[derive(Debug, Clone)]
@@ -36,7 +36,7 @@ pub struct Trouble {
 }
 
 #[derive(Debug, Default)]
-pub struct LegState {
+pub struct ReplicatorState {
     /// What each target has committed; empty until that is known.
     pub checkpoints: Vec<Checkpoint>,
     /// The position at which it stands still for a diff.
@@ -49,7 +49,7 @@ pub struct LegState {
     trouble: Option<Trouble>,
 }
 
-impl LegState {
+impl ReplicatorState {
     fn sequences(&self) -> Vec<u64> {
         self.checkpoints.iter().map(|checkpoint| checkpoint.sequence).collect()
     }
@@ -63,20 +63,20 @@ impl LegState {
     }
 }
 
-pub struct Leg {
+pub struct Replicator {
     pub source: ShardName,
     /// Each with all of its sources.
     pub targets: Vec<(ShardName, Vec<ShardName>)>,
     pub course: Arc<Course>,
-    pub state: watch::Sender<LegState>,
-    /// While this is set, the leg stands still as soon as it has these transactions.
+    pub state: watch::Sender<ReplicatorState>,
+    /// While this is set, the replicator stands still as soon as it has these transactions.
     pub limit: watch::Sender<Option<GtidSet>>,
     /// A position that somebody waits to see in the checkpoints.
     pub awaited: watch::Sender<GtidSet>,
-    pub lane: Arc<Mutex<LaneStatus>>,
+    pub shard_stream: Arc<Mutex<ShardStreamStatus>>,
 }
 
-/// What all the legs of a flow have in common.
+/// What all the replicators of a flow have in common.
 pub struct Course {
     /// The side that takes the writes, and the other.
     pub from: WorkflowContext,
@@ -95,13 +95,13 @@ impl Course {
     }
 }
 
-pub struct Flow {
+pub struct ReplicatorSet {
     pub course: Arc<Course>,
-    pub legs: Vec<Arc<Leg>>,
+    pub replicators: Vec<Arc<Replicator>>,
     _tasks: Vec<Task>,
 }
 
-impl Flow {
+impl ReplicatorSet {
     /// `is_switched` says that it runs from the workflow's targets to its sources.
     pub fn start(
         context: WorkflowContext,
@@ -131,57 +131,59 @@ impl Flow {
             workflow: workflow.clone(),
             is_throttled: AtomicBool::default(),
         });
-        let (mut legs, mut tasks) = (Vec::new(), Vec::new());
+        let (mut replicators, mut tasks) = (Vec::new(), Vec::new());
         for source in from {
             let sources = |target| {
                 from.iter().filter(|other| workflow.feeds(other, target)).cloned().collect()
             };
             let targets = to.iter().filter(|target| workflow.feeds(source, target));
-            let leg = Arc::new(Leg {
+            let replicator = Arc::new(Replicator {
                 source: source.clone(),
                 targets: targets.map(|target| (target.clone(), sources(target))).collect(),
                 course: course.clone(),
                 state: watch::Sender::default(),
                 limit: watch::Sender::new(None),
                 awaited: watch::Sender::default(),
-                lane: Arc::default(),
+                shard_stream: Arc::default(),
             });
-            if !leg.targets.is_empty() {
-                tasks.push(context.engine.spawn(leg.clone().keep_running(journal.clone())));
-                legs.push(leg);
+            if !replicator.targets.is_empty() {
+                tasks.push(context.engine.spawn(replicator.clone().keep_running(journal.clone())));
+                replicators.push(replicator);
             }
         }
-        Arc::new(Self { course, legs, _tasks: tasks })
+        Arc::new(Self { course, replicators, _tasks: tasks })
     }
 
     /// Whether the targets have a copy of every table.
     pub fn has_copied(&self) -> bool {
-        self.legs.iter().all(|leg| leg.state.borrow().has(&GtidSet::default()))
+        self.replicators.iter().all(|replicator| replicator.state.borrow().has(&GtidSet::default()))
     }
 
     pub fn is_copying(&self) -> bool {
-        self.legs.iter().any(|leg| leg.state.borrow().checkpoints.iter().any(|own| own.copying))
+        self.replicators
+            .iter()
+            .any(|replicator| replicator.state.borrow().checkpoints.iter().any(|own| own.copying))
     }
 
     /// Why it needs an operator, if it does.
     pub fn stop(&self) -> Option<String> {
-        let stopped = |leg: &Arc<Leg>| {
-            Some(leg.state.borrow().trouble().filter(|own| own.stopped)?.reason.clone())
+        let stopped = |replicator: &Arc<Replicator>| {
+            Some(replicator.state.borrow().trouble().filter(|own| own.stopped)?.reason.clone())
         };
-        self.legs.iter().find_map(stopped)
+        self.replicators.iter().find_map(stopped)
     }
 
     /// Waits briefly until the targets have all that the sources' primaries have now.
     pub async fn catch_up(&self, limit: Duration) -> Result<()> {
-        for leg in &self.legs {
-            let position = self.course.from.primary(&leg.source).await?.visible().await?;
-            leg.reach(&position, limit).await?;
+        for replicator in &self.replicators {
+            let position = self.course.from.primary(&replicator.source).await?.visible().await?;
+            replicator.reach(&position, limit).await?;
         }
         Ok(())
     }
 }
 
-impl Leg {
+impl Replicator {
     /// Waits until every target's checkpoint has these transactions.
     pub async fn reach(&self, position: &GtidSet, limit: Duration) -> Result<()> {
         self.awaited.send_replace(position.clone());
@@ -189,9 +191,14 @@ impl Leg {
     }
 
     /// Fails with the reason if the condition does not hold in time, or cannot.
-    pub async fn wait(&self, limit: Duration, condition: impl Fn(&LegState) -> bool) -> Result<()> {
-        let is_copying = |state: &LegState| state.checkpoints.iter().any(|own| own.copying);
-        let is_stopped = |state: &LegState| state.trouble().is_some_and(|trouble| trouble.stopped);
+    pub async fn wait(
+        &self,
+        limit: Duration,
+        condition: impl Fn(&ReplicatorState) -> bool,
+    ) -> Result<()> {
+        let is_copying = |state: &ReplicatorState| state.checkpoints.iter().any(|own| own.copying);
+        let is_stopped =
+            |state: &ReplicatorState| state.trouble().is_some_and(|trouble| trouble.stopped);
         let mut states = self.state.subscribe();
         let settled =
             states.wait_for(|state| condition(state) || is_stopped(state) || is_copying(state));
@@ -202,7 +209,7 @@ impl Leg {
             return Ok(());
         }
         let (state, source, waiting) =
-            (self.state.borrow(), &self.source, self.lane.lock().reason.clone());
+            (self.state.borrow(), &self.source, self.shard_stream.lock().reason.clone());
         match state.trouble().map(|trouble| trouble.reason.clone()).or(waiting) {
             Some(reason) => bail!("the workflow is not following shard {source}: {reason}"),
             None if is_copying(&state) => {
@@ -247,7 +254,7 @@ impl Leg {
                     self.leave_journal(unwritten).await?;
                     journal = None;
                 }
-                leg::run(&self).await
+                replicator::run(&self).await
             };
             // Trouble is over when an attempt lasts; one that is stopped must get further first.
             let recovered = async {

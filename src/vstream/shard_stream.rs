@@ -10,17 +10,17 @@ use parking_lot::Mutex;
 use tokio::sync::mpsc;
 use tokio::time::timeout;
 
-use super::choice::Choice;
 use super::copy::{Copier, Snapshot};
 use super::cursor::Cursor;
 use super::error::{Kind, Result};
 use super::feed::Subscription;
 use super::filter::Filter;
 use super::journal::{Handover, Journal, SIDECAR};
+use super::picker::TabletPicker;
 use super::position::{Position, TableCopy};
-use super::sieve::Sieve;
+use super::row_filter::RowFilter;
 use super::tail::Piece;
-use super::{LaneStatus, TICK};
+use super::{ShardStreamStatus, TICK};
 use crate::binlog::{Change, Row, Statement, Table};
 use crate::gtid::{Gtid, GtidSet};
 use crate::sql::control::{Verb, classify};
@@ -68,9 +68,9 @@ pub enum Event {
     CopyCompleted,
     /// The shard has nothing newer.
     Idle,
-    /// Traffic has left the shard. The mark is from just before, and the lane ends.
+    /// Traffic has left the shard. The mark is from just before, and the shard stream ends.
     Journal(Arc<Journal>, Mark),
-    /// Some tables have moved to or from the shard, as the journal's handover says. The lane goes on.
+    /// Some tables have moved to or from the shard, as the journal's handover says. The shard stream goes on.
     Handover(Arc<Journal>),
 }
 
@@ -84,7 +84,7 @@ struct Open {
     statement: Option<Arc<Statement>>,
 }
 
-pub struct Lane {
+pub struct ShardStream {
     pub copier: Copier,
     /// Whether every transaction moves its position at once, wanted or not.
     pub is_exact: bool,
@@ -93,9 +93,9 @@ pub struct Lane {
     /// The tables whose changes must not come twice. They stand last in the copy, which takes them from
     /// one snapshot at an exact position, and from their start after an interruption.
     pub snapshot_tables: BTreeSet<String>,
-    status: Arc<Mutex<LaneStatus>>,
+    status: Arc<Mutex<ShardStreamStatus>>,
     subscription: Subscription,
-    sieve: Sieve,
+    row_filter: RowFilter,
     cursor: Cursor,
     to_copy: Arc<[TableCopy]>,
     pieces: VecDeque<Piece>,
@@ -108,12 +108,16 @@ pub struct Lane {
     ended: bool,
 }
 
-impl Lane {
-    pub fn new(choice: Choice, filter: Arc<Filter>, status: Arc<Mutex<LaneStatus>>) -> Self {
+impl ShardStream {
+    pub fn new(
+        picker: TabletPicker,
+        filter: Arc<Filter>,
+        status: Arc<Mutex<ShardStreamStatus>>,
+    ) -> Self {
         Self {
-            subscription: Subscription::new(&choice, status.clone()),
-            sieve: Sieve::new(filter, &choice),
-            copier: Copier::new(choice, status.clone()),
+            subscription: Subscription::new(&picker, status.clone()),
+            row_filter: RowFilter::new(filter, &picker),
+            copier: Copier::new(picker, status.clone()),
             is_exact: false,
             is_for_tables: false,
             snapshot_tables: BTreeSet::new(),
@@ -220,8 +224,8 @@ impl Lane {
                 }
             }
             Piece::Rows { table, changes, checks_keys } => {
-                let sifted = self.sieve.sift(&table, changes).await?;
-                let Some((table, changes)) = sifted.filter(|(_, changes)| !changes.is_empty())
+                let filtered = self.row_filter.apply(&table, changes).await?;
+                let Some((table, changes)) = filtered.filter(|(_, changes)| !changes.is_empty())
                 else {
                     return Ok(());
                 };
@@ -264,8 +268,8 @@ impl Lane {
             return Ok(());
         };
         if self.is_for_tables
-            || journal.keyspace != self.copier.choice.id.keyspace
-            || tables.iter().all(|table| self.sieve.filter.rule(table).is_none())
+            || journal.keyspace != self.copier.picker.id.keyspace
+            || tables.iter().all(|table| self.row_filter.filter.rule(table).is_none())
         {
             return Ok(());
         }
@@ -305,7 +309,7 @@ impl Lane {
         let Ok(lexed) = Lexed::whole(statement.sql.as_bytes(), statement.dialect) else {
             return false;
         };
-        let (text, keyspace) = (lexed.text(), &self.copier.choice.id.keyspace);
+        let (text, keyspace) = (lexed.text(), &self.copier.picker.id.keyspace);
         if classify(&text) != Ok(Verb::Ddl) || statement.sql.starts_with(OWN_DDL) {
             return false;
         }
@@ -323,7 +327,7 @@ impl Lane {
             _ if self.is_for_tables && objects.is_empty() => false,
             Ddl::Database(name) => is_ours(name),
             _ if objects.is_empty() => is_ours(&None),
-            _ => names.iter().any(|name| self.sieve.filter.rule(name).is_some()),
+            _ => names.iter().any(|name| self.row_filter.filter.rule(name).is_some()),
         };
         if wanted {
             let mut to_copy = self.to_copy.to_vec();
@@ -338,7 +342,7 @@ impl Lane {
                     .filter(|table| table.table_name == from)
                     .for_each(|table| table.table_name = to.into());
             }
-            to_copy.retain(|table| self.sieve.filter.rule(&table.table_name).is_some());
+            to_copy.retain(|table| self.row_filter.filter.rule(&table.table_name).is_some());
             (self.to_copy, self.copier.definition, self.ddl_count) =
                 (to_copy.into(), None, self.ddl_count + 1);
         }
@@ -351,7 +355,7 @@ impl Lane {
         while !(self.ended || self.has_reached(goal)) {
             self.step(Some(goal), events).await?;
             if began.elapsed() > TICK * 30 {
-                let shard = self.copier.choice.shard()?;
+                let shard = self.copier.picker.shard()?;
                 let primary = shard.tablets().into_iter().find(|tablet| {
                     tablet.tablet_type == crate::topology::names::TabletType::Primary
                         && tablet.verdict.is_ok()
@@ -416,7 +420,8 @@ impl Lane {
         self.out.push(Event::Begin { gtid: None, micros });
         if let Some((table, rows)) = chunk {
             let changes = rows.into_iter().map(|row| Change { before: None, after: Some(row) });
-            if let Some((table, changes)) = self.sieve.sift(&table, changes.collect()).await? {
+            if let Some((table, changes)) = self.row_filter.apply(&table, changes.collect()).await?
+            {
                 self.out.push(Event::Rows { table, changes, copied: true, checks_keys: false });
             }
         }
@@ -436,7 +441,7 @@ impl Lane {
         {
             return Ok(());
         }
-        let (keyspace, pool) = (self.copier.choice.id.keyspace.clone(), source.pool.clone());
+        let (keyspace, pool) = (self.copier.picker.id.keyspace.clone(), source.pool.clone());
         let lost = |error: anyhow::Error| Kind::Internal.with(error);
         for (number, name) in names.into_iter().enumerate() {
             self.status.lock().copying = Some(name.into());
@@ -446,12 +451,12 @@ impl Lane {
                 Ok((source.columns(&definition).await?, definition.table))
             };
             let (decoder, table) =
-                self.copier.choice.while_healthy(&pool, start).await.map_err(lost)?;
+                self.copier.picker.while_healthy(&pool, start).await.map_err(lost)?;
             let mut is_done = false;
             while !(is_done || self.ended) {
                 let chunk = self
                     .copier
-                    .choice
+                    .picker
                     .while_healthy(&pool, source.next_rows(&decoder))
                     .await
                     .map_err(lost)?;

@@ -4,10 +4,10 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use super::choice::Choice;
 use super::error::{Kind, Result};
 use super::filter::{Filter, Term};
-use super::placer::{Oracle, Placer, distribution, typed_sql};
+use super::picker::TabletPicker;
+use super::placer::{Placer, RemoteEvaluator, distribution, typed_sql};
 use crate::binlog::{Change, Row, Table, flag};
 use crate::catalog::Directory;
 use crate::routing::model::Distribution;
@@ -25,7 +25,7 @@ enum Test {
 }
 
 /// A rule, fitted to one definition of a table.
-struct Mesh {
+struct TableFilter {
     table: Arc<Table>,
     /// The table as the consumer sees it; `None` if it is not wanted.
     shown: Option<Arc<Table>>,
@@ -33,34 +33,35 @@ struct Mesh {
     tests: Vec<Test>,
 }
 
-pub struct Sieve {
+pub struct RowFilter {
     pub filter: Arc<Filter>,
     directory: Arc<Directory>,
-    meshes: HashMap<String, Mesh>,
-    oracle: Oracle,
+    table_filters: HashMap<String, TableFilter>,
+    evaluator: RemoteEvaluator,
 }
 
-impl Sieve {
-    pub fn new(filter: Arc<Filter>, choice: &Choice) -> Self {
+impl RowFilter {
+    pub fn new(filter: Arc<Filter>, picker: &TabletPicker) -> Self {
         Self {
             filter,
-            directory: choice.engine.directory.clone(),
-            meshes: HashMap::new(),
-            oracle: Oracle::new(choice),
+            directory: picker.engine.directory.clone(),
+            table_filters: HashMap::new(),
+            evaluator: RemoteEvaluator::new(picker),
         }
     }
 
-    async fn fit(&self, table: &Arc<Table>) -> Result<Mesh> {
-        let mut mesh = Mesh { table: table.clone(), shown: None, columns: None, tests: Vec::new() };
-        let Some(rule) = self.filter.rule(&table.name) else { return Ok(mesh) };
+    async fn fit(&self, table: &Arc<Table>) -> Result<TableFilter> {
+        let mut table_filter =
+            TableFilter { table: table.clone(), shown: None, columns: None, tests: Vec::new() };
+        let Some(rule) = self.filter.rule(&table.name) else { return Ok(table_filter) };
         let find = |name: &String| {
             table.column(name).ok_or_else(|| {
                 Kind::Invalid.with(format!("the filter names column `{name}`, which {table} lacks"))
             })
         };
-        mesh.columns =
+        table_filter.columns =
             rule.columns.as_ref().map(|names| names.iter().map(find).collect()).transpose()?;
-        mesh.shown = Some(mesh.columns.as_ref().map_or(table.clone(), |columns| {
+        table_filter.shown = Some(table_filter.columns.as_ref().map_or(table.clone(), |columns| {
             let key: Option<Vec<usize>> = table
                 .primary_key
                 .iter()
@@ -73,7 +74,7 @@ impl Sieve {
         for term in &rule.terms {
             let (key, range) = match term {
                 Term::Compare { column, operator, value } => {
-                    mesh.tests.push(Test::Compare {
+                    table_filter.tests.push(Test::Compare {
                         column: find(column)?,
                         operator,
                         value: value.clone(),
@@ -87,7 +88,7 @@ impl Sieve {
                 (None, own) => match own.map_err(|error| Kind::Precondition.with(error))? {
                     Distribution::Keyed(key) => key,
                     Distribution::Pinned(id) if !range.contains(&id) => {
-                        mesh.tests.push(Test::Never);
+                        table_filter.tests.push(Test::Never);
                         continue;
                     }
                     _ => continue,
@@ -114,28 +115,31 @@ impl Sieve {
                     Arc::new(ShardKey::by_bytes(column, *vindex))
                 }
             };
-            mesh.tests.push(Test::InRange(Placer::new(table, key)?.into(), range.clone()));
+            table_filter.tests.push(Test::InRange(Placer::new(table, key)?.into(), range.clone()));
         }
-        Ok(mesh)
+        Ok(table_filter)
     }
 
     /// `None` if the table is not wanted.
-    pub async fn sift(
+    pub async fn apply(
         &mut self,
         table: &Arc<Table>,
         changes: Arc<[Change]>,
     ) -> Result<Option<(Arc<Table>, Arc<[Change]>)>> {
-        match self.meshes.get_mut(&table.name) {
-            Some(mesh) if Arc::ptr_eq(&mesh.table, table) => {}
-            Some(mesh) if mesh.table == *table => mesh.table = table.clone(),
+        match self.table_filters.get_mut(&table.name) {
+            Some(table_filter) if Arc::ptr_eq(&table_filter.table, table) => {}
+            Some(table_filter) if table_filter.table == *table => {
+                table_filter.table = table.clone()
+            }
             _ => {
-                if self.meshes.len() >= MAX_TABLES {
-                    self.meshes.clear();
+                if self.table_filters.len() >= MAX_TABLES {
+                    self.table_filters.clear();
                 }
-                self.meshes.insert(table.name.clone(), self.fit(table).await?);
+                self.table_filters.insert(table.name.clone(), self.fit(table).await?);
             }
         }
-        let Some(Mesh { shown: Some(shown), columns, tests, .. }) = self.meshes.get(&table.name)
+        let Some(TableFilter { shown: Some(shown), columns, tests, .. }) =
+            self.table_filters.get(&table.name)
         else {
             return Ok(None);
         };
@@ -148,7 +152,7 @@ impl Sieve {
         }
         let mut passes = vec![true; rows.len()];
         for test in tests {
-            let results = test.run(table, &rows, &mut self.oracle).await?;
+            let results = test.run(table, &rows, &mut self.evaluator).await?;
             passes.iter_mut().zip(results).for_each(|(passes, result)| *passes &= result);
         }
         let mut passes = passes.into_iter();
@@ -171,11 +175,16 @@ impl Sieve {
 }
 
 impl Test {
-    async fn run(&self, table: &Table, rows: &[&Row], oracle: &mut Oracle) -> Result<Vec<bool>> {
+    async fn run(
+        &self,
+        table: &Table,
+        rows: &[&Row],
+        evaluator: &mut RemoteEvaluator,
+    ) -> Result<Vec<bool>> {
         let (index, operator, value) = match self {
             Self::Never => return Ok(vec![false; rows.len()]),
             Self::InRange(placer, range) => {
-                let ids = placer.place_all(rows, oracle).await?;
+                let ids = placer.place_all(rows, evaluator).await?;
                 return Ok(ids
                     .iter()
                     .map(|id| id.as_ref().is_some_and(|id| range.contains(id)))
@@ -201,7 +210,7 @@ impl Test {
         let question =
             |row: &&Row| Ok(format!("{} {operator} {value}", typed_sql(column, row.cell(index))?));
         let questions: Vec<String> = rows.iter().map(question).collect::<Result<_>>()?;
-        Ok(oracle
+        Ok(evaluator
             .ask(&questions)
             .await?
             .iter()

@@ -6,24 +6,24 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 
 use super::TICK;
-use super::choice::Choice;
+use super::picker::TabletPicker;
 use super::source::Source;
 use crate::backend::semi_sync::{self, SemiSync};
 use crate::gtid::GtidSet;
 use crate::topology::names::{Durability, TabletAlias};
 
 #[derive(Default)]
-pub struct Kept {
+pub struct DurabilityTracker {
     known: GtidSet,
     primary: Option<Source>,
 }
 
-impl Kept {
+impl DurabilityTracker {
     /// Whether all that this tablet shows is safe. Under `none` nothing more is promised, and an
     /// election never leaves out a replica that acknowledges.
-    pub fn trusts(choice: &Choice, alias: &TabletAlias) -> bool {
-        let snapshot = choice.engine.directory.topology.snapshot();
-        let id = snapshot.owner(&choice.id.keyspace, &choice.id.shard);
+    pub fn trusts(picker: &TabletPicker, alias: &TabletAlias) -> bool {
+        let snapshot = picker.engine.directory.topology.snapshot();
+        let id = snapshot.owner(&picker.id.keyspace, &picker.id.shard);
         let found = snapshot.keyspaces.get(&id.keyspace).zip(snapshot.shards.get(&id));
         found.is_some_and(|(keyspace, shard)| {
             keyspace.durability == Durability::None
@@ -36,10 +36,10 @@ impl Kept {
     }
 
     /// Waits a moment at most. It fails if these transactions never came from the shard's primary.
-    pub async fn confirm(&mut self, choice: &Choice, gtids: &GtidSet) -> Result<bool> {
-        let shard = choice.shard()?;
+    pub async fn confirm(&mut self, picker: &TabletPicker, gtids: &GtidSet) -> Result<bool> {
+        let shard = picker.shard()?;
         for tablet in
-            shard.tablets().iter().filter(|tablet| Self::trusts(choice, &tablet.pool.alias))
+            shard.tablets().iter().filter(|tablet| Self::trusts(picker, &tablet.pool.alias))
         {
             if let Some(seen) = &tablet.seen {
                 // A failover may discard what is only in the relay log of a replica that is far behind.
@@ -57,7 +57,7 @@ impl Kept {
         let ask = async {
             let mut source = match known {
                 Some(source) => source,
-                None => Source::connect(&choice.engine, &pool).await?,
+                None => Source::connect(&picker.engine, &pool).await?,
             };
             let executed = source.executed_after(gtids, Duration::from_millis(200)).await?;
             // An open primary commits only what a replica has. A fence commits the rest, so this is read afterwards.
@@ -72,7 +72,7 @@ impl Kept {
             ))
         };
         let Ok((source, answer)) =
-            choice.while_healthy(&pool, ask).await.map(|(source, answer)| (Some(source), answer))
+            picker.while_healthy(&pool, ask).await.map(|(source, answer)| (Some(source), answer))
         else {
             tokio::time::sleep(TICK).await;
             return Ok(false);
