@@ -47,7 +47,7 @@ lint:
 	phpcs -n --standard=PSR12 tests/drivers tests/apps
 	shellcheck .ci/run fuzz/run tests/containers/*.sh
 
-# Needs sysbench and haproxy.
+# Needs sysbench, haproxy and pt-online-schema-change.
 bench:
 	cargo bench --locked --bench proxies
 	cargo bench --locked --bench sql
@@ -64,7 +64,7 @@ chaos:
 crashes:
 	CRASHES=20 cargo test --locked --test gate crashes_again -- --nocapture
 
-# Schedules of faults for the controller and for atomic commits, in simulated time.
+# Schedules of faults for the controller, atomic commits and switches of tables, in simulated time.
 SIMULATION_SEEDS ?= 0..10000
 simulation:
 	SIMULATION_SEEDS=$(SIMULATION_SEEDS) cargo test --profile quick --locked --lib simulation -- --nocapture

@@ -11,6 +11,7 @@ use crate::support::consumer::Consumer;
 use crate::support::demo::{BINARY, Demo, PATIENT, wait_for};
 use crate::support::harness::{LEFT, RIGHT};
 use crate::support::ledger::{self, Ledger};
+use crate::support::scribes::{self, Scribes};
 
 const MANUAL: &str = include_str!("../../docs/servers.md");
 const REPLICA: &str = "zone1-0000000101";
@@ -151,16 +152,62 @@ fn the_manual_leads_from_one_mysql_to_two_shards_with_the_least_privileges() {
     assert!(demo.sh("doctor").contains("problems: 0"));
 }
 
+fn watch_only_grants() -> String {
+    let (before, rest) = blocks("sql").next().unwrap().split_once("-- Not needed").unwrap();
+    format!(
+        "{before}{}",
+        rest.split_once("-- Needed again:").unwrap().1.replace("shop", "commerce")
+    )
+}
+
+#[test]
+fn tables_are_imported_from_a_watch_only_keyspace_and_altered_with_the_least_privileges() {
+    let mut demo = Demo::shards(2);
+    demo.root(LEFT).ok(scribes::TABLE);
+    let lines = blocks("sql").next().unwrap().lines();
+    let more = lines.filter(|line| line.contains("DEFINER") || line.contains("_shardgate.*"));
+    let grants = format!(
+        "{} GRANT SESSION_VARIABLES_ADMIN ON *.* TO shardgate; {}",
+        watch_only_grants(),
+        Vec::from_iter(more).join("\n")
+    );
+    let addresses = leave_servers_alone(&mut demo, &grants);
+    let mut target = demo.root(RIGHT);
+    for sql in blocks("sql").next().unwrap().split(';').filter(|sql| sql.contains("GRANT")) {
+        target.ok(&sql.replace("TO shardgate", "TO least"));
+    }
+    adopt(&demo, &format!("adopt {} --password secret --watch-only", addresses[0]));
+    serve(&mut demo);
+    connect(&demo, "commerce")
+        .ok("create trigger lower before update on note for each row set new.tag = lower(new.tag)");
+    let scribes = Scribes::start([(); 2].map(|()| connect(&demo, "commerce")));
+    demo.sh("keyspace create shop");
+    demo.sh(&format!("tablet add shop/0 zone1-200 {}", addresses[1]));
+    demo.sh("shard init shop/0 --primary zone1-200");
+    let mut app = connect(&demo, "shop");
+    demo.sh("move-tables create shop w --source-keyspace commerce --all-tables --wait");
+    for direction in ["switch", "reverse", "switch"] {
+        demo.switch(&format!("move-tables {direction}-traffic shop w"));
+        scribes.wait_for_progress();
+        demo.sh("vdiff shop w");
+    }
+    demo.sh("move-tables complete shop w");
+    let kept = demo
+        .root(LEFT)
+        .ok("select count(*) from information_schema.tables where table_name = 'note'");
+    assert_eq!(kept, "1");
+    app.ok("set ddl_strategy = 'online'");
+    app.migrate("alter table note add extra int");
+    app.migrate("alter table note modify n bigint not null");
+    scribes.audit(&mut app);
+}
+
 #[test]
 fn a_watch_only_gate_follows_a_failover_that_someone_else_makes() {
     let mut demo = Demo::start(&["--shards=1", "--replicas=1", "--empty"]);
     demo.app().ok(ledger::TABLE);
     demo.root(LEFT).ok("create database second");
-    let (before, rest) = blocks("sql").next().unwrap().split_once("-- Not needed").unwrap();
-    let grants = format!(
-        "{before}{}",
-        rest.split_once("-- Needed again:").unwrap().1.replace("shop", "commerce")
-    );
+    let grants = watch_only_grants();
     let addresses = leave_servers_alone(
         &mut demo,
         &format!("{grants} GRANT ALL ON second.* TO shardgate WITH GRANT OPTION"),

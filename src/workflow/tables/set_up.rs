@@ -97,15 +97,18 @@ async fn create_standby(
     Ok(server)
 }
 
-/// Makes all that the new side will have, in a database that is dropped again. What cannot be made must
+/// Makes all that a side will have, in a database that is dropped again. What cannot be made must
 /// show now, and not under a switch's hold.
 async fn rehearse(
     server: &mut Source,
     context: &WorkflowContext,
     tables: &[Object],
-    work: &TableWork,
+    (id, work): (u32, &TableWork),
+    side: Side,
 ) -> Result<()> {
-    let programs = work.programs.iter().chain(&work.new.fixtures.triggers);
+    let context = &context.in_database(rehearsal_database(id));
+    let programs = work.programs.iter().filter(|_| side == Side::New);
+    let programs = programs.chain(&work.side(side).fixtures.triggers);
     if programs.clone().next().is_none() {
         return Ok(());
     }
@@ -151,13 +154,16 @@ pub async fn set_up(
     for table in &mut tables {
         table.sql = without_keys(&table.sql, |key| crosses(key, &work.names));
     }
+    if let Some(shard) = workflow.sources.first().filter(|_| work.kind == Kind::MoveTables) {
+        let server = &mut old.fenced_connection(shard, &job(old, workflow.id)).await?;
+        rehearse(server, old, &tables, (workflow.id, work), Side::Old).await?;
+    }
     let (tables, starts, mut installing) = (&tables, &starts, Vec::new());
     for target in &workflow.targets {
         let install = async move {
             let server = &mut create_standby(new, target, workflow.id, work).await?;
             if workflow.targets.first() == Some(target) {
-                rehearse(server, &new.in_database(rehearsal_database(workflow.id)), tables, work)
-                    .await?;
+                rehearse(server, new, tables, (workflow.id, work), Side::New).await?;
             }
             install_objects(server, new, tables, may_defer).await?;
             // A view cannot be made before its tables are live.
