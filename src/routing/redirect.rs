@@ -121,7 +121,9 @@ impl<F: Fn(&Named) -> Option<String>> Finder<'_, F> {
         };
         if start == 0 {
             self.found.unnamed_items = named_by_text(self.text, outline, is_edited);
+            let calls = self.is_query && self.found.objects.iter().any(|own| own.is_routine);
             self.found.reads_snapshot = self.text.is(0, "CALL")
+                || calls
                 || (has_tables
                     && self.is_query
                     && outline.blocks.iter().any(|own| own.locks.is_empty()));

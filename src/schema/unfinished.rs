@@ -15,15 +15,18 @@ use regex_lite::Regex;
 use serde::{Deserialize, Serialize};
 use twox_hash::XxHash64;
 
+use super::meter::Meter;
 use super::objects::{changed_by, named_by};
 use super::record::{AppliedDdl, record};
+use super::violations::{Extent, duplicates};
 use crate::backend::access::Permission;
 use crate::backend::admin::{bytes, error_code};
-use crate::backend::failure::Progress;
+use crate::backend::failure::{FailureKind, Progress};
 use crate::catalog::ids::Ids;
 use crate::catalog::{Directory, Keyspace};
 use crate::clock;
 use crate::health::shard::Shard;
+use crate::routing::constraints::Constraints;
 use crate::routing::model::Model;
 use crate::routing::range::ShardName;
 use crate::sql::charset::Charset;
@@ -36,7 +39,8 @@ use crate::task::{FailureLog, log_failure};
 use crate::topology::Topology;
 use crate::topology::features::Feature;
 use crate::topology::names::TabletType;
-use crate::topology::records::Record;
+use crate::topology::records::{KeyspaceRecord, Record};
+use crate::wire::error::Code;
 
 const PREFIX: &str = "unfinished-ddl/";
 const INTERVAL: Duration = Duration::from_secs(1);
@@ -236,13 +240,17 @@ impl UnfinishedDdl {
         let settings = format!("SET {}, lock_wait_timeout = 2", self.session.settings);
         connection.execute(settings).await.map_err(|failure| failure.error)?;
         let outcome = connection.execute(&self.sql).await.map(drop);
-        self.refusal =
-            outcome.as_ref().err().map(|failure| (shard.id.shard.clone(), failure.error.code.0));
+        let refusal = outcome
+            .as_ref()
+            .err()
+            .filter(|own| own.kind == FailureKind::Sql && !Code::is_passing(own.error.code.0));
+        self.refusal = refusal.map(|failure| (shard.id.shard.clone(), failure.error.code.0));
         outcome.map_err(|failure| failure.error).with_context(|| format!("shard {}", shard.id))
     }
 
     /// Gives it to the shards that lack it, if any has it. Returns whether all have it now.
     async fn finish(&mut self, directory: &Arc<Directory>) -> Result<bool> {
+        self.refusal = None;
         let view = directory.view();
         let keyspace =
             view.keyspaces.get(self.keyspace.as_str()).context("the keyspace is gone")?;
@@ -278,6 +286,10 @@ impl UnfinishedDdl {
             let applied =
                 AppliedDdl { keyspace, ddl, before: &before, only_on: None, checks_keys: false };
             record(directory, &Ids::new(directory.clone()), applied).await?;
+        }
+        if let Ddl::AlterTable(table, _) | Ddl::Other(Some(table)) = ddl {
+            let name = ddl.renames().last().map_or(table.name.as_str(), |(_, to)| to);
+            relax_broken_keys(directory, keyspace, name).await?;
         }
         directory.announce_ddl(&self.keyspace, changed_by(ddl, &before).as_ref()).await;
         if !lacking.is_empty() {
@@ -315,6 +327,32 @@ impl UnfinishedDdl {
             }
         }
     }
+}
+
+/// The statement's own check of the unique keys across shards has not run, and a read by such a key
+/// would stop at the first of two rows.
+async fn relax_broken_keys(directory: &Directory, keyspace: &Keyspace, name: &str) -> Result<()> {
+    let model = directory.model(&keyspace.name)?;
+    let Some((keys, table)) =
+        Constraints::of(&model).and_then(|keys| Some((keys, keys.table(name)?)))
+    else {
+        return Ok(());
+    };
+    for key in keys.global_keys(table).iter() {
+        let found =
+            duplicates(directory, keyspace, table, (key, Extent::AllShards), &Meter::default())
+                .await?;
+        if !found.is_empty() {
+            tracing::warn!(
+                keyspace = &*keyspace.name,
+                table = name,
+                "rows of several shards clash in a unique key; see `shardgate keys enforce`"
+            );
+            let unlist = |record: &mut KeyspaceRecord| Ok(record.enforced_keys.unique.remove(name));
+            return directory.topology.edit_keyspace(&keyspace.name, unlist).await.map(drop);
+        }
+    }
+    Ok(())
 }
 
 /// Deals with earlier DDL on this statement's objects. Returns whether that was this same statement, and

@@ -133,6 +133,16 @@ pub fn is_about_index(text: &Text<'_>) -> bool {
     text.is(object_kind(text), "INDEX")
 }
 
+/// Whether it empties or exchanges partitions or tables, and may leave each name's definition as it was.
+fn only_moves_rows(text: &Text<'_>, ddl: &Ddl) -> bool {
+    let (mut from, mut to): (Vec<_>, Vec<_>) = ddl.renames().into_iter().unzip();
+    from.sort_unstable();
+    to.sort_unstable();
+    let is_about_rows =
+        |at| text.is_any(at, &["TRUNCATE", "EXCHANGE"]) && text.is(at + 1, "PARTITION");
+    (!from.is_empty() && from == to) || (0..text.len()).any(is_about_rows)
+}
+
 /// The kind, as in `SHOW CREATE`, and the names of the objects whose definitions it changes.
 pub fn defined_objects(text: &Text<'_>, ddl: &Ddl) -> (&'static str, Vec<String>) {
     let at = object_kind(text);
@@ -142,7 +152,7 @@ pub fn defined_objects(text: &Text<'_>, ddl: &Ddl) -> (&'static str, Vec<String>
         Ddl::CreateTrigger(..) => Vec::from_iter(
             text.object(text.past(at + 1, &["IF", "NOT", "EXISTS"])).map(|(own, _)| own.name),
         ),
-        _ if Action::of(text) == Action::Truncate => Vec::new(),
+        _ if Action::of(text) == Action::Truncate || only_moves_rows(text, ddl) => Vec::new(),
         _ => ddl.objects().into_iter().map(|own| own.name.clone()).collect(),
     };
     (kind.unwrap_or("TABLE"), names)

@@ -11,6 +11,21 @@ use super::codec::{Malformed, Outbox, Reader};
 pub struct Code(pub u16, pub [u8; 5]);
 
 impl Code {
+    /// Whether it is one of locks, kills, shutdowns or the fence, which say nothing of the statement.
+    pub fn is_passing(number: u16) -> bool {
+        [
+            Self::SERVER_SHUTDOWN,
+            Self::LOCK_WAIT_TIMEOUT,
+            Self::DEADLOCK,
+            Self::READ_ONLY,
+            Self::TOO_MANY_CONNECTIONS,
+            Self::INTERRUPTED,
+            Self::READ_ONLY_MODE,
+        ]
+        .iter()
+        .any(|own| own.0 == number)
+    }
+
     pub const SORT_ABORTED: Self = Self(1028, *b"HY001");
     pub const TOO_MANY_CONNECTIONS: Self = Self(1040, *b"08004");
     pub const BAD_HANDSHAKE: Self = Self(1043, *b"08S01");

@@ -109,7 +109,10 @@ fn equality(pair: &Pair, row: &Row) -> Result<String> {
     let exactly =
         |[name, value]: [&str; 2]| format!("CAST({name} AS BINARY) <=> CAST({value} AS BINARY)");
     // The first test can use an index.
-    Ok(match pair.form {
+    let is_converted =
+        (&pair.old.column_type, pair.old.charset) != (&pair.new.column_type, pair.new.charset);
+    Ok(match pair.form.filter(|_| is_converted) {
+        Some(Form::Bytes) => format!("{name} <=> {value} AND {}", exactly([&name, &value])),
         None if pair.old.kind == Type::Json => exactly([&name, &value]),
         None if !pair.old.charset.is_binary() => {
             format!("{name} <=> {value} AND {}", exactly([&name, &value]))

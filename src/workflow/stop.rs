@@ -67,18 +67,9 @@ impl Obstacle {
     }
 }
 
-/// MySQL's errors need an operator, but for those of locks, kills, shutdowns and the fence.
+/// MySQL's errors need an operator, but for those that pass.
 pub fn classify(error: anyhow::Error, table: Option<&str>) -> anyhow::Error {
-    const PASSING: [u16; 7] = [
-        Code::SERVER_SHUTDOWN.0,
-        Code::LOCK_WAIT_TIMEOUT.0,
-        Code::DEADLOCK.0,
-        Code::READ_ONLY.0,
-        Code::TOO_MANY_CONNECTIONS.0,
-        Code::INTERRUPTED.0,
-        Code::READ_ONLY_MODE.0,
-    ];
-    match error_code(&error).filter(|code| !PASSING.contains(code)) {
+    match error_code(&error).filter(|code| !Code::is_passing(*code)) {
         Some(code) => {
             let obstacle = Obstacle::Refused { code, table: table.map(str::to_owned) };
             obstacle.stop(format!("{error:#}")).into()

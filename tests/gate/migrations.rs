@@ -228,3 +228,42 @@ fn a_migration_outlasts_its_gate_and_its_primaries() {
         assert!(demo.target(target).ok("show create table t").contains("`v` bigint"));
     }
 }
+
+#[test]
+fn what_could_not_be_swapped_in_fails_beforehand() {
+    let demo = Demo::shards(1);
+    let (mut app, mut later) = (online(&demo, ""), online(&demo, "--postpone-completion"));
+    for sql in [
+        "create table p (id varchar(9) primary key, v int) charset latin1",
+        "create table c (id int primary key, p varchar(9), foreign key (p) references p (id), constraint taken check (id > 0)) charset latin1",
+        "create table log (name varchar(9))",
+        "insert into log values ('a'), ('A')",
+    ] {
+        demo.app().ok(sql);
+    }
+    let fails = |app: &mut Client, id: &str, words: &str| {
+        let outcome = app.outcome(id);
+        assert!(outcome.starts_with("failed") && outcome.contains(words), "{outcome}");
+        app.ok("select * from p, c");
+    };
+    let id = app.ok("alter table p add constraint taken check (v > 0)");
+    fails(&mut app, &id, "taken");
+    let id = later.ok("alter table p add constraint soon check (v > 0)");
+    later.wait_until_ready(&id);
+    demo.app().ok("create table other (v int, constraint soon check (v > 0))");
+    later.ok("alter vitess_migration complete all");
+    fails(&mut app, &id, "`soon`");
+    app.ok("set foreign_key_checks = 0");
+    let id = app.ok("alter table p convert to character set utf8mb4");
+    fails(&mut app, &id, "c_ibfk_1");
+    let id = app.migrate("alter table p modify v bigint");
+    demo.app().ok("alter table c rename column p to parent");
+    let id = app.ok(&format!("revert vitess_migration '{id}'"));
+    fails(&mut app, &id, "c_ibfk_1");
+
+    let id = later.ok("alter table log modify name varchar(9) not null");
+    later.wait_until_ready(&id);
+    app.ok("delete from log where name = binary 'A'");
+    later.ok("alter vitess_migration complete all");
+    assert_eq!([later.outcome(&id), app.ok("select * from log")], ["complete: ", "a"]);
+}

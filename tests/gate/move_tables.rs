@@ -155,3 +155,30 @@ fn a_whole_database_leaves_its_server_with_its_programs() {
         ["2", "2"]
     );
 }
+
+#[test]
+fn a_switch_that_a_failover_has_lost_is_made_again() {
+    let demo = Demo::start(&["--shards=1", "--replicas=1", "--empty"]);
+    demo.app().ok("create table t (id int primary key)");
+    demo.app().ok("insert into t values (1)");
+    demo.add_keyspace("own", 1);
+    demo.sh("move-tables create own w --source-keyspace commerce --tables t --wait");
+    demo.switch("move-tables switch-traffic own w");
+    // As on a replica that lacks the last RENAME.
+    let lose = |alias: &str| {
+        let mut target = demo.root_in(alias, "own");
+        let standby = target.ok(STANDBYS);
+        target.ok(&format!("rename table t to {standby}.t"));
+    };
+    let wait = || {
+        wait_for("the table", || demo.app().query("select * from t").error.is_none().then_some(()))
+    };
+    lose(TARGET);
+    demo.sh("reparent planned own/0");
+    wait();
+    lose("zone1-0000000201");
+    demo.refuses("move-tables complete own w", "a failover has lost");
+    wait();
+    demo.sh("move-tables complete own w");
+    assert_eq!(demo.app().ok("select * from t"), "1");
+}

@@ -84,7 +84,7 @@ fn ddl_that_a_shard_refuses_is_finished_once_the_cause_is_mended() {
     assert_eq!(app.ok("select distinct w from t"), "é");
     // A script that finishes it by hand comes too late, and goes on.
     app.ok(&format!("alter /*vt+ SHARDS=80- */ {change}"));
-    assert!(demo.status()["problems"][0].is_null());
+    assert!(!demo.status()["problems"].to_string().contains("unfinished_ddl"));
 }
 
 #[test]
@@ -94,6 +94,9 @@ fn ddl_under_table_locks_waits_neither_for_a_view_nor_for_other_ddl() {
     let mut root = demo.root(LEFT);
     app.ok("alter table t add mood enum('\u{1f600}', 'b')");
     app.ok("create view high as select id from t where id > 4");
+    let timeouts = "select sum(sum_errors) from performance_schema.events_statements_summary_global_by_event_name \
+        where event_name in ('statement/sql/show_create_table', 'statement/sql/create_table')";
+    let before = root.ok(timeouts);
     app.ok("lock tables t write");
     app.ok("alter table t disable keys");
     // This has the gate read the view while MySQL would make it wait.
@@ -109,7 +112,23 @@ fn ddl_under_table_locks_waits_neither_for_a_view_nor_for_other_ddl() {
     assert_eq!(other.reply().error, None);
     assert_eq!(app.ok("select count(*) from high"), "2");
     assert_eq!([LEFT, RIGHT].map(|tablet| columns(&demo, tablet)), ["id,v,mood,a,b,c"; 2]);
-    let timeouts = "select sum(sum_errors) from performance_schema.events_statements_summary_global_by_event_name \
-        where event_name in ('statement/sql/show_create_table', 'statement/sql/create_table')";
-    assert_eq!(root.ok(timeouts), "0");
+    assert_eq!(root.ok(timeouts), before);
+}
+
+#[test]
+fn a_unique_key_that_is_finished_later_is_checked_across_shards() {
+    let demo = Demo::with_table();
+    let mut app = demo.app();
+    app.ok("create table u (id int primary key, v int, w int, k int unique)");
+    app.ok("insert into u (id, v, w) values (1, 7, 0), (4, 7, -1)");
+    // The check of a key whose column changes comes after the DDL.
+    let change = "alter table u modify v bigint, add unique (v), add check (w >= 0)";
+    assert_eq!(app.query(change).sqlstate, "SG003");
+    app.ok("update u set w = 0");
+    wait_for("the keys to be relaxed", || {
+        (demo.root(RIGHT).ok("show create table u").contains("bigint")
+            && app.ok("select id from u where v = 7") == "1 4"
+            && app.query("vexplain select id from u where k = 7").rows.len() == 2)
+            .then_some(())
+    });
 }

@@ -152,6 +152,10 @@ impl Controller {
             !named.workflow.holds_tables(),
             "its last switch has not ended; see `shardgate status`"
         );
+        ensure!(
+            named.has_names().await?,
+            "a failover has lost the end of its last switch, which is being made again; try again"
+        );
         // The side that is left may be down for good.
         named.settle_programs().await?;
         log_failure(

@@ -261,7 +261,11 @@ impl Controller {
     async fn steer(self: &Arc<Self>, named: WorkflowHandle, migration: &Migration) -> Result<()> {
         let (asked, work) =
             (named.asked(), named.workflow.tables.as_ref().context("it moves no tables")?);
-        if named.workflow.stage != Stage::Running {
+        let is_lost = named.is_switched() && named.workflow.stage == Stage::Running && {
+            let _turn = named.runner.turn.lock().await;
+            !named.has_names().await?
+        };
+        if named.workflow.stage != Stage::Running || is_lost {
             let (named, _turn) = self.take_turn(&asked).await?;
             return self.advance(&named).await;
         } else if named.is_switched() {
@@ -315,6 +319,10 @@ impl Controller {
             cells: &[],
             force: true,
         })?;
+        // The checks have taken their time.
+        if is_changed() {
+            return Ok(());
+        }
         let manner =
             Manner { limit: migration.strategy.hold_limit, is_forced: migration.is_forced };
         self.move_writes(&named, &decision, manner, &mut String::new()).await.map(drop)

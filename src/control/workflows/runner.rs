@@ -17,12 +17,15 @@ use crate::fault;
 use crate::routing::range::ShardName;
 use crate::task::FailureLog;
 use crate::topology::ShardId;
+use crate::topology::names::Epoch;
 use crate::topology::records::KeyspaceRecord;
 use crate::topology::table_work::Side;
 use crate::topology::workflow::{Kind, Provisions, REVERSE, Stage, Workflow};
 use crate::workflow::programs::Programs;
 use crate::workflow::progress::{self, Meter, Progress};
 use crate::workflow::replicator_set::ReplicatorSet;
+use crate::workflow::tables::server::TableServer;
+use crate::workflow::tables::steps::Place;
 use crate::workflow::traffic::{self, Decision, Order, Servers, list};
 use crate::workflow::{WorkflowContext, schema, tables};
 
@@ -34,6 +37,8 @@ pub struct Runner {
     /// Held by whoever changes the workflow's record or holds its flow still.
     pub turn: Arc<Mutex<()>>,
     pub flow: watch::Sender<Option<Arc<ReplicatorSet>>>,
+    /// The epochs of the live side's shards when their tables were last seen under their names.
+    checked: parking_lot::Mutex<Vec<Epoch>>,
 }
 
 impl Runner {
@@ -175,6 +180,41 @@ impl WorkflowHandle {
             Ok(())
         })
         .await
+    }
+
+    fn epochs(&self) -> Vec<Epoch> {
+        let (snapshot, owners) = (self.context.term.snapshot(), self.owners(self.live()));
+        owners.iter().filter_map(|id| Some(snapshot.shards.get(id)?.epoch)).collect()
+    }
+
+    /// Whether the live side has its names on every shard. A failover without semi-sync can lose them.
+    pub async fn has_names(&self) -> Result<bool> {
+        let (epochs, live) = (self.epochs(), self.live());
+        let was_renamed =
+            self.workflow.tables.as_ref().is_some_and(|work| work.holds > 0 && !work.is_instant());
+        self.runner.checked.lock().clear();
+        for mut server in
+            self.table_servers().into_iter().filter(|own| was_renamed && own.has(live))
+        {
+            server.connect().await?;
+            if server.places().await?.get(&live) != Some(&Place::Live) {
+                return Ok(false);
+            }
+        }
+        *self.runner.checked.lock() = epochs;
+        Ok(true)
+    }
+
+    /// The same, but it asks the servers only after a change of their primaries.
+    async fn keeps_names(&self) -> Result<bool> {
+        let is_checked = *self.runner.checked.lock() == self.epochs();
+        Ok(is_checked || self.has_names().await?)
+    }
+
+    /// Ends any switch of its tables in the record, and gives the live side its names.
+    async fn reopen(&self) -> Result<()> {
+        let goal = self.goal().context("it moves no tables")?;
+        TableFence::new(self, self.table_servers(), goal).open(false).await
     }
 
     /// Those of the side that takes the writes.
@@ -350,6 +390,10 @@ impl Controller {
                 }
             }
             (Stage::Ending, _) => return self.clear_tables(named).await.map(drop),
+            (Stage::Running, Some(_)) if !named.keeps_names().await? => {
+                _still = self.lock_shards(named.owners(named.live())).await;
+                named.reopen().await?;
+            }
             (Stage::Running, _)
                 if !workflow.shards().any(|shard| record.cutovers.contains_key(shard)) =>
             {
@@ -358,7 +402,7 @@ impl Controller {
             (Stage::Running, _) => {}
             (_, Some(goal)) => {
                 _still = self.lock_shards(named.owners(goal.live)).await;
-                TableFence::new(named, named.table_servers(), goal).open(false).await?;
+                named.reopen().await?;
             }
             // A pass that is in doubt about the switch would fence a primary under the released requests.
             (_, None) => {

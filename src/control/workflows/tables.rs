@@ -24,7 +24,7 @@ use crate::workflow::WorkflowContext;
 use crate::workflow::objects::read_tables;
 use crate::workflow::tables::server::{LiveTableServer, servers};
 use crate::workflow::tables::steps::Goal;
-use crate::workflow::tables::{fixtures, set_up};
+use crate::workflow::tables::{fixtures, set_up, standby};
 
 /// One side of a workflow on these tables, with the entries that `vschema` has for them.
 pub(super) fn side(
@@ -79,7 +79,7 @@ impl WorkflowHandle {
         servers(&self.context, &self.name, &self.workflow)
     }
 
-    /// Fails if the live side is no longer as the workflow has it.
+    /// Fails if the live side is no longer as the workflow has it, or the other could not take its place.
     pub(super) async fn check_tables(&self, work: &TableWork) -> Result<()> {
         let (side, context) = (work.live(), self.context_of(work.live()));
         let names = |own: &Fixtures| {
@@ -105,6 +105,11 @@ impl WorkflowHandle {
                     context.id(shard)
                 );
             }
+        }
+        let (other, id) = (side.other(), self.workflow.id);
+        let context = standby(&self.context, id, work, other);
+        for shard in self.workflow.shards_of(other).iter().take(1) {
+            set_up::check_names(&mut context.primary(shard).await?, &context, work, other).await?;
         }
         Ok(())
     }

@@ -132,6 +132,11 @@ impl ShardConns {
                 && request.serving().shards.len() > 1;
             if is_new {
                 cold(shard.probe_now()).await;
+                if lease.opened > shard.news.as_of() {
+                    lease.release();
+                    failed.pools.push(pool);
+                    continue;
+                }
             }
             // A reparent that began meanwhile may have seen the pool empty already.
             if self.must_wait(request, shard)

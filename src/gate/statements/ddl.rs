@@ -105,10 +105,11 @@ async fn change_schema(session: &mut Session, request: &Request<'_>, ddl: &Ddl) 
     named_shards(request)?;
     let _locks =
         if is_sharded(request) { take_turn(exec, request, ddl).await? } else { Vec::new() };
-    if is_sharded(request) && !exec.has_locked_tables() {
-        let (model, is_by_hand) =
-            (directory.model(&keyspace.name)?, request.directives.shards.is_some());
-        if unfinished::settle_earlier(directory, &model, (request.text, ddl), is_by_hand).await? {
+    if keyspace.record.vschema.sharded && !exec.has_locked_tables() {
+        let (model, is_by_hand) = (directory.model(&keyspace.name)?, !is_managed(request));
+        if unfinished::settle_earlier(directory, &model, (request.text, ddl), is_by_hand).await?
+            && is_sharded(request)
+        {
             return Ok(ResultEnd::default());
         }
     }
@@ -145,8 +146,10 @@ async fn apply(
     before: &Model,
 ) -> ExecResult {
     let (directory, mut note) = (&exec.caller.gate.directory, None);
-    // It is finished with the rights of the keyspace's own account.
+    // It is finished with the rights of the keyspace's own account. Under LOCK TABLES it has no turn,
+    // so it would be taken for that of a gate that has died.
     if is_managed(request)
+        && !exec.has_locked_tables()
         && request.plan.is_for_all_shards()
         && exec.caller.account.backend.is_none()
     {

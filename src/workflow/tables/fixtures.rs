@@ -17,7 +17,7 @@ pub fn crosses(key: &ShownKey, names: &BTreeSet<String>) -> bool {
     names.contains(&key.child) != (key.parent_database.is_none() && names.contains(&key.parent))
 }
 
-fn list(names: impl IntoIterator<Item = impl AsRef<str>>) -> String {
+pub(super) fn list(names: impl IntoIterator<Item = impl AsRef<str>>) -> String {
     Vec::from_iter(names.into_iter().map(|name| quote::text(name.as_ref()))).join(", ")
 }
 

@@ -1,16 +1,18 @@
 //! Makes a workflow's standby databases, and clears them away.
 
+use std::collections::BTreeSet;
+
 use anyhow::{Context, Result, bail};
 use futures_util::future::try_join_all;
 
-use super::fixtures::crosses;
+use super::fixtures::{crosses, list};
 use super::{grant, job, revoke, standby};
 use crate::backend::access::Permission;
 use crate::backend::admin::error_code;
 use crate::routing::range::ShardName;
 use crate::sql::ddl::shown::without_keys;
 use crate::sql::quote;
-use crate::topology::table_work::{Object, Side, TableWork, rehearsal_database};
+use crate::topology::table_work::{Fixtures, Object, Side, TableWork, rehearsal_database};
 use crate::topology::workflow::{Kind, Workflow};
 use crate::vstream::source::Source;
 use crate::wire::error::Code;
@@ -65,7 +67,7 @@ async fn read(
         server.query("SET information_schema_stats_expiry = 0").await?;
         let sql = format!(
             "SELECT SUM(table_rows) FROM information_schema.tables WHERE table_schema = DATABASE() AND table_name IN ({})",
-            Vec::from_iter(work.names.iter().map(|name| quote::text(name))).join(", ")
+            list(&work.names)
         );
         let rows = server.row(sql).await.map(|[rows]| rows.parse().unwrap_or(0))?;
         starts.push(start_of_copy(
@@ -107,15 +109,68 @@ async fn rehearse(
     side: Side,
 ) -> Result<()> {
     let context = &context.in_database(rehearsal_database(id));
-    let programs = work.programs.iter().filter(|_| side == Side::New);
-    let programs = programs.chain(&work.side(side).fixtures.triggers);
-    if programs.clone().next().is_none() {
+    let Fixtures { triggers, border_keys } = &work.side(side).fixtures;
+    let programs = work.programs.iter().filter(|_| side == Side::New).chain(triggers);
+    if programs.clone().next().is_none() && border_keys.is_empty() {
         return Ok(());
     }
+    let local = border_keys.iter().filter(|key| key.parent_database.is_none());
+    let mut tied =
+        BTreeSet::from_iter(local.flat_map(|key| [key.child.clone(), key.parent.clone()]));
+    let present = server.tables(&context.keyspace).await?;
+    tied.retain(|name| present.contains(name) && !work.names.contains(name));
+    let mut neighbours = read_tables(server, &context.keyspace, &tied).await?;
+    neighbours.iter_mut().for_each(|own| own.sql = without_keys(&own.sql, |_| true));
     let collation = collation(server, &context.keyspace).await?;
     create_database(server, context, &collation).await?;
-    let made = create_all(server, &context.database, tables.iter().chain(programs).collect()).await;
+    let made = async {
+        let all = tables.iter().chain(&neighbours).chain(programs);
+        create_all(server, &context.database, all.collect()).await?;
+        for key in border_keys {
+            let child = quote::table(&context.database, &key.child);
+            let added =
+                server.query(format!("ALTER TABLE {child} ADD {}", key.clause(&key.parent))).await;
+            added.with_context(|| format!("foreign key `{}` could not be made anew", key.name))?;
+        }
+        Ok(())
+    };
+    let made = made.await;
     server.query(format!("DROP DATABASE {}", quote::name(&context.database))).await.and(made)
+}
+
+/// Fails if a standby has a name that only one object of a database may have, and another in its
+/// keyspace has it. Its tables could not be made live.
+pub async fn check_names(
+    server: &mut Source,
+    context: &WorkflowContext,
+    work: &TableWork,
+    side: Side,
+) -> Result<()> {
+    let [keyspace, standby] = [&context.keyspace, &context.database].map(|own| quote::text(own));
+    let (tables, triggers) = (list(&work.names), &work.side(side).fixtures.triggers);
+    let constraints = |database: &str| {
+        format!(
+            "SELECT constraint_type kind, constraint_name name, table_name FROM information_schema.table_constraints \
+            WHERE constraint_schema = {database} AND constraint_type IN ('CHECK', 'FOREIGN KEY')"
+        )
+    };
+    let mut taken = server.texts(format!(
+        "SELECT name, own.table_name FROM ({}) own JOIN ({}) coming USING (kind, name) WHERE own.table_name NOT IN ({tables})",
+        constraints(&keyspace),
+        constraints(&standby)
+    )).await?;
+    if !triggers.is_empty() {
+        taken.extend(server.texts(format!(
+            "SELECT trigger_name, event_object_table FROM information_schema.triggers WHERE trigger_schema = {keyspace} \
+             AND trigger_name IN ({}) AND event_object_table NOT IN ({tables})",
+            list(triggers.iter().map(|own| &own.name))
+        )).await?);
+    }
+    let Some([name, table]) = taken.first() else { return Ok(()) };
+    bail!(Obstacle::Unfit.stop(format!(
+        "table `{}`.`{table}` has a constraint or trigger named `{name}` already; rename one of the two",
+        context.keyspace
+    )))
 }
 
 async fn drop_programs(server: &mut Source, keyspace: &str, programs: &[&Object]) -> Result<()> {
@@ -162,10 +217,11 @@ pub async fn set_up(
     for target in &workflow.targets {
         let install = async move {
             let server = &mut create_standby(new, target, workflow.id, work).await?;
-            if workflow.targets.first() == Some(target) {
+            if workflow.targets.first() == Some(target) && !work.is_instant() {
                 rehearse(server, new, tables, (workflow.id, work), Side::New).await?;
             }
             install_objects(server, new, tables, may_defer).await?;
+            check_names(server, new, work, Side::New).await?;
             // A view cannot be made before its tables are live.
             let programs = Vec::from_iter(work.programs.iter().filter(|own| own.kind != "VIEW"));
             drop_programs(server, &new.keyspace, &programs).await?;
