@@ -154,6 +154,13 @@ impl<F: Fn(&Named) -> Option<String>> Finder<'_, F> {
     }
 }
 
+/// The table of a SHOW that names its database apart, and where it does so.
+fn shown_table(text: &Text<'_>) -> Option<(usize, ObjectName)> {
+    let is_source = |at| text.is_any(at, &["FROM", "IN"]);
+    let at = (2..5).find(|&at| text.is(0, "SHOW") && is_source(at) && is_source(at + 2))?;
+    Some((at + 3, ObjectName { database: Some(text.name(at + 3)?), name: text.name(at + 1)? }))
+}
+
 impl Redirect {
     /// `home` gives an object's database, if that is another than the one that it is looked for in.
     pub fn of(
@@ -180,6 +187,15 @@ impl Redirect {
                 let from = (0..text.len()).find(|&at| text.is(at, "FROM"));
                 let object = from.and_then(|at| text.object(at + 1)).map(|(object, _)| object);
                 finder.follow_objects(object.as_slice(), false)?;
+            }
+            // As in `SHOW COLUMNS FROM item FROM shop`.
+            (_, Verb::Describe) if shown_table(text).is_some() => {
+                if let Some((at, object)) = shown_table(text)
+                    && let Some(home) = finder.note(&object, false)
+                {
+                    let sql = quote::in_charset(text, &quote::name(&home))?;
+                    finder.found.edits.push(Edit::new(at..at + 1, sql));
+                }
             }
             _ if verb == Verb::Ddl && text.is(1, "TEMPORARY") => {}
             _ => {
@@ -260,6 +276,7 @@ mod tests {
             ("select f(1) x", "select `new`.`f`(1) x", true),
             ("create index t on shop.t (t)", "create index t on `new`.`t` (t)", true),
             ("show create table t", "show create table t", true),
+            ("show full columns from t in shop", "show full columns from t in `new`", false),
             ("drop procedure f", "drop procedure f", true),
         ] {
             let lexed = Lexed::new(sql, Dialect::default()).unwrap();

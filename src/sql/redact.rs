@@ -5,13 +5,15 @@ use super::text::Text;
 
 const MAX_TEXT_BYTES: usize = 400;
 
+pub(super) fn is_value(text: &Text<'_>, at: usize) -> bool {
+    text.kind(at).is_some_and(|kind| {
+        kind.is_literal() || matches!(kind, Kind::Placeholder | Kind::Unterminated)
+    })
+}
+
 /// The statement with `?` for each literal, and without comments. Lists of values are cut short.
 pub fn without_literals(text: &Text<'_>, sql: &mut Vec<u8>) {
-    let is_value = |at| {
-        text.kind(at).is_some_and(|kind| {
-            kind.is_literal() || matches!(kind, Kind::Placeholder | Kind::Unterminated)
-        })
-    };
+    let is_value = |at| is_value(text, at);
     let mut at = 0;
     sql.clear();
     while at < text.len() && sql.len() < MAX_TEXT_BYTES {

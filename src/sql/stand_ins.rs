@@ -6,6 +6,7 @@ use std::hash::Hasher;
 use twox_hash::XxHash64;
 
 use super::lexer::Kind;
+use super::redact::is_value;
 use super::text::Text;
 
 /// Whether its first word is that of a statement whose route a layout can change.
@@ -15,12 +16,6 @@ pub fn may_use_rows(text: &Text<'_>) -> bool {
         "HANDLER",
     ];
     text.is_any(0, &verbs)
-}
-
-fn is_value(text: &Text<'_>, at: usize) -> bool {
-    text.kind(at).is_some_and(|kind| {
-        kind.is_literal() || matches!(kind, Kind::Placeholder | Kind::Unterminated)
-    })
 }
 
 /// Shows `visit` the tokens that are kept, each with whether it is a value, until it returns false.

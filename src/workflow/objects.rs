@@ -2,10 +2,11 @@
 
 use std::collections::BTreeSet;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 
 use super::programs;
-use crate::sql::quote;
+use super::stop::Obstacle;
+use crate::sql::{labels, quote};
 use crate::topology::table_work::Object;
 use crate::vstream::source::{Source, text_of};
 
@@ -126,6 +127,44 @@ pub async fn read_tables(
     read_objects(server, database, listed).await
 }
 
+/// Fails for an ENUM or a SET of these tables that would not be made anew as it is.
+pub async fn check_labels(
+    server: &mut Source,
+    database: &str,
+    is_copied: impl Fn(&str) -> bool,
+) -> Result<()> {
+    let sql = format!(
+        "SELECT table_name, column_name, column_type FROM information_schema.columns JOIN information_schema.tables \
+         USING (table_schema, table_name) WHERE table_schema = {} AND table_type = 'BASE TABLE' AND column_type LIKE '%?%'",
+        quote::text(database)
+    );
+    for [table, column, declared] in server.texts(sql).await? {
+        if !is_copied(&table) || !labels::are_lost(&declared) {
+            continue;
+        }
+        let (copy, source) =
+            (quote::table(database, "_shardgate_labels"), quote::table(database, &table));
+        let reading = labels::Reading::new(
+            &declared,
+            quote::name(&column).as_bytes(),
+            source.as_bytes(),
+            &copy,
+        );
+        for sql in &reading.preparation {
+            server.query(sql).await?;
+        }
+        let test = "CAST(CONVERT(CONVERT(label USING utf8mb3) USING utf8mb4) AS BINARY) <> CAST(CONVERT(label USING utf8mb4) AS BINARY)";
+        let [is_lost] = server.row(format!("SELECT MAX({test}) FROM {copy}")).await?;
+        server.query(&reading.cleanup).await?;
+        if is_lost == "1" {
+            bail!(Obstacle::Unfit.stop(format!(
+                "`{table}`.`{column}` has a label beyond U+FFFF, which MySQL leaves out of the table's definition; rename that label"
+            )));
+        }
+    }
+    Ok(())
+}
+
 /// Makes them in a database, with events disabled. A view may need another that comes later in the list.
 pub async fn create_all(server: &mut Source, database: &str, mut left: Vec<&Object>) -> Result<()> {
     select_for_ddl(server, database).await?;
@@ -137,7 +176,11 @@ pub async fn create_all(server: &mut Source, database: &str, mut left: Vec<&Obje
                 if object.kind == "EVENT" { &programs::disabled(object)? } else { &object.sql };
             if let Err(error) = server.query(sql).await {
                 failed.push(*object);
-                failure.get_or_insert(error.context(format!("cannot create `{}`", object.name)));
+                failure.get_or_insert(error.context(format!(
+                    "cannot create {} `{}`",
+                    object.kind.to_lowercase(),
+                    object.name
+                )));
             }
         }
         failure.filter(|_| failed.len() == left.len()).map_or(Ok(()), Err)?;

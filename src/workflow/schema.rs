@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 use futures_util::future::try_join_all;
 
 use super::inventory::{Defined, Inventory, running_events};
-use super::objects::{create_all, differing, list, objects, select_for_ddl};
+use super::objects::{check_labels, create_all, differing, list, objects, select_for_ddl};
 use super::sidecar::{self, Checkpoint};
 use super::{WorkflowContext, indexes};
 use crate::gtid::GtidSet;
@@ -274,6 +274,9 @@ async fn install(
 pub async fn set_up(context: &WorkflowContext, workflow: &Workflow) -> Result<()> {
     for shard in workflow.shards() {
         sidecar::create(&mut context.fenced_connection(shard, JOB).await?, context).await?;
+    }
+    for shard in workflow.sources.iter().take(1) {
+        check_labels(&mut context.primary(shard).await?, &context.keyspace, |_| true).await?;
     }
     let (schemas, mut installing) = (&read_all(context, workflow).await?, Vec::new());
     for target in &workflow.targets {

@@ -246,6 +246,14 @@ fn what_could_not_be_swapped_in_fails_beforehand() {
         assert!(outcome.starts_with("failed") && outcome.contains(words), "{outcome}");
         app.ok("select * from p, c");
     };
+    for (change, words) in [
+        ("add day date not null", "give it a DEFAULT"),
+        ("add mood enum('?', '\u{1f600}'), algorithm = copy", "beyond U+FFFF"),
+    ] {
+        let id = app.ok(&format!("alter table p {change}"));
+        fails(&mut app, &id, words);
+    }
+    app.migrate("alter table p add sure enum('?', '!'), algorithm = copy");
     let id = app.ok("alter table p add constraint taken check (v > 0)");
     fails(&mut app, &id, "taken");
     let id = later.ok("alter table p add constraint soon check (v > 0)");

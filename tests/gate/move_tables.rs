@@ -138,10 +138,14 @@ fn a_whole_database_leaves_its_server_with_its_programs() {
         );
         assert_eq!(app.ok("select parents()"), "1");
         demo.sh("vdiff own w");
+        let views = "show tables like 'big'";
+        let expected = if direction == "switch" { ["", "big"] } else { ["big", ""] };
+        assert_eq!([demo.root(LEFT).ok(views), target.ok(views)], expected);
+        assert!(app.ok("show columns from log from commerce").starts_with("v,int"));
         assert_eq!(target.ok(events) == "ENABLED", direction == "switch");
         assert_eq!(demo.root(LEFT).ok(events) == "ENABLED", direction == "reverse");
     }
-    demo.sh("move-tables complete own w");
+    demo.sh("move-tables complete own w --keep-sources");
     assert_eq!(demo.root(LEFT).ok("show tables"), "");
     let old = &mut Client::connect(demo.port, Login { user: "old", ..APP }).unwrap();
     old.fails(1044, "select * from parent");

@@ -231,6 +231,9 @@ impl Controller {
             !names.is_empty(),
             "no name in `{keyspace}` leads elsewhere by a move that is complete"
         );
-        Ok(format!("statements in {keyspace} no longer find {}", list(names)))
+        Ok(format!(
+            "in {keyspace}, these names no longer lead to another keyspace: {}",
+            list(names)
+        ))
     }
 }

@@ -20,7 +20,7 @@ use crate::topology::table_work::{Fixtures, Object, Reshaping, Side, rehearsal_d
 use crate::vstream::source::{Source, explain};
 use crate::workflow::WorkflowContext;
 use crate::workflow::column_map::ColumnMap;
-use crate::workflow::objects::{create_all, read_tables};
+use crate::workflow::objects::{check_labels, create_all, read_tables};
 use crate::workflow::stop::Obstacle;
 
 /// InnoDB changes a table's columns at once only so often, until it is rebuilt.
@@ -84,9 +84,35 @@ impl Stage<'_> {
         Ok(true)
     }
 
-    /// Runs it with no more rights than its client has. Returns whether it was instant, and whether its
-    /// session's time zone is UTC.
-    async fn alter(&mut self, alter: &Alter, settings: &str) -> Result<(bool, bool)> {
+    /// Fails for a new column that MySQL would not fill for the rows that exist.
+    async fn check_defaults(
+        &mut self,
+        columns: &[(String, String)],
+        takes_zero_dates: bool,
+    ) -> Result<()> {
+        let sql = format!(
+            "SELECT column_name, data_type FROM information_schema.columns WHERE table_schema = {} AND table_name = {} \
+             AND is_nullable = 'NO' AND column_default IS NULL AND generation_expression = '' \
+             AND data_type REGEXP '^(date|timestamp|geom|multi|point|linestring|polygon)'",
+            quote::text(&self.context.database),
+            quote::text(self.table)
+        );
+        for [name, kind] in self.server.texts(sql).await? {
+            let is_new = columns.iter().all(|(_, own)| own.to_lowercase() != name.to_lowercase());
+            let is_date = kind.starts_with("date") || kind == "timestamp";
+            ensure!(
+                !is_new || (is_date && takes_zero_dates),
+                unfit(format!(
+                    "the new column `{name}` has no value for the rows that exist; give it a DEFAULT"
+                ))
+            );
+        }
+        Ok(())
+    }
+
+    /// Runs it with no more rights than its client has. Returns whether it was instant, whether its
+    /// session's time zone is UTC, and whether that takes zero dates.
+    async fn alter(&mut self, alter: &Alter, settings: &str) -> Result<[bool; 3]> {
         let WorkflowContext { engine, keyspace, database, .. } = &self.context;
         let credentials =
             engine.directory.monitor.backend.keyspace_account(keyspace, Permission::ReadWrite);
@@ -102,7 +128,11 @@ impl Stage<'_> {
         }
         let is_utc =
             "UNIX_TIMESTAMP('2001-01-01') = 978307200 AND UNIX_TIMESTAMP('2001-07-01') = 993945600";
-        Ok((is_instant, session.evaluate_number(is_utc).await.map_err(explain)? == Some(1)))
+        let takes_zero_dates = "@@sql_mode NOT LIKE '%STRICT%NO_ZERO_DATE%'";
+        let mut holds = async |test| {
+            session.evaluate_number(test).await.map(|own| own == Some(1)).map_err(explain)
+        };
+        Ok([is_instant, holds(is_utc).await?, holds(takes_zero_dates).await?])
     }
 
     async fn run(&mut self, migration: &Migration, change: Change<'_>) -> Result<Rehearsed> {
@@ -125,14 +155,15 @@ impl Stage<'_> {
                 let tables = read_tables(self.server, &keyspace, &(&tied | &names)).await?;
                 create_all(self.server, &database, tables.iter().collect()).await?;
                 grant(self.server, &self.context, Permission::ReadWrite).await?;
-                let is_instant;
-                (is_instant, is_utc) = self.alter(alter, settings).await?;
+                let (is_instant, takes_zero_dates);
+                [is_instant, is_utc, takes_zero_dates] = self.alter(alter, settings).await?;
                 instant =
                     is_instant.then(|| Object::altering(self.table, alter.instant_sql(), settings));
                 let after = |column: &Column| {
                     Some((column.name.clone(), alter.name_after(&column.name)?.into()))
                 };
                 columns = Vec::from_iter(ours.table.columns.iter().filter_map(after));
+                self.check_defaults(&columns, takes_zero_dates).await?;
                 border_keys = fixtures::read(self.server, &database, &names).await?.border_keys;
                 (retained, statement) = (None, String::from_utf8_lossy(&alter.sql()).into());
             }
@@ -175,6 +206,9 @@ impl Stage<'_> {
         let map = if instant.is_some() {
             ColumnMap::identity(&theirs)
         } else {
+            for database in [&keyspace, &database] {
+                check_labels(self.server, database, |name| name == self.table).await?;
+            }
             checked_map(&ours, &theirs, &columns, is_utc)?
         };
         let is_keyless = instant.is_none() && !map.keeps_key(&ours, &theirs);

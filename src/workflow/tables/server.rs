@@ -8,15 +8,17 @@ use async_trait::async_trait;
 use super::fixtures::Fenced;
 use super::steps::{Place, Places, Step};
 use super::{job, standby};
+use crate::backend::access::Permission;
 use crate::backend::admin::error_code;
 use crate::backend::login::TOKEN_ATTRIBUTE;
 use crate::fault;
 use crate::gtid::GtidSet;
 use crate::routing::range::ShardName;
 use crate::sql::ddl::online::by_any_algorithm;
+use crate::sql::ddl::shown::with_definer;
 use crate::sql::quote;
 use crate::topology::ShardId;
-use crate::topology::table_work::{Side, TableWork, handover_key, rekey_key};
+use crate::topology::table_work::{Object, Side, TableWork, handover_key, rekey_key};
 use crate::topology::workflow::{Kind, Workflow};
 use crate::vstream::journal::{Handover, Journal};
 use crate::vstream::shard_stream::OWN_DDL;
@@ -239,13 +241,11 @@ impl Job<'_> {
             Step::Equip(side) => {
                 fenced(*side).equip(self.server, &work.side(*side).fixtures).await?
             }
-            Step::Furnish => {
-                let mut views =
-                    Vec::from_iter(work.programs.iter().filter(|own| own.kind == "VIEW"));
-                if !views.is_empty() {
-                    let present = self.server.views(database).await?;
-                    views.retain(|view| !present.contains(&view.name));
-                    create_all(self.server, database, views).await?;
+            Step::CreateViews => self.create_views().await?,
+            Step::DropViews => {
+                for view in self.views(work.live().other()) {
+                    let name = quote::table(database, &view.name);
+                    self.server.query(format!("{OWN_DDL}DROP VIEW IF EXISTS {name}")).await?;
                 }
             }
             Step::Lock => {
@@ -258,6 +258,32 @@ impl Job<'_> {
             Step::Unlock => drop(self.server.query("UNLOCK TABLES").await?),
         }
         Ok(())
+    }
+
+    /// Those that a side has only while it is live.
+    fn views(&self, side: Side) -> Vec<Object> {
+        let (work, backend) = (self.work, &self.context.engine.directory.monitor.backend);
+        let users = [Side::New, side].map(|own| {
+            backend.keyspace_account(&work.side(own).keyspace, Permission::ReadWrite).user
+        });
+        let is_own = |own: &&Object| {
+            own.kind == "VIEW" && (side == Side::New || work.routes.tables.contains(&own.name))
+        };
+        let for_side = |own: &Object| Object {
+            sql: with_definer(&own.sql, users.each_ref().map(String::as_str)),
+            ..own.clone()
+        };
+        work.programs.iter().filter(is_own).map(for_side).collect()
+    }
+
+    async fn create_views(&mut self) -> Result<()> {
+        let (mut views, database) = (self.views(self.work.live()), &self.context.keyspace);
+        if views.is_empty() {
+            return Ok(());
+        }
+        let present = self.server.views(database).await?;
+        views.retain(|view| !present.contains(&view.name));
+        create_all(self.server, database, views.iter().collect()).await
     }
 
     /// Ends those that lock a held table, or all. Unless `of_all`, it spares the gates that have drained.

@@ -17,7 +17,7 @@ use crate::topology::workflow::{Kind, Workflow};
 use crate::vstream::source::Source;
 use crate::wire::error::Code;
 use crate::workflow::WorkflowContext;
-use crate::workflow::objects::{create_all, differing, read_tables};
+use crate::workflow::objects::{check_labels, create_all, differing, read_tables};
 use crate::workflow::schema::{empty, install_objects, start_of_copy};
 use crate::workflow::sidecar::{self, Checkpoint};
 use crate::workflow::stop::Obstacle;
@@ -64,6 +64,11 @@ async fn read(
                 "`{name}` on shard {shard} differs from that on the others; make them alike first"
             )));
         }
+        // A migration's rehearsal has looked at its own.
+        check_labels(server, &context.keyspace, |name| {
+            work.reshaping.is_none() && work.names.contains(name)
+        })
+        .await?;
         server.query("SET information_schema_stats_expiry = 0").await?;
         let sql = format!(
             "SELECT SUM(table_rows) FROM information_schema.tables WHERE table_schema = DATABASE() AND table_name IN ({})",
@@ -270,11 +275,12 @@ pub async fn clear(
     let server = &mut context.fenced_connection(shard, &job(context, id)).await?;
     revoke(server, context, Permission::ReadOnly).await?;
     if side != work.live() {
+        let is_watch_only = context.term.snapshot().keyspace(&context.keyspace)?.watch_only;
         // A copy that is given up leaves nothing in the target's own database.
         let is_left = |own: &&Object| {
             let is_routed = work.routes.tables.contains(&own.name)
                 || work.routes.routines.contains(&own.name.to_lowercase());
-            side == Side::New || (work.drops_standby && (is_routed || own.kind == "EVENT"))
+            side == Side::New || (!is_watch_only && (is_routed || own.kind == "EVENT"))
         };
         drop_programs(
             server,

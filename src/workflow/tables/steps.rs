@@ -35,8 +35,9 @@ pub enum Step {
     EndStrangers,
     Strip(Side),
     Equip(Side),
-    /// Makes the views that a move brings.
-    Furnish,
+    /// Makes the views that go with a move's tables, or drops those of the side that they have left.
+    CreateViews,
+    DropViews,
     /// The steps of an instant migration. `Alter` does nothing to a table that it has changed.
     Lock,
     Alter,
@@ -97,6 +98,7 @@ pub fn opening(goal: Goal, places: &Places) -> Vec<Step> {
     if goal.has_fixtures && arriving.is_some_and(|place| place != Place::Live) {
         steps.extend([Step::Equip(live), Step::Rename(vec![(live, Place::Fenced, Place::Live)])]);
     }
-    steps.extend((arriving.is_some() && live == Side::New).then_some(Step::Furnish));
+    steps.extend(leaving.is_none().then_some(Step::CreateViews));
+    steps.extend(arriving.is_none().then_some(Step::DropViews));
     steps
 }

@@ -213,7 +213,7 @@ impl World {
                 self.end_sessions(at, blockers, false);
             }
             Step::Unlock => server.is_locked = false,
-            Step::RaiseIds(_) | Step::Furnish => {}
+            Step::RaiseIds(_) | Step::CreateViews | Step::DropViews => {}
         }
         Ok(())
     }
