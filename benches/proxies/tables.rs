@@ -40,7 +40,7 @@ pub fn pauses() {
     };
     let vschema = json!({
         "sharded": true,
-        "vindexes": { "h": { "type": "hash" } },
+        "vindexes": { "h": { "type": "xxhash" } },
         "tables": { "beat": { "column_vindexes": [{ "column": "id", "name": "h" }] } },
     });
     let file = demo.file("rekey.json", &vschema.to_string());

@@ -18,6 +18,8 @@ pub struct Step {
     pub writes: Vec<Row>,
     /// Whether it is one row's delete or update, whose cascades the target must repeat.
     pub cascades: bool,
+    /// Whether its rows are from a chunk of the copy.
+    pub is_copied: bool,
 }
 
 /// The net effect on one table, by the rows' identities.
@@ -38,6 +40,7 @@ impl Net {
             deletes: deletes.into_values().collect(),
             writes: writes.into_values().collect(),
             cascades: false,
+            is_copied: false,
         }
     }
 }
@@ -45,7 +48,7 @@ impl Net {
 impl Step {
     fn of(layout: &Arc<Layout>, rows: [Option<&Row>; 2], cascades: bool) -> Self {
         let [deletes, writes] = rows.map(|row| Vec::from_iter(row.cloned()));
-        Self { layout: layout.clone(), deletes, writes, cascades }
+        Self { layout: layout.clone(), deletes, writes, cascades, is_copied: false }
     }
 }
 
@@ -65,12 +68,18 @@ impl Batch {
 
     pub fn copy(&mut self, layout: &Arc<Layout>, writes: Vec<Row>) {
         self.close(layout.name());
-        self.steps.push(Step {
-            layout: layout.clone(),
-            deletes: Vec::new(),
-            writes,
-            cascades: false,
-        });
+        match self
+            .steps
+            .last_mut()
+            .filter(|last| last.is_copied && Arc::ptr_eq(&last.layout, layout))
+        {
+            Some(last) => last.writes.extend(writes),
+            None => self.steps.push(Step {
+                writes,
+                is_copied: true,
+                ..Step::of(layout, [None; 2], false)
+            }),
+        }
     }
 
     /// For a change whose cascades must find the earlier changes of the `tied` tables done.

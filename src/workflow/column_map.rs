@@ -85,6 +85,13 @@ fn number(column: &Column, cell: &[u8], beside: &Column) -> Option<BigDecimal> {
     }
 }
 
+/// Whether each of its values has one spelling, and the same in any other such column.
+fn is_plain_integer(column: &Column) -> bool {
+    column.column_type.split([' ', '(']).next().is_some_and(|name| name.ends_with("int"))
+        && family(column) == Family::Exact
+        && !column.column_type.contains("zerofill")
+}
+
 fn time(text: &str) -> &str {
     let whole =
         if text.contains('.') { text.trim_end_matches('0').trim_end_matches('.') } else { text };
@@ -102,6 +109,7 @@ impl Form {
                     .into();
             }
             Self::Text => Some(text().into_owned()),
+            Self::Number if is_plain_integer(column) && is_plain_integer(beside) => None,
             Self::Number => {
                 number(column, cell, beside).map(|own| own.normalized().to_scientific_notation())
             }

@@ -45,6 +45,12 @@ pub async fn build(server: &mut Source, context: &WorkflowContext) -> Result<()>
     let (deferred, keyspace) = (context.sidecar("deferred"), &context.database);
     let lock = format!("CONCAT('shardgate indexes ', CRC32({}))", quote::text(keyspace));
     server.query(format!("DO GET_LOCK({lock}, -1)")).await?;
+    // With the default of 1 MiB the sort takes more passes. MySQL before 8.0.27 has no such setting.
+    drop(
+        server
+            .query("SET innodb_ddl_buffer_size = GREATEST(@@innodb_ddl_buffer_size, 64 << 20)")
+            .await,
+    );
     for row in server.query(format!("SELECT name, clauses FROM {deferred}")).await?.rows {
         let [table, clauses] = [0, 1].map(|index| row.get(index).map(text_of).unwrap_or_default());
         match server

@@ -39,6 +39,8 @@ pub struct Writer {
     primaries: HashMap<ShardName, Source>,
     max_packet: usize,
     evaluator: RemoteEvaluator,
+    /// It writes half of each chunk of a migration's copy, since MySQL inserts on one core for each connection.
+    second: Option<Box<Self>>,
 }
 
 fn column_name(layout: &Layout, index: usize) -> String {
@@ -53,26 +55,76 @@ impl Writer {
         source: &ShardName,
         (target, sources): (&ShardName, &[ShardName]),
     ) -> Result<(Self, Checkpoint)> {
-        let (context, flow) = (&course.to, &course.name);
-        let mut server = context.fenced_connection(target, &context.applying(source)).await?;
-        let entry = Entry::new(context, flow, source);
+        let (context, job) = (&course.to, course.to.applying(source));
+        let mut own = Self::connect(course, source, (target, sources), &job).await?;
         if course.workflow.provisions.has_triggers {
-            programs::clear_triggers(context, flow, &mut server).await?;
+            programs::clear_triggers(context, &course.name, &mut own.server).await?;
         }
+        let checkpoint = own.entry.claim(&mut own.server).await?;
+        if checkpoint.copying && own.may_share(course).await? {
+            let mut second =
+                Self::connect(course, source, (target, sources), &format!("{job}, too")).await?;
+            second.execute("SET autocommit = OFF").await?;
+            own.second = Some(second.into());
+        }
+        own.execute("SET autocommit = OFF").await?;
+        Ok((own, checkpoint))
+    }
+
+    async fn connect(
+        course: &Course,
+        source: &ShardName,
+        (target, sources): (&ShardName, &[ShardName]),
+        job: &str,
+    ) -> Result<Self> {
+        let mut server = course.to.fenced_connection(target, job).await?;
         if let Some(reshaping) = course.tables().and_then(|work| work.reshaping.as_ref()) {
             server.query(format!("SET timestamp = {}", reshaping.timestamp)).await?;
         }
-        let checkpoint = entry.claim(&mut server).await?;
-        server.query("SET autocommit = OFF").await?;
-        let evaluator = RemoteEvaluator::new(&context.picker(target, &SOURCE_TYPES));
-        let max_packet =
-            server.row("SELECT @@max_allowed_packet").await.map(|[bytes]| bytes)?.parse()?;
-        let (context, source, sources, primaries) =
-            (course.from.clone(), source.clone(), sources.into(), HashMap::new());
-        Ok((
-            Self { server, entry, context, source, sources, primaries, max_packet, evaluator },
-            checkpoint,
-        ))
+        Ok(Self {
+            max_packet: server
+                .row("SELECT @@max_allowed_packet")
+                .await
+                .map(|[bytes]| bytes)?
+                .parse()?,
+            server,
+            entry: Entry::new(&course.to, &course.name, source),
+            context: course.from.clone(),
+            source: source.clone(),
+            sources: sources.into(),
+            primaries: HashMap::new(),
+            evaluator: RemoteEvaluator::new(&course.to.picker(target, &SOURCE_TYPES)),
+            second: None,
+        })
+    }
+
+    /// Whether two connections may write the copy. They commit ahead of the checkpoint, so each write must
+    /// bear being made again; and a second unique key would have them lock each other's gaps.
+    async fn may_share(&mut self, course: &Course) -> Result<bool> {
+        let is_migration = course.tables().is_some_and(|work| work.reshaping.is_some());
+        let sql = format!(
+            "SELECT COUNT(DISTINCT index_name) FROM information_schema.statistics WHERE table_schema = {} AND NOT non_unique",
+            quote::text(&course.to.database)
+        );
+        Ok(is_migration
+            && course.workflow.provisions.snapshot_tables().is_empty()
+            && self.server.row(sql).await? == ["1"])
+    }
+
+    /// Writes a chunk. Neither connection keeps a lock while it waits for the other.
+    async fn write_in_halves(
+        &mut self,
+        second: &mut Self,
+        layout: &Layout,
+        rows: &[Row],
+    ) -> Result<()> {
+        async fn write(writer: &mut Writer, layout: &Layout, rows: &[Row]) -> Result<u64> {
+            writer.write_reshaped(layout, rows, true).await?;
+            writer.execute("COMMIT").await
+        }
+        self.execute("COMMIT").await?;
+        let (lower, upper) = rows.split_at(rows.len() / 2);
+        tokio::try_join!(write(self, layout, lower), write(second, layout, upper)).map(drop)
     }
 
     /// Returns how many rows it has changed.
@@ -128,10 +180,14 @@ impl Writer {
 
     /// `is_copying` says that rows may come in newer states than the changes around them.
     pub async fn apply(&mut self, step: &Step, is_copying: bool) -> Result<()> {
-        let Step { layout, deletes, writes, cascades } = step;
+        let Step { layout, deletes, writes, cascades, is_copied } = step;
+        self.second.take_if(|_| !is_copying);
         let contested = layout.contested.as_deref().filter(|_| self.sources.len() > 1);
         if let Some(before) = deletes.first().filter(|_| *cascades) {
             self.replay(layout, before, writes.first()).await?;
+        } else if let Some(mut second) = self.second.take_if(|_| *is_copied) {
+            self.write_in_halves(&mut second, layout, writes).await?;
+            self.second = Some(second);
         } else {
             self.delete(layout, deletes, contested).await?;
             match layout.is_reshaped {
@@ -171,6 +227,7 @@ impl Writer {
         mut rows: &[Row],
         is_copying: bool,
     ) -> Result<()> {
+        const NULL_REFUSED: u16 = 1048;
         let verb = if is_copying && !layout.is_keyless { "REPLACE" } else { "INSERT" };
         while !rows.is_empty() {
             let (mut next, mut retained) = (rows, Retained::default());
@@ -184,8 +241,18 @@ impl Writer {
             }
             let (sql, count) = statements::insert(verb, layout, next, &retained)?;
             let (now, later) = rows.split_at(count);
-            if self.execute_with_warnings(sql).await?.1 > 0 {
-                self.heed_warnings(layout, now).await?;
+            match (self.execute_with_warnings(sql).await, now) {
+                (Ok((_, 0)), _) => {}
+                (Ok(_), _) => self.heed_warnings(layout, now).await?,
+                // What is a warning for several rows is an error for one.
+                (Err(error), [row]) if error_code(&error) == Some(NULL_REFUSED) => {
+                    let key = layout.describe(row);
+                    bail!(
+                        Obstacle::CutValue
+                            .stop(format!("the row with {key} would not keep its values: {error}"))
+                    );
+                }
+                (Err(error), _) => return Err(error),
             }
             rows = later;
         }

@@ -107,7 +107,7 @@ fn an_unreadable_record_affects_only_its_keyspace() {
     assert_eq!(reader.ok("select 1"), "1");
     let export = demo.file("topology.json", &gate.run(&["topology", "export"]));
 
-    etcd.etcdctl(&["put", key, r#"{"format": 3}"#]);
+    etcd.etcdctl(&["put", key, r#"{"format": 99}"#]);
     wait_for_fault(&gate, "newer");
     wait_for("the refusal", || {
         reader.query("select * from post").message.contains("needs a newer shardgate").then_some(())
@@ -123,7 +123,7 @@ fn an_unreadable_record_affects_only_its_keyspace() {
 
     // It leaves the office to a gate that can read the record.
     let later_gate = "/shardgate/live/gates/later";
-    let presence = r#"{"format": 1, "record": {"drained": [], "capabilities": {"format": 3}}}"#;
+    let presence = r#"{"format": 1, "record": {"drained": [], "capabilities": {"format": 99}}}"#;
     etcd.etcdctl(&["put", later_gate, presence]);
     wait_for("its resignation", || problem(&gate.status(), "no_controller"));
     etcd.etcdctl(&["del", later_gate]);

@@ -26,10 +26,8 @@ fn changes_are_made_postponed_cancelled_and_reverted_under_writes() {
     assert!(
         app.fails(1105, &format!("revert vitess_migration '{instant}'")).contains("came after it")
     );
-    let ddl = Vec::from_iter((0..4).map(|_| {
-        wait_for("DDL", || Some(stream.next()).filter(|line| line["op"] == "ddl"))["statement"]
-            .to_string()
-    }));
+    let lines = std::iter::repeat_with(|| stream.next()).filter(|line| line["op"] == "ddl");
+    let ddl = Vec::from_iter(lines.take(4).map(|line| line["statement"].to_string()));
     assert_eq!(ddl.iter().filter(|sql| sql.contains("modify n bigint")).count(), 2, "{ddl:?}");
 
     let mut later = online(&demo, "--postpone-launch --postpone-completion");
@@ -248,7 +246,7 @@ fn what_could_not_be_swapped_in_fails_beforehand() {
     };
     for (change, words) in [
         ("add day date not null", "give it a DEFAULT"),
-        ("add mood enum('?', '\u{1f600}'), algorithm = copy", "beyond U+FFFF"),
+        ("add mood enum('a', '\u{1f600}') charset utf8mb4, algorithm = copy", "beyond U+FFFF"),
     ] {
         let id = app.ok(&format!("alter table p {change}"));
         fails(&mut app, &id, words);
