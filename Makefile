@@ -11,7 +11,7 @@ test:
 	cargo test --locked
 
 # Also needs sysbench, PHP with mysqli, Ruby with mysql2, Java with MariaDB Connector/J
-# ($(MARIADB_JAR)), and for $(PYTHON) or python3 the packages that .ci/run installs; then protoc;
+# ($(MARIADB_JAR)), and for $(PYTHON) or python3 the packages that .ci/run installs; then protoc and promtool;
 # then Docker with Compose, mmdebstrap and micromamba.
 test-all: test
 	cargo test --locked --test drivers
@@ -19,6 +19,7 @@ test-all: test
 	$(OWN_MOUNTS) cargo test --locked --test disks
 	$(OWN_MOUNTS) cargo test --locked --test chaos
 	cargo test --locked --test vitess
+	cargo test --locked --test prometheus
 	cargo test --locked --test containers
 
 # Also needs Alembic, and Debian's wordpress and mediawiki, or their folders in $(WORDPRESS) and $(MEDIAWIKI).
@@ -37,7 +38,7 @@ test-upgrade:
 lint:
 	cargo fmt --check
 	cargo clippy --locked --all-targets -- -D warnings
-	cargo clippy --locked --test drivers --test apps --test vitess --test containers --test chaos --test install --test disks --test rolling_upgrade -- -D warnings
+	cargo clippy --locked --test drivers --test apps --test vitess --test prometheus --test containers --test chaos --test install --test disks --test rolling_upgrade -- -D warnings
 	cargo fmt --check --manifest-path fuzz/Cargo.toml
 	cargo clippy --locked --manifest-path fuzz/Cargo.toml --target-dir target -- -D warnings
 	biome lint --error-on-warnings src/admin/page

@@ -56,6 +56,12 @@ groups:
         labels: { severity: page }
         annotations:
           summary: "A topology record of {{ $labels.keyspace }} is {{ $labels.cause }}; restore it, or upgrade the gate."
+      - alert: ShardgateUnfinishedDdl
+        expr: 'max by (keyspace, shard) (shardgate_problem{kind="unfinished_ddl"})'
+        for: 5m
+        labels: { severity: ticket }
+        annotations:
+          summary: "{{ $labels.keyspace }}/{{ $labels.shard }} refuses DDL that other shards have; `shardgate status` says what to do."
       - alert: ShardgateTransactionsSaved
         expr: 'increase(shardgate_auto_rebuilds_total[1h]) > 0'
         for: 0m
@@ -97,4 +103,4 @@ groups:
         for: 1m
         labels: { severity: ticket }
         annotations:
-          summary: "A reshard needs an operator; see `shardgate reshard status`."
+          summary: "A workflow needs an operator; see `shardgate status`."

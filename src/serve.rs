@@ -162,6 +162,7 @@ pub async fn start(settings: Settings) -> Result<Running> {
         &engine.runtime,
     );
     tasks.spawn(endless("sweep", &gate, Gate::sweep_each_second));
+    tasks.spawn(endless("query rules", &gate, Gate::follow_query_rules));
     tasks.spawn(endless("deadlocks", &gate, Gate::end_deadlocks));
     tasks.spawn(endless("hints", &gate, Gate::store_hints));
     tasks.spawn(endless("barrier", &gate, Gate::run_barrier));

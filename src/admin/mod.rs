@@ -2,6 +2,7 @@
 
 mod access;
 pub mod events;
+mod help;
 pub mod problems;
 pub mod status;
 
@@ -27,6 +28,7 @@ use crate::control::Recovery;
 use crate::control::backup::Backup;
 use crate::control::queue;
 use crate::gate::Gate;
+use crate::gate::processes::Viewer;
 use crate::net::listener::TlsListener;
 use crate::net::transport::Transport;
 use crate::routing::vschema::VSchema;
@@ -65,6 +67,7 @@ impl Admin {
             .route("/page.css", asset("text/css", include_str!("page/page.css")))
             .route("/page.js", asset("text/javascript", include_str!("page/page.js")))
             .route("/api/activity", get(activity))
+            .route("/api/processes", get(processes))
             .route("/metrics", get(metrics))
             .route("/api/status", get(status))
             .route("/api/vschema/{keyspace}", get(show_vschema).put(apply_vschema))
@@ -122,6 +125,12 @@ async fn activity(State(admin): State<Arc<Admin>>) -> Json<Value> {
     )
 }
 
+async fn processes(State(admin): State<Arc<Admin>>) -> Json<Value> {
+    Json(
+        json!({ "gate": admin.directory.topology.gate(), "processes": admin.gate.processes(Viewer::Operator).await }),
+    )
+}
+
 /// Runs a change on a task of its own, so that a client that hangs up cannot stop it half way.
 async fn finish(change: impl Future<Output = anyhow::Result<String>> + Send + 'static) -> Answer {
     match tokio::spawn(change).await.unwrap_or_else(|error| Err(error.into())) {
@@ -134,7 +143,7 @@ async fn metrics(State(admin): State<Arc<Admin>>) -> String {
     let gauges = Status::gather(&admin.engine, admin.recovery).gauges();
     metrics::gauge!("shardgate_client_connections").set(admin.gate.clients() as f64);
     metrics::gauge!("shardgate_stream_binlog_readers").set(admin.engine.readers() as f64);
-    admin.metrics.render() + &gauges + &admin.gate.metrics()
+    help::described(&(admin.metrics.render() + &gauges + &admin.gate.metrics()))
 }
 
 async fn status(State(admin): State<Arc<Admin>>) -> Json<Status> {

@@ -16,6 +16,7 @@ use crate::health::shard::TabletHealth;
 use crate::topology::live::{CONTROLLER, GATES, Holder, InDoubt, Notes, Presence, notes_key};
 use crate::topology::migration;
 use crate::topology::names::{Address, Durability, Epoch, TabletAlias, TabletType};
+use crate::topology::query_rule::QueryRule;
 use crate::topology::records::TabletRecord;
 use crate::vstream::{Engine, StreamStatus};
 use crate::workflow::progress::{self, State, WorkflowStatus};
@@ -41,6 +42,9 @@ pub struct Status {
     /// Those that are pending, or have ended within a day.
     #[serde(default)]
     pub migrations: Vec<Migration>,
+    /// The query rules that are in force.
+    #[serde(default)]
+    pub rules: Vec<QueryRule>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -168,6 +172,8 @@ impl Status {
         let topology = &directory.topology;
         let controller = topology.peek::<Holder>(CONTROLLER).map(|holder| holder.gate);
         status.workflows = progress::gather(topology);
+        status.rules = topology.query_rules();
+        status.rules.retain(|rule| rule.is_in_force(clock::since_epoch().as_secs()));
         status.migrations = snapshot
             .keyspaces
             .keys()

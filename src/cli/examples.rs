@@ -2,7 +2,7 @@
 
 use clap::Command;
 
-const EXAMPLES: [&str; 42] = [
+const EXAMPLES: &[&str] = &[
     "demo --shards 4 --dir /tmp/shop",
     "demo --port 3306 --server-ports 4000-4099",
     "demo kill zone1-100",
@@ -32,6 +32,9 @@ const EXAMPLES: [&str; 42] = [
     "reparent emergency commerce/-80 --ignore-replicas zone1-102",
     "recovery pause commerce/-80 --for 30m",
     "transactions list --json",
+    "rule add shop report --like \"$SQL\" --timeout 2s --for 1h",
+    "rule list shop",
+    "rule remove shop report",
     "stream commerce --tables orders --checkpoint orders.position",
     "reshard create commerce split --source-shards -80 --target-shards -40,40-80 --wait",
     "reshard switch-traffic commerce split --dry-run",

@@ -88,6 +88,9 @@ enum Command {
     /// Show transactions over several shards that are in doubt
     #[command(subcommand)]
     Transactions(Transactions),
+    /// Block, cap or time out the statements of one shape
+    #[command(subcommand)]
+    Rule(Rule),
     /// Print a keyspace's rows and their changes as JSON lines
     Stream(stream::Arguments),
     /// Split or merge shards while they serve
@@ -184,6 +187,21 @@ enum Transactions {
         #[arg(long)]
         json: bool,
     },
+}
+
+#[derive(Subcommand)]
+enum Rule {
+    /// Put a rule in force on every gate
+    Add(arguments::AddRule),
+    /// Show a keyspace's rules
+    List {
+        keyspace: String,
+        name: Option<String>,
+        #[arg(long)]
+        json: bool,
+    },
+    /// End a rule
+    Remove(arguments::NamedRule),
 }
 
 #[derive(Subcommand)]
@@ -301,6 +319,23 @@ fn run(Cli { config, command, .. }: Cli, stderr: &Stderr) -> Result<Option<Strin
                 false => table::transactions(&status),
             }));
         }
+        Command::Rule(Rule::List { keyspace, name, json }) => {
+            let Status { mut rules, shards, .. } = client()?.status()?;
+            anyhow::ensure!(
+                shards.iter().any(|own| own.keyspace == keyspace),
+                "there is no keyspace `{keyspace}`"
+            );
+            rules.retain(|rule| {
+                rule.keyspace == keyspace && name.as_ref().is_none_or(|name| *name == rule.name)
+            });
+            return Ok(Some(match json {
+                true => serde_json::json!({ "rules": rules }).to_string(),
+                false if rules.is_empty() => "There is no such rule.".into(),
+                false => table::rules(&rules),
+            }));
+        }
+        Command::Rule(Rule::Add(rule)) => Change::RuleAdd(rule),
+        Command::Rule(Rule::Remove(rule)) => Change::RuleRemove(rule),
         Command::Vschema(Vschema::Show { keyspace }) => {
             let vschema: VSchema = serde_json::from_str(&client()?.call(
                 Method::GET,

@@ -1,7 +1,10 @@
 //! `shardgate status` for people.
 
+use std::time::Duration;
+
 use crate::admin::status::Status;
 use crate::clock;
+use crate::topology::query_rule::QueryRule;
 
 /// The name that a plain enumeration has in JSON.
 pub fn word(value: &impl serde::Serialize) -> String {
@@ -15,7 +18,8 @@ pub fn table<const N: usize>(header: [&str; N], rows: impl Iterator<Item = [Stri
     let line = |row: &[String; N]| {
         let cells: Vec<String> =
             row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}")).collect();
-        cells.join("  ").trim_end().to_owned()
+        // A name or a statement must not steer the terminal.
+        cells.join("  ").trim_end().replace(char::is_control, " ")
     };
     rows.iter().map(line).collect::<Vec<_>>().join("\n")
 }
@@ -38,6 +42,23 @@ pub fn transactions(status: &Status) -> String {
         ]
     });
     table(["TRANSACTION", "PREPARED ON", "AGE", "WAITS FOR", "REASON"], rows)
+}
+
+pub fn rules(rules: &[QueryRule]) -> String {
+    let rows = rules.iter().map(|rule| {
+        let left = rule
+            .ends_at
+            .map(|end| Duration::from_secs(end.saturating_sub(clock::since_epoch().as_secs())));
+        [
+            rule.name.clone(),
+            rule.keyspace.clone(),
+            rule.action.to_string(),
+            rule.account.clone().unwrap_or("all".into()),
+            left.map_or("-".into(), |left| humantime::format_duration(left).to_string()),
+            rule.shape.clone(),
+        ]
+    });
+    table(["RULE", "KEYSPACE", "ACTION", "ACCOUNT", "ENDS IN", "SHAPE"], rows)
 }
 
 pub fn status(status: &Status) -> String {
@@ -94,6 +115,7 @@ pub fn status(status: &Status) -> String {
         });
         parts.push(table(["MIGRATION", "TABLE", "STATE", "MESSAGE"], migrations));
     }
+    parts.extend((!status.rules.is_empty()).then(|| rules(&status.rules)));
     if status.gates.len() > 1 {
         let gates = status.gates.iter().map(|gate| {
             let roles = [(gate.controller, "controller"), (gate.answering, "answering")];

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use clap::{Args, ValueEnum};
+use clap::{ArgGroup, Args, ValueEnum};
 use serde::{Deserialize, Serialize};
 
 use crate::routing::range::ShardName;
@@ -41,6 +41,8 @@ pub enum Command {
     ReshardReverseTraffic(SwitchTraffic),
     ReshardComplete(CompleteWorkflow),
     ReshardCancel(CancelWorkflow),
+    RuleAdd(AddRule),
+    RuleRemove(NamedRule),
     Vdiff(Diff),
     Doctor(Doctor),
 }
@@ -373,4 +375,40 @@ pub struct Doctor {
     /// How many rows of each table on each shard to check [default: 1000000]
     #[arg(long)]
     pub rows: Option<u64>,
+}
+
+#[derive(Debug, Args, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct NamedRule {
+    pub keyspace: String,
+    pub name: String,
+}
+
+#[derive(Debug, Default, Args, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[command(group = ArgGroup::new("action").required(true))]
+pub struct AddRule {
+    pub keyspace: String,
+    /// It takes the place of any rule that has this name
+    pub name: String,
+    /// A statement of the shape; its values do not matter
+    #[arg(long, value_name = "SQL")]
+    pub like: String,
+    /// Refuse these statements
+    #[arg(long, group = "action")]
+    pub block: bool,
+    /// Refuse them while so many run on the same gate
+    #[arg(long, value_name = "N", group = "action")]
+    pub max_concurrent: Option<u32>,
+    /// Stop each after this time
+    #[arg(long, value_name = "DURATION", group = "action", value_parser = humantime::parse_duration)]
+    #[serde(with = "humantime_serde")]
+    pub timeout: Option<Duration>,
+    /// Only for this client account
+    #[arg(long)]
+    pub account: Option<String>,
+    /// End it after this time [default: when it is removed]
+    #[arg(long = "for", value_name = "DURATION", value_parser = humantime::parse_duration)]
+    #[serde(rename = "for", with = "humantime_serde")]
+    pub length: Option<Duration>,
 }

@@ -14,6 +14,8 @@ mod hints;
 pub mod listener;
 mod login;
 pub mod presence;
+pub mod processes;
+mod query_rules;
 mod registry;
 mod session;
 pub mod shapes;
@@ -88,6 +90,8 @@ pub struct Gate {
     budget: Budget,
     barrier: barrier::Barrier,
     registry: Registry,
+    query_rules: query_rules::QueryRules,
+    lock_waits: tokio::sync::Mutex<processes::LockWaits>,
     counted: Mutex<Counted>,
     started: Instant,
     pub shapes: Shapes,
@@ -103,7 +107,11 @@ impl Gate {
             obstacle.counter().increment(0);
         }
         settings.inform(&directory);
+        let query_rules = query_rules::QueryRules::default();
+        query_rules.follow(&directory.topology);
         Arc::new(Self {
+            query_rules,
+            lock_waits: Default::default(),
             settings: ArcSwap::from_pointee(settings),
             shapes: Shapes::default(),
             history: Mutex::default(),

@@ -17,10 +17,15 @@ use super::conns::{ConnId, ShardConn};
 use crate::backend::access::Identity;
 use crate::backend::pool::Pool;
 use crate::net::Interrupt;
+use crate::sql::lexer::Dialect;
+use crate::sql::text::Text;
 
 /// How long a statement may go on after its client has hung up. A client may send a statement and
 /// close at once, and MySQL would run that.
 const HANGUP_GRACE: Duration = Duration::from_millis(250);
+
+/// How much of a statement the process lists show.
+pub const SHOWN_BYTES: usize = 4096;
 
 /// A connection on which a client's statement runs.
 #[derive(Debug, Clone)]
@@ -35,7 +40,6 @@ pub struct Running {
 #[derive(Debug, Clone, Copy)]
 pub struct Idle {
     pub since: Instant,
-    pub in_transaction: bool,
     pub wait_timeout: Duration,
 }
 
@@ -47,6 +51,13 @@ pub struct Activity {
     pub counts: RequestCounts,
     /// When the request under way began.
     pub busy_since: Option<Instant>,
+    /// The start of the statement under way.
+    pub sql: Vec<u8>,
+    pub dialect: Dialect,
+    /// As of the end of its last request.
+    pub in_transaction: bool,
+    /// What it waits for in the gate.
+    pub waits_for: Option<String>,
     /// `None` also while the client logs in.
     pub idle: Option<Idle>,
     /// Whether the session must end as soon as it has no transaction.
@@ -69,6 +80,19 @@ pub struct Activity {
 impl Activity {
     pub fn is_killed(&self) -> bool {
         self.killed
+    }
+
+    fn hold<'a>(&mut self, conns: impl Iterator<Item = &'a ShardConn>) {
+        self.holding.clear();
+        self.holding.extend(conns.map(|conn| (conn.lease.pool().clone(), conn.lease.thread_id)));
+    }
+}
+
+pub struct Waiting(Arc<ClientHandle>);
+
+impl Drop for Waiting {
+    fn drop(&mut self) {
+        self.0.activity.lock().waits_for = None;
     }
 }
 
@@ -105,13 +129,34 @@ impl ClientHandle {
     }
 
     /// False if the session must end now.
-    pub fn end_request(&self, now: Instant, in_transaction: bool, wait_timeout: Duration) -> bool {
+    pub fn end_request<'a>(
+        &self,
+        now: Instant,
+        in_transaction: bool,
+        wait_timeout: Duration,
+        conns: impl Iterator<Item = &'a ShardConn>,
+    ) -> bool {
         let mut activity = self.activity.lock();
+        activity.sql.clear();
+        activity.in_transaction = in_transaction;
         activity.busy_since = None;
-        activity.idle = Some(Idle { since: now, in_transaction, wait_timeout });
+        activity.idle = Some(Idle { since: now, wait_timeout });
         activity.killed = false;
-        activity.holding.clear();
+        activity.hold(conns);
         in_transaction || !activity.retiring
+    }
+
+    pub fn show(&self, text: &Text<'_>) {
+        let (mut activity, sql) = (self.activity.lock(), text.sql());
+        activity.sql.clear();
+        activity.sql.extend_from_slice(sql.get(..SHOWN_BYTES).unwrap_or(sql));
+        activity.dialect = text.dialect;
+    }
+
+    /// The process lists say that the client waits for this, until the result is dropped.
+    pub fn wait_for(self: &Arc<Self>, what: String) -> Waiting {
+        self.activity.lock().waits_for = Some(what);
+        Waiting(self.clone())
     }
 
     /// Notes that the client's statement is about to run on `conn`. False if it has been killed.
@@ -125,10 +170,7 @@ impl ClientHandle {
         if activity.killed {
             return false;
         }
-        activity.holding.clear();
-        activity
-            .holding
-            .extend(others.map(|conn| (conn.lease.pool().clone(), conn.lease.thread_id)));
+        activity.hold(others);
         activity.runs_ddl = is_ddl;
         activity.counts.shard_statements += 1;
         activity.running.push(Running {
@@ -400,12 +442,6 @@ impl Registry {
 
     pub fn get(&self, id: u32) -> Option<Arc<ClientHandle>> {
         self.clients.get(&id).map(|handle| handle.clone())
-    }
-
-    pub fn all(&self) -> Vec<Arc<ClientHandle>> {
-        let mut all: Vec<_> = self.clients.iter().map(|handle| handle.clone()).collect();
-        all.sort_by_key(|handle| handle.id);
-        all
     }
 }
 

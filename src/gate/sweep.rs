@@ -29,7 +29,7 @@ impl Gate {
         self.registry.for_each(|handle, activity| {
             activity.retiring |= is_draining
                 || activity.account.as_ref().is_some_and(|account| !self.is_current(account));
-            let in_transaction = activity.idle.is_some_and(|idle| idle.in_transaction);
+            let in_transaction = activity.idle.is_some() && activity.in_transaction;
             match activity.idle {
                 _ if activity.busy_since.is_some() => {}
                 _ if activity.retiring && !in_transaction => handle.disconnect(),

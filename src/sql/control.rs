@@ -231,6 +231,11 @@ pub fn used_target<'a>(text: &Text<'a>) -> Result<Cow<'a, [u8]>, ServerError> {
     }
 }
 
+/// Whether it ends a transaction, table locks or another statement.
+pub fn is_way_out(text: &Text<'_>) -> bool {
+    text.is_any(0, &["COMMIT", "ROLLBACK", "UNLOCK", "KILL"])
+}
+
 /// Whether the statement has an `IS NULL`, whose meaning `sql_auto_is_null` changes.
 pub fn has_is_null(text: &Text<'_>) -> bool {
     (0..text.len()).any(|at| text.are(at, &["IS", "NULL"]))

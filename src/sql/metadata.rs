@@ -2,9 +2,10 @@
 
 use super::expr::Constant;
 use super::lexer::Kind;
+use super::outline::{Outline, TableUse};
 use super::quote;
 use super::splice::{Edit, Splice};
-use super::text::Text;
+use super::text::{ObjectName, Text};
 
 /// The strings and parameters that follow a column such as `table_schema`.
 pub fn compared_with_schema<'a>(text: &'a Text<'a>) -> impl Iterator<Item = Constant> + 'a {
@@ -59,13 +60,45 @@ pub fn without_targets(text: &Text<'_>, is_keyspace: impl Fn(&str) -> bool) -> O
             edits.push(Edit::new(at..at + 1, format!("'{keyspace}'")));
         }
     }
-    if edits.is_empty() {
-        return None;
-    }
+    (!edits.is_empty()).then(|| edited(text, edits))
+}
+
+fn edited(text: &Text<'_>, edits: Vec<Edit>) -> Vec<u8> {
     let edits = Edit::settle(edits);
     let mut splice = Splice::new(text, &[], &edits);
     splice.copy(0..text.len());
-    Some(splice.finish().sql.into_owned())
+    splice.finish().sql.into_owned()
+}
+
+/// Where a query reads one of MySQL's process lists.
+pub struct ProcessLists(Vec<TableUse>);
+
+impl ProcessLists {
+    pub fn of(text: &Text<'_>, selected: Option<&str>) -> Option<Self> {
+        let is_list = |name: &str| name.eq_ignore_ascii_case("processlist");
+        (0..text.len()).find(|&at| text.name(at).is_some_and(|name| is_list(&name)))?;
+        let is_it = |object: &ObjectName| {
+            let database = object.database_or(selected).map(str::to_lowercase);
+            is_list(&object.name)
+                && matches!(database.as_deref(), Some("information_schema" | "performance_schema"))
+        };
+        let mut tables = Outline::of(text).ok()?.tables;
+        tables.retain(|table| table.name.as_ref().is_some_and(is_it));
+        (!tables.is_empty()).then_some(Self(tables))
+    }
+
+    /// The statement with this table function in their place.
+    pub fn replaced(&self, text: &Text<'_>, function: &str) -> Vec<u8> {
+        let edit = |table: &TableUse| {
+            let alias = if table.has_alias {
+                String::new()
+            } else {
+                format!(" AS {}", quote::name(&table.alias))
+            };
+            Edit::new(table.span.clone(), format!("{function}{alias}"))
+        };
+        edited(text, self.0.iter().map(edit).collect())
+    }
 }
 
 /// Whether it lists the session's variables.

@@ -34,10 +34,12 @@ pub enum Feature {
     /// Workflows move single tables, under a hold that older gates would ignore; and DDL that has reached
     /// only some shards is recorded.
     TableWorkflows,
+    /// Older gates would let through what a query rule stops.
+    QueryRules,
 }
 
 impl Feature {
-    pub const ALL: [Self; 8] = [
+    pub const ALL: [Self; 9] = [
         Self::AutoRebuild,
         Self::PendingTables,
         Self::ReserveReplicas,
@@ -46,6 +48,7 @@ impl Feature {
         Self::KeysAcrossShards,
         Self::Provisions,
         Self::TableWorkflows,
+        Self::QueryRules,
     ];
 
     pub fn name(self) -> &'static str {
@@ -58,6 +61,7 @@ impl Feature {
             Self::KeysAcrossShards => "keys_across_shards",
             Self::Provisions => "provisions",
             Self::TableWorkflows => "table_workflows",
+            Self::QueryRules => "query_rules",
         }
     }
 }

@@ -9,6 +9,7 @@ pub mod live;
 pub mod migration;
 pub mod mirror;
 pub mod names;
+pub mod query_rule;
 pub mod records;
 mod snapshot;
 pub mod store;

@@ -41,6 +41,7 @@ mod reshard_faults;
 mod reshard_programs;
 mod reshard_rows;
 mod routing;
+mod runaways;
 mod running;
 mod samples;
 mod shop;

@@ -41,6 +41,8 @@ thread_local! {
 pub struct Pool {
     pub alias: TabletAlias,
     pub address: Address,
+    /// As in `commerce/-80`.
+    pub shard: String,
     label: Arc<str>,
     backend: Arc<BackendSettings>,
     state: Mutex<State>,
@@ -64,7 +66,7 @@ struct State {
 
 impl std::fmt::Debug for Pool {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str(&self.label)
+        write!(f, "{self}")
     }
 }
 
@@ -90,6 +92,12 @@ impl Drop for Waiting<'_> {
     }
 }
 
+impl std::fmt::Display for Pool {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.label)
+    }
+}
+
 impl Pool {
     pub fn new(
         shard: &str,
@@ -99,6 +107,7 @@ impl Pool {
     ) -> Self {
         let admission = Admission::new(backend.pool_size);
         Self {
+            shard: shard.to_string(),
             label: format!("shard {shard}, tablet {alias}").into(),
             alias,
             address,

@@ -3,6 +3,7 @@
 mod cascades;
 pub mod keys;
 pub mod keyspaces;
+mod query_rules;
 pub mod tablets;
 
 use std::sync::Arc;
@@ -40,6 +41,8 @@ impl Controller {
                 | Command::KeysStatus(_)
                 | Command::KeysProgress(_)
                 | Command::KeysEnforce(_)
+                | Command::RuleAdd(_)
+                | Command::RuleRemove(_)
         );
         let one_at_a_time = if alone { None } else { Some(self.term.lock(LAYOUT).await?) };
         // Only a command that changes the layout can remove what must be remembered.
@@ -90,6 +93,8 @@ impl Controller {
             Command::ReshardReverseTraffic(switch) => self.switch_traffic(switch, false).await,
             Command::ReshardComplete(complete) => self.complete_workflow(complete).await,
             Command::ReshardCancel(cancel) => self.cancel_workflow(cancel).await,
+            Command::RuleAdd(rule) => self.add_rule(rule).await,
+            Command::RuleRemove(rule) => self.remove_rule(rule).await,
             Command::Doctor(doctor) => self.doctor(doctor).await,
             Command::Vdiff(diff) => self.vdiff(diff).await,
         };

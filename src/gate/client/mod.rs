@@ -151,6 +151,16 @@ impl Client {
         self.watching(raced).await
     }
 
+    /// The same for work that the process lists name.
+    pub async fn wait_for<T>(
+        &mut self,
+        what: String,
+        work: impl Future<Output = T>,
+    ) -> Result<T, Failure> {
+        let _shown = self.handle.wait_for(what);
+        self.unless_killed(work).await
+    }
+
     pub fn mark(&self) -> Mark {
         Mark {
             flushes: self.flushes,

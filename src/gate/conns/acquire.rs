@@ -156,7 +156,8 @@ impl ShardConns {
         pool: &Arc<Pool>,
         wanted: ConnAffinity<'_>,
     ) -> Result<Lease, Failure> {
-        let leasing = client.unless_killed(pool.lease(self.claim(caller), wanted));
+        let leasing = client
+            .wait_for(format!("a connection to {pool}"), pool.lease(self.claim(caller), wanted));
         self.all().lending_during(leasing).await?
     }
 

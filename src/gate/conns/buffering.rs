@@ -119,7 +119,8 @@ impl ShardConns {
             }
             std::future::pending().await
         };
-        let waiting = client.unless_killed(shard.buffer.hold(since, self.request_bytes, admitted));
+        let what = format!("shard {}, whose requests are held ({})", shard.id, shard.why_held());
+        let waiting = client.wait_for(what, shard.buffer.hold(since, self.request_bytes, admitted));
         let Err((cause, end)) = self.all().lending_during(waiting).await? else { return Ok(()) };
         let why = format!(
             "{}; held for {} until buffer.{}",

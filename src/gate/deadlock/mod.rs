@@ -11,7 +11,8 @@ use std::time::{Duration, Instant};
 
 use futures_util::future::join_all;
 
-use self::cycles::{Thread, Wait, victims};
+use self::cycles::victims;
+pub(super) use self::cycles::{Thread, Wait};
 use super::Gate;
 use super::registry::{ClientHandle, KillReason};
 use crate::backend::admin::Admin;
@@ -84,7 +85,7 @@ impl Gate {
     }
 
     /// `None` if the tablet cannot be asked; its own lock timeouts then end its deadlocks.
-    async fn read_waits(
+    pub(super) async fn read_waits(
         &self,
         open: Option<Admin>,
         alias: TabletAlias,

@@ -5,21 +5,28 @@ use std::time::Duration;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::gate::client::ExecResult;
+use crate::gate::query_rules::Enforced;
 use crate::gate::registry::KillReason;
 use crate::gate::session::Session;
 use crate::routing::plan::Plan;
 use crate::sql::control::Verb;
 use crate::wire::error::Code;
 
+/// The statement's time limit, and the query rule that sets it, if that is shorter than its own.
+fn limit<'a>(session: &'a Session, plan: &Plan) -> Option<(Duration, Option<&'a Enforced>)> {
+    let own = plan.directives.timeout_ms.unwrap_or(session.vars.options.query_timeout_ms);
+    let own = (own > 0).then(|| Duration::from_millis(own));
+    match &session.rule_timeout {
+        Some((limit, rule)) if own.is_none_or(|own| *limit < own) => Some((*limit, Some(rule))),
+        _ => Some((own?, None)),
+    }
+}
+
 /// Dropping the result turns the timeout off. DDL has none, since stopping it could leave it on
 /// some shards only.
 pub(super) fn set_timeout(session: &Session, plan: &Plan) -> Option<AbortOnDropHandle<()>> {
-    let limit = plan.directives.timeout_ms.unwrap_or(session.vars.options.query_timeout_ms);
-    if limit == 0 || plan.verb == Verb::Ddl {
-        return None;
-    }
-    let killing =
-        session.caller.handle.kill_after(Duration::from_millis(limit), KillReason::TimedOut);
+    let (limit, _) = limit(session, plan).filter(|_| plan.verb != Verb::Ddl)?;
+    let killing = session.caller.handle.kill_after(limit, KillReason::TimedOut);
     Some(AbortOnDropHandle::new(tokio::spawn(killing)))
 }
 
@@ -38,7 +45,8 @@ pub(super) async fn apply_kill_reason(
     match reason {
         Some(KillReason::TimedOut) if was_interrupted => {
             let message = "Query execution was interrupted: it took longer than query_timeout or QUERY_TIMEOUT_MS allows";
-            Err(Code::INTERRUPTED.with(message).into())
+            let rule = limit(session, plan).and_then(|(_, rule)| rule);
+            Err(rule.map_or_else(|| Code::INTERRUPTED.with(message), Enforced::refusal).into())
         }
         Some(KillReason::Deadlocked) if was_interrupted => {
             session.driver().roll_back().await;

@@ -10,7 +10,7 @@ mod statement;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-pub use self::statement::run_instead;
+pub use self::statement::{run_instead, run_under_rules};
 use super::accounts::Account;
 use super::client::{Client, ExecResult, ResultEnd};
 use super::registry::Registered;
@@ -90,6 +90,7 @@ impl Frontend {
             conns: Default::default(),
             txn: Default::default(),
             passes: Default::default(),
+            rule_timeout: None,
         };
         let mut frontend = Box::new(Self {
             session,
@@ -253,9 +254,9 @@ impl Frontend {
 
     /// False if the session must end now.
     fn end_request(&self) -> bool {
-        let Session { caller, vars, txn, .. } = &self.session;
+        let Session { caller, vars, txn, conns, .. } = &self.session;
         let wait_timeout = Duration::from_secs(vars.options.wait_timeout_seconds);
-        caller.handle.end_request(self.lap, txn.is_open(), wait_timeout)
+        caller.handle.end_request(self.lap, txn.is_open(), wait_timeout, conns.iter())
     }
 
     async fn refuse_packet(&mut self) {

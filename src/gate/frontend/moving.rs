@@ -65,7 +65,7 @@ async fn wait(session: &mut Session, hold: &TableHold, since: Instant) -> Result
         let why = "its switch has not ended; held for cutover until buffer.request_timeout";
         return Err(Failure::not_sent(FailureKind::Unavailable, "a table that is moving", why));
     }
-    session.client.unless_killed(hold.wait(RECONSIDER)).await
+    session.client.wait_for("the switch of a table".into(), hold.wait(RECONSIDER)).await
 }
 
 /// Returns when the statement may run, with what it must become first.

@@ -26,7 +26,11 @@ impl Frontend {
     ) -> ExecResult {
         self.statements += 1;
         self.session.vars.diagnostics.tier = None;
-        let outcome = run(&mut self.session, text, bindings).await;
+        self.session.caller.handle.show(text);
+        let outcome = match self.session.caller.gate.query_rules.has_any() {
+            true => cold(run_under_rules(&mut self.session, text, bindings)).await,
+            false => run(&mut self.session, text, bindings).await,
+        };
         moving::end_statement(&mut self.session);
         let began = std::mem::replace(&mut self.lap, Instant::now());
         let took = self.lap - began;
@@ -81,6 +85,22 @@ pub fn run_instead<'a>(
     bindings: Bindings<'a>,
 ) -> LocalBoxFuture<'a, ExecResult> {
     Box::pin(run(session, text, bindings))
+}
+
+/// For a statement as its client wrote it.
+pub async fn run_under_rules(
+    session: &mut Session,
+    text: &Text<'_>,
+    bindings: Bindings<'_>,
+) -> ExecResult {
+    let Session { caller, vars, .. } = &*session;
+    let admission =
+        caller.gate.query_rules.admit(text, vars.target.database.as_deref(), caller.user())?;
+    let outer = session.rule_timeout.clone();
+    session.rule_timeout = admission.timeout.clone().or(outer.clone());
+    let outcome = run_instead(session, text, bindings).await;
+    session.rule_timeout = outer;
+    outcome
 }
 
 /// Readies the session for another try of a statement, or returns its failure.

@@ -9,6 +9,9 @@ pub mod request;
 pub mod target;
 pub mod vars;
 
+use std::sync::Arc;
+use std::time::Duration;
+
 use self::caller::Caller;
 use self::prepared::PreparedStatements;
 use self::vars::SessionVars;
@@ -16,6 +19,7 @@ use super::client::Client;
 use super::conns::ShardConns;
 use super::exec::Executor;
 use super::frontend::moving::Passes;
+use super::query_rules::Enforced;
 use super::txn::{Transaction, TxnDriver};
 use crate::wire::status;
 
@@ -27,6 +31,8 @@ pub struct Session {
     pub conns: ShardConns,
     pub txn: Transaction,
     pub passes: Passes,
+    /// What a query rule gives the statement under way.
+    pub rule_timeout: Option<(Duration, Arc<Enforced>)>,
 }
 
 impl Session {

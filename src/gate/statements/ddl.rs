@@ -246,7 +246,11 @@ async fn take_turn(
     exec.wait_for_primaries(request, &Vec::from_iter(&request.serving().shards)).await?;
     let locks = match exec.has_locked_tables() {
         true => exec.client.unless_killed(turn::go_first(directory, keyspace, ddl)).await??,
-        false => exec.client.unless_killed(turn::wait(directory, keyspace, ddl)).await??,
+        false => {
+            exec.client
+                .wait_for("earlier DDL on its tables".into(), turn::wait(directory, keyspace, ddl))
+                .await??
+        }
     };
     // A workflow may have begun during the wait.
     check_no_workflow(directory, request, ddl)?;

@@ -11,7 +11,7 @@ use crate::gate::session::request::{Bindings, Request};
 use crate::sql::ddl::entry;
 use crate::sql::expr::Constant;
 use crate::sql::metadata::{
-    compared_with_schema, keyspace_of_target, shows_variables, without_targets,
+    ProcessLists, compared_with_schema, keyspace_of_target, shows_variables, without_targets,
 };
 use crate::sql::options::GateOption;
 use crate::sql::quote;
@@ -32,6 +32,13 @@ pub(super) async fn read(session: &mut Session, request: &Request<'_>) -> ExecRe
         && let Some(params) = params_without_targets(request, params)
     {
         return run_instead(session, text, Bindings::Binary { params: &params, cursor }).await;
+    }
+    if request.targeted.is_none()
+        && let Some(lists) = ProcessLists::of(text, session.vars.target.database.as_deref())
+    {
+        let sql = lists.replaced(text, &super::processes::as_table(session).await);
+        return run_instead(session, &Lexed::new(sql, text.dialect)?.text(), request.bindings)
+            .await;
     }
     if let Some(json) = entry_to_carry(session, request) {
         let mut rows = session.executor().ask(request, request.whole().sql).await?;

@@ -8,6 +8,7 @@ mod metadata;
 mod migration;
 mod next_value;
 mod prepare;
+mod processes;
 mod set;
 mod show;
 mod table_locks;
@@ -106,7 +107,7 @@ pub async fn control(
                 // Another gate may have queued one a moment ago.
                 session.caller.gate.directory.try_to_catch_up().await;
             }
-            rows = Some(show::show(session, *show, text, view)?);
+            rows = Some(show::show(session, *show, text, view).await?);
         }
         Control::TransactionStatus => rows = Some(transaction::status(session, text, view).await?),
         Control::NextValue(next) => {

@@ -8,7 +8,7 @@ use crate::backend::failure::Failure;
 use crate::gate::client::{ExecResult, ResultEnd};
 use crate::gate::exec::derived::Derived;
 use crate::gate::exec::gather::{self, Described};
-use crate::gate::frontend::{moving, run_instead};
+use crate::gate::frontend::{moving, run_under_rules};
 use crate::gate::session::Session;
 use crate::gate::session::prepared::unknown_statement;
 use crate::gate::session::request::Bindings;
@@ -75,7 +75,7 @@ fn describe<'a>(
                 let words = "This command is not supported in the prepared statement protocol yet";
                 return Err(Code::NOT_PREPARABLE.with(words).into());
             }
-            Control::Show(show) => show::show(session, *show, &text, &view)?.columns,
+            Control::Show(show) => show::show(session, *show, &text, &view).await?.columns,
             Control::Vexplain(..) => explain::rows(Vec::new()).columns,
             Control::NextValue(_) => next_value::rows(None).columns,
             _ => Vec::new(),
@@ -117,7 +117,7 @@ pub(super) async fn execute_named(
     if variables.len() != count_placeholders(&text) {
         return Err(Code::WRONG_ARGUMENTS.with("Incorrect arguments to EXECUTE").into());
     }
-    run_instead(session, &text, Bindings::Variables(variables)).await
+    run_under_rules(session, &text, Bindings::Variables(variables)).await
 }
 
 pub(super) fn deallocate(session: &mut Session, name: &str) -> Result<(), Failure> {

@@ -1,7 +1,5 @@
 //! `SHOW` for what only the gate knows. An account sees only its keyspaces.
 
-use std::sync::Arc;
-
 use crate::catalog::{Keyspace, View};
 use crate::gate::session::Session;
 use crate::gate::session::diagnostics::is_error;
@@ -15,7 +13,7 @@ use crate::wire::error::{Code, ServerError};
 use crate::wire::field;
 use crate::wire::rows::{Column, Rows};
 
-pub(super) fn show(
+pub(super) async fn show(
     session: &mut Session,
     show: Show,
     text: &Text<'_>,
@@ -43,7 +41,7 @@ pub(super) fn show(
             });
         }
         Show::Migrations => return super::migration::show(session, text, view),
-        Show::Processlist => return Ok(show_processlist(session)),
+        Show::Processlist { is_full } => return Ok(super::processes::show(session, is_full).await),
         Show::Databases => {
             let mut all: Vec<String> = names.chain(SYSTEM_SCHEMAS.map(String::from)).collect();
             all.sort();
@@ -105,32 +103,6 @@ fn show_warnings(
         Column::text("Message", 512),
     ];
     Ok(Rows { columns, rows: conditions.skip(skip).take(take).cloned().collect() })
-}
-
-fn show_processlist(session: &Session) -> Rows {
-    let row = |handle: Arc<crate::gate::registry::ClientHandle>| {
-        let activity = handle.activity.lock();
-        let command = if activity.busy_since.is_some() { "Query" } else { "Sleep" };
-        let seconds = activity.busy_since.map_or(0, |since| since.elapsed().as_secs()).to_string();
-        let cells = [
-            Some(handle.id.to_string()),
-            Some(activity.user.clone()),
-            Some(handle.peer.to_string()),
-            activity.database.clone(),
-            Some(command.into()),
-            Some(seconds),
-            Some(String::new()),
-            None,
-        ];
-        (activity.user == session.caller.account.credentials.user)
-            .then(|| cells.map(|cell| cell.map(String::into_bytes)).into())
-    };
-    let mut rows =
-        Rows::of_text(&["Id", "User", "Host", "db", "Command", "Time", "State", "Info"], []);
-    (rows.columns[0], rows.columns[5]) =
-        (Column::number("Id", field::LONGLONG, 21), Column::number("Time", field::LONG, 7));
-    rows.rows = session.caller.gate.registry.all().into_iter().filter_map(row).collect();
-    rows
 }
 
 fn show_tablets(session: &Session, view: &View) -> Rows {

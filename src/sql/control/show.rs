@@ -17,7 +17,7 @@ pub enum Show {
     Tablets,
     VSchemaTables,
     VSchemaVindexes,
-    Processlist,
+    Processlist { is_full: bool },
     Migrations,
 }
 
@@ -43,7 +43,7 @@ impl Show {
             "VITESS_TABLETS" => Self::Tablets,
             "VSCHEMA" if text.is(2, "TABLES") => Self::VSchemaTables,
             "VSCHEMA" if text.is(2, "VINDEXES") => Self::VSchemaVindexes,
-            "PROCESSLIST" => Self::Processlist,
+            "PROCESSLIST" => Self::Processlist { is_full: text.is(1, "FULL") },
             _ => return None,
         })
     }
