@@ -24,7 +24,7 @@ use crate::backend::admin::{bytes, error_code};
 use crate::backend::failure::{FailureKind, Progress};
 use crate::catalog::ids::Ids;
 use crate::catalog::{Directory, Keyspace};
-use crate::clock;
+use crate::clock::epoch_seconds;
 use crate::health::shard::Shard;
 use crate::routing::constraints::Constraints;
 use crate::routing::model::Model;
@@ -85,10 +85,6 @@ pub struct UnfinishedDdl {
 
 impl Record for UnfinishedDdl {}
 
-fn now() -> u64 {
-    clock::since_epoch().as_secs()
-}
-
 fn hash(bytes: impl AsRef<[u8]>) -> u64 {
     XxHash64::oneshot(0, bytes.as_ref())
 }
@@ -133,7 +129,7 @@ impl UnfinishedDdl {
             before: shards.iter().map(|shard| (shard.id.shard.clone(), hash(""))).collect(),
             unrecorded: Some(entries(model, &names)),
             names,
-            began_at: now(),
+            began_at: epoch_seconds(),
             due_at: 0,
             is_finished: false,
             refusal: None,
@@ -168,7 +164,7 @@ impl UnfinishedDdl {
         let outcome = match failure {
             Some(progress @ (Progress::Partial | Progress::OutcomeUnknown)) => {
                 self.unrecorded.take_if(|_| progress == Progress::Partial);
-                (self.began_at, self.due_at) = (now(), now() + 1);
+                (self.began_at, self.due_at) = (epoch_seconds(), epoch_seconds() + 1);
                 self.store(directory).await
             }
             _ => self.forget(directory).await,
@@ -299,7 +295,7 @@ impl UnfinishedDdl {
                 "finished DDL that had reached only some shards"
             );
         }
-        (self.is_finished, self.refusal, self.due_at) = (true, None, now() + KEPT);
+        (self.is_finished, self.refusal, self.due_at) = (true, None, epoch_seconds() + KEPT);
         self.store(directory).await.map(|()| true)
     }
 
@@ -315,12 +311,13 @@ impl UnfinishedDdl {
         }
         let began = Instant::now();
         match self.finish(directory).await {
-            Ok(false) if now() > self.began_at + PATIENCE => self.forget(directory).await,
+            Ok(false) if epoch_seconds() > self.began_at + PATIENCE => self.forget(directory).await,
             Ok(_) => Ok(()),
             Err(error) => {
                 // A try that rebuilds a table takes a tenth of the time at most.
-                let pause = ((now() - self.began_at.min(now())) / 10).clamp(1, LONGEST_PAUSE);
-                self.due_at = now() + pause.max(began.elapsed().as_secs() * 10);
+                let pause = ((epoch_seconds() - self.began_at.min(epoch_seconds())) / 10)
+                    .clamp(1, LONGEST_PAUSE);
+                self.due_at = epoch_seconds() + pause.max(began.elapsed().as_secs() * 10);
                 self.store(directory).await?;
                 // A shard's words may show values of rows, so `status` has its number alone.
                 if self.refusal.is_some() { Ok(()) } else { Err(error) }
@@ -400,7 +397,7 @@ pub async fn recover_forever(directory: Arc<Directory>) {
         tokio::time::sleep(INTERVAL).await;
         for note in all(&directory.topology, None) {
             let locked = Vec::from_iter(note.locked.iter().map(String::as_str));
-            if note.due_at <= now() && !directory.has_ddl_on(&note.keyspace, &locked) {
+            if note.due_at <= epoch_seconds() && !directory.has_ddl_on(&note.keyspace, &locked) {
                 failures.check("finish DDL", note.recover(&directory).await);
             }
         }

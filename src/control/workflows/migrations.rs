@@ -18,7 +18,7 @@ use super::runner::WorkflowHandle;
 use super::switch::Manner;
 use super::tables::side;
 use crate::advice::{self, Asked};
-use crate::clock;
+use crate::clock::epoch_seconds;
 use crate::control::arguments::NamedWorkflow;
 use crate::control::commands::LAYOUT;
 use crate::control::{Controller, INTERVAL};
@@ -39,10 +39,6 @@ const FIRST_PAUSE: Duration = Duration::from_millis(250);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 /// How many that have ended are kept for people to look at.
 const HISTORY: usize = 100;
-
-fn now() -> u64 {
-    clock::since_epoch().as_secs()
-}
 
 fn unfit(why: impl Into<String>) -> Stop {
     Obstacle::Unfit.stop(why.into())
@@ -67,7 +63,9 @@ impl Controller {
                     State::Queued => own.wants_cancel || own.may_start(&all[..at]),
                     State::Running => true,
                     _ => {
-                        own.has_artifacts && own.is_expired(now()) && !is_being_reverted(own, &all)
+                        own.has_artifacts
+                            && own.is_expired(epoch_seconds())
+                            && !is_being_reverted(own, &all)
                     }
                 };
                 due.extend(is_due.then_some(&own.uuid));
@@ -107,7 +105,7 @@ impl Controller {
             let (message, is_final) = (format!("{error:#}"), error.is::<Stop>() && !has_moved);
             if let Some(migration) = migration.filter(|own| own.state == State::Running) {
                 let note = |own: &mut Migration| match is_final {
-                    true => own.end(State::Failed, message.clone(), now()),
+                    true => own.end(State::Failed, message.clone(), epoch_seconds()),
                     false => own.message.clone_from(&message),
                 };
                 if self.term.edit_migration(&migration, note).await.is_ok() && is_final {
@@ -146,7 +144,7 @@ impl Controller {
         };
         match (migration.state, named) {
             (State::Queued | State::Running, None) if migration.wants_cancel => {
-                edit(&|own| own.end(State::Cancelled, String::new(), now())).await?;
+                edit(&|own| own.end(State::Cancelled, String::new(), epoch_seconds())).await?;
             }
             (State::Queued, None) => {
                 let earlier = self
@@ -159,7 +157,7 @@ impl Controller {
                 }
                 edit(&|own| {
                     (own.state, own.started_at, own.has_artifacts) =
-                        (State::Running, Some(now()), true)
+                        (State::Running, Some(epoch_seconds()), true)
                 })
                 .await?;
             }
@@ -169,7 +167,7 @@ impl Controller {
                 .map_err(|error| classify(error, None))?,
             (State::Running, Some(named)) => self.steer(named, migration).await?,
             (_, Some(_)) => self.end_migration(asked, Some(migration)).await?,
-            (_, None) if migration.has_artifacts && migration.is_expired(now()) => {
+            (_, None) if migration.has_artifacts && migration.is_expired(epoch_seconds()) => {
                 let context = self.workflow_context(&asked.keyspace);
                 for shard in context.serving()? {
                     let _still =
@@ -344,7 +342,7 @@ impl Controller {
             placement,
         });
         let complete = |own: &mut Migration| {
-            own.end(State::Complete, message.clone(), now());
+            own.end(State::Complete, message.clone(), epoch_seconds());
             own.undo.clone_from(&undo);
         };
         self.term.edit_migration(migration, complete).await?;

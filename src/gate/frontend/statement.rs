@@ -94,6 +94,9 @@ pub async fn run_under_rules(
     bindings: Bindings<'_>,
 ) -> ExecResult {
     let Session { caller, vars, .. } = &*session;
+    if !caller.gate.query_rules.has_any() {
+        return run_instead(session, text, bindings).await;
+    }
     let admission =
         caller.gate.query_rules.admit(text, vars.target.database.as_deref(), caller.user())?;
     let outer = session.rule_timeout.clone();

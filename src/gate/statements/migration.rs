@@ -8,7 +8,7 @@ use super::transaction::commit_before;
 use crate::backend::failure::Failure;
 use crate::backend::settings::Settings;
 use crate::catalog::{Directory, View};
-use crate::clock;
+use crate::clock::epoch_seconds;
 use crate::gate::client::{ExecResult, ResultEnd};
 use crate::gate::session::Session;
 use crate::gate::session::caller::Caller;
@@ -31,10 +31,6 @@ const MAX_PENDING: usize = 100;
 const MAX_STATEMENT_BYTES: usize = 64 << 10;
 /// How long a statement waits for the controller to follow it.
 const PATIENCE: Duration = Duration::from_secs(30);
-
-fn now() -> u64 {
-    clock::since_epoch().as_secs()
-}
 
 fn refusal(words: impl Into<Vec<u8>>) -> Failure {
     Code::GENERAL.with(words.into()).into()
@@ -117,7 +113,7 @@ pub(super) async fn submit(
                 statement,
                 Job::Alter(alter, settings),
                 strategy,
-                now(),
+                epoch_seconds(),
             )
         }
         None if strategy.is_postponed() => {
@@ -141,10 +137,15 @@ pub(super) async fn submit(
                 )));
             }
             run_directly(session, request, ddl).await?;
-            let mut migration =
-                Migration::new((keyspace, &table), statement, Job::Direct, strategy, now());
-            migration.started_at = Some(now());
-            migration.end(State::Complete, String::new(), now());
+            let mut migration = Migration::new(
+                (keyspace, &table),
+                statement,
+                Job::Direct,
+                strategy,
+                epoch_seconds(),
+            );
+            migration.started_at = Some(epoch_seconds());
+            migration.end(State::Complete, String::new(), epoch_seconds());
             migration
         }
     };
@@ -248,7 +249,7 @@ async fn revert(
         _ if earlier.state != State::Complete => format!("it is {}", earlier.state.name()),
         _ if earlier.job == Job::Direct => "only a change of a table's definition can be".into(),
         Some(later) => format!("{} came after it", later.uuid),
-        None if earlier.undo.is_none() || earlier.is_expired(now()) => {
+        None if earlier.undo.is_none() || earlier.is_expired(epoch_seconds()) => {
             "what it left has been cleaned up".into()
         }
         None => {
@@ -261,7 +262,7 @@ async fn revert(
                 statement,
                 Job::Revert(uuid.clone()),
                 strategy,
-                now(),
+                epoch_seconds(),
             );
             return enqueue(&session.caller.gate.directory, migration).await;
         }
