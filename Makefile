@@ -1,5 +1,5 @@
 # Each target finds MySQL's mysqld by itself, or installs it; see the README.
-.PHONY: demo test test-all test-apps test-install lint bench chaos crashes simulation test-upgrade model sweep fuzz
+.PHONY: demo test test-all test-apps test-debezium test-install lint bench chaos crashes simulation test-upgrade model sweep fuzz
 
 # Tests that fill disks mount small ones, which end with them.
 OWN_MOUNTS = unshare --map-root-user --mount
@@ -11,8 +11,8 @@ test:
 	cargo test --locked
 
 # Also needs sysbench, PHP with mysqli, Ruby with mysql2, Java with MariaDB Connector/J
-# ($(MARIADB_JAR)), and for $(PYTHON) or python3 the packages that .ci/run installs; then protoc and promtool;
-# then Docker with Compose, mmdebstrap and micromamba.
+# ($(MARIADB_JAR)), Go with go-sql-driver, and for $(PYTHON) or python3 the packages that .ci/run installs;
+# then protoc, promtool and chromedriver; then Docker with Compose, mmdebstrap and micromamba.
 test-all: test
 	cargo test --locked --test drivers
 	cargo test --locked --test apps django
@@ -20,11 +20,16 @@ test-all: test
 	$(OWN_MOUNTS) cargo test --locked --test chaos
 	cargo test --locked --test vitess
 	cargo test --locked --test prometheus
+	cargo test --locked --test browser
 	cargo test --locked --test containers
 
 # Also needs Alembic, and Debian's wordpress and mediawiki, or their folders in $(WORDPRESS) and $(MEDIAWIKI).
 test-apps:
 	cargo test --locked --test apps
+
+# Needs Java, pip, and Debian's libgrpc-java.
+test-debezium:
+	cargo test --locked --test debezium
 
 # Installs the last commit, from git and from its package file.
 test-install:
@@ -34,11 +39,11 @@ test-install:
 test-upgrade:
 	cargo test --locked --test rolling_upgrade
 
-# Needs ruff, rubocop, phpcs, shellcheck, biome and a C++ compiler.
+# Needs ruff, rubocop, phpcs, shellcheck, biome, gofmt and a C++ compiler.
 lint:
 	cargo fmt --check
 	cargo clippy --locked --all-targets -- -D warnings
-	cargo clippy --locked --test drivers --test apps --test vitess --test prometheus --test containers --test chaos --test install --test disks --test rolling_upgrade -- -D warnings
+	cargo clippy --locked --test drivers --test apps --test vitess --test prometheus --test browser --test debezium --test containers --test chaos --test install --test disks --test rolling_upgrade -- -D warnings
 	cargo fmt --check --manifest-path fuzz/Cargo.toml
 	cargo clippy --locked --manifest-path fuzz/Cargo.toml --target-dir target -- -D warnings
 	biome lint --error-on-warnings src/admin/page
@@ -46,6 +51,7 @@ lint:
 	ruff format --no-cache --check tests
 	rubocop --lint --cache false tests/drivers
 	phpcs -n --standard=PSR12 tests/drivers tests/apps
+	test -z "$$(gofmt -l tests/drivers)"
 	shellcheck .ci/run fuzz/run tests/containers/*.sh
 
 # Needs sysbench, haproxy and pt-online-schema-change.

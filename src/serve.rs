@@ -150,6 +150,7 @@ pub async fn start(settings: Settings) -> Result<Running> {
         metrics,
         token: token.clone(),
         is_private: settings.admin_listen.ip().is_loopback(),
+        sizes: Default::default(),
     };
     tasks.spawn(endless("catalog", &directory, Directory::follow));
     tasks.spawn(endless("pending tables", &directory, pending::recover_forever));

@@ -1,4 +1,4 @@
-//! Has Prometheus's own `promtool` check the metrics and run the alerts.
+//! Has Prometheus's own `promtool` check the metrics and run the alerts and the dashboard's queries.
 #![allow(clippy::unwrap_used)]
 
 mod support;
@@ -8,7 +8,7 @@ use std::process::Command;
 
 use serde_json::{Value, json};
 
-use crate::support::demo::Demo;
+use crate::support::demo::{Demo, wait_for};
 
 const ALERTS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/contrib/alerts.yml");
 const RISING: &str = "0+1x30";
@@ -49,7 +49,9 @@ fn promtool(arguments: &[&str], input: &str) {
 fn the_metrics_are_well_formed_and_each_alert_fires_on_its_cause_alone() {
     let demo = Demo::with_table();
     demo.run(&["rule", "add", "commerce", "r", "--like", "select 1", "--block"]);
-    let response = demo.http("GET /metrics", "");
+    demo.app().ok("update t set v = v + 1");
+    let has_sizes = |response: &String| response.contains("shardgate_shard_size_bytes{");
+    let response = wait_for("sizes", || Some(demo.http("GET /metrics", "")).filter(has_sizes));
     let metrics = &response[response.find("# HELP").unwrap()..];
     promtool(&["check", "metrics"], &demo.file("metrics.txt", metrics));
 
@@ -70,7 +72,35 @@ fn the_metrics_are_well_formed_and_each_alert_fires_on_its_cause_alone() {
             }));
         }
     }
+    tests.push(dashboard_test(metrics));
     let file =
         demo.file("alerts.json", &json!({ "rule_files": [ALERTS], "tests": tests }).to_string());
     promtool(&["test", "rules", &file], &file);
+}
+
+/// Each query must find something among the gate's real series, and each label of its legend there.
+fn dashboard_test(metrics: &str) -> Value {
+    let series = metrics.lines().filter(|line| line.starts_with("shardgate_"));
+    let series =
+        series.map(|line| json!({ "series": line.rsplit_once(' ').unwrap().0, "values": RISING }));
+    let dashboard: Value = serde_json::from_str(include_str!("../contrib/dashboard.json")).unwrap();
+    let targets = dashboard["panels"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .flat_map(|panel| panel["targets"].as_array().unwrap());
+    let question = |target: &Value| {
+        let query = target["expr"]
+            .as_str()
+            .unwrap()
+            .replace("$__rate_interval", "5m")
+            .replace("$keyspace", "commerce");
+        let labels = target["legendFormat"].as_str().unwrap().split("{{").skip(1);
+        let labels = Vec::from_iter(labels.map(|rest| rest.split("}}").next().unwrap()));
+        let labelled = labels.iter().fold(format!("({query})"), |inner, label| {
+            format!("({inner} unless on ({label}) vector(0))")
+        });
+        json!({ "expr": format!("group({labelled})"), "eval_time": "20m", "exp_samples": [{ "labels": "{}", "value": 1 }] })
+    };
+    json!({ "interval": "1m", "input_series": Vec::from_iter(series), "promql_expr_test": Vec::from_iter(targets.map(question)) })
 }

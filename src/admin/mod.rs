@@ -3,7 +3,9 @@
 mod access;
 pub mod events;
 mod help;
+pub mod load;
 pub mod problems;
+mod sizes;
 pub mod status;
 
 use std::net::SocketAddr;
@@ -20,6 +22,8 @@ use axum::{Json, Router};
 use metrics_exporter_prometheus::PrometheusHandle;
 use serde_json::{Value, json};
 
+use self::load::Load;
+use self::sizes::SizeReader;
 use self::status::Status;
 use crate::advice;
 use crate::backend::access::Secret;
@@ -33,6 +37,7 @@ use crate::net::listener::TlsListener;
 use crate::net::transport::Transport;
 use crate::routing::vschema::VSchema;
 use crate::schema::vschema;
+use crate::topology::live::{GATES, Presence};
 use crate::vstream::{self, Engine};
 use crate::workflow::WorkflowContext;
 
@@ -47,6 +52,7 @@ pub struct Admin {
     pub token: Arc<ArcSwapOption<Secret>>,
     /// Whether it listens on loopback alone.
     pub is_private: bool,
+    pub sizes: SizeReader,
 }
 
 struct Refusal(StatusCode, String);
@@ -66,8 +72,13 @@ impl Admin {
             .route("/", asset("text/html; charset=utf-8", include_str!("page/index.html")))
             .route("/page.css", asset("text/css", include_str!("page/page.css")))
             .route("/page.js", asset("text/javascript", include_str!("page/page.js")))
+            .route("/parts.js", asset("text/javascript", include_str!("page/parts.js")))
+            .route("/load.js", asset("text/javascript", include_str!("page/load.js")))
+            .route("/shards.js", asset("text/javascript", include_str!("page/shards.js")))
             .route("/api/activity", get(activity))
             .route("/api/processes", get(processes))
+            .route("/api/load", get(load))
+            .route(access::HOT_KEYS, get(hot_keys))
             .route("/metrics", get(metrics))
             .route("/api/status", get(status))
             .route("/api/vschema/{keyspace}", get(show_vschema).put(apply_vschema))
@@ -125,10 +136,24 @@ async fn activity(State(admin): State<Arc<Admin>>) -> Json<Value> {
     )
 }
 
-async fn processes(State(admin): State<Arc<Admin>>) -> Json<Value> {
-    Json(
-        json!({ "gate": admin.directory.topology.gate(), "processes": admin.gate.processes(Viewer::Operator).await }),
-    )
+/// With `?running`, only the clients that have a statement or a transaction under way.
+async fn processes(State(admin): State<Arc<Admin>>, uri: Uri) -> Json<Value> {
+    let mut processes = admin.gate.processes(Viewer::Operator).await;
+    if uri.query() == Some("running") {
+        processes.retain(|process| process.is_running || process.in_transaction);
+    }
+    Json(json!({ "gate": admin.directory.topology.gate(), "processes": processes }))
+}
+
+async fn load(State(admin): State<Arc<Admin>>) -> Json<Load> {
+    let (sizes, topology) = (admin.sizes.read(&admin.directory).await, &admin.directory.topology);
+    let gates = topology.peek_all::<Presence>(GATES).len();
+    Json(Load::gather(&admin.gate, &admin.directory.view(), &sizes, (topology.gate(), gates)))
+}
+
+async fn hot_keys(State(admin): State<Arc<Admin>>) -> Json<Value> {
+    let hot_keys = admin.gate.hot_keys.report(&admin.directory.view());
+    Json(json!({ "gate": admin.directory.topology.gate(), "hot_keys": hot_keys }))
 }
 
 /// Runs a change on a task of its own, so that a client that hangs up cannot stop it half way.
@@ -140,10 +165,12 @@ async fn finish(change: impl Future<Output = anyhow::Result<String>> + Send + 's
 }
 
 async fn metrics(State(admin): State<Arc<Admin>>) -> String {
+    let sizes = admin.sizes.read(&admin.directory).await;
+    let shards = load::metrics(&admin.directory.view(), &sizes);
     let gauges = Status::gather(&admin.engine, admin.recovery).gauges();
     metrics::gauge!("shardgate_client_connections").set(admin.gate.clients() as f64);
     metrics::gauge!("shardgate_stream_binlog_readers").set(admin.engine.readers() as f64);
-    help::described(&(admin.metrics.render() + &gauges + &admin.gate.metrics()))
+    help::described(&(admin.metrics.render() + &gauges + &admin.gate.metrics() + "\n" + &shards))
 }
 
 async fn status(State(admin): State<Arc<Admin>>) -> Json<Status> {

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::access::Identity;
+use super::exchange::Exchange;
 use super::failure::{Failure, FailureKind, Progress};
 use super::settings::{NET_WRITE_TIMEOUT, Settings, Undo};
 use super::statements::{Arguments, StatementCache};
@@ -57,6 +58,7 @@ pub struct Connection {
     pub label: Arc<str>,
     pub thread_id: u32,
     pub opened: Instant,
+    pub exchange: Exchange,
     pub identity: Arc<Identity>,
     /// The session whose variables or other leftovers it holds. Any other must reset it first.
     pub dirty_owner: Option<u64>,
@@ -91,6 +93,7 @@ impl Connection {
             label,
             thread_id,
             opened: Instant::now(),
+            exchange: Exchange::new(Instant::now()),
             identity,
             dirty_owner: None,
             may_decide: false,
@@ -172,6 +175,9 @@ impl Connection {
         if self.is_broken() {
             return Err(self.unsent("connection lost"));
         }
+        if self.is_idle() {
+            self.exchange = Exchange::new(Instant::now());
+        }
         self.state = State::AwaitingReply;
         // A write that fails has not delivered its last byte, so MySQL runs nothing.
         self.link.flush().await.map_err(|error| self.unsent(error))?;
@@ -216,6 +222,7 @@ impl Connection {
 
     /// Reads more of the reply.
     pub async fn fill(&mut self) -> Result<(), Failure> {
+        self.exchange.reads(Instant::now);
         self.link.fill().await.map_err(|error| self.unanswered(error))
     }
 
@@ -241,6 +248,7 @@ impl Connection {
         self.status = ok.status;
         if ok.status & status::MORE_RESULTS == 0 {
             self.state = State::Idle;
+            self.exchange.end(Instant::now());
         }
     }
 
@@ -249,6 +257,7 @@ impl Connection {
         if error.ends_connection() && !error.is(Code::PACKET_TOO_LARGE) {
             return self.unanswered(error);
         }
+        self.exchange.end(Instant::now());
         self.state = if error.ends_connection() { State::Broken } else { State::Idle };
         Failure::from_tablet(error)
     }
@@ -256,6 +265,7 @@ impl Connection {
     /// Reads one packet of a reply. An ERR packet is a failure.
     pub async fn packet(&mut self) -> Result<Vec<u8>, Failure> {
         let mut packet = Vec::new();
+        self.exchange.reads(Instant::now);
         let read = self.link.packet(&mut packet, MAX_ANSWER_BYTES).await;
         read.map_err(|error| self.unanswered(error))?;
         if packet.first() == Some(&0xff) {
@@ -323,6 +333,7 @@ impl Connection {
                 Part::Error | Part::RestOfRow | Part::FileRequest => Err(Malformed),
             };
             if let Some(mut ok) = read().map_err(|bad| self.unanswered(bad))? {
+                self.exchange.rows = rows.rows.len() as u64;
                 self.handle_ok(&mut ok);
                 return Ok((rows, ok));
             }

@@ -5,6 +5,7 @@ pub mod admin;
 pub mod connection;
 pub mod decisions;
 pub mod entries;
+pub mod exchange;
 pub mod failure;
 pub mod login;
 pub mod pool;

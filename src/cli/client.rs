@@ -49,7 +49,9 @@ impl Client {
                 .unversioned_rustls_crypto_provider(provider());
         }
         let mut request = Request::builder().method(&method).uri(format!("{origin}/api/{path}"));
-        if !(method == Method::GET && self.0.admin_listen().ip().is_loopback())
+        if !(method == Method::GET
+            && self.0.admin_listen().ip().is_loopback()
+            && path != "hot-keys")
             && let Some(token) = self.0.admin_token()?
         {
             request = request.header("Authorization", format!("Bearer {}", token.0));

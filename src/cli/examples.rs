@@ -11,6 +11,8 @@ const EXAMPLES: &[&str] = &[
     "adopt db1:3306 --user shardgate --password secret --databases shop",
     "serve --config /etc/shardgate/shardgate.toml --log-format json",
     "status --json",
+    "top",
+    "top --json",
     "doctor --fix",
     "plan shop --output vschema.json",
     "plan shop --vschema vschema.json --json",

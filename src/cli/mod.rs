@@ -12,6 +12,7 @@ mod progress;
 pub mod stderr;
 mod stream;
 mod table;
+mod top;
 mod workflows;
 
 use std::io::Write;
@@ -59,6 +60,12 @@ enum Command {
     Doctor(doctor::Arguments),
     /// Show shards and tablets
     Status {
+        #[arg(long)]
+        json: bool,
+    },
+    /// Watch the load on shards, hot keys and running statements
+    Top {
+        /// Print one reading as JSON
         #[arg(long)]
         json: bool,
     },
@@ -303,6 +310,7 @@ fn run(Cli { config, command, .. }: Cli, stderr: &Stderr) -> Result<Option<Strin
                 .map(Some)
                 .with_context(|| format!("{} is not restored", file.display()));
         }
+        Command::Top { json } => return top::run(&client()?, json).map(Some),
         Command::Status { json } => {
             let status = client()?.call(Method::GET, "status", b"")?;
             return Ok(Some(if json {

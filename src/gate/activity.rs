@@ -90,6 +90,13 @@ impl History {
             self.0.pop_front();
         }
     }
+
+    /// The sum of at most so many of the last seconds, and how many that is.
+    pub fn last(&self, seconds: usize) -> (RequestCounts, usize) {
+        let mut sum = RequestCounts::default();
+        self.0.iter().rev().take(seconds).for_each(|second| sum.absorb(*second));
+        (sum, self.0.len().clamp(1, seconds))
+    }
 }
 
 #[cfg(test)]

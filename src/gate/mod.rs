@@ -11,12 +11,14 @@ pub mod embedded;
 mod exec;
 mod frontend;
 mod hints;
+pub mod hot_keys;
 pub mod listener;
 mod login;
 pub mod presence;
 pub mod processes;
 mod query_rules;
 mod registry;
+mod sampling;
 mod session;
 pub mod shapes;
 mod statements;
@@ -95,6 +97,7 @@ pub struct Gate {
     counted: Mutex<Counted>,
     started: Instant,
     pub shapes: Shapes,
+    pub hot_keys: hot_keys::HotKeys,
     pub history: Mutex<History>,
     /// Set when the gate is about to stop.
     draining: watch::Sender<bool>,
@@ -114,6 +117,7 @@ impl Gate {
             lock_waits: Default::default(),
             settings: ArcSwap::from_pointee(settings),
             shapes: Shapes::default(),
+            hot_keys: Default::default(),
             history: Mutex::default(),
             draining: watch::Sender::new(false),
             ids: Ids::new(directory.clone()),

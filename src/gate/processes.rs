@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use futures_util::future::join_all;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::Gate;
 use super::deadlock::{Thread, Wait};
@@ -20,7 +20,7 @@ const PATIENCE: Duration = Duration::from_millis(250);
 const HOLDERS: usize = 3;
 
 /// What `/api/processes` gives. Fields may be added, never renamed.
-#[derive(Debug, Serialize)]
+#[derive(Debug, Serialize, Deserialize)]
 pub struct Process {
     /// As `KILL` takes it.
     pub id: u32,
@@ -83,6 +83,15 @@ fn shown(sql: &[u8], dialect: Dialect, viewer: Viewer<'_>) -> Option<String> {
 }
 
 impl Gate {
+    /// The age of the oldest request under way.
+    pub fn longest_request(&self) -> Duration {
+        let mut longest = Duration::ZERO;
+        self.registry.for_each(|_, activity| {
+            longest = longest.max(activity.busy_since.map_or(longest, |since| since.elapsed()));
+        });
+        longest
+    }
+
     /// In the order of their ids.
     pub async fn processes(&self, viewer: Viewer<'_>) -> Vec<Process> {
         let (mut listed, mut owners, mut tablets) = (Vec::new(), BTreeMap::new(), BTreeMap::new());

@@ -1,8 +1,8 @@
 //! What statements cost, by their text without its literals. A busy thread samples its quick ones.
 
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
 use std::collections::HashMap;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use serde::Serialize;
@@ -11,10 +11,8 @@ use crate::sql::redact::without_literals;
 use crate::sql::text::Text;
 
 const MAX_SHAPES: usize = 1000;
-/// Statements that take this long always count, and so do a thread's first in each second.
-const ALWAYS: Duration = Duration::from_millis(50);
-const FIRST: u64 = 100;
-const ONE_IN: u64 = 256;
+/// Statements that take this long always count.
+pub const ALWAYS: Duration = Duration::from_millis(50);
 
 #[derive(Debug, Clone, Serialize)]
 pub struct Shape {
@@ -37,17 +35,6 @@ pub fn with_shape(text: &Text<'_>, visit: impl FnOnce(&str)) {
         without_literals(text, shape);
         visit(&String::from_utf8_lossy(shape));
     });
-}
-
-/// How many statements this one stands for; 0 if it is not to be counted.
-pub fn weight(now: Instant, took: Duration) -> u64 {
-    thread_local!(static SECOND: Cell<Option<(Instant, u64)>> = const { Cell::new(None) });
-    let (since, seen) =
-        SECOND.get().filter(|(since, _)| now - *since < Duration::from_secs(1)).unwrap_or((now, 0));
-    SECOND.set(Some((since, seen + 1)));
-    // Scrambled, so that a fixed pattern of statements does not fall into step with it.
-    let is_picked = (seen.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 40).is_multiple_of(ONE_IN);
-    if seen < FIRST || took >= ALWAYS { 1 } else { u64::from(is_picked) * ONE_IN }
 }
 
 impl Shapes {
@@ -83,17 +70,5 @@ impl Shapes {
         all.sort_by(|a, b| b.total_seconds.total_cmp(&a.total_seconds));
         all.truncate(most);
         all
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn sampling_keeps_the_count_about_right() {
-        let now = Instant::now();
-        let total: u64 = (0..100_000).map(|_| weight(now, Duration::ZERO)).sum();
-        assert!((95_000..105_000).contains(&total), "{total}");
     }
 }

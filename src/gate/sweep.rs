@@ -73,6 +73,8 @@ impl Gate {
             seconds.tick().await;
             self.sweep();
             self.trim_pools(second == 0);
+            self.directory.monitor.end_second();
+            self.hot_keys.end_second();
             let second = std::mem::take(&mut self.collect().this_second);
             self.history.lock().push(second);
         }

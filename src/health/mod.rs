@@ -4,6 +4,7 @@ pub mod commits;
 mod fresh;
 pub mod judge;
 mod lag;
+pub mod load;
 pub mod news;
 pub mod probe;
 mod prober;
@@ -148,6 +149,10 @@ impl Monitor {
 
     pub fn shard(&self, id: &ShardId) -> Option<Arc<Shard>> {
         self.shards.get(id).map(|shard| shard.clone())
+    }
+
+    pub fn end_second(&self) {
+        self.shards.iter().for_each(|shard| shard.loads.end_second());
     }
 
     /// Starts and stops probes to match the topology, and returns the snapshot that it matched.

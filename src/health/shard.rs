@@ -11,6 +11,7 @@ use tokio::sync::watch;
 
 use super::HealthSettings;
 use super::judge::{self, Rank};
+use super::load::{Load, Loads};
 use super::news::News;
 use super::probe::Observation;
 use super::state::{ShardIntent, ShardState, TabletState};
@@ -70,6 +71,7 @@ pub struct Shard {
     serves: AtomicBool,
     missed_switch: AtomicBool,
     pub news: News,
+    pub loads: Loads,
     /// Whether it is under a hold, and this gate still has work running on its primary.
     pub draining: AtomicBool,
     /// The number of the last request for a probe out of turn, and of the last that the primary's met.
@@ -84,6 +86,7 @@ impl Shard {
             serves: AtomicBool::new(true),
             missed_switch: AtomicBool::new(false),
             news: News::new(Instant::now()),
+            loads: Loads::default(),
             draining: AtomicBool::new(false),
             probe_requests: watch::Sender::new(0),
             probe_answers: watch::Sender::new(0),
@@ -104,6 +107,14 @@ impl Shard {
             several => judge::pick(several, turn, usable, |pool| pool.in_use()),
         }
         .cloned()
+    }
+
+    /// Shows `visit` the load that a keyspace puts on it.
+    pub fn with_load<T>(&self, keyspace: &str, visit: impl FnOnce(&Load) -> T) -> T {
+        match self.id.keyspace == keyspace {
+            true => visit(&self.loads.own),
+            false => self.loads.of_guest(keyspace, visit),
+        }
     }
 
     pub fn healthy_primary(&self) -> Option<Arc<Pool>> {

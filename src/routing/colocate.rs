@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::lookup::{Index, Lookup};
 use super::model::Distribution;
-use super::op::Reach;
+use super::op::{NamedKeys, Reach};
 use super::scope::{Found, Resolved, Scope};
 use super::stored::Access;
 use crate::sql::expr::{self, ColumnName, Constant, Fact};
@@ -159,6 +159,19 @@ impl<'a> Colocation<'a> {
             }
             _ => Reach::All,
         }
+    }
+
+    pub fn named_keys(&self) -> Vec<NamedKeys> {
+        const MAX_TABLES: usize = 8;
+        const MAX_VALUES: usize = 64;
+        let named = |table: usize| {
+            let stored = self.scope.stored[table].as_ref()?;
+            let key = stored.key()?.clone();
+            let values = self.values(table, &key.parts.first()?.column.name)?;
+            let values = values.iter().copied().take(MAX_VALUES).collect();
+            Some(NamedKeys { table: stored.name.into(), key, values })
+        };
+        self.scope.all().filter_map(named).take(MAX_TABLES).collect()
     }
 
     /// The best index that limits a table's rows, where its shard key does not.

@@ -24,6 +24,7 @@ pub mod schema;
 mod scope;
 pub mod shard_key;
 pub mod site;
+pub mod sizes;
 mod stored;
 pub mod table;
 pub mod view;

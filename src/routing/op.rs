@@ -88,6 +88,14 @@ pub struct NewKey {
     pub values: Vec<Constant>,
 }
 
+/// Values that a statement names for the first column of a table's shard key.
+#[derive(Debug, Clone)]
+pub struct NamedKeys {
+    pub table: String,
+    pub key: Arc<ShardKey>,
+    pub values: Vec<Constant>,
+}
+
 #[derive(Debug, Clone)]
 pub struct Keyed {
     /// One entry for each group of tables whose rows lie together.
@@ -98,6 +106,8 @@ pub struct Keyed {
     pub new_keys: Vec<NewKey>,
     /// Values that an UPDATE gives to AUTO_INCREMENT columns.
     pub new_ids: Vec<(IdColumn, Constant)>,
+    /// A few of its tables whose keys it names, for the count of hot keys.
+    pub named: Vec<NamedKeys>,
     /// How it runs when its keys lead to several shards.
     pub across: Box<Op>,
 }
@@ -205,8 +215,8 @@ pub fn combined<T: Clone>(rows: &[Vec<T>], values: &[T]) -> Vec<Vec<T>> {
 
 impl Keyed {
     pub fn new(groups: Vec<Reach>, across: Op) -> Self {
-        let (lookup, new_keys, new_ids) = Default::default();
-        Self { groups, lookup, new_keys, new_ids, across: Box::new(across) }
+        let (lookup, new_keys, new_ids, named) = Default::default();
+        Self { groups, lookup, new_keys, new_ids, named, across: Box::new(across) }
     }
 
     pub fn shards(

@@ -40,6 +40,7 @@ fn start_of_outline(text: &Text<'_>, verb: &Verb) -> Option<usize> {
     match verb {
         Verb::Query | Verb::Write | Verb::Set | Verb::Do | Verb::Call => Some(0),
         Verb::Control(Control::Vexplain(start, None)) => Some(*start),
+        Verb::Control(Control::Trace) => Some(2),
         Verb::Describe if !text.is(0, "SHOW") => {
             (1..text.len()).find(|&at| text.is_any(at, EXPLAINED))
         }

@@ -66,6 +66,8 @@ pub enum Control {
     TransactionStatus,
     /// Where the statement to explain starts, and the workflow after which it is to run.
     Vexplain(usize, Option<String>),
+    /// `VEXPLAIN TRACE`.
+    Trace,
     AlterVSchema,
     /// `ALTER VITESS_MIGRATION` and `REVERT VITESS_MIGRATION`.
     Migration,
@@ -157,9 +159,10 @@ pub fn classify(text: &Text<'_>) -> Result<Verb, ServerError> {
         "SHOW" => {
             Ok(Show::of(text).map_or(Verb::Describe, |show| Verb::Control(Control::Show(show))))
         }
-        "VEXPLAIN" if text.is_any(1, &["KEYS", "QUERIES", "ALL", "TRACE"]) => {
-            Err(unsupported("this form of VEXPLAIN; use VEXPLAIN PLAN"))
+        "VEXPLAIN" if text.is_any(1, &["KEYS", "QUERIES", "ALL"]) => {
+            Err(unsupported("this form of VEXPLAIN; use VEXPLAIN PLAN or VEXPLAIN TRACE"))
         }
+        "VEXPLAIN" if text.is(1, "TRACE") => control(Control::Trace),
         "VEXPLAIN" if text.is(1, "WORKFLOW") => {
             control(Control::Vexplain(3, Some(text.name(2).ok_or_else(|| syntax_error(text, 2))?)))
         }

@@ -70,34 +70,46 @@ fn edited(text: &Text<'_>, edits: Vec<Edit>) -> Vec<u8> {
     splice.finish().sql.into_owned()
 }
 
+/// Where a query reads the table of this name in one of these system schemas. `None` if nowhere.
+pub fn system_tables(
+    text: &Text<'_>,
+    selected: Option<&str>,
+    table: &str,
+    schemas: &[&str],
+) -> Option<Vec<TableUse>> {
+    text.names().find(|name| name.eq_ignore_ascii_case(table))?;
+    let is_it = |object: &ObjectName| {
+        let database = object.database_or(selected).unwrap_or_default();
+        object.name.eq_ignore_ascii_case(table)
+            && schemas.iter().any(|schema| schema.eq_ignore_ascii_case(database))
+    };
+    let mut tables = Outline::of(text).ok()?.tables;
+    tables.retain(|table| table.name.as_ref().is_some_and(is_it));
+    (!tables.is_empty()).then_some(tables)
+}
+
+impl TableUse {
+    /// Puts a derived table or a table function in its place.
+    pub fn replaced_by(&self, sql: &str) -> Edit {
+        match self.has_alias {
+            true => Edit::new(self.span.clone(), sql),
+            false => Edit::new(self.span.clone(), format!("{sql} AS {}", quote::name(&self.alias))),
+        }
+    }
+}
+
 /// Where a query reads one of MySQL's process lists.
 pub struct ProcessLists(Vec<TableUse>);
 
 impl ProcessLists {
     pub fn of(text: &Text<'_>, selected: Option<&str>) -> Option<Self> {
-        let is_list = |name: &str| name.eq_ignore_ascii_case("processlist");
-        (0..text.len()).find(|&at| text.name(at).is_some_and(|name| is_list(&name)))?;
-        let is_it = |object: &ObjectName| {
-            let database = object.database_or(selected).map(str::to_lowercase);
-            is_list(&object.name)
-                && matches!(database.as_deref(), Some("information_schema" | "performance_schema"))
-        };
-        let mut tables = Outline::of(text).ok()?.tables;
-        tables.retain(|table| table.name.as_ref().is_some_and(is_it));
-        (!tables.is_empty()).then_some(Self(tables))
+        let schemas = ["information_schema", "performance_schema"];
+        system_tables(text, selected, "processlist", &schemas).map(Self)
     }
 
     /// The statement with this table function in their place.
     pub fn replaced(&self, text: &Text<'_>, function: &str) -> Vec<u8> {
-        let edit = |table: &TableUse| {
-            let alias = if table.has_alias {
-                String::new()
-            } else {
-                format!(" AS {}", quote::name(&table.alias))
-            };
-            Edit::new(table.span.clone(), format!("{function}{alias}"))
-        };
-        edited(text, self.0.iter().map(edit).collect())
+        edited(text, self.0.iter().map(|table| table.replaced_by(function)).collect())
     }
 }
 

@@ -26,6 +26,7 @@ pub mod splice;
 pub mod split;
 pub mod stand_ins;
 pub mod strategy;
+pub mod table_sizes;
 pub mod template;
 pub mod temporary;
 pub mod text;

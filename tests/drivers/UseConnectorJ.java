@@ -7,13 +7,15 @@ import java.sql.Statement;
 import java.util.HashSet;
 import java.util.Set;
 
-/** Uses the demo's shop through MariaDB Connector/J, with server-side prepares and batches. */
+/** Uses the demo's shop through either Connector/J. It takes the port, and `mysql` or `mariadb`. */
 public class UseConnectorJ {
   public static void main(String[] arguments) throws SQLException {
-    String url = "jdbc:mariadb://127.0.0.1:" + arguments[0] + "/commerce?user=app&password=app&";
-    for (String options : new String[] {"useServerPrepStmts", "rewriteBatchedStatements", "useCompression"}) {
+    String maker = arguments[1];
+    String url = "jdbc:" + maker + "://127.0.0.1:" + arguments[0] + "/commerce?user=app&password=app&";
+    String[] all = {"useServerPrepStmts", "rewriteBatchedStatements", "useCompression", "useCursorFetch"};
+    for (String options : all) {
       try (Connection connection = DriverManager.getConnection(url + options + "=true")) {
-        use(connection, options);
+        use(connection, maker + options);
       }
     }
     try (Connection connection = DriverManager.getConnection(url.replace("commerce", "commerce@primary"))) {
@@ -55,6 +57,7 @@ public class UseConnectorJ {
         connection.prepareStatement(
             "select count(distinct email), sum(quantity * price) from customer c"
                 + " join orders on customer_id = c.id join product using (sku) where city = ?");
+    report.setFetchSize(10);
     report.setString(1, city);
     ResultSet rows = report.executeQuery();
     expect(true, rows.next());

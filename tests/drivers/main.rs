@@ -11,6 +11,7 @@ use std::process::Command;
 use sqlx::{Executor, MySqlPool};
 
 use crate::support::demo::Demo;
+use crate::support::jars;
 use crate::support::process::succeed;
 
 const FOLDER: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/drivers");
@@ -29,15 +30,25 @@ fn drivers_and_sqlalchemy_work_on_a_sharded_keyspace() {
     for script in ["use_pymysql.py", "use_connector.py", "use_sqlalchemy.py"] {
         python(&demo, script);
     }
-    for (program, script) in [("php", "use_mysqli.php"), ("ruby", "use_mysql2.rb")] {
+    for (program, script) in
+        [("php", "use_mysqli.php"), ("php", "use_pdo.php"), ("ruby", "use_mysql2.rb")]
+    {
         let arguments = [format!("{FOLDER}/{script}"), demo.port.to_string()];
         assert_eq!(succeed(Command::new(program).args(arguments)), "done\n");
     }
     tokio::runtime::Runtime::new().unwrap().block_on(use_sqlx(demo.port)).unwrap();
-    let jar =
+    let port = demo.port.to_string();
+    let mariadb =
         std::env::var("MARIADB_JAR").unwrap_or("/usr/share/java/mariadb-java-client.jar".into());
-    let arguments = ["-cp", &jar, &format!("{FOLDER}/UseConnectorJ.java"), &demo.port.to_string()];
-    assert_eq!(succeed(Command::new("java").args(arguments)), "done\n");
+    for (maker, jar) in [("mariadb", mariadb), ("mysql", jars::bundled(&["mysql-connector-j-"]))] {
+        let arguments = ["-cp", &jar, &format!("{FOLDER}/UseConnectorJ.java"), &port, maker];
+        assert_eq!(succeed(Command::new("java").args(arguments)), "done\n");
+    }
+    // Debian keeps the sources of Go's libraries there.
+    let libraries = std::env::var("GOPATH").unwrap_or("/usr/share/gocode".into());
+    let mut go = Command::new("go");
+    go.envs([("GO111MODULE", "off"), ("CGO_ENABLED", "0"), ("GOPATH", &libraries)]);
+    assert_eq!(succeed(go.args(["run", &format!("{FOLDER}/use_go.go"), &port])), "done\n");
 }
 
 async fn use_sqlx(port: u16) -> sqlx::Result<()> {

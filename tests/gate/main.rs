@@ -19,6 +19,7 @@ mod healing;
 mod keys;
 mod layers;
 mod leaks;
+mod load;
 mod logs;
 mod lookups;
 mod many_gates;

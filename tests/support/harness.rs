@@ -218,4 +218,11 @@ impl Demo {
             .unwrap();
         answer
     }
+
+    /// The admin port's.
+    pub fn token(&self) -> String {
+        let config: toml::Value =
+            toml::from_str(&std::fs::read_to_string(self.config()).unwrap()).unwrap();
+        config["admin"]["token"].as_str().unwrap().into()
+    }
 }

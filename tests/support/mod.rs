@@ -10,6 +10,7 @@ pub mod disk;
 pub mod etcd;
 pub mod gates;
 pub mod harness;
+pub mod jars;
 pub mod ledger;
 pub mod migrations;
 pub mod plans;

@@ -1,96 +1,13 @@
-// Draws the status page. Every text goes in as a text node, never as markup.
+// Draws the status page each second.
 
-const CHART_SECONDS = 120;
+import { charts, hotKeys, processes, rules, shapes, tables } from "./load.js";
+import { element, lag, number, span, table } from "./parts.js";
+import { keyspaces } from "./shards.js";
+
 const SHOWN_EVENTS = 12;
 
-function element(tag, className, ...children) {
-  const node = document.createElement(tag);
-  node.className = className;
-  node.append(...children.flat().filter((child) => child != null));
-  return node;
-}
-
-const span = (className, ...text) => element("span", className, ...text);
-const row = (...children) => element("div", "row", ...children);
-const number = (value) => value.toLocaleString("en", { maximumFractionDigits: value < 10 ? 1 : 0 });
-const lag = (seconds) => (seconds == null ? "lag ?" : `lag ${number(seconds)} s`);
-
-function table(title, header, rows) {
-  const line = (tag, cells) => element("tr", "", cells.map((cell) => element(tag, "", cell)));
-  const body = element("table", "", line("th", header), rows.map((cells) => line("td", cells)));
-  return rows.length ? [element("h2", "", title), body] : [];
-}
-
-function chart(title, unit, values) {
-  const svgElement = (tag) => document.createElementNS("http://www.w3.org/2000/svg", tag);
-  const [svg, area] = [svgElement("svg"), svgElement("polygon")];
-  const [peak, start] = [Math.max(0, ...values), CHART_SECONDS - values.length + 1];
-  const points = values.map((value, index) => `${start + index},${100 - (98 * value) / (peak || 1)}`);
-  area.setAttribute("points", [`${start},100`, ...points, `${CHART_SECONDS},100`].join(" "));
-  svg.setAttribute("viewBox", `1 0 ${CHART_SECONDS - 1} 101`);
-  svg.setAttribute("preserveAspectRatio", "none");
-  svg.append(area);
-  const now = element("b", "", `${number(values.at(-1) ?? 0)}${unit}`);
-  return element("div", "card", row(span("", title, " ", now), span("dim", `peak ${number(peak)}`)), svg);
-}
-
-function charts(seconds) {
-  const series = (value) => seconds.slice(-CHART_SECONDS).map(value);
-  return [
-    chart("Requests", "/s", series((second) => second.requests)),
-    chart("Mean latency", " ms", series((second) => second.total_micros / 1000 / (second.requests || 1))),
-    chart("Slowest", " ms", series((second) => second.longest_micros / 1000)),
-    chart("Errors", "/s", series((second) => second.errors)),
-  ];
-}
-
-function mood(shard) {
-  if (shard.buffer.state === "failing" || !shard.primary) return "bad";
-  if (shard.buffer.cause || shard.tablets.some((tablet) => !tablet.healthy)) return "warn";
-  return shard.serving.length ? "good" : "dim";
-}
-
-/** The shards along the key range, in as many rows as it takes for none to overlap. */
-function ranges(shards) {
-  const rows = [];
-  for (const shard of shards) {
-    const share = (hex, otherwise) => (hex ? parseInt(hex.padEnd(8, "0").slice(0, 8), 16) / 2 ** 32 : otherwise);
-    const [first, last] = shard.shard === "0" ? [] : shard.shard.split("-");
-    const [start, end, writes] = [share(first, 0), share(last, 1), shard.serving.includes("primary")];
-    let line = rows.find((other) => other.writes === writes && other.end <= start);
-    if (!line) {
-      line = { writes, node: element("div", "range") };
-      rows.push(line);
-    }
-    const bar = element("div", mood(shard), shard.shard);
-    Object.assign(bar.style, { left: `${start * 100}%`, width: `calc(${(end - start) * 100}% - 2px)` });
-    line.node.append(bar);
-    line.end = end;
-  }
-  return rows.sort((a, b) => b.writes - a.writes).map((line) => line.node);
-}
-
-function shardCard(shard) {
-  const { state, cause, waiting } = shard.buffer;
-  const tablets = shard.tablets.map((tablet) => [
-    row(
-      span("", span(tablet.healthy ? "good" : "bad", tablet.healthy ? "● " : "✕ "), tablet.alias),
-      span("dim", tablet.type === "primary" ? element("b", "", "primary") : `${tablet.type}, ${lag(tablet.lag_seconds)}`),
-    ),
-    tablet.reason && element("div", tablet.healthy ? "warn" : "bad", tablet.reason),
-  ]);
-  const title = row(element("b", "", shard.shard), span("dim", `serves ${shard.serving.join(", ") || "nothing"}; epoch ${shard.epoch}`));
-  const buffer = cause && element("b", mood(shard), `Buffer ${state} for ${cause}: ${waiting} waiting`);
-  return element("div", "card", title, buffer, tablets.flat());
-}
-
-function keyspaces(shards) {
-  return [...new Set(shards.map((shard) => shard.keyspace))].flatMap((name) => {
-    const own = shards.filter((shard) => shard.keyspace === name);
-    const title = element("h2", "", name, span("dim", `durability ${own[0].durability}`));
-    return [title, ...ranges(own), element("div", "shards", own.map(shardCard))];
-  });
-}
+/** The admin token, once it has been typed in, and whether the gate has refused it or its absence. */
+const access = { token: null, isRefused: false };
 
 function workflows(all) {
   const rows = all.flatMap((workflow) =>
@@ -123,14 +40,6 @@ function transactions(all) {
   return table("Transactions in doubt", ["Transaction", "Prepared on", "Waits for", "Reason"], all.map(cells));
 }
 
-function shapes(all) {
-  const cells = ({ sql, tier, count, total_seconds: total }) => [
-    element("code", "", sql),
-    ...[tier, number(count), `${number((total * 1000) / (count || 1))} ms`, `${number(total)} s`].map((text) => span("", text)),
-  ];
-  return table("Costliest statements", ["Shape", "Tier", "Count", "Mean", "Total"], all.map(cells));
-}
-
 function events(all) {
   const cells = ({ time, level, message, details }) => [
     span("dim", new Date(time).toLocaleTimeString("en-GB")),
@@ -151,38 +60,49 @@ function problems(status) {
   return table("Needs attention", ["What", "What to do"], rows);
 }
 
-function summary(status, clients) {
+function summary(status, load) {
   const held = status.shards.filter((shard) => shard.buffer.cause).length;
   const unhealthy = status.tablets.filter((tablet) => !tablet.healthy).length;
   const troubles = [
     held && `Shards that hold requests: ${held}`,
     unhealthy && `Unhealthy tablets: ${unhealthy}`,
     status.problems.length && `Problems: ${status.problems.length}`,
+    ...load.troubles,
   ].filter(Boolean);
-  const gate = status.gates.find((own) => own.answering);
-  return [
-    element("b", troubles.length ? "bad" : "good", troubles.join(" · ") || "All is well"),
-    span("dim", `${clients} clients · gate ${gate?.name ?? ""}${gate?.controller ? ", the controller" : ""} · ${status.gates.length} in all`),
-  ];
+  const role = status.gates.some((gate) => gate.answering && gate.controller) ? ", the controller" : "";
+  const whose = load.gates > 1 ? `Clients and load are those of gate ${load.gate}${role}, one of ${load.gates}` : `gate ${load.gate}`;
+  return [element("b", troubles.length ? "bad" : "good", troubles.join(" · ") || "All is well"), span("dim", `${number(load.clients)} clients · ${whose}`)];
+}
+
+const get = (path, headers) => fetch(path, { headers, signal: AbortSignal.timeout(5000) });
+
+async function readHotKeys() {
+  if (access.isRefused) return [];
+  const response = await get("api/hot-keys", access.token === null ? {} : { Authorization: `Bearer ${access.token}` });
+  const answer = await response.json();
+  access.isRefused = !response.ok;
+  document.getElementById("token").hidden = response.ok;
+  document.getElementById("refusal").textContent = response.ok || access.token === null ? "" : answer.error;
+  return response.ok ? hotKeys(answer.hot_keys) : [];
 }
 
 async function refresh() {
-  const read = async (path) => (await fetch(path, { signal: AbortSignal.timeout(5000) })).json();
+  const read = async (path) => (await get(path)).json();
   let parts;
   try {
-    const [status, activity] = await Promise.all(["api/status", "api/activity"].map(read));
-    for (const shard of status.shards) {
-      shard.tablets = status.tablets.filter((tablet) => tablet.keyspace === shard.keyspace && tablet.shard === shard.shard);
-    }
+    const [status, activity, load, running] = await Promise.all(["api/status", "api/activity", "api/load", "api/processes?running"].map(read));
     parts = {
-      summary: summary(status, activity.clients),
+      summary: summary(status, load),
       problems: problems(status),
       transactions: transactions(status.transactions),
       charts: charts(activity.seconds),
-      keyspaces: keyspaces(status.shards),
+      keyspaces: keyspaces(status, load),
+      keys: await readHotKeys(),
+      processes: [...processes(running.processes), ...rules(status.rules)],
       workflows: [...workflows(status.workflows), ...migrations(status.migrations)],
       streams: streams(status.streams),
       shapes: shapes(activity.shapes),
+      tables: tables(load.tables),
       events: events(activity.events),
     };
   } catch (error) {
@@ -191,9 +111,22 @@ async function refresh() {
   parts.summary.unshift(element("h1", "", "shardgate"));
   // Drawing anew would take away text that is being selected.
   if (getSelection().isCollapsed) {
-    for (const [id, nodes] of Object.entries(parts)) document.getElementById(id).replaceChildren(...nodes);
+    for (const [id, nodes] of Object.entries(parts)) draw(document.getElementById(id), nodes);
   }
   setTimeout(refresh, 1000);
 }
+
+/** Tables that have been scrolled sideways stay so. */
+function draw(section, nodes) {
+  const scrollers = () => [...section.querySelectorAll(".scroller")];
+  const offsets = scrollers().map((node) => node.scrollLeft);
+  section.replaceChildren(...nodes);
+  for (const [index, node] of scrollers().entries()) node.scrollLeft = offsets[index] ?? 0;
+}
+
+document.getElementById("token").addEventListener("submit", (event) => {
+  event.preventDefault();
+  Object.assign(access, { token: event.target.elements.token.value.trim(), isRefused: false });
+});
 
 refresh();

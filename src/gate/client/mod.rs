@@ -60,7 +60,12 @@ pub struct Client {
     flushes: u64,
     /// Where the reply goes instead of to the client, while a cursor is being opened.
     spool: Option<Box<Spool>>,
+    /// Whether the reply is thrown away.
+    is_muted: bool,
 }
+
+/// What had been written when the client was muted.
+pub struct Muted(Mark, Vec<u8>);
 
 impl Client {
     pub fn new(link: Link, capabilities: u32, handle: Arc<ClientHandle>) -> Self {
@@ -76,6 +81,7 @@ impl Client {
             last_eof: None,
             flushes: 0,
             spool: None,
+            is_muted: false,
         }
     }
 
@@ -102,9 +108,26 @@ impl Client {
     pub async fn flush(&mut self) -> Result<(), Failure> {
         self.flushes += 1;
         match &mut self.spool {
+            _ if self.is_muted => {
+                self.link.out.bytes.clear();
+                Ok(())
+            }
             None => self.link.flush().await.map_err(|error| self.gone(error)),
             Some(spool) => cold(spool.take_from(&mut self.link.out.bytes)).await,
         }
+    }
+
+    /// All that is written from now on is thrown away.
+    pub fn mute(&mut self) -> Muted {
+        self.is_muted = true;
+        Muted(self.mark(), std::mem::take(&mut self.link.out.bytes))
+    }
+
+    pub fn unmute(&mut self, Muted(mark, written): Muted) {
+        self.is_muted = false;
+        self.link.out.bytes = written;
+        self.flushes = mark.flushes;
+        self.rewind(mark);
     }
 
     /// Whether enough of the reply is waiting to be worth a flush.

@@ -23,6 +23,8 @@ use crate::topology::names::TabletType;
 
 /// A session that has waited this long for one tablet lends out its slots in the others' pools.
 const LEND_AFTER: Duration = Duration::from_millis(100);
+/// How soon such a session first looks whether the others have answered.
+const FIRST_LOOK: Duration = Duration::from_millis(8);
 
 /// Names one connection of a session. Once that is closed or given back, it names nothing.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -318,14 +320,20 @@ impl Others<'_> {
         if self.iter_mut().next().is_none() {
             return work.await;
         }
-        let mut work = std::pin::pin!(work);
+        let (mut work, mut waited) = (std::pin::pin!(work), Duration::ZERO);
         loop {
-            if let Ok(outcome) = tokio::time::timeout(LEND_AFTER, work.as_mut()).await {
+            let patience = waited.clamp(FIRST_LOOK, LEND_AFTER);
+            if let Ok(outcome) = tokio::time::timeout(patience, work.as_mut()).await {
                 return outcome;
             }
-            for conn in self.iter_mut() {
-                if conn.lease.is_idle() || conn.lease.link.has_input() {
-                    conn.lease.lend_slot();
+            waited += patience;
+            for lease in self.iter_mut().map(|conn| &mut conn.lease) {
+                let is_answering = !lease.is_idle() && lease.link.has_input();
+                if is_answering {
+                    lease.exchange.lies_unread(Instant::now());
+                }
+                if waited >= LEND_AFTER && (is_answering || lease.is_idle()) {
+                    lease.lend_slot();
                 }
             }
         }

@@ -92,6 +92,7 @@ pub async fn relay(
         match part {
             Part::Row | Part::RestOfRow => {
                 if part == Part::Row {
+                    backend.exchange.rows += 1;
                     passing = rows.skip == 0 && rows.sent < rows.take;
                     rows.skip = rows.skip.saturating_sub(1);
                     rows.sent += u64::from(passing);

@@ -91,6 +91,7 @@ impl Frontend {
             txn: Default::default(),
             passes: Default::default(),
             rule_timeout: None,
+            sample_weight: 0,
         };
         let mut frontend = Box::new(Self {
             session,

@@ -12,7 +12,7 @@ use crate::gate::client::{ExecResult, Mark};
 use crate::gate::exec::retry::{Attempt, Effect, Work, should_retry};
 use crate::gate::session::Session;
 use crate::gate::session::request::Bindings;
-use crate::gate::{exec, shapes, statements};
+use crate::gate::{exec, hot_keys, sampling, shapes, statements};
 use crate::routing::op::Tier;
 use crate::sql::control::{Verb, has_is_null};
 use crate::sql::text::Text;
@@ -27,6 +27,8 @@ impl Frontend {
         self.statements += 1;
         self.session.vars.diagnostics.tier = None;
         self.session.caller.handle.show(text);
+        let sampled = sampling::weight(self.lap);
+        self.session.sample_weight = sampled;
         let outcome = match self.session.caller.gate.query_rules.has_any() {
             true => cold(run_under_rules(&mut self.session, text, bindings)).await,
             false => run(&mut self.session, text, bindings).await,
@@ -34,7 +36,7 @@ impl Frontend {
         moving::end_statement(&mut self.session);
         let began = std::mem::replace(&mut self.lap, Instant::now());
         let took = self.lap - began;
-        let weight = shapes::weight(self.lap, took);
+        let weight = if took >= shapes::ALWAYS { 1 } else { sampled };
         let is_slow = took >= self.session.caller.gate.settings().slow_query;
         if weight > 0 || is_slow {
             self.count_shape(text, took, weight, is_slow);
@@ -167,6 +169,9 @@ async fn plan_and_run(
     } else {
         cold(statements::run(session, &request)).await
     };
+    if session.sample_weight > 0 {
+        hot_keys::sample(session, &request);
+    }
     if outcome.is_ok() && timeout.is_none() {
         return outcome;
     }

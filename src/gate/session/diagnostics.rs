@@ -1,5 +1,6 @@
 //! What a session's next statement may ask about the last: its warnings and counts.
 
+use super::trace::Trace;
 use crate::gate::client::ResultEnd;
 use crate::routing::op::Tier;
 use crate::wire::error::{Code, ServerError};
@@ -20,6 +21,7 @@ pub struct Diagnostics {
     pub new_found_rows: Option<u64>,
     /// How the statement under way runs; `None` is on one shard.
     pub tier: Option<Tier>,
+    pub trace: Option<Box<Trace>>,
     /// Warnings about the transaction, for the end of the statement under way.
     pub for_end: Vec<ServerError>,
     kept: bool,
@@ -56,6 +58,13 @@ pub fn ignored_error(condition: &Row) -> Option<ServerError> {
 }
 
 impl Diagnostics {
+    /// Names the next statements for shards, if they are traced.
+    pub fn trace_as(&mut self, route: impl FnOnce() -> String) {
+        if let Some(trace) = &mut self.trace {
+            trace.route = Some(route());
+        }
+    }
+
     /// Adds a warning of the gate's to the statement that ends so.
     pub fn warn(&mut self, warning: &ServerError, end: &mut ResultEnd) {
         self.raise("Warning", warning);

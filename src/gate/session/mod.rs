@@ -7,6 +7,7 @@ pub mod options;
 pub mod prepared;
 pub mod request;
 pub mod target;
+pub mod trace;
 pub mod vars;
 
 use std::sync::Arc;
@@ -33,6 +34,8 @@ pub struct Session {
     pub passes: Passes,
     /// What a query rule gives the statement under way.
     pub rule_timeout: Option<(Duration, Arc<Enforced>)>,
+    /// For how many statements the one under way stands in the count of keys; see [`super::sampling`].
+    pub sample_weight: u64,
 }
 
 impl Session {

@@ -16,6 +16,7 @@ use crate::sql::metadata::{
 use crate::sql::options::GateOption;
 use crate::sql::quote;
 use crate::sql::split::Lexed;
+use crate::sql::table_sizes::Question;
 use crate::wire::codec::Reader;
 use crate::wire::command;
 use crate::wire::reply::Scanner;
@@ -39,6 +40,14 @@ pub(super) async fn read(session: &mut Session, request: &Request<'_>) -> ExecRe
         let sql = lists.replaced(text, &super::processes::as_table(session).await);
         return run_instead(session, &Lexed::new(sql, text.dialect)?.text(), request.bindings)
             .await;
+    }
+    if request.targeted.is_none()
+        && request.serving().shards.len() > 1
+        && request.plan.reads_only
+        && let Some(question) = Question::of(text, session.vars.target.database.as_deref())
+        && question.is_about(text, session.vars.target.database.as_deref(), &request.keyspace.name)
+    {
+        return super::table_sizes::read(&mut session.executor(), request, &question).await;
     }
     if let Some(json) = entry_to_carry(session, request) {
         let mut rows = session.executor().ask(request, request.whole().sql).await?;

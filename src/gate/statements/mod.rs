@@ -12,7 +12,9 @@ mod processes;
 mod set;
 mod show;
 mod table_locks;
+mod table_sizes;
 mod temporary;
+mod trace;
 mod transaction;
 mod vschema;
 
@@ -115,6 +117,7 @@ pub async fn control(
             let first = next_value::next_value(&mut session.executor(), &request, *next).await?;
             rows = Some(next_value::rows(Some(first)));
         }
+        Control::Trace => rows = Some(trace::trace(session, text, bindings).await?),
         Control::Vexplain(start, workflow) => {
             rows = Some(
                 explain::vexplain(

@@ -77,6 +77,7 @@ fn describe<'a>(
             }
             Control::Show(show) => show::show(session, *show, &text, &view).await?.columns,
             Control::Vexplain(..) => explain::rows(Vec::new()).columns,
+            Control::Trace => super::trace::rows(Vec::new()).columns,
             Control::NextValue(_) => next_value::rows(None).columns,
             _ => Vec::new(),
         };

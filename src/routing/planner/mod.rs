@@ -429,7 +429,7 @@ impl<'a> Planner<'a> {
             _ if outline.combines_rows || limit.is_some() => GATHER,
             _ => Op::Scatter(None),
         };
-        let mut keyed = Keyed::new(groups, across);
+        let mut keyed = Keyed { named: colocation.named_keys(), ..Keyed::new(groups, across) };
         let mut new_keys = BTreeMap::new();
         let assignments = match &outline.change {
             Change::Update(assignments) => assignments.as_slice(),

@@ -62,6 +62,9 @@ impl Executor<'_> {
         let ids: Vec<ConnId> = ids.into_iter().collect::<Result<_, _>>()?;
         let mut sent = Vec::new();
         for (&number, &id) in free.iter().zip(&ids) {
+            if let Some(trace) = &mut self.vars.diagnostics.trace {
+                trace.begin_as("lookup".into(), self.conns.get(id)?, &statements[number].1);
+            }
             let lease = self.lease(id)?;
             lease.link.out.command(command::QUERY, &statements[number].1);
             sent.push(lease.send().await);
@@ -74,6 +77,7 @@ impl Executor<'_> {
             });
         }
         for ((number, id), reply) in free.into_iter().zip(ids).zip(replies) {
+            self.count_exchange(request, id, reply.is_err());
             if self.has_state(id)
                 && reply.as_ref().is_err_and(|own| own.progress != Progress::Rejected)
             {

@@ -3,6 +3,7 @@
 
 use std::sync::Arc;
 
+use super::exchange::unreached;
 use super::{Executor, OnFailure, attempt};
 use crate::backend::failure::{Failure, FailureKind, Origin};
 use crate::backend::pool::Claim;
@@ -161,7 +162,9 @@ impl Executor<'_> {
         shard: &Arc<Shard>,
     ) -> Result<ConnId, Failure> {
         let acquired = self.acquire(request, shard, &mut FailedTablets::default()).await;
-        acquired.map_err(|failure| self.driver().abort_on_broken_conns(failure))
+        acquired.map_err(|failure| {
+            self.driver().abort_on_broken_conns(unreached(request, shard, failure))
+        })
     }
 
     /// Waits until none of these shards holds requests for its primary.

@@ -16,6 +16,7 @@ use crate::gate::exec::retry::{Attempt, Work, should_retry};
 use crate::gate::session::request::{Bindings, Request};
 use crate::gate::session::vars::SessionVars;
 use crate::gate::txn::{Reply, Writing};
+use crate::health::load::Load;
 use crate::health::shard::Shard;
 use crate::sql::control::Verb;
 use crate::sql::options::TransactionMode;
@@ -64,7 +65,7 @@ impl Executor<'_> {
             let checkpoint = self.checkpoint(self.conns.find_for(request, shard), rows);
             let id = match self.acquire(request, shard, &mut failed).await {
                 Ok(id) => id,
-                Err(failure) => break failure,
+                Err(failure) => break unreached(request, shard, failure),
             };
             let outcome = match self.send(request, id, statement, rows.allows_cursor()).await {
                 Ok(in_flight) => self.receive(request, in_flight, rows).await,
@@ -175,6 +176,9 @@ impl Executor<'_> {
         if !self.caller.handle.starts(self.conns.get(id)?, others, request.plan.verb == Verb::Ddl) {
             return Err(Failure::interrupted());
         }
+        if let Some(trace) = &mut self.vars.diagnostics.trace {
+            trace.begin(self.conns.get(id)?, self.vars.diagnostics.tier, &statement.sql);
+        }
         let lease = &mut self.conns.get_mut(id)?.lease;
         let wants_cursor = allows_cursor
             && request.plan.verb == Verb::Query
@@ -274,6 +278,7 @@ impl Executor<'_> {
         outcome: ExecResult,
     ) -> ExecResult {
         let was_killed = self.caller.handle.stops(id);
+        self.count_exchange(request, id, outcome.is_err());
         let conn = self.conns.get(id);
         if let (Ok(end), Ok(conn), false) = (&outcome, conn, was_killed)
             && !conn.needs_read_back(self.vars, request, &end.ok)
@@ -286,6 +291,16 @@ impl Executor<'_> {
             return self.driver().handle_reply(id, reply).await.and(outcome);
         }
         cold(self.read_back(request, id, outcome, was_killed, is_marked)).await
+    }
+
+    /// Adds the reply that has just ended to its shard's load.
+    pub(super) fn count_exchange(&mut self, request: &Request<'_>, id: ConnId, failed: bool) {
+        let Ok(conn) = self.conns.get(id) else { return };
+        let took = conn.lease.exchange.took();
+        conn.shard.with_load(&request.keyspace.owner, |load| load.count(1, took, failed));
+        if let Some(trace) = &mut self.vars.diagnostics.trace {
+            trace.end(conn);
+        }
     }
 
     async fn read_back(
@@ -341,6 +356,9 @@ impl Executor<'_> {
     pub(super) fn abandon(&mut self, InFlight { conn: id, .. }: InFlight, is_answering: bool) {
         self.caller.handle.stops(id);
         let Ok(conn) = self.conns.get_mut(id) else { return };
+        if let Some(trace) = &mut self.vars.diagnostics.trace {
+            trace.end(conn);
+        }
         let lease = &mut conn.lease;
         if !(is_answering || lease.is_idle() || lease.is_broken() || lease.link.has_input()) {
             let pool = lease.pool().clone();
@@ -350,6 +368,15 @@ impl Executor<'_> {
         }
         lease.set_broken();
     }
+}
+
+/// Counts a statement for which there was no connection.
+#[cold]
+pub(super) fn unreached(request: &Request<'_>, shard: &Shard, failure: Failure) -> Failure {
+    if matches!(failure.kind, FailureKind::Unavailable | FailureKind::ConnectionLost) {
+        shard.with_load(&request.keyspace.owner, Load::count_error);
+    }
+    failure
 }
 
 fn may_write(request: &Request<'_>) -> bool {

@@ -1,6 +1,7 @@
 //! One read that runs on several shards at once, and whose rows the gate takes one at a time.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use super::exchange::InFlight;
 use super::{Executor, OnFailure, Order, Part};
@@ -84,6 +85,7 @@ pub(super) async fn read_row(
     format: &RowFormat,
     row: &mut Cells,
 ) -> Result<Option<OkPacket>, Failure> {
+    connection.exchange.reads(Instant::now);
     let read = connection.link.packet(&mut row.packet, MAX_ROW_BYTES).await;
     read.map_err(|error| connection.unanswered(error))?;
     let parsed = match row.packet.first() {
@@ -94,7 +96,10 @@ pub(super) async fn read_row(
             connection.handle_ok(&mut ok);
             Ok(Some(ok))
         }),
-        _ => format.split(row).map(|()| Ok(None)),
+        _ => {
+            connection.exchange.rows += 1;
+            format.split(row).map(|()| Ok(None))
+        }
     };
     parsed.map_err(|malformed| connection.unanswered(malformed))?
 }

@@ -80,6 +80,7 @@ pub(super) async fn fill_copies(
             .keys
             .extend(fetch.leading.iter().map(|&column| ((number, column), Keys::default())));
         let step = &exec.step(request, &fetch.plan)?;
+        exec.vars.diagnostics.trace_as(|| format!("gather into {}", fetch.label()));
         let asked = filling.shards(exec, step, fetch).await?;
         if let ([(shard, _)], Some(shortcut)) = (asked.as_slice(), &gather.shortcut)
             && shortcut.fetch == number

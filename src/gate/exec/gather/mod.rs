@@ -174,6 +174,7 @@ async fn run_statement(
     (scratch, filled): (&mut Scratch, &Filled),
     rows: RowWindow,
 ) -> ExecResult {
+    exec.vars.diagnostics.trace_as(|| "gather: run".into());
     let mut on_copies = Request { plan: &gather.on_copies, ..request.clone() };
     if gather.may_lose_condition {
         let switches = (request.settings(exec.vars).get("optimizer_switch"))
