@@ -1,5 +1,5 @@
 # Each target finds MySQL's mysqld by itself, or installs it; see the README.
-.PHONY: demo test test-all test-apps test-debezium test-install lint bench chaos crashes simulation test-upgrade model sweep fuzz
+.PHONY: demo test test-all test-apps test-debezium test-install lint bench chaos crashes simulation test-upgrade model sweep batches fuzz
 
 # Tests that fill disks mount small ones, which end with them.
 OWN_MOUNTS = unshare --map-root-user --mount
@@ -46,6 +46,7 @@ lint:
 	cargo clippy --locked --test drivers --test apps --test vitess --test prometheus --test browser --test debezium --test containers --test chaos --test install --test disks --test rolling_upgrade -- -D warnings
 	cargo fmt --check --manifest-path fuzz/Cargo.toml
 	cargo clippy --locked --manifest-path fuzz/Cargo.toml --target-dir target -- -D warnings
+	cargo fmt --check --manifest-path benches/fleet/Cargo.toml
 	biome lint --error-on-warnings src/admin/page
 	ruff check --no-cache tests
 	ruff format --no-cache --check tests
@@ -56,6 +57,7 @@ lint:
 
 # Needs sysbench, haproxy and pt-online-schema-change.
 bench:
+	cargo clippy --locked --manifest-path benches/fleet/Cargo.toml --target-dir target -- -D warnings
 	cargo bench --locked --bench proxies
 	cargo bench --locked --bench sql
 	cargo bench --locked --bench schema
@@ -84,6 +86,10 @@ model:
 SWEEP ?= 0..1000
 sweep:
 	SWEEP=$(SWEEP) cargo test --profile quick --locked --test sweep -- --nocapture
+
+# Point reads under each of MySQL's collations, in batches and alone.
+batches:
+	BATCH_COLLATION_STEP=1 cargo test --locked --test gate batches::generated
 
 # Ten minutes for each reader of untrusted bytes. Needs a C++ compiler.
 fuzz:

@@ -127,6 +127,8 @@ pub async fn start(settings: Settings) -> Result<Running> {
     tasks.spawn(endless("topology", &topology, Topology::follow));
     tasks.spawn(endless("presence", &directory, presence::report));
     tasks.spawn(endless("store", &directory, presence::watch_store));
+    tasks.spawn(endless("pace of probes", &directory.monitor, Monitor::pace_probes));
+    tasks.spawn(endless("notices of health", &directory.monitor, Monitor::leave_notices));
     directory.warm_up().await;
     let runtime = Builder::new_multi_thread()
         .worker_threads(settings.gate.threads)

@@ -117,10 +117,16 @@ fn the_page_shows_load_and_trouble_as_text_at_any_width() {
         let heats = browser.evaluate(heats);
         (heats[1].as_u64()? > 5 * heats[0].as_u64()?).then_some(())
     });
-    (0..20)
-        .for_each(|_| drop(app.ok(&format!("select 1 from `{MARKUP}` where `<i>` = '<script>'"))));
-    browser.wait_for_text("keys", "<i> = <script>");
-    browser.wait_for_text("keys", "id = 4");
+    // A gate samples, so keys show only while they are used.
+    wait_for("both keys", || {
+        app.ok("select v from t where id = 4");
+        app.ok(&format!("select 1 from `{MARKUP}` where `<i>` = '<script>'"));
+        let keys = browser.evaluate("document.getElementById('keys').textContent");
+        ["<i> = <script>", "id = 4"]
+            .iter()
+            .all(|key| keys.as_str().unwrap().contains(key))
+            .then_some(())
+    });
     browser.wait_for_text("processes", "<img src=x onerror=alert(1)>");
     browser.wait_for_text("summary", "A statement has run for");
     assert_eq!(

@@ -9,6 +9,8 @@
 //! | `BENCH_CLIENTS`   | 5000    | Clients that are connected at once    |
 //! | `BENCH_RESULT_MB` | 1000    | The size of a result or transaction   |
 //! | `BENCH_ROWS`      | 2000000 | Rows in a backlog and in a copy       |
+//! | `BENCH_SHARDS`    | 1000    | Shards of scripted servers            |
+//! | `BENCH_WORK`      |         | Only the `speed` rows with this text  |
 #![allow(clippy::unwrap_used)]
 
 mod capacity;
@@ -16,6 +18,7 @@ mod clients;
 mod cluster;
 mod commits;
 mod copy;
+mod fleet;
 mod pauses;
 mod speed;
 mod split;
@@ -30,7 +33,7 @@ use std::env;
 
 use crate::support::process::setting;
 
-const SECTIONS: [&str; 11] = [
+const SECTIONS: [&str; 12] = [
     "speed",
     "split",
     "clients",
@@ -42,6 +45,7 @@ const SECTIONS: [&str; 11] = [
     "copy",
     "switches",
     "migration",
+    "fleet",
 ];
 
 struct Spread {
@@ -134,5 +138,8 @@ fn main() {
     }
     if wanted("migration") {
         tables::migration(rounds, rows);
+    }
+    if wanted("fleet") {
+        fleet::run(setting("BENCH_SHARDS", 1000));
     }
 }

@@ -9,33 +9,58 @@ pub struct Workload {
     /// The script and its options.
     pub script: &'static str,
     pub clients: usize,
-    /// Whether each of its queries names one key.
-    pub by_key: bool,
+    /// Through which gates it runs.
+    pub gates: &'static [Gate],
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Gate {
+    OneShard,
+    TwoShards,
+    TwoShardsUnbatched,
 }
 
 const TEXT: &str = "oltp_point_select --db-ps-mode=disable";
+const PREPARED: &str = "oltp_point_select";
+const ONE: &[Gate] = &[Gate::OneShard];
+const TWO: &[Gate] = &[Gate::TwoShards, Gate::TwoShardsUnbatched];
+const TABLES: usize = 10;
 
-pub const WORKLOADS: [Workload; 5] = [
-    Workload { name: "Point select, text, 16 clients", script: TEXT, clients: 16, by_key: true },
+pub const WORKLOADS: [Workload; 8] = [
+    Workload { name: "Point select, text, 64 clients", script: TEXT, clients: 64, gates: ONE },
+    Workload {
+        name: "Point select, prepared, 64 clients",
+        script: PREPARED,
+        clients: 64,
+        gates: ONE,
+    },
+    Workload { name: "Point select, text, 16 clients", script: TEXT, clients: 16, gates: TWO },
     Workload {
         name: "Point select, prepared, 16 clients",
-        script: "oltp_point_select",
+        script: PREPARED,
         clients: 16,
-        by_key: true,
+        gates: TWO,
     },
-    Workload { name: "Point select, text, 1 client", script: TEXT, clients: 1, by_key: true },
+    Workload {
+        name: "10 tables, 20 shapes, 10% writes, 16 clients",
+        script: "oltp_read_write --tables=10 --skip-trx --point-selects=9 --range-selects=off \
+            --index-updates=0 --non-index-updates=1 --delete-inserts=0",
+        clients: 16,
+        gates: TWO,
+    },
+    Workload { name: "Point select, text, 1 client", script: TEXT, clients: 1, gates: ONE },
     Workload {
         name: "`oltp_read_write`, 8 clients",
         script: "oltp_read_write",
         clients: 8,
-        by_key: false,
+        gates: ONE,
     },
     Workload {
         name: "Results of 2,000 rows, 4 clients",
         script: "oltp_read_only --db-ps-mode=disable --skip-trx --range-size=2000 --point-selects=0 \
             --sum-ranges=0 --order-ranges=0 --distinct-ranges=0",
         clients: 4,
-        by_key: false,
+        gates: ONE,
     },
 ];
 
@@ -54,7 +79,7 @@ pub struct Target {
 
 impl Target {
     pub fn prepare(self) {
-        self.sysbench("oltp_read_write prepare");
+        self.sysbench(&format!("oltp_read_write --tables={TABLES} prepare"));
     }
 
     pub fn run(self, Workload { script, clients, .. }: &Workload, seconds: usize) -> Report {

@@ -4,6 +4,8 @@
 const HELP: &[(&str, &str)] = &[
     ("atomic_commits_total", "Atomic commits over several shards, by their outcome."),
     ("auto_rebuilds_total", "Former primaries that were rebuilt with no operator."),
+    ("batched_reads_total", "Point reads that have gone to a shard in a batch."),
+    ("batches_total", "Statements that have each stood for several point reads."),
     ("branches_in_doubt", "Prepared branches that the controller cannot end now."),
     ("branches_resolved_total", "Prepared branches that the controller has ended."),
     ("buffer_outages_total", "Times that a shard's requests began to be held."),

@@ -31,16 +31,28 @@ const PLAIN_STREAK: u32 = 100;
 const GATE_VARIABLES: &str = "session_track_system_variables='*', session_track_state_change=ON, \
     session_track_schema=OFF, session_track_transaction_info=OFF, wait_timeout=2147483";
 
-/// The variables that decide how a prepared statement's text was read, once and for all.
-const PARSING_VARIABLES: [&str; 4] =
-    ["sql_mode", "character_set_client", "collation_connection", "div_precision_increment"];
-
 /// A statement as MySQL prepared it.
 #[derive(Debug, Clone, Default)]
 pub struct Prepared {
     pub head: PrepareOk,
     pub params: Vec<Vec<u8>>,
     pub columns: Vec<Vec<u8>>,
+}
+
+/// When the statements that make a connection ready are sent.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Setup {
+    /// Each waits for its answer, since the next must not run if it has failed.
+    InTurn,
+    /// In one write with a read that does no harm in any case. If one fails, the connection is lost.
+    WithRead,
+}
+
+/// A statement that has not been answered, and whose failure has not stopped the next.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Queued {
+    Rows { allowed_warnings: usize },
+    Setup,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -69,8 +81,7 @@ pub struct Connection {
     pub earlier_changes: Option<Box<Tracked>>,
     /// The temporary tables that gathers keep here, empty, by name and definition. The last was used last.
     pub scratch_tables: Vec<(String, Arc<str>)>,
-    /// For each queued statement that has not been answered, how many warnings it may earn.
-    queued: VecDeque<usize>,
+    queued: VecDeque<Queued>,
     /// How many of those have been sent.
     queued_and_sent: usize,
     state: State,
@@ -192,7 +203,24 @@ impl Connection {
     /// the connection is closed.
     pub fn queue(&mut self, sql: &[u8], allowed_warnings: usize) {
         self.link.out.command(command::QUERY, sql);
-        self.queued.push_back(allowed_warnings);
+        self.queued.push_back(Queued::Rows { allowed_warnings });
+    }
+
+    /// Runs a statement that makes the connection ready.
+    pub async fn set_up(&mut self, sql: impl AsRef<[u8]>, setup: Setup) -> Result<(), Failure> {
+        if setup == Setup::InTurn {
+            return self.execute(sql).await.map(drop);
+        }
+        self.link.out.command(command::QUERY, sql.as_ref());
+        self.queued.push_back(Queued::Setup);
+        Ok(())
+    }
+
+    /// Sends what was to travel with a read that is not sent after all.
+    pub async fn finish_setup(&mut self) {
+        if self.queued.contains(&Queued::Setup) && self.execute("DO 0").await.is_err() {
+            self.set_broken();
+        }
     }
 
     /// Sends the queued statements, and waits only for those that were sent before.
@@ -206,13 +234,18 @@ impl Connection {
     async fn read_queued(&mut self, count: usize) -> Result<(), Failure> {
         self.queued_and_sent = 0;
         for _ in 0..count {
-            let packet = self.packet().await.map_err(|failure| match failure.kind {
+            let (packet, queued) = (self.packet().await, self.queued.pop_front());
+            let packet = packet.map_err(|failure| match failure.kind {
+                FailureKind::ConnectionLost => failure,
+                _ if queued == Some(Queued::Setup) => self.unanswered(failure.error),
                 FailureKind::Sql => failure.with_kind(FailureKind::RowsDoNotFit),
                 _ => failure,
             });
             let packet = packet.inspect_err(|_| self.set_broken())?;
             let ok = OkPacket::parse(&packet).map_err(|bad| self.unanswered(bad))?;
-            if Some(usize::from(ok.warnings)) > self.queued.pop_front() {
+            if let Some(Queued::Rows { allowed_warnings }) = queued
+                && usize::from(ok.warnings) > allowed_warnings
+            {
                 self.set_broken();
                 return Err(Failure::misfit());
             }
@@ -366,17 +399,21 @@ impl Connection {
         &mut self,
         settings: &Settings,
         autocommit: bool,
-        undo: Undo,
+        (undo, mut setup): (Undo, Setup),
     ) -> Result<(), Failure> {
         if undo == Undo::Exactly && !settings.can_restore(&self.settings) {
             self.reset().await?;
         }
         let mut assignments = settings.assignments_from(&self.settings);
+        // Under other settings, the text of a read could mean something else.
+        if self.autocommit() != autocommit || !settings.parse_alike(&self.settings) {
+            setup = Setup::InTurn;
+        }
         if self.autocommit() != autocommit {
             assignments.push(format!("@@SESSION.autocommit={}", u8::from(autocommit)));
         }
         if !assignments.is_empty() {
-            self.execute(format!("SET {}", assignments.join(","))).await?;
+            self.set_up(format!("SET {}", assignments.join(",")), setup).await?;
         }
         self.settings = settings.clone();
         Ok(())
@@ -439,8 +476,7 @@ impl Connection {
 
     fn close_statements_of_other_settings(&mut self) {
         if self.prepared_under != self.settings {
-            let differs = |name| self.prepared_under.get(name) != self.settings.get(name);
-            if PARSING_VARIABLES.into_iter().any(differs) {
+            if !self.prepared_under.parse_alike(&self.settings) {
                 self.close_kept_statements();
             }
             self.prepared_under = self.settings.clone();

@@ -80,7 +80,27 @@ impl PartialEq for Settings {
     }
 }
 
+impl Eq for Settings {}
+
+impl std::hash::Hash for Settings {
+    fn hash<H: std::hash::Hasher>(&self, state: &mut H) {
+        self.0.flat.len().hash(state);
+    }
+}
+
 impl Settings {
+    /// Whether a statement's text means the same under both.
+    pub fn parse_alike(&self, other: &Self) -> bool {
+        const PARSING_VARIABLES: [&str; 5] = [
+            "sql_mode",
+            "character_set_client",
+            "character_set_connection",
+            "collation_connection",
+            "div_precision_increment",
+        ];
+        PARSING_VARIABLES.into_iter().all(|name| self.get(name) == other.get(name))
+    }
+
     pub fn get(&self, name: &str) -> Option<&str> {
         self.0.values.get(name).map(String::as_str)
     }

@@ -115,6 +115,7 @@ section!(Limits {
 });
 
 section!(Health {
+    probe_all_up_to: usize = HealthSettings::default().probe_all_up_to,
     #[serde(with = "humantime_serde")]
     low_lag: Duration = HealthSettings::default().low_lag,
     #[serde(with = "humantime_serde")]
@@ -142,6 +143,7 @@ section!(Routing {
     read_fallback: Vec<TabletType> = Vec::new(),
     cross_shard_transactions: bool = true,
     allow_scatter: bool = true,
+    batch_reads: bool = true,
     transaction_mode: TransactionMode = TransactionMode::Auto,
     consistent_reads: bool = false,
     ddl_strategy: String = DIRECT.into(),

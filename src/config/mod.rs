@@ -134,6 +134,7 @@ impl Config {
             "health.low_lag must not be above health.high_lag"
         );
         let file::Health {
+            probe_all_up_to,
             low_lag,
             high_lag,
             probe_timeout,
@@ -197,6 +198,7 @@ impl Config {
                 abandon_after,
                 ack_timeout,
                 stall_timeout,
+                probe_all_up_to,
                 buffer,
             },
             recovery: Recovery {
@@ -302,6 +304,7 @@ impl Config {
             read_fallback: routing.read_fallback.clone(),
             cross_shard_transactions: routing.cross_shard_transactions,
             allow_scatter: routing.allow_scatter,
+            batch_reads: routing.batch_reads,
             query_timeout_ms: limits.query_timeout.as_millis().min(u32::MAX.into()) as u64,
             gather: GatherLimits {
                 rows: limits.gather_rows,

@@ -94,7 +94,9 @@ pub async fn declare(topology: &Topology, keyspaces: &[Declared]) -> Result<Vec<
                 }
                 Ok(())
             };
-            topology.edit_shard(id, open).await?;
+            if topology.snapshot().shards.get(id).is_some_and(|record| record.primary.is_none()) {
+                topology.edit_shard(id, open).await?;
+            }
         }
     }
     remember(topology).await?;

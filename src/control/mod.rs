@@ -33,6 +33,7 @@ use self::shard::rebuild::Rebuilds;
 use self::shard::reconciler::{Pass, ShardEnv, ShardReconciler};
 use self::workflows::runner::Runner;
 use crate::catalog::Directory;
+use crate::health::pace::calm_interval;
 use crate::health::probe::observe;
 use crate::health::shard::{Shard, TabletHealth};
 use crate::task::{FailureLog, supervise};
@@ -42,6 +43,8 @@ use crate::topology::{ShardId, Topology};
 use crate::vstream::Engine;
 
 const INTERVAL: Duration = Duration::from_secs(1);
+/// In a large cluster, a shard gets a pass each `INTERVAL` for so long after anything has happened to it.
+const VIGIL: Duration = Duration::from_secs(10);
 
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Recovery {
@@ -157,9 +160,22 @@ impl Controller {
                 true => self.follow_primary(&shard).await,
                 false => self.recover(&shard).await,
             }
-            let changed = self.reconcile(&id).await.0.changed;
+            let (Pass { changed, has_branches, .. }, reasons) = self.reconcile(&id).await;
+            let is_unsettled = has_branches || !reasons.is_empty();
             let awaited = shard.buffer.is_holding();
-            let pause = if changed || awaited { INTERVAL / 50 } else { INTERVAL };
+            // What is amiss is followed closely, so that a failover rests on fresh probes.
+            let is_troubled = shard.is_troubled();
+            if changed || is_troubled {
+                shard.attend();
+            }
+            let pause = match self.directory.monitor.is_small() {
+                _ if changed || awaited => INTERVAL / 50,
+                false if !(is_troubled || is_unsettled || shard.was_stirred_within(VIGIL)) => {
+                    let calm = calm_interval(self.directory.monitor.tablets());
+                    calm.mul_f64(rand::random_range(0.75..1.25))
+                }
+                _ => INTERVAL,
+            };
             timeout(pause, health.changed()).await.ok();
         }
     }
@@ -256,7 +272,9 @@ impl Controller {
     /// Why the shard's tablets, or the one named, are not yet all that their record says.
     async fn unready(&self, id: &ShardId, only: Option<&TabletAlias>) -> Option<String> {
         let (pass, reasons) = self.reconcile(id).await;
-        let tablets = self.directory.monitor.shard(id)?.tablets();
+        let shard = self.directory.monitor.shard(id)?;
+        shard.attend();
+        let tablets = shard.tablets();
         let mut concerned = tablets.iter().filter(|tablet| {
             tablet.tablet_type != TabletType::Drained
                 && only.is_none_or(|alias| *alias == tablet.pool.alias)
@@ -295,6 +313,7 @@ impl Controller {
         };
         let caught_up = async {
             while shard.tablets().iter().any(behind) {
+                shard.attend();
                 sleep(INTERVAL / 20).await;
             }
         };

@@ -23,6 +23,10 @@ pub struct RequestCounts {
     #[serde(skip)]
     pub shard_statements: u64,
     #[serde(skip)]
+    pub batches: u64,
+    #[serde(skip)]
+    pub batched_reads: u64,
+    #[serde(skip)]
     buckets: [u64; BUCKET_MICROS.len()],
 }
 
@@ -45,6 +49,8 @@ impl RequestCounts {
         self.longest_micros = self.longest_micros.max(other.longest_micros);
         self.statements += other.statements;
         self.shard_statements += other.shard_statements;
+        self.batches += other.batches;
+        self.batched_reads += other.batched_reads;
         self.buckets.iter_mut().zip(other.buckets).for_each(|(sum, more)| *sum += more);
     }
 
@@ -54,6 +60,8 @@ impl RequestCounts {
         for (name, count) in [
             ("shardgate_statements_total", self.statements),
             ("shardgate_shard_statements_total", self.shard_statements),
+            ("shardgate_batches_total", self.batches),
+            ("shardgate_batched_reads_total", self.batched_reads),
             ("shardgate_statement_errors_total", self.errors),
         ] {
             text += &format!("# TYPE {name} counter\n{name} {count}\n\n");

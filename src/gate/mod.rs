@@ -65,8 +65,9 @@ pub struct GateSettings {
     /// Where a replica or rdonly read goes when its own type has no healthy tablet.
     pub read_fallback: Vec<TabletType>,
     pub cross_shard_transactions: bool,
-    /// What the session variables `allow_scatter` and `query_timeout` start as.
+    /// What the session variables `allow_scatter`, `batch_reads` and `query_timeout` start as.
     pub allow_scatter: bool,
+    pub batch_reads: bool,
     pub query_timeout_ms: u64,
     pub gather: GatherLimits,
     /// The most that the rows of all cursors may take.

@@ -119,7 +119,10 @@ impl Gate {
                 in_transaction: activity.in_transaction,
                 seconds: age.unwrap_or_default().as_millis() as f64 / 1000.0,
                 shards: running.map(|(pool, _)| pool.shard.clone()).collect(),
-                waits_for: activity.waits_for.clone(),
+                waits_for: (activity.waits_for.clone()).or_else(|| {
+                    (activity.is_in_batch && activity.busy_since.is_some())
+                        .then(|| "a batch of reads".into())
+                }),
                 sql: None,
                 dialect: activity.dialect,
                 threads: slow.map(|(pool, thread)| (pool.alias.clone(), thread)).collect(),

@@ -58,6 +58,8 @@ pub struct Activity {
     pub in_transaction: bool,
     /// What it waits for in the gate.
     pub waits_for: Option<String>,
+    /// Whether another client of its thread reads for it.
+    pub is_in_batch: bool,
     /// `None` also while the client logs in.
     pub idle: Option<Idle>,
     /// Whether the session must end as soon as it has no transaction.
@@ -125,6 +127,7 @@ impl ClientHandle {
         activity.killed = false;
         activity.kill_reason = None;
         activity.outlives_client = false;
+        activity.is_in_batch = false;
         !self.interrupt.is_raised()
     }
 

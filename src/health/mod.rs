@@ -1,27 +1,33 @@
-//! Probes every tablet and publishes who can serve.
+//! Probes the tablets, and tells who can serve.
 
+mod attention;
 pub mod commits;
 mod fresh;
 pub mod judge;
 mod lag;
 pub mod load;
 pub mod news;
+pub mod pace;
 pub mod probe;
 mod prober;
 pub mod shard;
+mod sharing;
 pub mod state;
 pub mod unhealthy;
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use dashmap::DashMap;
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
+use tokio::sync::{Notify, Semaphore};
 use tokio::task::AbortHandle;
 
-use self::prober::probe_forever;
+use self::attention::Attention;
+use self::prober::{Probing, probe_forever};
 use self::shard::Shard;
 use self::state::ShardIntent;
 use crate::backend::access::BackendSettings;
@@ -34,6 +40,7 @@ use crate::topology::records::ShardRecord;
 use crate::topology::{ShardId, Snapshot, Topology};
 
 pub const PROBE_INTERVAL: Duration = Duration::from_millis(250);
+const FIRST_PROBES_AT_ONCE: usize = 256;
 
 #[derive(Debug, Clone)]
 pub struct HealthSettings {
@@ -48,6 +55,8 @@ pub struct HealthSettings {
     pub ack_timeout: Duration,
     /// How long a commit, or a replica's receiver, may make no progress before it counts as stuck.
     pub stall_timeout: Duration,
+    /// With no more tablets than this, every gate probes every one closely.
+    pub probe_all_up_to: usize,
     pub buffer: BufferSettings,
 }
 
@@ -61,6 +70,7 @@ impl Default for HealthSettings {
             abandon_after: Duration::from_secs(10),
             ack_timeout: Duration::from_secs(10),
             stall_timeout: Duration::from_secs(20),
+            probe_all_up_to: 100,
             buffer: BufferSettings::new(buffer::DEFAULT_LIMITS, buffer::DEFAULT_BYTES),
         }
     }
@@ -115,7 +125,10 @@ fn intent(
 
 pub struct Monitor {
     pub backend: Arc<BackendSettings>,
-    settings: HealthSettings,
+    probing: Arc<Probing>,
+    tablets: AtomicUsize,
+    /// Tells that some shard owes the other gates a notice.
+    has_notices: Arc<Notify>,
     topology: Arc<Topology>,
     shards: DashMap<ShardId, Arc<Shard>>,
     matched: Mutex<Matched>,
@@ -130,8 +143,15 @@ impl Monitor {
         settings: HealthSettings,
     ) -> Arc<Self> {
         Arc::new(Self {
+            probing: Arc::new(Probing {
+                backend: backend.clone(),
+                settings,
+                close_tablets: AtomicUsize::new(0),
+                first_probes: Semaphore::new(FIRST_PROBES_AT_ONCE),
+            }),
             backend,
-            settings,
+            tablets: AtomicUsize::new(0),
+            has_notices: Arc::default(),
             topology,
             shards: DashMap::new(),
             matched: Mutex::default(),
@@ -140,11 +160,20 @@ impl Monitor {
     }
 
     pub fn settings(&self) -> &HealthSettings {
-        &self.settings
+        &self.probing.settings
+    }
+
+    pub fn tablets(&self) -> usize {
+        self.tablets.load(Ordering::Relaxed)
+    }
+
+    /// Whether every gate probes every tablet closely.
+    pub fn is_small(&self) -> bool {
+        self.tablets() <= self.settings().probe_all_up_to
     }
 
     pub fn cell(&self) -> &str {
-        &self.settings.cell
+        &self.settings().cell
     }
 
     pub fn shard(&self, id: &ShardId) -> Option<Arc<Shard>> {
@@ -177,6 +206,8 @@ impl Monitor {
                     .insert(id.clone(), Applied { record: record.clone(), intent, tablets });
             }
         }
+        let tablets = snapshot.shards.values().map(|record| record.tablets.len()).sum();
+        self.tablets.store(tablets, Ordering::Relaxed);
         matched.snapshot = snapshot.clone();
         matched.store_works = store_works;
         snapshot
@@ -189,7 +220,11 @@ impl Monitor {
         intent: ShardIntent,
         mut old: Vec<Watched>,
     ) -> Vec<Watched> {
-        let new = || Arc::new(Shard::new(id.clone(), self.settings.clone()));
+        let new = || {
+            let mut shard = Shard::new(id.clone(), self.settings().clone());
+            shard.attention = Attention::new(self.has_notices.clone());
+            Arc::new(shard)
+        };
         let shard = self.shards.entry(id.clone()).or_insert_with(new).clone();
         let mut watched = Vec::new();
         let mut tablets = Vec::new();
@@ -222,10 +257,8 @@ impl Monitor {
         let pool = Arc::new(pool);
         let shard = shard.clone();
         let probed = pool.clone();
-        let backend = self.backend.clone();
-        let settings = self.settings.clone();
-        let probe =
-            move || probe_forever(shard.clone(), probed.clone(), backend.clone(), settings.clone());
+        let probing = self.probing.clone();
+        let probe = move || probe_forever(shard.clone(), probed.clone(), probing.clone());
         let task = self.runtime.spawn(supervise(format!("probe {}", pool.alias), probe));
         Watched { pool, task: task.abort_handle() }
     }

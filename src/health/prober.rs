@@ -1,10 +1,14 @@
 //! The task that probes one tablet, and gives up on requests that it will never answer.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use tokio::sync::Semaphore;
+use tokio::time::timeout_at;
 
+use super::pace::Pace;
 use super::probe::{self, Observation};
 use super::shard::Shard;
 use super::{HealthSettings, PROBE_INTERVAL};
@@ -20,8 +24,7 @@ const SAMPLE_INTERVAL: Duration = Duration::from_millis(900);
 
 struct Prober {
     pool: Arc<Pool>,
-    backend: Arc<BackendSettings>,
-    settings: HealthSettings,
+    probing: Arc<Probing>,
     connection: Option<Admin>,
     executed: GtidSet,
     /// When its commits were last sampled.
@@ -33,8 +36,8 @@ impl Prober {
         let mut admin = match self.connection.take() {
             Some(admin) => admin,
             None => {
-                Admin::connect(&self.backend, &self.pool.address, self.settings.probe_timeout)
-                    .await?
+                let Probing { backend, settings, .. } = &*self.probing;
+                Admin::connect(backend, &self.pool.address, settings.probe_timeout).await?
             }
         };
         let mut seen = probe::observe(&mut admin).await?;
@@ -54,16 +57,26 @@ impl Prober {
     }
 }
 
-pub async fn probe_forever(
-    shard: Arc<Shard>,
-    pool: Arc<Pool>,
-    backend: Arc<BackendSettings>,
-    settings: HealthSettings,
-) {
-    let abandon_after = settings.abandon_after;
-    let executed = GtidSet::default();
-    let mut prober =
-        Prober { pool: pool.clone(), backend, settings, connection: None, executed, sampled: None };
+/// What all of a gate's probes share.
+pub struct Probing {
+    pub backend: Arc<BackendSettings>,
+    pub settings: HealthSettings,
+    /// How many tablets are probed closely.
+    pub close_tablets: AtomicUsize,
+    /// Limits the first probes under way, which at the start would time each other out.
+    pub first_probes: Semaphore,
+}
+
+pub async fn probe_forever(shard: Arc<Shard>, pool: Arc<Pool>, probing: Arc<Probing>) {
+    let (abandon_after, executed) = (probing.settings.abandon_after, GtidSet::default());
+    let mut prober = Prober {
+        pool: pool.clone(),
+        probing: probing.clone(),
+        connection: None,
+        executed,
+        sampled: None,
+    };
+    let mut turn = probing.first_probes.acquire().await.ok();
     let (mut requests, mut last_answer) = (shard.probe_requests.subscribe(), Instant::now());
     let is_primary = || shard.primary().is_some_and(|primary| Arc::ptr_eq(&primary, &pool));
     loop {
@@ -78,8 +91,21 @@ pub async fn probe_forever(
         }
         shard.handle_probe(&pool.alias, began, probe.map_err(|error| format!("{error:#}")));
         shard.answered(&pool.alias, request);
-        let awaited = shard.buffer.is_holding() && is_primary();
-        let next = began + if awaited { EAGER_INTERVAL } else { PROBE_INTERVAL };
-        tokio::time::timeout_at(next.into(), requests.changed()).await.ok();
+        let is_first = turn.take().is_some();
+        let close = probing.close_tablets.load(Ordering::Relaxed);
+        let interval = match shard.pace().interval(is_primary(), close) {
+            _ if shard.buffer.is_holding() && is_primary() => EAGER_INTERVAL,
+            // This spreads the probes of a large cluster over time.
+            Some(interval) if is_first && interval > PROBE_INTERVAL => {
+                interval.mul_f64(rand::random())
+            }
+            interval => interval.unwrap_or_default(),
+        };
+        let is_asked = timeout_at((began + interval).into(), requests.changed()).await.is_ok();
+        if !is_asked && shard.pace() == Pace::Resting {
+            prober.connection = None;
+            requests.changed().await.ok();
+            last_answer = Instant::now();
+        }
     }
 }

@@ -10,9 +10,11 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 
 use super::HealthSettings;
+use super::attention::Attention;
 use super::judge::{self, Rank};
 use super::load::{Load, Loads};
 use super::news::News;
+use super::pace::Pace;
 use super::probe::Observation;
 use super::state::{ShardIntent, ShardState, TabletState};
 use super::unhealthy::Impairment;
@@ -72,6 +74,7 @@ pub struct Shard {
     missed_switch: AtomicBool,
     pub news: News,
     pub loads: Loads,
+    pub(super) attention: Attention,
     /// Whether it is under a hold, and this gate still has work running on its primary.
     pub draining: AtomicBool,
     /// The number of the last request for a probe out of turn, and of the last that the primary's met.
@@ -87,6 +90,7 @@ impl Shard {
             missed_switch: AtomicBool::new(false),
             news: News::new(Instant::now()),
             loads: Loads::default(),
+            attention: Attention::default(),
             draining: AtomicBool::new(false),
             probe_requests: watch::Sender::new(0),
             probe_answers: watch::Sender::new(0),
@@ -186,6 +190,7 @@ impl Shard {
 
     /// The replicas that may lack a write which was acknowledged by that moment.
     pub fn behind(&self, moment: Instant) -> Vec<Arc<Pool>> {
+        self.attend();
         let state = self.state.lock();
         let behind = state.tablets().filter(|(tablet, _)| !tablet.is_fresh_at(moment));
         behind.map(|(_, pool)| pool.clone()).collect()
@@ -196,18 +201,42 @@ impl Shard {
         self.changes.subscribe()
     }
 
-    /// Has the controller look at the shard now, if this gate is the controller.
-    pub fn wake_controller(&self) {
+    pub(super) fn tell_subscribers(&self) {
         self.changes.send_replace(());
     }
 
-    /// Returns when the primary's health is that of a probe which began after this call.
-    pub async fn probe_now(&self) {
+    /// How many tablets it has, whether this gate has used or holds for it since the last call, and
+    /// whether anything is amiss with it.
+    pub(super) fn take_stock(&self) -> (usize, bool, bool) {
+        let state = self.state.lock();
+        let is_used = self.attention.take_use()
+            || state.health.intent().hold.is_some()
+            || state.pools.values().any(|pool| pool.in_use() > 0);
+        (state.pools.len(), is_used, state.health.is_troubled())
+    }
+
+    pub fn is_troubled(&self) -> bool {
+        self.state.lock().health.is_troubled()
+    }
+
+    pub(super) fn forget_timings(&self) {
+        self.state.lock().health.forget_timings();
+    }
+
+    /// Returns the request's number.
+    pub(super) fn request_probes(&self) -> u64 {
         let mut request = 0;
         self.probe_requests.send_modify(|last| {
             *last += 1;
             request = *last;
         });
+        request
+    }
+
+    /// Returns when the primary's health is that of a probe which began after this call.
+    pub async fn probe_now(&self) {
+        self.attend();
+        let request = self.request_probes();
         let mut answers = self.probe_answers.subscribe();
         tokio::time::timeout(
             self.settings.probe_timeout * 2,
@@ -219,6 +248,9 @@ impl Shard {
 
     pub(super) fn answered(&self, alias: &TabletAlias, request: u64) {
         if self.primary().is_some_and(|primary| primary.alias == *alias) {
+            if self.pace() == Pace::Close && request == *self.probe_requests.borrow() {
+                self.attention.is_outdated.store(false, Ordering::Relaxed);
+            }
             self.probe_answers.send_replace(request);
         }
     }
@@ -264,7 +296,7 @@ impl Shard {
         let mut state = self.state.lock();
         let now = Instant::now();
         let before = state.health.intent();
-        let old_primary = state.primary();
+        let (old_primary, is_new) = (state.primary(), state.pools.is_empty());
         state.pools = tablets.iter().map(|(pool, ..)| (pool.alias.clone(), pool.clone())).collect();
         let tablets = tablets.into_iter().map(|(pool, kind, out_of_service)| {
             TabletState::new(pool.alias.clone(), pool.address.clone(), kind, out_of_service)
@@ -285,8 +317,12 @@ impl Shard {
         self.serves.store(intent.serves, Ordering::SeqCst);
         self.publish(&state);
         self.update_buffer(&state, now);
+        drop(state);
         if needs_probes {
-            self.probe_requests.send_modify(|last| *last += 1);
+            self.request_probes();
+        }
+        if !is_new {
+            self.attention.stir();
         }
     }
 
@@ -302,8 +338,16 @@ impl Shard {
             self.news.handle_probe(began);
         }
         let was_healthy = state.health.tablet(alias).is_some_and(TabletState::is_healthy);
+        let was_known =
+            state.health.tablet(alias).is_some_and(|own| own.is_probed() || own.seen.is_some());
         if state.health.handle_probe(alias, began, probe, &self.settings) {
             self.publish(&state);
+            if was_known {
+                self.attention.stir();
+                if self.attention.is_watcher.load(Ordering::Relaxed) {
+                    self.owe_notice();
+                }
+            }
         }
         if let Some((tablet, pool)) = state.health.tablet(alias).zip(state.pools.get(alias)) {
             let impairment = tablet.impairment();
@@ -312,7 +356,7 @@ impl Shard {
                 matches!(impairment, Some(Impairment::CannotCommit(fault)) if fault.hangs_writes()),
             );
             match (was_healthy, tablet.is_healthy()) {
-                (false, true) => {
+                (false, true) if was_known => {
                     tracing::info!(shard = %self.id, tablet = %alias, "tablet is healthy")
                 }
                 (true, false) => {
@@ -338,6 +382,6 @@ impl Shard {
             healthy.sort_by_key(|(rank, _)| *rank);
             healthy
         })));
-        self.changes.send_replace(());
+        self.tell_subscribers();
     }
 }

@@ -160,6 +160,23 @@ impl ShardState {
         self.intent
     }
 
+    pub fn is_troubled(&self) -> bool {
+        let is_amiss = |tablet: &TabletState| match tablet.tablet_type {
+            TabletType::Drained => !tablet.is_probed(),
+            _ => !tablet.is_healthy(),
+        };
+        self.cause_to_hold(false).is_some() || self.tablets().any(is_amiss)
+    }
+
+    /// For a gap in the probes, across which no duration can be measured.
+    pub fn forget_timings(&mut self) {
+        self.history = History::default();
+        for tablet in self.tablets.values_mut() {
+            (tablet.lag, tablet.idle_since) = (None, None);
+            tablet.commits = CommitWatch::default();
+        }
+    }
+
     /// The lag of a reader that has come to this position. `reported` is its own guess.
     pub fn lag_at(
         &self,

@@ -16,6 +16,7 @@ pub mod model;
 pub mod op;
 pub mod plan;
 pub mod planner;
+pub mod point;
 pub mod program;
 pub mod program_writes;
 pub mod range;

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::constraints::Crossing;
 use super::op::Op;
+use super::point::PointRead;
 use crate::sql::control::Verb;
 use crate::sql::directives::Directives;
 use crate::sql::effects::Scan;
@@ -19,6 +20,8 @@ pub struct Plan {
     /// The keyspace that it runs in; `None` when it names no table and none is selected.
     pub keyspace: Option<Arc<str>>,
     pub root: Op,
+    /// Its form, if it may run in a batch with others of this plan.
+    pub point: Option<Box<PointRead>>,
     pub scan: Scan,
     /// Entries of a select list that need their own text as an alias once a value is spliced in.
     pub unnamed_items: Vec<Span>,
@@ -29,6 +32,8 @@ pub struct Plan {
     pub offset: Option<Constant>,
     /// Whether running it twice does no more than running it once.
     pub reads_only: bool,
+    /// Whether any of its queries has `FOR UPDATE` or the like.
+    pub has_lock_clause: bool,
     pub uses_tables: bool,
     /// Whether it cannot change the session, as far as the schema tells.
     pub is_plain: bool,
@@ -63,6 +68,8 @@ impl Plan {
             verb,
             keyspace: None,
             root: Op::Any,
+            point: None,
+            has_lock_clause: false,
             scan,
             unnamed_items: Vec::new(),
             shaping_literals: Vec::new(),
@@ -93,6 +100,15 @@ impl Plan {
 
     pub fn spans_keyspaces(&self) -> bool {
         !self.keyspaces.is_empty()
+    }
+
+    /// Whether it reads tables and does nothing else, so that it does no harm wherever it runs.
+    pub fn is_harmless(&self) -> bool {
+        self.verb == Verb::Query
+            && self.reads_only
+            && self.is_plain
+            && self.uses_tables
+            && !(self.calls_unknown || self.routine_reads || self.reads_metadata)
     }
 
     /// Whether it writes every copy of a reference table alike.

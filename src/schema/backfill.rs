@@ -61,6 +61,7 @@ impl<'a> Backfiller<'a> {
         let (shard, kept) = &mut self.shards[number];
         let (began, backend) = (Instant::now(), &self.directory.monitor.backend);
         let lags = || {
+            shard.attend();
             let mut replicas =
                 shard.states().into_iter().filter(|own| own.tablet_type == TabletType::Replica);
             replicas.any(|own| own.is_healthy() && own.lag.is_some_and(|lag| lag > REPLICA_LAG))

@@ -10,6 +10,7 @@ pub struct Directives {
     pub allow_scatter: bool,
     /// Whether a full-text rank may be that of a row among its shard's.
     pub allow_shard_ranks: bool,
+    pub no_batch: bool,
     /// The only shards that DDL is to reach.
     pub shards: Option<Vec<String>>,
 }
@@ -45,6 +46,7 @@ impl Directives {
             "SCATTER_ERRORS_AS_WARNINGS" => self.errors_as_warnings = is_on,
             "ALLOW_SCATTER" => self.allow_scatter = is_on,
             "ALLOW_SHARD_RANKS" => self.allow_shard_ranks = is_on,
+            "NO_BATCH" => self.no_batch = is_on,
             "SHARDS" => self.shards = Some(value.split(',').map(String::from).collect()),
             _ => {}
         }

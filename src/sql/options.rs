@@ -18,6 +18,7 @@ const MAX_TRACKED_BYTES: usize = 16 << 10;
 pub enum GateOption {
     ReadYourWrites,
     AllowScatter,
+    BatchReads,
     /// In milliseconds; 0 is none.
     QueryTimeout,
     TransactionMode,
@@ -90,9 +91,10 @@ impl From<Value<'_>> for Assigned {
 }
 
 impl GateOption {
-    const ALL: [Self; 13] = [
+    const ALL: [Self; 14] = [
         Self::ReadYourWrites,
         Self::AllowScatter,
+        Self::BatchReads,
         Self::QueryTimeout,
         Self::TransactionMode,
         Self::ConsistentReads,
@@ -114,6 +116,7 @@ impl GateOption {
         match self {
             Self::ReadYourWrites => "read_your_writes",
             Self::AllowScatter => "allow_scatter",
+            Self::BatchReads => "batch_reads",
             Self::QueryTimeout => "query_timeout",
             Self::TransactionMode => "transaction_mode",
             Self::ConsistentReads => "consistent_reads",
@@ -143,6 +146,7 @@ impl GateOption {
             self,
             Self::ReadYourWrites
                 | Self::AllowScatter
+                | Self::BatchReads
                 | Self::QueryTimeout
                 | Self::TransactionMode
                 | Self::ConsistentReads

@@ -36,10 +36,12 @@ pub enum Feature {
     TableWorkflows,
     /// Older gates would let through what a query rule stops.
     QueryRules,
+    /// The gate watches its share of a large cluster for the others. Older gates probe all for themselves.
+    SharedProbes,
 }
 
 impl Feature {
-    pub const ALL: [Self; 9] = [
+    pub const ALL: [Self; 10] = [
         Self::AutoRebuild,
         Self::PendingTables,
         Self::ReserveReplicas,
@@ -49,6 +51,7 @@ impl Feature {
         Self::Provisions,
         Self::TableWorkflows,
         Self::QueryRules,
+        Self::SharedProbes,
     ];
 
     pub fn name(self) -> &'static str {
@@ -62,6 +65,7 @@ impl Feature {
             Self::Provisions => "provisions",
             Self::TableWorkflows => "table_workflows",
             Self::QueryRules => "query_rules",
+            Self::SharedProbes => "shared_probes",
         }
     }
 }
@@ -99,6 +103,12 @@ impl Topology {
             let presence = super::decode::<Presence>(key, &entry.value);
             presence.map(|presence| presence.capabilities).unwrap_or_default()
         })
+    }
+
+    /// Their names, in order.
+    pub fn gates_that_know(&self, feature: Feature) -> Vec<String> {
+        let gates = self.peek_all::<Presence>(GATES).into_iter();
+        gates.filter(|(_, own)| own.capabilities.knows(feature)).map(|(name, _)| name).collect()
     }
 
     pub fn all_gates_know(&self, feature: Feature) -> bool {

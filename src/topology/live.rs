@@ -86,6 +86,11 @@ pub fn given_up_key(shard: &ShardId) -> String {
     format!("live/given-up/{shard}")
 }
 
+/// A [`Notice`] that a tablet of the shard has changed its health, or that it needs the controller.
+pub fn health_key(shard: &ShardId) -> String {
+    format!("live/health/{shard}")
+}
+
 pub fn in_doubt_key(shard: &ShardId) -> String {
     format!("live/in-doubt/{shard}")
 }

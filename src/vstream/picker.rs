@@ -43,6 +43,7 @@ impl TabletPicker {
         let owner = monitor.sync().owner(&self.id.keyspace, &self.id.shard);
         monitor
             .shard(&owner)
+            .inspect(|shard| shard.attend())
             .ok_or_else(|| Kind::Precondition.with(format!("there is no shard {}", self.id)))
     }
 

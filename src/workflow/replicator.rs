@@ -350,6 +350,7 @@ impl Router<'_> {
         }
         let began = Instant::now();
         loop {
+            self.sinks.iter().for_each(|sink| sink.shard.attend());
             let tablets = self.sinks.iter().flat_map(|sink| sink.shard.tablets());
             let mut replicas = tablets.filter(|tablet| tablet.tablet_type == TabletType::Replica);
             let lagging = replicas.find(|tablet| tablet.lag.is_some_and(|lag| lag > REPLICA_LAG));

@@ -17,7 +17,9 @@ public class RunConnector {
             .using(RunConnector::ended)
             .notifying(event -> System.out.println("change " + event.value()))
             .build();
-    new Thread(() -> closeWithInput(engine)).start();
+    Thread closer = new Thread(() -> closeWithInput(engine));
+    closer.setDaemon(true);
+    closer.start();
     engine.run();
   }
 

@@ -36,6 +36,7 @@ const BUNDLED: &[&str] = &[
     "protobuf-java-",
     "proto-google-common-",
     "vitess-",
+    "perfmark-api-",
 ];
 /// The bundled gRPC jars are of versions that do not fit each other.
 const DEBIANS: &[&str] = &[
@@ -47,7 +48,6 @@ const DEBIANS: &[&str] = &[
     "grpc-protobuf-lite",
     "grpc-stub",
     "guava",
-    "perfmark-api",
     "netty-buffer",
     "netty-codec",
     "netty-codec-http",
@@ -108,7 +108,7 @@ impl Connector {
         let table = demo.app().ok("select concat(id, '=', balance) from account order by id");
         let text = |row: &Value| format!("{}={}", row["id"], row["balance"]);
         while Vec::from_iter(replica.values().map(text)).join(" ") != table {
-            let change = self.changes.recv_timeout(Duration::from_secs(120)).unwrap();
+            let change = self.changes.recv_timeout(Duration::from_secs(60)).unwrap();
             let (before, after) = (&change["before"], &change["after"]);
             if let Some(id) = before["id"].as_u64() {
                 assert_eq!(replica.remove(&id).as_ref().map(text), Some(text(before)), "{change}");

@@ -21,6 +21,7 @@ use crate::xa::{ShardTag, TransactionId, Verdict};
 /// For this long a client can ask what became of its transaction.
 const RETENTION: Duration = Duration::from_secs(600);
 const INTERVAL: Duration = Duration::from_secs(10);
+const BETWEEN_SHARDS: Duration = Duration::from_millis(100);
 const BATCH: usize = 2000;
 
 /// `prepared` has the transactions of each shard that could be asked after the decision was read.
@@ -63,6 +64,9 @@ impl Controller {
             for id in snapshot.shards.keys().filter(|id| snapshot.takes_xa(id)) {
                 let outcome = self.forget_on(id).await;
                 failures.entry(id.clone()).or_default().check("delete old decisions", outcome);
+                if !self.directory.monitor.is_small() {
+                    sleep(BETWEEN_SHARDS).await;
+                }
             }
         }
     }

@@ -14,14 +14,15 @@ use crate::control::doctor::atomic::examine;
 use crate::control::shard::reconciler::ShardEnv;
 use crate::control::shard::server::DEADLINE;
 use crate::control::{Controller, ShardWork};
+use crate::health::pace::calm_interval;
 use crate::sql::quote;
 use crate::topology::ShardId;
 use crate::topology::features::Feature;
 use crate::topology::names::{Address, TabletAlias, TabletType};
 
-/// How often a shard is looked at again while it is unfit, and while it is fit.
+/// How often a shard is looked at again while it is unfit, and after how many calm passes while it is fit.
 const RETRY: Duration = Duration::from_secs(5);
-const RECHECK: Duration = Duration::from_secs(30);
+const RECHECK_PASSES: u32 = 30;
 
 /// What a shard was last set up for.
 #[derive(Debug)]
@@ -84,10 +85,11 @@ impl Controller {
             matches!(goal.record.type_of(alias), TabletType::Primary | TabletType::Replica)
                 && work.reconciler.server(alias).is_ok()
         });
+        let recheck = calm_interval(self.directory.monitor.tablets()) * RECHECK_PASSES;
         let is_current = work.xa.as_ref().is_some_and(|last| {
             (&last.primary, &last.tablets, &last.keyspaces)
                 == (primary, &tablets, &work.provisioned)
-                && last.at.elapsed() < if goal.record.takes_xa { RECHECK } else { RETRY }
+                && last.at.elapsed() < if goal.record.takes_xa { recheck } else { RETRY }
         });
         if is_current
             || goal.watch_only

@@ -71,6 +71,11 @@ impl Controller {
     ) -> Result<String> {
         let shard = self.live_shard(&id)?;
         self.check_managed(&id.keyspace)?;
+        if shard.is_outdated() {
+            // The replicas' lags are known once they have been probed after their primary.
+            shard.probe_now().await;
+            tokio::time::sleep(crate::health::PROBE_INTERVAL * 2).await;
+        }
         let mut work = self.lock_shard(&id).await;
         let (tablets, Goal { record, durability, .. }) =
             (shard.tablets(), work.reconciler.env.goal()?);

@@ -96,6 +96,8 @@ pub struct Pass {
     /// Whether it changed something, so that another should follow soon.
     pub changed: bool,
     pub primary_open: bool,
+    /// Whether the primary had a prepared branch, which may yet be abandoned.
+    pub has_branches: bool,
 }
 
 async fn promptly<T>(answer: impl Future<Output = Result<T>>) -> Result<T> {
@@ -291,7 +293,7 @@ impl<S: ShardEnv> ShardReconciler<S> {
         // the store fail. If none is, the old primary can be opened without it.
         if goal.record.reparent_hold.is_some() {
             match self.env.edit(&|record| record.reparent_hold = None).await {
-                Ok(()) => return Ok(Pass { changed: true, primary_open: false }),
+                Ok(()) => return Ok(Pass { changed: true, ..Pass::default() }),
                 Err(error) if self.is_in_doubt => return Err(error),
                 failed => drop(self.hold_failures.check("lift a hold", failed)),
             }
@@ -322,6 +324,7 @@ impl<S: ShardEnv> ShardReconciler<S> {
         let was_open = survey.get(primary).is_some_and(|facts| facts.seen.mode == goal.mode);
         Ok(Pass {
             changed,
+            has_branches: survey.get(primary).is_some_and(|facts| !facts.prepared.is_empty()),
             primary_open: (opened || was_open) && self.servers.contains_key(primary),
         })
     }

@@ -79,6 +79,10 @@ impl ShardConns {
         if let Some(moment) = own_write {
             failed.pools.extend(shard.behind(moment));
         }
+        shard.attend();
+        if to_primary && shard.is_outdated() && shard.primary().is_some() {
+            cold(shard.probe_now()).await;
+        }
         let without_pool = |failure| (failure, None);
         loop {
             // A failed connection is a reason to probe, and a failed probe a reason to buffer.

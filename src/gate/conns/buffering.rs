@@ -91,6 +91,8 @@ impl ShardConns {
         request: &Request<'_>,
         shards: &[&Arc<Shard>],
     ) -> Result<(), Failure> {
+        // Those that have rested are probed side by side.
+        shards.iter().for_each(|shard| shard.attend());
         for shard in shards {
             if self.find_for(request, shard).is_none() {
                 if self.must_wait(request, shard) {

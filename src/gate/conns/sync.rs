@@ -1,6 +1,7 @@
 //! Before a statement: makes a connection look like the session's own.
 
 use super::ShardConn;
+use crate::backend::connection::Setup;
 use crate::backend::failure::Failure;
 use crate::backend::settings::Undo;
 use crate::gate::session::request::Request;
@@ -41,14 +42,13 @@ impl ShardConn {
     }
 
     /// Sends the settings that the connection lacks, and the variables that the statement names.
-    /// Each step waits for its answer: the statement must not run if one of them has failed.
     pub async fn sync(
         &mut self,
         vars: &SessionVars,
         request: &Request<'_>,
-        autocommit: bool,
+        (autocommit, setup): (bool, Setup),
     ) -> Result<(), Failure> {
-        let synced = self.send_state(vars, request, autocommit).await;
+        let synced = self.send_state(vars, request, (autocommit, setup)).await;
         synced.map_err(|failure| failure.before_statement(&self.lease.label))
     }
 
@@ -56,7 +56,7 @@ impl ShardConn {
         &mut self,
         vars: &SessionVars,
         request: &Request<'_>,
-        autocommit: bool,
+        (autocommit, setup): (bool, Setup),
     ) -> Result<(), Failure> {
         let lease = &mut self.lease;
         if lease.dirty_owner.is_some_and(|owner| owner != vars.token) {
@@ -69,7 +69,8 @@ impl ShardConn {
         if has_state && !settings.can_restore(lease.settings()) {
             lease.dirty_owner = Some(vars.token);
         }
-        lease.configure(settings, autocommit, undo).await?;
+        let setup = if has_state { Setup::InTurn } else { setup };
+        lease.configure(settings, autocommit, (undo, setup)).await?;
         let system = (vars.target.database.as_deref())
             .filter(|name| request.plan.reads_metadata && is_system_schema(name));
         if system.is_some() || self.in_system_schema {

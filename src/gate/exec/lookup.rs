@@ -3,14 +3,16 @@
 //! The entries of a unique key may be missing or old. They count only once each value's row has been
 //! found where they say, since then no other shard has it. Those of any other index are complete.
 
+mod entries;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use super::batch::{self, Read};
 use super::evaluate::place_weighed;
 use super::relay::RowWindow;
 use super::stored_write::found_rows;
 use super::{Executor, OnFailure, Order, Part, context, run_by_plan};
-use crate::backend::entries::{self, MAX_READ};
 use crate::backend::failure::Failure;
 use crate::gate::client::{ExecResult, ResultEnd};
 use crate::gate::session::request::{Bindings, Lookups, Request};
@@ -88,11 +90,17 @@ async fn read(
 ) -> ExecResult {
     let (mut rows, mut ends) = (RowWindow::joined(0, u64::MAX), Vec::new());
     if let Some(shard) = first {
-        let end = exec.on_shard(request, shard, &request.whole(), &mut rows).await?;
-        if end.rows != Some(0) {
-            return Ok(end);
+        match batch::read(exec, request, shard).await? {
+            Read::Answered(answer) if answer.has_row() => return Ok(answer.send(exec.client)),
+            Read::Answered(_) => {}
+            Read::Alone(_turn) => {
+                let end = exec.on_shard(request, shard, &request.whole(), &mut rows).await?;
+                if end.rows != Some(0) {
+                    return Ok(end);
+                }
+                ends.push(end);
+            }
         }
-        ends.push(end);
         exec.caller.gate.hints.forget(value);
     }
     exec.vars.diagnostics.tier = Some(Tier::Scatter);
@@ -194,36 +202,32 @@ async fn named_shards(
         }
     }
     if !unknown.is_empty() {
-        let question = |(shard, values): (usize, Vec<ValueId>)| {
-            (&keepers.shards[shard], entries::select(values).into_bytes())
-        };
-        let questions = Vec::from_iter(unknown.into_iter().map(question));
+        let asked = unknown.into_iter().map(|(shard, values)| (&keepers.shards[shard], values));
+        let asked = Vec::from_iter(asked);
         let plan = Plan::of_own_read(&request.keyspace.name);
         let step = Request { tablet_type, bindings: Bindings::None, ..exec.step(request, &plan)? };
         if tablet_type != request.tablet_type
-            && questions.iter().any(|(shard, _)| shard.buffer.is_closed())
+            && asked.iter().any(|(shard, _)| shard.buffer.is_closed())
         {
             return Ok(None);
         }
-        for (shard, _) in questions.iter().filter(|_| !is_unique) {
+        for (shard, _) in asked.iter().filter(|_| !is_unique) {
             if !shard.has_told_all(request.keyspace.record.switches).await {
                 return Ok(None);
             }
         }
-        for answer in exec.run_on_sidecar(&step, &questions).await? {
-            let Some(read) = answer.ok().filter(|read| read.rows.len() < MAX_READ) else {
-                return Ok(None);
-            };
-            for row in &read.rows {
-                let cell = |at: usize| row.get(at)?.as_deref();
-                let Some((value, shard)) = entries::parse(cell(0), cell(1)) else {
-                    return Ok(None);
-                };
-                if is_unique {
-                    hints.remember(value, shard.clone());
-                }
-                names.push(shard);
+        let found = match (asked.as_slice(), values) {
+            ([(shard, _)], &[value]) if is_unique => {
+                entries::read_hint(exec, &step, shard, value).await?
             }
+            _ => entries::read(exec, &step, &asked).await?,
+        };
+        let Some(found) = found else { return Ok(None) };
+        for (value, shard) in found {
+            if is_unique {
+                hints.remember(value, shard.clone());
+            }
+            names.push(shard);
         }
     }
     if is_unique && names.len() < values.len() {

@@ -1,6 +1,7 @@
 //! Runs a planned statement on the shards. Each operator has a file, and works through an
 //! [`Executor`]: it cannot commit, retry or reach a connection that it has not been handed.
 
+mod batch;
 mod context;
 pub mod derived;
 mod evaluate;
@@ -19,6 +20,7 @@ mod stored_write;
 pub mod tree;
 mod write;
 
+use self::batch::Read;
 pub use self::context::with_one_clock;
 pub use self::executor::{Executor, OnFailure, Order, Part};
 use self::relay::RowWindow;
@@ -44,6 +46,10 @@ pub async fn run(exec: &mut Executor<'_>, request: &Request<'_>) -> ExecResult {
             }
         }
         _ => return cold(run_tree(exec, request)).await,
+    };
+    let _turn = match batch::read(exec, request, shard).await? {
+        Read::Answered(answer) => return Ok(answer.send(exec.client)),
+        Read::Alone(turn) => turn,
     };
     exec.on_shard(request, shard, &request.whole(), &mut RowWindow::relayed()).await
 }

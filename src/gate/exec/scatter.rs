@@ -2,9 +2,11 @@
 
 use std::sync::Arc;
 
+use super::executor::ShardStreams;
 use super::relay::RowWindow;
 use super::write::total;
 use super::{Executor, OnFailure, Order, Part};
+use crate::backend::failure::Failure;
 use crate::gate::client::{ExecResult, ResultEnd};
 use crate::gate::session::request::Request;
 use crate::health::shard::Shard;
@@ -12,6 +14,7 @@ use crate::routing::op::{Limit, Tier};
 use crate::sql::control::Verb;
 use crate::sql::expr::Constant;
 use crate::sql::value::Value;
+use crate::wire::cells::Cells;
 use crate::wire::error::{Code, ServerError};
 
 /// How many rows the client skips, and how many it takes.
@@ -56,7 +59,13 @@ pub async fn scatter(
     };
     let parts: Vec<Part<'_>> = shards.iter().map(|shard| (*shard, &statement)).collect();
     exec.release_free();
-    // In a transaction the shards go in turn, so that every client takes its locks in one order.
+    if !exec.is_stateless()
+        && locks_no_row(exec, request)
+        && let Some(end) = side_by_side(exec, request, &parts, (skip, take)).await?
+    {
+        return Ok(end);
+    }
+    // A read that locks rows goes in turn, so that every client takes its locks in one order.
     let order = if exec.is_stateless() { Order::AtOnce } else { Order::InTurn };
     let outcomes = exec.fan_out(request, &parts, (order, OnFailure::Stop), &mut rows).await?;
     let ends: Vec<ResultEnd> =
@@ -66,4 +75,50 @@ pub async fn scatter(
     exec.vars.diagnostics.new_found_rows =
         sent.filter(|_| take > 0).map(|sent| sent + skip - rows.left_to_skip());
     Ok(ResultEnd { rows: sent, ..total(request, ends) })
+}
+
+fn locks_no_row(exec: &Executor<'_>, request: &Request<'_>) -> bool {
+    request.plan.is_harmless()
+        && !(request.plan.has_lock_clause || request.plan.names_views)
+        && request.isolation(exec.vars) != Some("SERIALIZABLE")
+        && !exec.txn().has_chosen_high_isolation()
+}
+
+/// For a session that must keep its connections, so that every reply is read to its end even after an
+/// error. `None`, with nothing sent, if the shards' columns differ.
+async fn side_by_side(
+    exec: &mut Executor<'_>,
+    request: &Request<'_>,
+    parts: &[Part<'_>],
+    (skip, take): (u64, u64),
+) -> Result<Option<ResultEnd>, Failure> {
+    let conditions = exec.vars.diagnostics.new_conditions.len();
+    let pass_on = async |exec: &mut Executor<'_>, streams: &mut ShardStreams| {
+        if streams.columns_differ {
+            return Ok(None);
+        }
+        exec.client.column_count(streams.definitions.len());
+        streams.definitions.iter().for_each(|definition| exec.client.column(definition));
+        let (mut row, mut seen) = (Cells::default(), 0);
+        for number in 0..streams.len() {
+            while seen < skip.saturating_add(take)
+                && exec.next_row(streams, number, &mut row).await?
+            {
+                seen += 1;
+                if seen > skip {
+                    exec.client.row(|out| out.extend_from_slice(&row.packet));
+                }
+                if exec.client.is_full() {
+                    exec.client.flush().await?;
+                }
+            }
+        }
+        Ok(Some(seen))
+    };
+    let (Some(seen), end) = exec.read_streams(request, parts, Order::AtOnce, pass_on).await? else {
+        exec.vars.diagnostics.new_conditions.truncate(conditions);
+        return Ok(None);
+    };
+    exec.vars.diagnostics.new_found_rows = (take > 0).then_some(seen);
+    Ok(Some(ResultEnd { rows: Some(seen.saturating_sub(skip)), ..end }))
 }

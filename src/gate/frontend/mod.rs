@@ -148,6 +148,7 @@ impl Frontend {
             consistent_reads: caller.account.consistent_reads,
             ddl_strategy: caller.account.ddl_strategy.clone(),
             allow_scatter: settings.allow_scatter,
+            batch_reads: settings.batch_reads,
             query_timeout_ms: settings.query_timeout_ms,
             ..Options::of_server(defaults, client.has(INTERACTIVE))
         };

@@ -11,6 +11,7 @@ use crate::wire::ok::Tracked;
 pub struct Options {
     pub read_your_writes: bool,
     pub allow_scatter: bool,
+    pub batch_reads: bool,
     /// 0 is none.
     pub query_timeout_ms: u64,
     pub transaction_mode: TransactionMode,
@@ -44,6 +45,7 @@ impl Options {
         match option {
             GateOption::ReadYourWrites => switch(self.read_your_writes),
             GateOption::AllowScatter => switch(self.allow_scatter),
+            GateOption::BatchReads => switch(self.batch_reads),
             GateOption::QueryTimeout => self.query_timeout_ms.to_string(),
             GateOption::TransactionMode => self.transaction_mode.name().into(),
             GateOption::ConsistentReads => switch(self.consistent_reads),
@@ -64,6 +66,7 @@ impl Options {
         match option {
             GateOption::ReadYourWrites => unsigned(self.read_your_writes.into()),
             GateOption::AllowScatter => unsigned(self.allow_scatter.into()),
+            GateOption::BatchReads => unsigned(self.batch_reads.into()),
             GateOption::QueryTimeout => unsigned(self.query_timeout_ms),
             GateOption::ConsistentReads => unsigned(self.consistent_reads.into()),
             GateOption::WaitTimeout => unsigned(self.wait_timeout_seconds),
@@ -80,6 +83,7 @@ impl Options {
         match option {
             GateOption::ReadYourWrites => self.read_your_writes = on,
             GateOption::AllowScatter => self.allow_scatter = on,
+            GateOption::BatchReads => self.batch_reads = on,
             GateOption::QueryTimeout => self.query_timeout_ms = number,
             GateOption::TransactionMode => {
                 self.transaction_mode = TransactionMode::named(value).unwrap_or_default()

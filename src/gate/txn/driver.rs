@@ -7,6 +7,7 @@ use super::machine::{
     Broadcast, Joining, Refusal, Reply, Savepoint, SavepointVerb, ScopeEnd, ScopeToken, Step,
     Writing,
 };
+use crate::backend::connection::Setup;
 use crate::backend::decisions::OPEN_SNAPSHOT;
 use crate::backend::failure::{Failure, FailureKind, Operation, Progress};
 use crate::cold::cold;
@@ -156,12 +157,17 @@ impl TxnDriver<'_> {
         id: ConnId,
         session: u64,
         joining: Joining,
+        setup: Setup,
     ) -> Result<(), Failure> {
         let conn = self.conns.get_mut(id)?;
         let steps =
             self.txn.join(id, Joining { locks_tables: conn.pins.locked_tables, ..joining })?;
         if matches!(steps.first(), Some(Step::Characteristic(_))) {
             conn.lease.dirty_owner = Some(session);
+        }
+        if let ([step @ Step::Begin { snapshot: false, .. }], Setup::WithRead) = (&steps[..], setup)
+        {
+            return conn.lease.set_up(sql(step), setup).await;
         }
         self.run_steps(id, steps).await.inspect_err(|_| self.txn.withdraw(id))
     }

@@ -26,6 +26,7 @@ use super::lookup::Lookup;
 use super::model::{Catalog, Model, is_system_schema};
 use super::op::{Keyed, Limit, NewKey, Op, Reach, Strategy};
 use super::plan::{InsertId, Plan, across_shards};
+use super::point::PointRead;
 use super::range::KeyspaceId;
 use super::schema::{Column, Schema};
 use super::scope::Scope;
@@ -174,6 +175,11 @@ pub fn plan(text: &Text<'_>, context: Context<'_>) -> Result<Plan, PlanError> {
         plan.unnamed_items = named_by_text(text, outline, has_value);
         plan.shaping_literals = outline.shaping_literals(text);
         let limit = outline.limit.clone().filter(|_| plan.verb == Verb::Query);
+        plan.has_lock_clause = outline.blocks.iter().any(|block| !block.locks.is_empty());
+        let schema = model.and_then(|model| model.schema.as_deref());
+        if let Some(schema) = schema.filter(|_| !plan.reads_metadata && !plan.directives.no_batch) {
+            plan.point = PointRead::of(text, outline, schema).map(Box::new);
+        }
         plan.offset = limit.and_then(|span| Limit::of(text, span)?.offset);
     }
     if let Some(model) = model {

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::exchange::unreached;
 use super::{Executor, OnFailure, attempt};
+use crate::backend::connection::Setup;
 use crate::backend::failure::{Failure, FailureKind, Origin};
 use crate::backend::pool::Claim;
 use crate::cold::cold;
@@ -48,7 +49,7 @@ impl Executor<'_> {
         &mut self,
         request: &Request<'_>,
         shard: &Arc<Shard>,
-        failed: &mut FailedTablets,
+        (failed, setup): (&mut FailedTablets, Setup),
     ) -> Result<ConnId, Failure> {
         self.check_placement(request, shard)?;
         loop {
@@ -87,7 +88,7 @@ impl Executor<'_> {
                     }
                 }
             };
-            let Err(failure) = self.make_ready(request, id).await else { return Ok(id) };
+            let Err(failure) = self.make_ready(request, id, setup).await else { return Ok(id) };
             let pool = self.conns.get(id)?.lease.pool().clone();
             if !has_state && failure.origin == Origin::Tablet {
                 self.discard(id);
@@ -116,14 +117,15 @@ impl Executor<'_> {
         &mut self,
         request: &Request<'_>,
         id: ConnId,
+        setup: Setup,
     ) -> Result<(), Failure> {
         let autocommit = self.autocommit_on(request, id);
         let conn = self.conns.get_mut(id)?;
         if conn.needs_sync(self.vars, request, autocommit) {
-            cold(conn.sync(self.vars, request, autocommit)).await?;
+            cold(conn.sync(self.vars, request, (autocommit, setup))).await?;
         }
         if request.membership == Membership::Joins && self.txn.must_join(id) {
-            cold(self.join(request, id, false)).await?;
+            cold(self.join(request, id, (false, setup))).await?;
         }
         Ok(())
     }
@@ -139,7 +141,7 @@ impl Executor<'_> {
         &mut self,
         request: &Request<'_>,
         id: ConnId,
-        snapshot: bool,
+        (snapshot, setup): (bool, Setup),
     ) -> Result<(), Failure> {
         let may_span = self.may_span(request);
         let reads_only = request.is_read_only(self.vars);
@@ -153,7 +155,7 @@ impl Executor<'_> {
         let reads_committed = request.reads_committed(self.vars);
         let joining = Joining { may_span, reads_committed, branch, snapshot, ..Joining::default() };
         let session = self.vars.token;
-        self.driver().join(id, session, joining).await
+        self.driver().join(id, session, joining, setup).await
     }
 
     pub async fn connect(
@@ -161,7 +163,8 @@ impl Executor<'_> {
         request: &Request<'_>,
         shard: &Arc<Shard>,
     ) -> Result<ConnId, Failure> {
-        let acquired = self.acquire(request, shard, &mut FailedTablets::default()).await;
+        let acquired =
+            self.acquire(request, shard, (&mut FailedTablets::default(), Setup::InTurn)).await;
         acquired.map_err(|failure| {
             self.driver().abort_on_broken_conns(unreached(request, shard, failure))
         })

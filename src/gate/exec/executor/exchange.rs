@@ -5,6 +5,7 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use super::{Executor, attempt};
+use crate::backend::connection::Setup;
 use crate::backend::failure::{Failure, FailureKind};
 use crate::backend::pool::Lease;
 use crate::backend::statements::Arguments;
@@ -63,7 +64,10 @@ impl Executor<'_> {
         let failure = loop {
             tries += 1;
             let checkpoint = self.checkpoint(self.conns.find_for(request, shard), rows);
-            let id = match self.acquire(request, shard, &mut failed).await {
+            // A second try shows what was wrong, if the setup of the first has failed.
+            let is_hopeful = tries == 1 && request.plan.is_harmless() && !checkpoint.has_state;
+            let setup = if is_hopeful { Setup::WithRead } else { Setup::InTurn };
+            let id = match self.acquire(request, shard, (&mut failed, setup)).await {
                 Ok(id) => id,
                 Err(failure) => break unreached(request, shard, failure),
             };
@@ -174,6 +178,7 @@ impl Executor<'_> {
         }
         let others = self.conns.iter().filter(|conn| conn.id != id);
         if !self.caller.handle.starts(self.conns.get(id)?, others, request.plan.verb == Verb::Ddl) {
+            cold(self.conns.get_mut(id)?.lease.finish_setup()).await;
             return Err(Failure::interrupted());
         }
         if let Some(trace) = &mut self.vars.diagnostics.trace {

@@ -5,6 +5,7 @@ mod aside;
 mod connect;
 mod exchange;
 mod fan_out;
+mod held;
 mod planning;
 mod questions;
 mod scratch;
@@ -15,6 +16,7 @@ mod temporary;
 use std::sync::Arc;
 
 pub use self::fan_out::{OnFailure, Order, Part};
+pub use self::held::Held;
 pub use self::scratch::{BATCH_BYTES, Scratch};
 pub use self::streams::ShardStreams;
 use super::retry::{Attempt, Effect, Work};

@@ -9,6 +9,7 @@ use super::Executor;
 use super::streams::{read_columns, read_row, row_format};
 use super::temporary;
 use crate::backend::connection::Prepared;
+use crate::backend::connection::Setup;
 use crate::backend::failure::Failure;
 use crate::backend::pool::Lease;
 use crate::backend::settings::Undo;
@@ -194,7 +195,9 @@ impl Executor<'_> {
         request: &Request<'_>,
         scratch: &Scratch,
     ) -> Result<ConnId, Failure> {
-        self.make_ready(&self.on_scratch(request), scratch.id).await.map(|()| scratch.id)
+        self.make_ready(&self.on_scratch(request), scratch.id, Setup::InTurn)
+            .await
+            .map(|()| scratch.id)
     }
 
     /// The connection, ready for the gate's own SQL.
@@ -210,7 +213,7 @@ impl Executor<'_> {
         if !settings.can_restore(lease.settings()) {
             lease.dirty_owner = Some(token);
         }
-        lease.configure(&settings, true, Undo::KeepingState).await?;
+        lease.configure(&settings, true, (Undo::KeepingState, Setup::InTurn)).await?;
         Ok(lease)
     }
 
@@ -253,7 +256,7 @@ impl Executor<'_> {
         scratch: &mut Scratch,
     ) -> Result<(), Failure> {
         self.make_tables(request, scratch).await?;
-        self.make_ready(&self.on_scratch(request), scratch.id).await?;
+        self.make_ready(&self.on_scratch(request), scratch.id, Setup::InTurn).await?;
         let (effects, insert_id) = (&request.plan.scan.effects, self.vars.insert_id);
         let lease = self.lease(scratch.id)?;
         if scratch.stage == Stage::Untouched {
@@ -350,7 +353,12 @@ impl Executor<'_> {
     ) -> Result<Table, Failure> {
         self.queue_rows(request, scratch).await?;
         self.run_piece(request, scratch.id, create).await?;
-        self.make_ready(&self.for_description(&self.on_scratch(request)), scratch.id).await?;
+        self.make_ready(
+            &self.for_description(&self.on_scratch(request)),
+            scratch.id,
+            Setup::InTurn,
+        )
+        .await?;
         let lease = self.lease(scratch.id)?;
         let described = async {
             let table = temporary::describe(lease, request.text, name.as_bytes()).await?;

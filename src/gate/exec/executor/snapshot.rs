@@ -4,6 +4,7 @@
 use std::sync::Arc;
 
 use super::{Executor, OnFailure};
+use crate::backend::connection::Setup;
 use crate::backend::decisions::OPEN_SNAPSHOT;
 use crate::backend::failure::{Failure, FailureKind, Progress};
 use crate::gate::barrier::Denial;
@@ -247,7 +248,7 @@ impl Executor<'_> {
 
     async fn open_snapshot(&mut self, request: &Request<'_>, id: ConnId) -> Result<(), Failure> {
         if !self.txn.contains(id) {
-            return self.join(request, id, true).await;
+            return self.join(request, id, (true, Setup::InTurn)).await;
         }
         let snapshot = self.caller.gate.directory.topology.snapshot();
         let conn = self.conns.get_mut(id)?;

@@ -85,8 +85,18 @@ pub(super) async fn read_row(
     format: &RowFormat,
     row: &mut Cells,
 ) -> Result<Option<OkPacket>, Failure> {
+    read_row_within(connection, format, row, MAX_ROW_BYTES).await
+}
+
+/// The same, but a longer packet breaks the connection.
+pub(super) async fn read_row_within(
+    connection: &mut Connection,
+    format: &RowFormat,
+    row: &mut Cells,
+    most_bytes: usize,
+) -> Result<Option<OkPacket>, Failure> {
     connection.exchange.reads(Instant::now);
-    let read = connection.link.packet(&mut row.packet, MAX_ROW_BYTES).await;
+    let read = connection.link.packet(&mut row.packet, most_bytes).await;
     read.map_err(|error| connection.unanswered(error))?;
     let parsed = match row.packet.first() {
         Some(0xff) => {

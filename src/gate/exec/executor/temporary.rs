@@ -1,6 +1,7 @@
 //! Describes a temporary table, which only the connection that has it can see.
 
 use super::Executor;
+use crate::backend::connection::Setup;
 use crate::backend::failure::Failure;
 use crate::backend::pool::Lease;
 use crate::gate::conns::ShardConn;
@@ -28,7 +29,7 @@ impl Executor<'_> {
         };
         let missing = || Code::NO_SUCH_TABLE.with(format!("Table '{}' doesn't exist", name.name));
         let id = self.conns.find(has_it).ok_or_else(missing)?;
-        self.make_ready(&self.for_description(request), id).await?;
+        self.make_ready(&self.for_description(request), id, Setup::InTurn).await?;
         let table = describe(self.lease(id)?, request.text, sql).await;
         self.end_question(id, table).await
     }
