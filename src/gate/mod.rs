@@ -10,6 +10,7 @@ mod deadlock;
 pub mod embedded;
 mod exec;
 mod frontend;
+mod handle;
 mod hints;
 pub mod hot_keys;
 pub mod listener;

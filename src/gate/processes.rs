@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Gate;
 use super::deadlock::{Thread, Wait};
-use super::registry::SHOWN_BYTES;
+use super::handle::SHOWN_BYTES;
 use crate::sql::lexer::Dialect;
 use crate::sql::redact::write_shape;
 use crate::sql::split::Lexed;

@@ -10,11 +10,22 @@ use crate::catalog::Directory;
 use crate::routing::constraints::{Constraints, Kind};
 use crate::routing::model::Model;
 use crate::sql::ddl::Alteration;
+use crate::topology::Topology;
 use crate::topology::features::Feature;
 use crate::topology::names::TabletType;
 use crate::topology::records::{Backfill, KeyspaceRecord};
 
 const ANNOUNCEMENT_PATIENCE: Duration = Duration::from_secs(5);
+
+/// For a table whose rows clash across shards, since a read by the key would stop at the first of them.
+pub async fn relax_unique_keys(
+    topology: &Topology,
+    keyspace: &str,
+    table: &str,
+) -> anyhow::Result<()> {
+    let unlist = |record: &mut KeyspaceRecord| Ok(record.enforced_keys.unique.remove(table));
+    topology.edit_keyspace(keyspace, unlist).await.map(drop)
+}
 
 /// Why the gates of this cluster cannot take keys on, whatever the shards.
 pub fn obstacle_of_gates(directory: &Directory) -> Option<&'static str> {

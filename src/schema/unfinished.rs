@@ -15,10 +15,10 @@ use regex_lite::Regex;
 use serde::{Deserialize, Serialize};
 use twox_hash::XxHash64;
 
-use super::meter::Meter;
+use super::enforcement::relax_unique_keys;
 use super::objects::{changed_by, named_by};
 use super::record::{AppliedDdl, record};
-use super::violations::{Extent, duplicates};
+use super::violations::first_clash;
 use crate::backend::access::Permission;
 use crate::backend::admin::{bytes, error_code};
 use crate::backend::failure::{FailureKind, Progress};
@@ -39,7 +39,7 @@ use crate::task::{FailureLog, log_failure};
 use crate::topology::Topology;
 use crate::topology::features::Feature;
 use crate::topology::names::TabletType;
-use crate::topology::records::{KeyspaceRecord, Record};
+use crate::topology::records::Record;
 use crate::wire::error::Code;
 
 const PREFIX: &str = "unfinished-ddl/";
@@ -326,8 +326,7 @@ impl UnfinishedDdl {
     }
 }
 
-/// The statement's own check of the unique keys across shards has not run, and a read by such a key
-/// would stop at the first of two rows.
+/// The statement's own check of the unique keys across shards has not run.
 async fn relax_broken_keys(directory: &Directory, keyspace: &Keyspace, name: &str) -> Result<()> {
     let model = directory.model(&keyspace.name)?;
     let Some((keys, table)) =
@@ -335,19 +334,13 @@ async fn relax_broken_keys(directory: &Directory, keyspace: &Keyspace, name: &st
     else {
         return Ok(());
     };
-    for key in keys.global_keys(table).iter() {
-        let found =
-            duplicates(directory, keyspace, table, (key, Extent::AllShards), &Meter::default())
-                .await?;
-        if !found.is_empty() {
-            tracing::warn!(
-                keyspace = &*keyspace.name,
-                table = name,
-                "rows of several shards clash in a unique key; see `shardgate keys enforce`"
-            );
-            let unlist = |record: &mut KeyspaceRecord| Ok(record.enforced_keys.unique.remove(name));
-            return directory.topology.edit_keyspace(&keyspace.name, unlist).await.map(drop);
-        }
+    if first_clash(directory, keyspace, table, keys.global_keys(table)).await?.is_some() {
+        tracing::warn!(
+            keyspace = &*keyspace.name,
+            table = name,
+            "rows of several shards clash in a unique key; see `shardgate keys enforce`"
+        );
+        relax_unique_keys(&directory.topology, &keyspace.name, name).await?;
     }
     Ok(())
 }

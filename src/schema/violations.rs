@@ -62,6 +62,23 @@ pub async fn duplicates(
     search(directory, keyspace, (table, &key.columns), Rule::IsUnique(key, extent), meter).await
 }
 
+/// The first of these keys in which rows of several shards clash, with their values.
+pub async fn first_clash<'k>(
+    directory: &Directory,
+    keyspace: &Keyspace,
+    table: NamedTable<'_>,
+    keys: Vec<UniqueKey<'k>>,
+) -> Result<Option<(UniqueKey<'k>, Image)>> {
+    for key in keys {
+        let wanted = (&key, Extent::AllShards);
+        let found = duplicates(directory, keyspace, table, wanted, &Meter::default()).await?;
+        if let Some(values) = found.into_iter().next() {
+            return Ok(Some((key, values)));
+        }
+    }
+    Ok(None)
+}
+
 enum Rule<'a> {
     /// With the parent's table, as SQL names it.
     HasParent(&'a ForeignKey, String),

@@ -13,6 +13,7 @@ pub mod programs;
 pub mod progress;
 mod replicator;
 pub mod replicator_set;
+mod router;
 pub mod schema;
 pub mod sidecar;
 mod statements;

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use anyhow::{Context, Result, bail};
 
 use super::programs;
-use super::stop::Obstacle;
+use super::stop::unfit;
 use crate::sql::{labels, quote};
 use crate::topology::table_work::Object;
 use crate::vstream::source::{Source, text_of};
@@ -157,7 +157,7 @@ pub async fn check_labels(
         let [is_lost] = server.row(format!("SELECT MAX({test}) FROM {copy}")).await?;
         server.query(&reading.cleanup).await?;
         if is_lost == "1" {
-            bail!(Obstacle::Unfit.stop(format!(
+            bail!(unfit(format!(
                 "`{table}`.`{column}` has a label beyond U+FFFF, which MySQL leaves out of the table's definition; rename that label"
             )));
         }

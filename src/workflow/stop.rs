@@ -67,6 +67,10 @@ impl Obstacle {
     }
 }
 
+pub fn unfit(why: impl Into<String>) -> Stop {
+    Obstacle::Unfit.stop(why.into())
+}
+
 /// MySQL's errors need an operator, but for those that pass.
 pub fn classify(error: anyhow::Error, table: Option<&str>) -> anyhow::Error {
     match error_code(&error).filter(|code| !Code::is_passing(*code)) {

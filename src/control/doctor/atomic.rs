@@ -4,7 +4,7 @@ use anyhow::Result;
 
 use super::Finding;
 use super::Level::Warning;
-use super::servers::missing_grants;
+use super::privileges::missing_grants;
 use crate::backend::admin::{Admin, version_numbers};
 use crate::control::Controller;
 use crate::control::shard::server::inspect;

@@ -3,6 +3,7 @@
 pub mod atomic;
 mod data;
 mod entries;
+pub mod privileges;
 mod reference;
 pub mod servers;
 

@@ -28,7 +28,7 @@ use crate::task::FailureLog;
 use crate::topology::migration::{Job, Migration, State, Undo};
 use crate::topology::names::TabletType;
 use crate::topology::workflow::{Kind, Stage};
-use crate::workflow::stop::{Obstacle, Stop, classify};
+use crate::workflow::stop::{Stop, classify, unfit};
 use crate::workflow::tables::rehearsal::{Change, Rehearsed, rehearse};
 use crate::workflow::tables::set_up::drop_databases;
 use crate::workflow::traffic::Order;
@@ -39,10 +39,6 @@ const FIRST_PAUSE: Duration = Duration::from_millis(250);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 /// How many that have ended are kept for people to look at.
 const HISTORY: usize = 100;
-
-fn unfit(why: impl Into<String>) -> Stop {
-    Obstacle::Unfit.stop(why.into())
-}
 
 impl Controller {
     /// Runs for as long as the keyspace exists.

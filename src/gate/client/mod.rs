@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::task::Context;
 
 pub use self::cursor::{Cursor, Spool};
-use super::registry::ClientHandle;
+use super::handle::ClientHandle;
 use crate::backend::failure::Failure;
 use crate::cold::cold;
 use crate::net::Link;

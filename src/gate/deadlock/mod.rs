@@ -14,7 +14,7 @@ use futures_util::future::join_all;
 use self::cycles::victims;
 pub(super) use self::cycles::{Thread, Wait};
 use super::Gate;
-use super::registry::{ClientHandle, KillReason};
+use super::handle::{ClientHandle, KillReason};
 use crate::backend::admin::Admin;
 use crate::topology::names::{Address, TabletAlias};
 

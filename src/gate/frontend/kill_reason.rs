@@ -5,8 +5,8 @@ use std::time::Duration;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::gate::client::ExecResult;
+use crate::gate::handle::KillReason;
 use crate::gate::query_rules::Enforced;
-use crate::gate::registry::KillReason;
 use crate::gate::session::Session;
 use crate::routing::plan::Plan;
 use crate::sql::control::Verb;

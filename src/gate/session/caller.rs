@@ -9,7 +9,7 @@ use crate::backend::pool::AccountId;
 use crate::catalog::{Keyspace, View};
 use crate::gate::Gate;
 use crate::gate::accounts::Account;
-use crate::gate::registry::ClientHandle;
+use crate::gate::handle::ClientHandle;
 use crate::topology::names::TabletType;
 use crate::wire::error::{Code, ServerError};
 

@@ -6,6 +6,7 @@ mod explain;
 mod kill;
 mod metadata;
 mod migration;
+mod migration_list;
 mod next_value;
 mod prepare;
 mod processes;

@@ -40,7 +40,7 @@ pub(super) async fn show(
                 rows: vec![vec![Some(count.to_string().into())]],
             });
         }
-        Show::Migrations => return super::migration::show(session, text, view),
+        Show::Migrations => return super::migration_list::show(session, text, view),
         Show::Processlist { is_full } => return Ok(super::processes::show(session, is_full).await),
         Show::Databases => {
             let mut all: Vec<String> = names.chain(SYSTEM_SCHEMAS.map(String::from)).collect();

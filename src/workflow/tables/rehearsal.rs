@@ -21,7 +21,7 @@ use crate::vstream::source::{Source, explain};
 use crate::workflow::WorkflowContext;
 use crate::workflow::column_map::ColumnMap;
 use crate::workflow::objects::{check_labels, create_all, read_tables};
-use crate::workflow::stop::Obstacle;
+use crate::workflow::stop::unfit;
 
 /// InnoDB changes a table's columns at once only so often, until it is rebuilt.
 const ROW_VERSIONS: u32 = 64;
@@ -40,10 +40,6 @@ pub struct Rehearsed {
     pub fixtures: [Fixtures; 2],
     /// Whether rows can be matched only by all of their values.
     pub is_keyless: bool,
-}
-
-fn unfit(why: impl Into<String>) -> anyhow::Error {
-    Obstacle::Unfit.stop(why.into()).into()
 }
 
 struct Stage<'a> {
@@ -240,7 +236,7 @@ fn checked_map(
         .iter()
         .find(|pair| (pair.old.kind == Type::Timestamp) != (pair.new.kind == Type::Timestamp));
     match crosses_zones.filter(|_| !is_utc) {
-        Some(pair) => Err(unfit(format!(
+        Some(pair) => bail!(unfit(format!(
             "a copy converts TIMESTAMP column `{}` in UTC alone; SET time_zone = '+00:00' if that is meant, or use ddl_strategy = 'direct'",
             pair.old.name
         ))),

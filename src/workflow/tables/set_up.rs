@@ -20,7 +20,7 @@ use crate::workflow::WorkflowContext;
 use crate::workflow::objects::{check_labels, create_all, differing, read_tables};
 use crate::workflow::schema::{empty, install_objects, start_of_copy};
 use crate::workflow::sidecar::{self, Checkpoint};
-use crate::workflow::stop::Obstacle;
+use crate::workflow::stop::unfit;
 
 pub(super) const GRANT: &str = "GRANT ALL ON `\\_shardgate\\_%`.* TO … WITH GRANT OPTION";
 
@@ -60,7 +60,7 @@ async fn read(
         let gtids = server.visible().await?;
         let own = read_tables(server, &context.keyspace, &work.names).await?;
         if let Some(name) = differing(tables.get_or_insert_with(|| own.clone()), &own).first() {
-            bail!(Obstacle::Unfit.stop(format!(
+            bail!(unfit(format!(
                 "`{name}` on shard {shard} differs from that on the others; make them alike first"
             )));
         }
@@ -172,7 +172,7 @@ pub async fn check_names(
         )).await?);
     }
     let Some([name, table]) = taken.first() else { return Ok(()) };
-    bail!(Obstacle::Unfit.stop(format!(
+    bail!(unfit(format!(
         "table `{}`.`{table}` has a constraint or trigger named `{name}` already; rename one of the two",
         context.keyspace
     )))

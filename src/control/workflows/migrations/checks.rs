@@ -5,18 +5,18 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
 
-use super::unfit;
 use crate::control::Controller;
 use crate::control::workflows::runner::WorkflowHandle;
+use crate::routing::constraints::UniqueKey;
 use crate::routing::constraints::{Constraints, Kind};
 use crate::routing::model::Model;
 use crate::schema::checks::misplacement;
-use crate::schema::meter::Meter;
-use crate::schema::violations::{Extent, duplicates};
+use crate::schema::enforcement::relax_unique_keys;
+use crate::schema::violations::first_clash;
 use crate::sql::quote;
-use crate::topology::records::KeyspaceRecord;
 use crate::topology::table_work::{Side, TableWork};
 use crate::workflow::SOURCE_TYPES;
+use crate::workflow::stop::unfit;
 use crate::workflow::tally::loss;
 
 /// How many rows a failure names.
@@ -102,39 +102,30 @@ impl Controller {
                 .iter()
                 .find_map(|line| Some(line.strip_prefix(')')?.split_once("CHARSET=")?.1.to_owned()))
         };
-        for key in keys.global_keys(table).iter().filter(|_| reshaping.instant.is_none()) {
+        let is_changed = |key: &UniqueKey<'_>| {
             let start = if key.name == "PRIMARY" {
                 "  PRIMARY KEY".into()
             } else {
                 format!("  UNIQUE KEY {} ", quote::name(key.name))
             };
             // The table's own collation is that of the columns which name none.
-            let is_changed = is_new(start)
+            is_new(start)
                 || key
                     .columns
                     .iter()
                     .any(|own| own.generated || is_new(format!("  {} ", quote::name(&own.name))))
                 || (collation(&old) != collation(&new)
-                    && key.columns.iter().any(|own| own.collation.is_some()));
-            if is_changed
-                && let Some(values) = duplicates(
-                    &self.directory,
-                    keyspace,
-                    table,
-                    (key, Extent::AllShards),
-                    &Meter::default(),
-                )
-                .await?
-                .first()
-            {
-                return Ok(Some(format!(
-                    "rows of several shards have {} in unique key `{}`",
-                    values.describe(),
-                    key.name
-                )));
-            }
-        }
-        Ok(None)
+                    && key.columns.iter().any(|own| own.collation.is_some()))
+        };
+        let mut changed = keys.global_keys(table);
+        changed.retain(|key| reshaping.instant.is_none() && is_changed(key));
+        Ok(first_clash(&self.directory, keyspace, table, changed).await?.map(|(key, values)| {
+            format!(
+                "rows of several shards have {} in unique key `{}`",
+                values.describe(),
+                key.name
+            )
+        }))
     }
 
     pub(super) async fn check_new_keys(
@@ -170,9 +161,7 @@ impl Controller {
         else {
             return Ok(String::new());
         };
-        // A read by the key would stop at the first of the rows.
-        let unlist = |record: &mut KeyspaceRecord| Ok(record.enforced_keys.unique.remove(name));
-        self.term.edit_keyspace(keyspace, unlist).await?;
+        relax_unique_keys(&self.term, keyspace, name).await?;
         Ok(format!(
             "{why}, so its unique keys hold only within each shard; mend the rows that `shardgate keys enforce` lists, and run it again"
         ))

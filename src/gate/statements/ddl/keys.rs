@@ -11,6 +11,7 @@ use crate::gate::session::request::{Bindings, Request};
 use crate::routing::constraints::{Constraints, Kind, Link, NamedTable, UniqueKey};
 use crate::routing::model::Model;
 use crate::routing::schema::{Column, KeyPart};
+use crate::schema::enforcement::relax_unique_keys;
 use crate::schema::meter::{Meter, estimate_rows};
 use crate::schema::violations::Extent;
 use crate::schema::{enforcement, violations};
@@ -21,7 +22,6 @@ use crate::sql::expr::same_name;
 use crate::sql::quote;
 use crate::sql::text::ObjectName;
 use crate::task::log_failure;
-use crate::topology::records::KeyspaceRecord;
 use crate::wire::rows::Rows;
 
 /// Without an index, each value of a key costs a scan. The shards of a larger table are compared once they have the key.
@@ -213,13 +213,9 @@ async fn check_new_keys(
             format!("DROP INDEX {}", quote::name(&key))
         }
         _ => {
-            // A read by the key would stop at the first of the rows.
             let directory = &exec.caller.gate.directory;
-            let unlist = |record: &mut KeyspaceRecord| {
-                record.enforced_keys.unique.remove(name);
-                Ok(())
-            };
-            log_failure("relax a key", directory.topology.edit_keyspace(&after.name, unlist).await);
+            let relaxing = relax_unique_keys(&directory.topology, &after.name, name);
+            log_failure("relax a key", relaxing.await);
             directory.rebuild();
             let note = "the table is altered, and its unique keys hold only within each shard; \
                 mend the rows that `shardgate keys enforce` lists, and run it again";
