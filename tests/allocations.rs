@@ -49,7 +49,7 @@ fn more_point_selects_make_no_more_allocations() {
         let (socket, peer) = door.accept().unwrap();
         socket.set_nonblocking(true).unwrap();
         let counted = allocation_counter::measure(|| {
-            here.block_on(attend(running.gate.clone(), socket, peer))
+            here.block_on(attend(running.gate.clone(), socket, peer, None))
         });
         client.join().unwrap();
         counted.count_total

@@ -50,6 +50,7 @@ const HELP: &[(&str, &str)] = &[
     ("tablet_lag_seconds", "How far a replica is behind; NaN if that is unknown."),
     ("task_failures_total", "Background work that has failed."),
     ("task_restarts_total", "Background tasks that have panicked and were started again."),
+    ("threads_in_use", "The threads that clients are on."),
     ("workflow_lag_seconds", "The greatest lag of all workflows."),
     ("workflows_stopped", "Workflows that need an operator."),
 ];

@@ -40,7 +40,7 @@ pub async fn execute(
         runtime.block_on(async move {
             if let Some(frontend) = Frontend::welcome(client, (far, [0; 20]), account, &login).await
             {
-                frontend.serve().await;
+                frontend.serve(None).await;
             }
         })
     });

@@ -25,6 +25,7 @@ pub mod shapes;
 mod statements;
 mod sweep;
 mod txn;
+mod workers;
 
 use std::net::SocketAddr;
 use std::sync::Arc;

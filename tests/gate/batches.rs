@@ -11,7 +11,7 @@ use crate::support::demo::{Demo, PATIENT, wait_for};
 use crate::support::harness::LEFT;
 use crate::support::process::setting;
 
-const CLIENTS: usize = 10;
+const CLIENTS: usize = 12;
 
 /// A value as a literal, and as a parameter of some type.
 #[derive(Clone, Debug)]
@@ -354,7 +354,7 @@ fn no_read_misses_an_acknowledged_write_among_ddl_kills_and_failovers() {
     };
     let read = |mut app: Client, number: usize| {
         let statement = app.prepare("select v, id from t where id = ?").unwrap();
-        let is_on_replica = number >= 6;
+        let is_on_replica = number >= 12;
         for id in going().map(|turn| (turn + number as u64) % 4) {
             let least = acknowledged.get(id as usize).map(|own| own.load(SeqCst));
             let reply = match number % 2 {
@@ -377,7 +377,7 @@ fn no_read_misses_an_acknowledged_write_among_ddl_kills_and_failovers() {
     std::thread::scope(|scope| {
         let _stops = Stop(&is_over);
         let clients = Vec::from_iter(
-            (0..10).map(|at| demo.target(if at < 6 { "commerce" } else { "commerce@replica" })),
+            (0..24).map(|at| demo.target(if at < 12 { "commerce" } else { "commerce@replica" })),
         );
         let victims = [clients[0].id, clients[1].id];
         scope.spawn(write);

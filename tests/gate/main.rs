@@ -56,6 +56,7 @@ mod support;
 mod table_faults;
 mod tables;
 mod tap;
+mod threads;
 mod transactions;
 mod upgrade;
 mod values;

@@ -20,6 +20,7 @@ use super::session::options::Options;
 use super::session::request::Bindings;
 use super::session::target::Target;
 use super::session::vars::SessionVars;
+use super::workers::Seat;
 use super::{Gate, login, statements};
 use crate::backend::failure::Failure;
 use crate::cold::cold;
@@ -160,7 +161,13 @@ impl Frontend {
         Ok(())
     }
 
-    pub async fn serve(mut self: Box<Self>) {
+    /// Has this thread watch the client's socket. If that fails, the last one goes on doing so.
+    pub fn adopt(&mut self) {
+        self.session.client.link.adopt().ok();
+    }
+
+    /// Gives the session back, between two requests, if it is to go on on another thread.
+    pub async fn serve(mut self: Box<Self>, seat: Option<&Seat>) -> Option<Box<Self>> {
         let mut buffers = Buffers::default();
         while !self.session.client.is_closing() {
             let limit = self.session.caller.gate.settings().max_packet_bytes;
@@ -178,8 +185,7 @@ impl Frontend {
             }
             if self.is_heavy(&buffers.request) {
                 // The task can only have ended by a panic, which has dropped the session.
-                let Ok(back) = cold(self.handle_on_own_thread(buffers)).await else { return };
-                self = back;
+                self = cold(self.handle_on_own_thread(buffers)).await.ok()?;
                 buffers = Buffers::default();
             } else {
                 self.handle(&mut buffers).await;
@@ -193,8 +199,15 @@ impl Frontend {
             if buffers.request.capacity().max(token_bytes) > KEPT_BYTES {
                 buffers = Buffers::default();
             }
+            if let Some(seat) = seat {
+                seat.count_request(began, self.lap);
+                if seat.should_move() && self.session.conns.is_empty() {
+                    return Some(self);
+                }
+            }
         }
         cold(self.close()).await;
+        None
     }
 
     fn is_heavy(&mut self, request: &[u8]) -> bool {

@@ -18,10 +18,6 @@ use crate::health::shard::Shard;
 use crate::topology::names::TabletType;
 
 pub const MAX_READS: usize = 32;
-static KNOB: std::sync::LazyLock<u8> = std::sync::LazyLock::new(|| {
-    std::env::var("SG_YIELD").map_or(2, |own| own.parse().unwrap_or(0))
-});
-const HOPE: u8 = 4;
 const MAX_LANES: usize = 4096;
 /// A question that is out for a whole such tick is overtaken, so that it holds nobody up.
 const PATIENCE: Duration = Duration::from_millis(1);
@@ -100,8 +96,8 @@ pub struct Lane<Q, A> {
     is_busy: Cell<bool>,
     waiting: RefCell<VecDeque<Member<Q, A>>>,
     is_watched: Cell<bool>,
-    /// How many more leaders look for company, since there lately was some.
-    hope: Cell<u8>,
+    /// How many reads the flights that are out stand for.
+    out: Cell<usize>,
     pace: RefCell<Pace>,
 }
 
@@ -109,27 +105,29 @@ pub struct Lane<Q, A> {
 pub struct Flight<Q, A> {
     lane: Rc<Lane<Q, A>>,
     number: u64,
+    reads: usize,
     /// When it began, if that was during a pause of the batches.
     timed_from: Option<Instant>,
 }
 
 impl<Q, A> Lane<Q, A> {
     fn new() -> Rc<Self> {
-        let (flights, is_busy, waiting, is_watched, hope, pace) = Default::default();
-        Rc::new(Self { flights, is_busy, waiting, is_watched, hope, pace })
+        let (flights, is_busy, waiting, is_watched, out, pace) = Default::default();
+        Rc::new(Self { flights, is_busy, waiting, is_watched, out, pace })
     }
 
     fn begin(self: &Rc<Self>, timed_from: Option<Instant>) -> Flight<Q, A> {
         self.flights.set(self.flights.get() + 1);
         self.is_busy.set(true);
-        Flight { lane: self.clone(), number: self.flights.get(), timed_from }
+        self.out.set(self.out.get() + 1);
+        Flight { lane: self.clone(), number: self.flights.get(), reads: 1, timed_from }
     }
 
-    /// The turn of a client that has nobody to wait for.
+    /// The turn of a client that would gain nothing by waiting for others.
     pub fn enter_alone(self: &Rc<Self>) -> Option<Flight<Q, A>> {
-        let is_paused = self.pace.borrow().is_paused();
-        (is_paused || !(self.is_busy.get() || (self.hope.get() > 0 && *KNOB >= 2)))
-            .then(|| self.begin(is_paused.then(Instant::now)))
+        let mut pace = self.pace.borrow_mut();
+        let is_crowded = pace.handle_arrival(self.out.get() + self.waiting.borrow().len());
+        (pace.is_paused() || !is_crowded).then(|| self.begin(pace.is_paused().then(Instant::now)))
     }
 
     fn next_member(&self) -> Option<Member<Q, A>> {
@@ -186,19 +184,19 @@ impl<Q: 'static, A: 'static> Lane<Q, A> {
 
 impl<Q, A> Flight<Q, A> {
     /// Those that the flight is to ask for too. Each has asked before this, so no answer is stale.
-    pub async fn take_members(&self) -> Vec<Member<Q, A>> {
+    pub async fn take_members(&mut self) -> Vec<Member<Q, A>> {
         let lane = &self.lane;
-        if lane.hope.get() > 0 && *KNOB >= 1 {
-            // This lets the thread read the requests that have arrived already.
-            tokio::task::yield_now().await;
-        }
+        // This lets the thread read the requests that have arrived already.
+        tokio::task::yield_now().await;
         let members = Vec::from_iter(std::iter::from_fn(|| lane.next_member()).take(MAX_READS - 1));
-        lane.hope.set(if members.is_empty() { lane.hope.get().saturating_sub(1) } else { HOPE });
+        self.reads += members.len();
+        lane.out.set(lane.out.get() + members.len());
         members
     }
 
     /// `took` is `None` if the batch has failed.
-    pub fn end_batch(self, exec: &Executor<'_>, reads: usize, took: Option<Duration>) {
+    pub fn end_batch(self, exec: &Executor<'_>, took: Option<Duration>) {
+        let reads = self.reads;
         self.lane.pace.borrow_mut().handle_batch(Instant::now(), reads, took);
         if took.is_some() {
             let counts = &mut exec.caller.handle.activity.lock().counts;
@@ -210,6 +208,7 @@ impl<Q, A> Flight<Q, A> {
 
 impl<Q, A> Drop for Flight<Q, A> {
     fn drop(&mut self) {
+        self.lane.out.set(self.lane.out.get() - self.reads);
         if let Some(began) = self.timed_from {
             let now = Instant::now();
             self.lane.pace.borrow_mut().handle_lone_read(now, now - began);

@@ -92,7 +92,7 @@ async fn join(
     let Some(key) = key.filter(|_| request.number(exec.vars, "sql_select_limit") != Some(0)) else {
         return Ok(Some(Read::Alone(None)));
     };
-    let (turn, key) = match lane.wait(exec, key).await? {
+    let (mut turn, key) = match lane.wait(exec, key).await? {
         Turn::Leads(turn, key) => (turn, key),
         Turn::Answered(answer) => return Ok(answer.map(Read::Answered)),
         Turn::Alone => return Ok(Some(Read::Alone(None))),
@@ -116,7 +116,7 @@ async fn join(
     let held =
         exec.read_whole(&Request { bindings, ..request.clone() }, id, &statement, reads).await;
     let dealer = held.and_then(|held| Dealer::new(point, held));
-    turn.end_batch(exec, reads, dealer.as_ref().map(|dealer| dealer.result.took));
+    turn.end_batch(exec, dealer.as_ref().map(|dealer| dealer.result.took));
     let Some(dealer) = dealer else { return Ok(Some(Read::Alone(None))) };
     for member in members {
         let answer = dealer.answer(&member.question);

@@ -1,8 +1,14 @@
-//! Whether batches pay. MySQL finds a batch's rows one after the other, so where it must fetch them
-//! from disk, reads are quicker side by side. Pure: time is passed in.
+//! Whether batches pay. A few reads are quicker side by side than when they wait for each other. So
+//! are many whose rows come from disk, since MySQL finds a batch's rows one after the other. Pure: time
+//! is passed in.
 
 use std::time::{Duration, Instant};
 
+/// Reads go into batches while each finds so many others under way, on average.
+const CROWD: f32 = 1.6;
+static KNOB: std::sync::LazyLock<f32> = std::sync::LazyLock::new(|| {
+    std::env::var("SG_CROWD").map_or(CROWD, |own| own.parse().unwrap_or(0.0))
+});
 /// A batch may take twice as long as a lone read, and this much more, and this much for each read.
 const SLACK: Duration = Duration::from_millis(1);
 const EACH: Duration = Duration::from_micros(50);
@@ -13,6 +19,8 @@ const PAUSE: Duration = Duration::from_secs(5);
 
 #[derive(Debug, Default)]
 pub struct Pace {
+    /// By how much that average is above [`CROWD`].
+    excess: f32,
     /// How long a lone read takes, as measured during pauses.
     alone: Duration,
     debt: Duration,
@@ -20,6 +28,12 @@ pub struct Pace {
 }
 
 impl Pace {
+    /// Returns whether the lane is crowded enough for batches.
+    pub fn handle_arrival(&mut self, others: usize) -> bool {
+        self.excess += (others as f32 - *KNOB - self.excess) / 8.0;
+        self.excess > 0.0
+    }
+
     pub fn is_paused(&self) -> bool {
         self.paused_until.is_some()
     }
@@ -65,6 +79,18 @@ mod tests {
             }
         }
         batched.div_duration_f64(passed)
+    }
+
+    #[test]
+    fn reads_are_batched_only_while_several_meet() {
+        let mut pace = Pace::default();
+        let mut batched = |others: &[usize]| {
+            let arrivals = others.iter().cycle().take(100);
+            arrivals.filter(|others| pace.handle_arrival(**others)).count()
+        };
+        assert_eq!([batched(&[0]), batched(&[0, 1, 2])], [0, 0]);
+        assert!(batched(&[1, 2, 3, 4]) > 95);
+        assert!(batched(&[0]) < 5);
     }
 
     #[test]

@@ -47,14 +47,13 @@ pub(super) async fn read_hint(
     shard: &Arc<Shard>,
     value: ValueId,
 ) -> Result<Entries, Failure> {
-    let turn = match LANES.with(|lanes| lanes.find(exec, step, (shard, 0))) {
-        Some(lane) => match lane.enter_alone() {
-            Some(turn) => Turn::Leads(turn, value),
-            None => lane.wait(exec, value).await?,
-        },
+    let lane = LANES.with(|lanes| lanes.find(exec, step, (shard, 0)));
+    let lone_turn = lane.as_ref().and_then(|lane| lane.enter_alone());
+    let turn = match lane.filter(|_| lone_turn.is_none()) {
+        Some(lane) => lane.wait(exec, value).await?,
         None => Turn::Alone,
     };
-    let turn = match turn {
+    let mut turn = match turn {
         Turn::Leads(turn, _) => turn,
         Turn::Answered(entries) => return Ok(entries),
         Turn::Alone => return read(exec, step, &[(shard, vec![value])]).await,
@@ -64,7 +63,7 @@ pub(super) async fn read_hint(
     let values = members.iter().map(|member| member.question).chain([value]).collect();
     let found = read(exec, step, &[(shard, values)]).await?;
     if !members.is_empty() {
-        turn.end_batch(exec, members.len() + 1, found.as_ref().map(|_| began.elapsed()));
+        turn.end_batch(exec, found.as_ref().map(|_| began.elapsed()));
     }
     let own = |value| Some(found.as_ref()?.iter().filter(|own| own.0 == value).cloned().collect());
     for member in members.into_iter().filter(|_| found.is_some()) {
