@@ -18,6 +18,7 @@ impl Busy {
         let sql = format!("select @own, @@div_precision_increment, sleep({pause_ms} / 1000)");
         (0..20).for_each(|_| self.client.send(0x03, sql.as_bytes()));
         for _ in 0..20 {
+            self.client.sequence = 1;
             assert_eq!(self.client.reply().text(), format!("{0},{0},0", self.number));
         }
         let reply = self.client.execute(self.statement, 0, &integers(&[1], true)).remove(0);

@@ -144,7 +144,7 @@ impl Reply {
 pub struct Client {
     pub stream: BufReader<Box<dyn Stream>>,
     pub id: u32,
-    sequence: u8,
+    pub sequence: u8,
     flags: u32,
     nonce: Vec<u8>,
 }

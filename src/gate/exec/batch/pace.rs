@@ -6,9 +6,6 @@ use std::time::{Duration, Instant};
 
 /// Reads go into batches while each finds so many others under way, on average.
 const CROWD: f32 = 1.6;
-static KNOB: std::sync::LazyLock<f32> = std::sync::LazyLock::new(|| {
-    std::env::var("SG_CROWD").map_or(CROWD, |own| own.parse().unwrap_or(0.0))
-});
 /// A batch may take twice as long as a lone read, and this much more, and this much for each read.
 const SLACK: Duration = Duration::from_millis(1);
 const EACH: Duration = Duration::from_micros(50);
@@ -30,7 +27,7 @@ pub struct Pace {
 impl Pace {
     /// Returns whether the lane is crowded enough for batches.
     pub fn handle_arrival(&mut self, others: usize) -> bool {
-        self.excess += (others as f32 - *KNOB - self.excess) / 8.0;
+        self.excess += (others as f32 - CROWD - self.excess) / 8.0;
         self.excess > 0.0
     }
 
