@@ -7,6 +7,7 @@ use anyhow::Result;
 use bytesize::ByteSize;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
 use ureq::http::Method;
 
 use super::client::Client;
@@ -131,6 +132,19 @@ fn cells(rates: &Rates) -> [String; 3] {
     [format!("{per_second:.0}"), format!("{mean_millis:.1}"), format!("{errors_per_second:.1}")]
 }
 
+/// As much of a line as fits, with a mark where it is cut.
+fn clipped(line: &str, columns: usize) -> String {
+    if line.width() <= columns {
+        return line.into();
+    }
+    let mut used = 0;
+    let fits = |char: &char| {
+        used += char.width().unwrap_or(0);
+        used < columns
+    };
+    line.chars().take_while(fits).chain(['…']).collect()
+}
+
 /// On a terminal it goes on until it is interrupted. Elsewhere it gives one reading.
 pub fn run(client: &Client, json: bool) -> Result<String> {
     let mut reading = Ok(Reading::take(client)?);
@@ -140,16 +154,27 @@ pub fn run(client: &Client, json: bool) -> Result<String> {
         return Ok(reading?.draw([ROWS; 3]));
     }
     loop {
-        let lines = rustix::termios::tcgetwinsize(stdout()).map_or(0, |size| size.ws_row);
+        let size = rustix::termios::tcgetwinsize(stdout()).ok().filter(|size| size.ws_row > 0);
+        let (lines, columns) = size.map_or((24, 80), |size| (size.ws_row, size.ws_col));
         let screen = match &reading {
-            Ok(own) => own.draw(own.fit(if lines == 0 { 24 } else { lines.into() })),
+            Ok(own) => own.draw(own.fit(lines.into())),
             Err(error) => plain(&format!("{error:#}")),
         };
-        // The terminal cuts long lines off while this is drawn, and is left as it was.
-        let screen = screen.replace('\n', "\n\x1b[K");
-        write!(stdout(), "\x1b[?7l\x1b[H\x1b[K{screen}\n\x1b[J\x1b[?7h")?;
+        let screen = Vec::from_iter(screen.lines().map(|line| clipped(line, columns.into())));
+        write!(stdout(), "\x1b[H\x1b[K{}\n\x1b[J", screen.join("\n\x1b[K"))?;
         stdout().flush()?;
         std::thread::sleep(Duration::from_secs(1));
         reading = Reading::take(client);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_line_that_is_cut_says_so_and_fits() {
+        let lines = ["id = 48", "id = 480", "k = 漢字"];
+        assert_eq!(lines.map(|line| clipped(line, 7)), ["id = 48", "id = 4…", "k = 漢…"]);
     }
 }

@@ -136,7 +136,7 @@ fn shown(bytes: &[u8]) -> String {
     match str::from_utf8(bytes) {
         Ok(text) => text.into(),
         Err(cut) if cut.error_len().is_none() && bytes.len() == MAX_VALUE_BYTES => {
-            String::from_utf8_lossy(bytes).into()
+            String::from_utf8_lossy(&bytes[..cut.valid_up_to()]).into()
         }
         Err(_) => format!("0x{}", hex::encode(bytes)),
     }
