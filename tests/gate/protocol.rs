@@ -183,14 +183,16 @@ fn kill_stops_a_statement_on_all_its_shards_and_nothing_else() {
     let demo = Demo::with_table();
     let (mut victim, mut killer) = (demo.app(), demo.app());
     assert_eq!(victim.ok("select connection_id()"), victim.id.to_string());
-    for in_transaction in [false, true] {
-        if in_transaction {
-            victim.ok("begin");
-            victim.ok("update t set v = 5 where id = 1");
-        }
+    // In a transaction the shards are asked side by side once all have joined it.
+    for (before, is_at_once) in [
+        (&[][..], true),
+        (&["begin", "update t set v = 5 where id = 1"], false),
+        (&["select v from t where id = 4"], true),
+    ] {
+        before.iter().for_each(|sql| drop(victim.ok(sql)));
         victim.send(0x03, b"select id from t where sleep(600) = 0");
         demo.wait_for_running(LEFT, "sleep(600)", 1);
-        demo.wait_for_running(RIGHT, "sleep(600)", usize::from(!in_transaction));
+        demo.wait_for_running(RIGHT, "sleep(600)", usize::from(is_at_once));
         killer.ok(&format!("kill query {}", victim.id));
         assert_eq!(victim.reply().error, Some(1317));
         [LEFT, RIGHT].iter().for_each(|tablet| demo.wait_for_running(tablet, "sleep(600)", 0));

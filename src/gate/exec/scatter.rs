@@ -59,13 +59,15 @@ pub async fn scatter(
     };
     let parts: Vec<Part<'_>> = shards.iter().map(|shard| (*shard, &statement)).collect();
     exec.release_free();
-    if !exec.is_stateless()
+    if shards.iter().all(|shard| exec.is_bound_to(request, shard))
+        && !exec.is_stateless()
         && locks_no_row(exec, request)
         && let Some(end) = side_by_side(exec, request, &parts, (skip, take)).await?
     {
         return Ok(end);
     }
-    // A read that locks rows goes in turn, so that every client takes its locks in one order.
+    // A read that locks rows goes in turn, so that every client takes its locks in one order. So does
+    // one that brings a shard into a transaction, which can then be repeated if its connection is lost.
     let order = if exec.is_stateless() { Order::AtOnce } else { Order::InTurn };
     let outcomes = exec.fan_out(request, &parts, (order, OnFailure::Stop), &mut rows).await?;
     let ends: Vec<ResultEnd> =

@@ -106,6 +106,11 @@ impl Executor<'_> {
         };
     }
 
+    /// Whether the session has state on that shard's connection, so that nothing could run again on another.
+    pub fn is_bound_to(&self, request: &Request<'_>, shard: &Arc<Shard>) -> bool {
+        self.conns.find_for(request, shard).is_some_and(|id| self.has_state(id))
+    }
+
     pub(super) fn checkpoint(&self, id: Option<ConnId>, rows: &RowWindow) -> Checkpoint {
         Checkpoint {
             mark: self.client.mark(),
