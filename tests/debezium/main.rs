@@ -8,7 +8,7 @@ mod support;
 use std::collections::BTreeMap;
 use std::io::{BufRead, BufReader};
 use std::process::{Command, Stdio};
-use std::sync::mpsc::{Receiver, channel};
+use std::sync::mpsc::{Receiver, sync_channel};
 use std::time::Duration;
 
 use serde_json::Value;
@@ -92,7 +92,7 @@ impl Connector {
         java.arg(demo.file("debezium.properties", &properties));
         let mut process = java.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
         let (output, (sender, changes)) =
-            (BufReader::new(process.stdout.take().unwrap()), channel());
+            (BufReader::new(process.stdout.take().unwrap()), sync_channel(1000));
         std::thread::spawn(move || {
             let change = |line: String| {
                 let Some(json) = line.strip_prefix("change ") else {
