@@ -10,7 +10,7 @@ mod support;
 use std::time::Instant;
 
 use crate::support::client::{APP, Client, Login};
-use crate::support::demo::{Demo, wait_for};
+use crate::support::demo::Demo;
 use crate::support::harness::{LEFT, RIGHT};
 use crate::support::process::{memory_mib, setting};
 use crate::support::tpch;
@@ -199,7 +199,7 @@ fn order() {
 
 fn deadlock() {
     let demo = Demo::with_table();
-    let (mut first, mut second, mut root) = (demo.app(), demo.app(), demo.root(RIGHT));
+    let (mut first, mut second) = (demo.app(), demo.app());
     let update = |id: u8| format!("update t set v = v + 1 where id = {id}");
     let mut times = [(); 11].map(|()| {
         for (client, id) in [(&mut first, 1), (&mut second, 4)] {
@@ -207,10 +207,7 @@ fn deadlock() {
             client.ok(&update(id));
         }
         first.send(0x03, update(4).as_bytes());
-        wait_for("the lock wait", || {
-            (root.ok("select count(*) from performance_schema.data_lock_waits") == "1")
-                .then_some(())
-        });
+        demo.wait_for_lock_wait(RIGHT);
         let start = Instant::now();
         second.fails(1213, &update(1));
         let time = start.elapsed();

@@ -1,4 +1,5 @@
-//! The time of day. It orders nothing here: it is shown to people, and ends their pauses.
+//! The time of day. It orders no writes: it is shown to people, dates records and transaction ids, and
+//! ends pauses and retention.
 
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 

@@ -7,6 +7,7 @@ use std::time::Instant;
 use crate::pauses::wait_until_healthy;
 use crate::support::client::Client;
 use crate::support::demo::Demo;
+use crate::support::process::StopOnDrop;
 use crate::{Spread, in_turns, print_comparison};
 
 const TRANSACTIONS: usize = 200;
@@ -81,9 +82,8 @@ pub fn run(rounds: usize) {
                     reader.ok(SUM);
                 }
             });
-            let took = median(TRANSACTIONS, || transaction(&mut app, &ids[..2]));
-            is_done.store(true, Ordering::Relaxed);
-            took
+            let _stop = StopOnDrop(is_done);
+            median(TRANSACTIONS, || transaction(&mut app, &ids[..2]))
         })
     });
     print_comparison("A transaction on two shards, while a client repeats that sum", &writes, 0);

@@ -21,6 +21,7 @@ use axum::routing::{MethodRouter, get, post};
 use axum::{Json, Router};
 use metrics_exporter_prometheus::PrometheusHandle;
 use serde_json::{Value, json};
+use tokio_util::task::AbortOnDropHandle;
 
 use self::load::Load;
 use self::sizes::SizeReader;
@@ -33,6 +34,8 @@ use crate::control::backup::Backup;
 use crate::control::queue;
 use crate::gate::Gate;
 use crate::gate::processes::Viewer;
+use crate::health::pace::Pace;
+use crate::health::shard::Shard;
 use crate::net::listener::TlsListener;
 use crate::net::transport::Transport;
 use crate::routing::vschema::VSchema;
@@ -118,10 +121,14 @@ fn asset(kind: &'static str, body: &'static str) -> MethodRouter<Arc<Admin>> {
 /// One shard's outage does not count: every gate shares it, and the other shards need a gate.
 async fn ready(State(admin): State<Arc<Admin>>) -> (StatusCode, &'static str) {
     let view = admin.directory.view();
-    let mut shards =
-        view.keyspaces.values().flat_map(|keyspace| keyspace.shards.values()).peekable();
-    let is_blind = shards.peek().is_some()
-        && shards.all(|shard| shard.tablets().iter().all(|tablet| tablet.seen.is_none()));
+    let shards = Vec::from_iter(view.keyspaces.values().flat_map(|own| own.shards.values()));
+    let is_silent = |shard: &&Arc<Shard>| shard.states().iter().all(|tablet| tablet.seen.is_none());
+    // What is known of a resting shard is old, so it is probed when no other answers.
+    let mut probed = shards.iter().filter(|shard| shard.pace() != Pace::Resting).peekable();
+    if probed.peek().is_some() && probed.all(is_silent) {
+        shards.iter().for_each(|shard| shard.attend());
+    }
+    let is_blind = !shards.is_empty() && shards.iter().all(is_silent);
     match () {
         () if admin.gate.is_draining() => (StatusCode::SERVICE_UNAVAILABLE, "draining\n"),
         () if is_blind => (StatusCode::SERVICE_UNAVAILABLE, "no tablet answers\n"),
@@ -222,8 +229,7 @@ async fn plan(
             .map_err(anyhow::Error::msg)?;
         advice::plan(&WorkflowContext::new(engine, term, &keyspace), given, shards).await
     };
-    let task = admin.engine.runtime.spawn(work);
-    let _ends_with_the_caller = vstream::Task(task.abort_handle());
+    let task = AbortOnDropHandle::new(admin.engine.runtime.spawn(work));
     let report = task.await.unwrap_or_else(|error| Err(error.into()));
     report.map(Json).map_err(|error| Refusal(StatusCode::CONFLICT, format!("{error:#}")))
 }

@@ -60,8 +60,7 @@ pub struct Migration {
 
 impl Migration {
     fn of(own: migration::Migration) -> Option<Self> {
-        let is_recent =
-            own.ended_at.is_none_or(|ended| clock::since_epoch().as_secs() < ended + 86_400);
+        let is_recent = own.ended_at.is_none_or(|ended| clock::epoch_seconds() < ended + 86_400);
         let message = match own.state {
             migration::State::Queued if own.strategy.postpones_launch => "waits for LAUNCH",
             migration::State::Running if own.is_throttled => "waits for UNTHROTTLE",
@@ -173,7 +172,7 @@ impl Status {
         let controller = topology.peek::<Holder>(CONTROLLER).map(|holder| holder.gate);
         status.workflows = progress::gather(topology);
         status.rules = topology.query_rules();
-        status.rules.retain(|rule| rule.is_in_force(clock::since_epoch().as_secs()));
+        status.rules.retain(|rule| rule.is_in_force(clock::epoch_seconds()));
         status.migrations = snapshot
             .keyspaces
             .keys()

@@ -7,7 +7,7 @@ mod subjects;
 mod survey;
 mod tables;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Error, Result, ensure};
 use serde::{Deserialize, Serialize};
@@ -75,10 +75,6 @@ fn keys_of(model: &Model) -> Result<Constraints<'_>> {
 }
 
 /// What works now and would not under this model, and what keeps a reshard from starting.
-fn problems(survey: &Survey, coming: &Model) -> Vec<Problem> {
-    problems_of(survey, coming, |_| true)
-}
-
 fn problems_of(
     survey: &Survey,
     coming: &Model,
@@ -101,7 +97,7 @@ fn problems_of(
 
 fn judge(survey: &Survey, Proposal { vschema, mut reasons }: Proposal, shards: u16) -> Report {
     let coming = &survey.coming(vschema.clone());
-    let mut report = Report { problems: problems(survey, coming), shards, ..Report::default() };
+    let mut report = Report { shards, ..Report::default() };
     let (trial, mut runs, mut writes) = (Trial::new(coming, &survey.catalog), 0.0, 0.0);
     for subject in &survey.subjects {
         let What::Statement(lexed, count) = &subject.what else { continue };
@@ -119,6 +115,12 @@ fn judge(survey: &Survey, Proposal { vschema, mut reasons }: Proposal, shards: u
             spans_shards,
         });
     }
+    // Only a statement that is refused has a problem, so no other is planned again.
+    let refused = report.statements.iter().filter(|own| own.route == Route::Refused);
+    let refused = BTreeSet::from_iter(refused.map(|own| own.sql.as_str()));
+    report.problems = problems_of(survey, coming, |subject| {
+        !matches!(subject.what, What::Statement(..)) || refused.contains(subject.name.as_str())
+    });
     report.routes.values_mut().for_each(|share| *share /= f64::max(runs, 1.0));
     report.spanning_writes /= f64::max(writes, 1.0);
     for (table, facts) in &survey.inventory.tables {
@@ -287,7 +289,7 @@ pub async fn check_workflow(context: &WorkflowContext, workflow: &Workflow) -> R
     let think = move || {
         let coming = &survey.coming(VSchema::clone(&survey.model.vschema));
         let (obstacles, others): (Vec<_>, Vec<_>) =
-            problems(&survey, coming).into_iter().partition(|own| own.stops_reshard);
+            problems_of(&survey, coming, |_| true).into_iter().partition(|own| own.stops_reshard);
         let warnings = warnings(others.iter().filter(|_| is_spread).map(ToString::to_string));
         let obstacles = obstacles.iter().take(MAX_WARNINGS).map(ToString::to_string).collect();
         Ok(Verdict {

@@ -70,12 +70,7 @@ pub struct Trial<'a> {
 }
 
 fn tables_of(schema: &Schema, program: Program) -> BTreeSet<String> {
-    let reached = schema.reach(program).tables;
-    reached
-        .iter()
-        .flat_map(|name| schema.in_any_case(&schema.tables, name))
-        .map(|(name, _)| name.clone())
-        .collect()
+    schema.tables_of(&schema.reach(program)).map(|(name, _)| name.clone()).collect()
 }
 
 /// All that a keyspace has, and the statements that have been seen in it.

@@ -8,7 +8,7 @@ use anyhow::{Context, Error, Result};
 use super::subjects::{Subject, What, subjects};
 use crate::binlog::{Row, Table};
 use crate::catalog::workload::Workload;
-use crate::routing::constraints::{Constraints, Enforced};
+use crate::routing::constraints::Enforced;
 use crate::routing::model::{Catalog, Model};
 use crate::routing::planner::{self, Context as Session};
 use crate::routing::program_writes;
@@ -113,7 +113,7 @@ impl Survey {
                     .map(|own| (own, Arc::default())),
             );
         }
-        let keys = Constraints::of(&model).context("its schema cannot be read")?;
+        let keys = super::keys_of(&model)?;
         let (mut subjects, mut writes) = (subjects(keys, &inventory, seen), BTreeMap::new());
         let mut unplaced = catalog.clone();
         unplaced.insert(model.name.clone(), Model { spread: false, ..model.clone() });

@@ -47,7 +47,7 @@ pub struct Decision {
 
 fn insert(id: impl std::fmt::Display, verdict: Verdict, participants: &str) -> String {
     let committed = u8::from(verdict == Verdict::Commit);
-    let now = clock::since_epoch().as_secs();
+    let now = clock::epoch_seconds();
     format!(
         "INSERT INTO {TABLE} {COLUMNS} VALUES ('{id}', {committed}, '{participants}', {now}, {FORMAT})"
     )

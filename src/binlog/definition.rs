@@ -73,16 +73,6 @@ impl Definition {
         ]
     }
 
-    /// Builds it from the rows of the two [`Self::queries`].
-    pub fn parse(
-        database: &str,
-        name: &str,
-        column_rows: &[rows::Row],
-        key_rows: &[rows::Row],
-    ) -> Result<Self, Error> {
-        Self::parse_any(database, name, column_rows, key_rows)?.require_key()
-    }
-
     pub fn require_key(self) -> Result<Self, Error> {
         if self.is_keyless() {
             Err(Error::NoKey { table: self.table.to_string() })
@@ -95,7 +85,7 @@ impl Definition {
         self.key.parts.is_empty()
     }
 
-    /// A table that has no key to copy it by gets one without parts.
+    /// Builds it from the rows of the two [`Self::queries`]. The table may have no key.
     pub fn parse_any(
         database: &str,
         name: &str,

@@ -25,7 +25,7 @@ mod temporal;
 pub use charset::Charset;
 pub use chunk::ChunkRows;
 pub use decoder::{Decoder, Item, Xa};
-pub use definition::{Definition, Key, KeyPart};
+pub use definition::{Definition, Key};
 pub use dump::{AtEnd, DUMP_COMMAND, dump_request, dump_settings};
 pub use error::Error;
 pub use events::Statement;

@@ -9,6 +9,7 @@ use super::schema::Reading;
 use crate::backend::admin::Admin;
 use crate::routing::key::Weights;
 use crate::routing::model::weighed_collations;
+use crate::sql::charset::of_collation;
 use crate::sql::quote;
 
 impl Reading<'_> {
@@ -34,7 +35,7 @@ impl Reading<'_> {
 }
 
 async fn read_padding(admin: &mut Admin, collation: &str) -> Result<Vec<u8>> {
-    let charset = quote::name(collation.split('_').next().unwrap_or_default());
+    let charset = quote::name(of_collation(collation));
     let space = format!("CONVERT(' ' USING {charset}) COLLATE {}", quote::name(collation));
     admin.row(format!("SELECT IF({space} = '', WEIGHT_STRING({space}), X'')")).await
 }

@@ -1,5 +1,6 @@
 //! Tells from a server's counters of statements whether DDL has run that the gate has not followed.
 //! It errs toward yes: the counters cover every database, and temporary tables too.
+//! Reading a label that has a `?` makes such a table, so gates then keep each other sweeping.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;

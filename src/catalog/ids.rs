@@ -79,11 +79,15 @@ struct Block {
     floor: (u128, Option<Version>),
     /// The room that was taken beyond the last given id that lay past the block, and when.
     headroom: Option<(u128, Instant)>,
+    /// How many statements and surveys have had a say in `next`.
+    turns: u64,
 }
 
 /// Which of a statement's rows are stored, or may be.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Stored {
+    /// The gate will run the statement again, which must cost it no ids: one MySQL runs it once.
+    NotYet,
     Nothing,
     Some,
     All,
@@ -97,9 +101,29 @@ pub struct Pending {
     highest: Option<u128>,
     /// The stored counter before and after ids were made to follow one of those.
     reserved: Option<(u128, u128)>,
+    turn: Turn,
+}
+
+/// A statement's turn at a [`Block`].
+#[derive(Debug, Default, Clone, Copy)]
+struct Turn {
+    number: u64,
+    next_before: u128,
 }
 
 impl Block {
+    fn begin_turn(&mut self) -> Turn {
+        self.turns += 1;
+        Turn { number: self.turns, next_before: self.next }
+    }
+
+    /// Takes back the ids of the last turn. After a later one, a row may have any of them.
+    fn undo(&mut self, turn: Turn) {
+        if self.turns == turn.number {
+            self.next = turn.next_before.max(self.start);
+        }
+    }
+
     /// The first of `count` ids, if they fit.
     fn take(&mut self, count: u64, stride: Stride) -> Option<u128> {
         let first = stride.first_from(self.next);
@@ -283,6 +307,7 @@ impl Sequence {
         let mut block = block.lock().await;
         block.fetching = false;
         block.surveyed = block.surveyed.map(|then| floor.map_or(then, |_| Instant::now()));
+        block.turns += u64::from(floor.is_some());
         block.next = block.next.max(floor.unwrap_or(1));
         reserved.into_iter().for_each(|reserved| block.absorb(reserved));
     }
@@ -329,13 +354,21 @@ impl Ids {
         pending: Pending,
         stored: Stored,
     ) {
-        let Some(highest) = pending.highest else { return };
+        if pending.highest.is_none() && stored != Stored::NotYet {
+            return;
+        }
         let settle = async {
             let sequence = self.sequence(keyspace, column).await?;
+            if stored == Stored::NotYet
+                && let Some(block) = self.block(&sequence.key)
+            {
+                block.lock().await.undo(pending.turn);
+            }
+            let Some(highest) = pending.highest else { return Ok(()) };
             let highest = match (stored, pending.reserved) {
-                (Stored::Nothing, None) => return Ok(()),
+                (Stored::NotYet | Stored::Nothing, None) => return Ok(()),
                 // The ids go back unless someone has reserved others since.
-                (Stored::Nothing, Some((before, after))) => {
+                (Stored::NotYet | Stored::Nothing, Some((before, after))) => {
                     let give_back = |counter: &mut Option<Counter>| {
                         if let Some(counter) =
                             counter.as_mut().filter(|counter| counter.next == after)
@@ -390,7 +423,7 @@ impl Ids {
             block.next = block.next.max(sequence.survey().await?);
             (block.surveyed, block.switches) = (Some(Instant::now()), keyspace.record.last_move());
         }
-        let mut pending = Pending::default();
+        let mut pending = Pending { turn: block.begin_turn(), ..Pending::default() };
         for run in ids.chunk_by_mut(|a, b| a.is_none() == b.is_none()) {
             let given = run.iter().flatten().filter(|id| (1..=column.max.into()).contains(*id));
             match (run[0], given.max().map(|id| *id as u128), pending.highest) {
@@ -441,6 +474,10 @@ impl Ids {
         Ok(pending)
     }
 
+    fn block(&self, key: &str) -> Option<Arc<Mutex<Block>>> {
+        self.blocks.get(key).map(|block| block.clone())
+    }
+
     async fn counter(&self, keyspace: &Keyspace, table: &str) -> Result<u64> {
         if let Some(number) = keyspace.record.counters.get(table) {
             return Ok(*number);
@@ -458,9 +495,7 @@ impl Ids {
 
     /// Makes the next id come after a new look at the table, which DDL may have changed.
     pub async fn resurvey(&self, keyspace: &str, counter: u64) {
-        if let Some(block) =
-            self.blocks.get(&counter_key(keyspace, counter)).map(|block| block.clone())
-        {
+        if let Some(block) = self.block(&counter_key(keyspace, counter)) {
             block.lock().await.surveyed = None;
         }
     }
@@ -492,5 +527,21 @@ mod tests {
         block.absorb(8..100);
         assert_eq!(block.take(2, Stride { step: 10, offset: 5 }), Some(105));
         assert_eq!(block.take(1, one), Some(116));
+    }
+
+    #[test]
+    fn ids_go_back_only_if_they_are_the_last_and_the_blocks_own() {
+        let (mut block, one) = (Block::default(), Stride { step: 1, offset: 1 });
+        block.absorb(1..10);
+        let [first, second] = [(); 2].map(|()| (block.begin_turn(), block.take(2, one)).0);
+        block.undo(first);
+        assert_eq!(block.next, 5);
+        block.undo(second);
+        assert_eq!(block.next, 3);
+        let third = block.begin_turn();
+        block.absorb(100..200);
+        block.take(20, one);
+        block.undo(third);
+        assert_eq!(block.next, 100);
     }
 }

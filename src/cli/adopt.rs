@@ -15,13 +15,14 @@ use crate::backend::access::{BackendSettings, Credentials, Permission, Secret};
 use crate::backend::admin::{Admin, cell, check_version};
 use crate::backend::semi_sync::SemiSync;
 use crate::config::Config;
+use crate::config::writing::{Ports, random_secret};
 use crate::control::doctor::privileges::examine_definers;
 use crate::control::doctor::servers::{Role, examine};
-use crate::demo::layout::{Ports, random_secret};
 use crate::health::probe::{Mode, observe};
 use crate::net::tls::{ClientTls, Verify};
 use crate::topology::names::{Address, check_keyspace_name};
-use crate::workflow::schema::{DATABASES, other_databases};
+use crate::topology::table_work::is_reserved;
+use crate::workflow::other_databases::{DATABASES, other_databases};
 
 const DEADLINE: Duration = Duration::from_secs(5);
 
@@ -139,15 +140,12 @@ pub async fn run(arguments: Arguments) -> Result<String> {
     check_version(&version).with_context(|| address.to_string())?;
     let seen =
         observe(&mut primary).await.context("the account needs the GRANTs in docs/servers.md")?;
-    if let Some(threads) = seen.replication.filter(|threads| threads.receiving || threads.applying)
-    {
+    if let Some(threads) = seen.replication.filter(|threads| threads.is_running()) {
         bail!("{address} is a replica; adopt its source, {}", threads.source);
     }
     let present: Vec<String> = primary.rows("SHOW DATABASES").await?;
     if databases.is_empty() {
-        for name in present.iter().filter(|name| {
-            !(crate::routing::model::is_system_schema(name) || *name == "_shardgate")
-        }) {
+        for name in present.iter().filter(|name| !is_reserved(name)) {
             match check_keyspace_name(name) {
                 Ok(()) => databases.push(name.clone()),
                 Err(why) => writeln!(notes, "warning: left out: {why}")?,

@@ -9,6 +9,7 @@ mod keys;
 mod logs;
 mod plan;
 mod progress;
+mod status;
 pub mod stderr;
 mod stream;
 mod table;
@@ -316,15 +317,14 @@ fn run(Cli { config, command, .. }: Cli, stderr: &Stderr) -> Result<Option<Strin
             return Ok(Some(if json {
                 status
             } else {
-                table::status(&serde_json::from_str(&status)?)
+                status::status(&serde_json::from_str(&status)?)
             }));
         }
         Command::Transactions(Transactions::List { json }) => {
-            let status: Status =
-                serde_json::from_str(&client()?.call(Method::GET, "status", b"")?)?;
+            let status = client()?.status()?;
             return Ok(Some(match json {
                 true => serde_json::json!({ "transactions": status.transactions }).to_string(),
-                false => table::transactions(&status),
+                false => status::transactions(&status),
             }));
         }
         Command::Rule(Rule::List { keyspace, name, json }) => {
@@ -339,7 +339,7 @@ fn run(Cli { config, command, .. }: Cli, stderr: &Stderr) -> Result<Option<Strin
             return Ok(Some(match json {
                 true => serde_json::json!({ "rules": rules }).to_string(),
                 false if rules.is_empty() => "There is no such rule.".into(),
-                false => table::rules(&rules),
+                false => status::rules(&rules),
             }));
         }
         Command::Rule(Rule::Add(rule)) => Change::RuleAdd(rule),

@@ -8,7 +8,7 @@ use clap::Args;
 use ureq::http::Method;
 
 use super::client::Client;
-use super::table::{table, word};
+use super::table::{percent, table, word};
 use super::{keyspace_name, read_file};
 use crate::advice::{Report, StatementReport, TableReport};
 use crate::routing::forecast::Route;
@@ -31,10 +31,6 @@ pub struct Arguments {
     shards: Option<u16>,
     #[arg(long)]
     json: bool,
-}
-
-fn percent(share: f64) -> String {
-    format!("{:.0}%", share * 100.0)
 }
 
 fn describe(report: &Report) -> String {

@@ -11,7 +11,7 @@ use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
 use ureq::http::Method;
 
 use super::client::Client;
-use super::table::{plain, table};
+use super::table::{percent, plain, table};
 use crate::admin::load::{Load, Rates};
 use crate::gate::hot_keys::HotKey;
 use crate::gate::processes::Process;
@@ -71,7 +71,6 @@ impl Reading {
     }
 
     fn draw(&self, rows: [usize; 3]) -> String {
-        let percent = |share: f64| format!("{:.0}%", share * 100.0);
         let shards = self.load.shards.iter().take(rows[0]).map(|own| {
             let [rate, mean, errors] = cells(&own.statements);
             let size = own.bytes.map_or("-".into(), |bytes| ByteSize(bytes).to_string());

@@ -221,7 +221,28 @@ fn create(
     Ok(describe(&wait(client, named)?))
 }
 
-fn step(client: &Client, step: Step) -> Result<String> {
+/// All kinds of workflow share the controller's commands, so only the command line can tell a slip.
+fn check_kind(client: &Client, kind: Kind, step: &Step) -> Result<()> {
+    let named = match step {
+        Step::Status { .. } => return Ok(()),
+        Step::SwitchTraffic(own) | Step::ReverseTraffic(own) => &own.workflow,
+        Step::Complete(own) => &own.workflow,
+        Step::Cancel(own) => &own.workflow,
+    };
+    let name = named.workflow.strip_suffix(REVERSE).unwrap_or(&named.workflow);
+    // The controller says what is wrong with an unknown name, or with a migration's.
+    if let Ok(found) = find(client, &NamedWorkflow { workflow: name.into(), ..named.clone() }) {
+        ensure!(
+            found.kind == kind || found.kind == Kind::Migration,
+            "workflow `{name}` is of another kind; use `shardgate {}`",
+            found.kind.command()
+        );
+    }
+    Ok(())
+}
+
+fn step(client: &Client, kind: Kind, step: Step) -> Result<String> {
+    check_kind(client, kind, &step)?;
     client.command(&match step {
         Step::Status { workflow, wait: waits, json } => {
             let status = if waits { wait(client, &workflow) } else { find(client, &workflow) }?;
@@ -241,7 +262,7 @@ pub fn reshard(client: &Client, command: Reshard) -> Result<String> {
                 |checks| Command::ReshardCreate(CreateReshard { checks, ..asked.clone() });
             create(client, &asked.workflow, (asked.checks, wait), command)
         }
-        Reshard::Step(own) => step(client, own),
+        Reshard::Step(own) => step(client, Kind::Reshard, own),
     }
 }
 
@@ -252,7 +273,7 @@ pub fn move_tables(client: &Client, command: MoveTables) -> Result<String> {
                 |checks| Command::MoveTablesCreate(CreateMove { checks, ..asked.clone() });
             create(client, &asked.workflow, (asked.checks, wait), command)
         }
-        MoveTables::Step(own) => step(client, own),
+        MoveTables::Step(own) => step(client, Kind::MoveTables, own),
         MoveTables::DropRoutes(routes) => client.command(&Command::MoveTablesDropRoutes(routes)),
     }
 }
@@ -271,7 +292,7 @@ pub fn rekey(client: &Client, command: Rekey) -> Result<String> {
             };
             create(client, &workflow, (checks, wait), command)
         }
-        Rekey::Step(own) => step(client, own),
+        Rekey::Step(own) => step(client, Kind::Rekey, own),
     }
 }
 

@@ -4,6 +4,7 @@
 mod file;
 mod keyspaces;
 pub mod store;
+pub mod writing;
 
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};

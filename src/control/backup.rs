@@ -111,7 +111,7 @@ impl Backup {
             ensure!(
                 last_switch(admin, &id.keyspace).await.map(|(any, rekey)| any.max(rekey))?
                     <= switches,
-                "{alias} has seen a reshard move traffic since the backup was made; use a later one"
+                "{alias} has seen a workflow or a new lookup since the backup was made; use a later one"
             );
             if keyspace.durability != Durability::None {
                 ensure!(
@@ -125,11 +125,7 @@ impl Backup {
                 survey.push((alias, facts(admin).await?));
             }
         }
-        let Some((primary, address)) = record
-            .primary
-            .as_ref()
-            .and_then(|alias| Some((alias, &record.tablets.get(alias)?.address)))
-        else {
+        let Some((primary, address)) = record.primary_at() else {
             return Ok(());
         };
         let own = survey.iter().find(|(alias, _)| *alias == primary).map(|(_, facts)| facts);
@@ -174,7 +170,7 @@ impl Backup {
                 self.keyspaces.get(name).is_some_and(|record| record.switches < stored.switches);
             ensure!(
                 !is_older,
-                "keyspace `{name}` has been resharded since the backup was made; use a later one"
+                "keyspace `{name}` has had a workflow, an online schema change or a new lookup since the backup was made; use a later one"
             );
         }
         for (id, stored) in &topology.snapshot().shards {

@@ -27,7 +27,6 @@ use tokio::time::{Instant, sleep, timeout};
 
 use self::arguments::NamedWorkflow;
 use self::shard::decide::Reasons;
-use self::shard::failover::announce;
 use self::shard::live::LiveShard;
 use self::shard::rebuild::Rebuilds;
 use self::shard::reconciler::{Pass, ShardEnv, ShardReconciler};
@@ -63,6 +62,7 @@ struct ShardWork {
     provisioned: BTreeSet<String>,
     xa: Option<atomic::set_up::Checked>,
     xa_failures: FailureLog,
+    event_failures: FailureLog,
     rebuilds: Rebuilds,
     reported: Reasons,
     failures: FailureLog,
@@ -81,6 +81,11 @@ pub struct Controller {
     meters: meters::Meters,
     /// By keyspace: why its entries cannot be built.
     entry_failures: DashMap<String, String>,
+}
+
+fn announce(id: &ShardId, winner: &TabletAlias, kind: &'static str) {
+    metrics::counter!("shardgate_reparents_total").increment(1);
+    tracing::warn!(shard = %id, primary = %winner, kind, "the shard has a new primary");
 }
 
 impl Controller {
@@ -215,6 +220,7 @@ impl Controller {
                 provisioned: BTreeSet::new(),
                 xa: None,
                 xa_failures: FailureLog::default(),
+                event_failures: FailureLog::default(),
                 rebuilds: Rebuilds::default(),
                 reported: Reasons::new(),
                 failures: FailureLog::default(),
@@ -234,6 +240,8 @@ impl Controller {
             self.provision(id, primary, &mut work).await;
             let outcome = self.set_up_xa(id, &mut work).await;
             work.xa_failures.check("set a shard up for atomic commits", outcome);
+            let outcome = self.keep_events(id, &mut work).await;
+            work.event_failures.check("keep a shard's events running", outcome);
         }
         let mut reasons = work.reconciler.reasons.clone();
         reasons.extend(primary.zip(work.reconciler.no_failover.clone()));

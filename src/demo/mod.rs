@@ -20,10 +20,11 @@ use rustix::process::Signal;
 use tokio::signal::unix::{SignalKind, signal};
 
 use self::install::Mysqld;
-use self::layout::{PortRange, Ports};
+use self::layout::PortRange;
 use self::server::Server;
 use crate::cli::stderr::Stderr;
 use crate::config::Config;
+use crate::config::writing::Ports;
 use crate::routing::range::ShardName;
 use crate::serve::{self, StopSignals};
 use crate::topology::names::TabletAlias;
@@ -170,9 +171,7 @@ async fn run_in_foreground(dir: &Path, options: &Options, stderr: &Stderr) -> Re
 }
 
 fn save(path: &Path, text: &str) -> Result<()> {
-    let draft = path.with_extension("draft");
-    fs::write(&draft, text)
-        .and_then(|()| fs::rename(&draft, path))
+    crate::topology::file::save(path, Some(text.as_bytes()))
         .with_context(|| format!("cannot write {}", path.display()))
 }
 

@@ -3,7 +3,10 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
+use parking_lot::MutexGuard;
 use serde::Serialize;
+
+use super::Gate;
 
 const SECONDS: usize = 300;
 
@@ -104,6 +107,21 @@ impl History {
         let mut sum = RequestCounts::default();
         self.0.iter().rev().take(seconds).for_each(|second| sum.absorb(*second));
         (sum, self.0.len().clamp(1, seconds))
+    }
+}
+
+impl Gate {
+    /// Takes over what the clients have counted.
+    pub(super) fn collect(&self) -> MutexGuard<'_, Counted> {
+        let mut counted = self.counted.lock();
+        let counts = self.registry.take_counts();
+        counted.ever.absorb(counts);
+        counted.this_second.absorb(counts);
+        counted
+    }
+
+    pub fn metrics(&self) -> String {
+        self.collect().ever.metrics()
     }
 }
 

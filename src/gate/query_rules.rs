@@ -77,7 +77,7 @@ impl QueryRules {
 
     /// A rule that is as it was keeps its count of running statements.
     pub(super) fn follow(&self, topology: &Topology) {
-        let (known, now) = (self.all.load(), clock::since_epoch().as_secs());
+        let (known, now) = (self.all.load(), clock::epoch_seconds());
         let keep = |rule: QueryRule| {
             known
                 .iter()

@@ -1,28 +1,12 @@
-//! Ends sessions that may not go on, and takes in new settings. It looks at every client once a
-//! second, so that no request needs a timer of its own.
+//! The gate's work of each second: ends sessions that may not go on, trims pools, and closes the second's
+//! counts. So no request needs a timer of its own. Reloads and drains use the same sweep.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use parking_lot::MutexGuard;
-
-use super::activity::Counted;
 use super::{Gate, GateSettings};
 
 impl Gate {
-    /// Takes over what the clients have counted.
-    fn collect(&self) -> MutexGuard<'_, Counted> {
-        let mut counted = self.counted.lock();
-        let counts = self.registry.take_counts();
-        counted.ever.absorb(counts);
-        counted.this_second.absorb(counts);
-        counted
-    }
-
-    pub fn metrics(&self) -> String {
-        self.collect().ever.metrics()
-    }
-
     fn sweep(&self) {
         let limit = self.settings().idle_transaction_timeout;
         let is_draining = self.is_draining();

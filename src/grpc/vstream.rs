@@ -152,8 +152,7 @@ impl Writer {
 
     /// Ends a response with an event that belongs to no shard.
     async fn send_alone(&mut self, kind: VEventType) {
-        (self.shard, self.timestamp) =
-            (ShardPosition::default(), clock::since_epoch().as_secs() as i64);
+        (self.shard, self.timestamp) = (ShardPosition::default(), clock::epoch_seconds() as i64);
         self.push(kind, |_| {});
         self.flush().await;
     }
@@ -245,7 +244,7 @@ impl Writer {
                 self.shard.keyspace.clone_from(&journal.keyspace);
                 self.shard.shard =
                     journal.sources.first().map(ToString::to_string).unwrap_or_default();
-                self.timestamp = clock::since_epoch().as_secs() as i64;
+                self.timestamp = clock::epoch_seconds() as i64;
                 self.push(VEventType::Begin, |_| {});
                 if self.flags.stop_on_reshard || self.flags.include_reshard_journal_events {
                     self.push_journal(journal);
@@ -262,7 +261,7 @@ impl Writer {
                 self.timestamp = (micros / 1_000_000) as i64
             }
             Event::Advance(_) | Event::CopyCompleted => {
-                self.timestamp = clock::since_epoch().as_secs() as i64
+                self.timestamp = clock::epoch_seconds() as i64
             }
             _ => {}
         }

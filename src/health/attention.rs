@@ -16,10 +16,13 @@ pub struct Attention {
     pace: Mutex<Pace>,
     /// Whether it has been used since its pace was last set.
     is_used: AtomicBool,
-    /// Whether its primary has not been probed since close probes were last given up.
+    /// Set while it is not probed closely, and until the first close probe of its primary.
     pub(super) is_outdated: AtomicBool,
+    /// Whether this gate watches it for the others.
     pub(super) is_watcher: AtomicBool,
+    /// Whether the others have yet to be told of a change.
     pub(super) owes_notice: AtomicBool,
+    /// Wakes the task that tells them.
     pub(super) has_notices: Arc<Notify>,
     /// When its health or its record last changed, or a gate called for the controller.
     stirred: Mutex<Option<Instant>>,

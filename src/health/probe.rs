@@ -81,6 +81,12 @@ pub struct Replication {
 }
 
 impl Replication {
+    pub fn is_running(&self) -> bool {
+        self.receiving || self.applying
+    }
+}
+
+impl Replication {
     /// Replication that runs well, and has received nothing yet.
     #[cfg(any(test, feature = "internals"))]
     pub fn running(source: Address) -> Self {

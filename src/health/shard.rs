@@ -142,6 +142,18 @@ impl Shard {
         self.state.lock().health.tablets().cloned().collect()
     }
 
+    /// A replica in service that a bulk write should wait for.
+    pub fn lagging_replica(&self) -> Option<TabletAlias> {
+        const LIMIT: Duration = Duration::from_secs(2);
+        self.attend();
+        let lags = |own: &TabletHealth| {
+            own.tablet_type == TabletType::Replica
+                && own.is_healthy()
+                && own.lag.is_some_and(|lag| lag > LIMIT)
+        };
+        self.tablets().into_iter().find(lags).map(|own| own.pool.alias.clone())
+    }
+
     pub fn pools(&self) -> Vec<Arc<Pool>> {
         self.state.lock().pools.values().cloned().collect()
     }
@@ -196,7 +208,8 @@ impl Shard {
         behind.map(|(_, pool)| pool.clone()).collect()
     }
 
-    /// Ticks whenever a tablet becomes healthy or unhealthy, or changes its rank.
+    /// Ticks whenever a tablet becomes healthy or unhealthy, or changes its rank; also at a notice, and
+    /// when the controller is called for.
     pub fn subscribe(&self) -> watch::Receiver<()> {
         self.changes.subscribe()
     }
@@ -248,7 +261,7 @@ impl Shard {
 
     pub(super) fn answered(&self, alias: &TabletAlias, request: u64) {
         if self.primary().is_some_and(|primary| primary.alias == *alias) {
-            if self.pace() == Pace::Close && request == *self.probe_requests.borrow() {
+            if self.pace() == Pace::Close {
                 self.attention.is_outdated.store(false, Ordering::Relaxed);
             }
             self.probe_answers.send_replace(request);

@@ -1,5 +1,5 @@
-//! Buffered frames over a transport. Buffers grow with the bytes that really arrive, never with
-//! what a header promises, and shrink again afterwards.
+//! Buffered frames over a transport. The input buffer grows with the bytes that really arrive, not
+//! with what a frame's header promises, and shrinks again afterwards.
 
 use std::future::poll_fn;
 use std::io;

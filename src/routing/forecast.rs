@@ -92,14 +92,12 @@ fn is_for_one_shard(text: &Text<'_>, keyed: &Keyed) -> bool {
 }
 
 fn of_insert(text: &Text<'_>, insert: &InsertPlan) -> Route {
-    let constant = |cell: &Cell| if let Cell::Given(_, value) = cell { *value } else { None };
     match &insert.destination {
         Destination::Everywhere => Route::EveryShard,
         Destination::Keyed(key) if insert.rows.len() > 1 => {
-            let keys = insert
-                .rows
-                .iter()
-                .map(|row| Some((&**key, row.key.iter().map(constant).collect::<Option<_>>()?)));
+            let keys = insert.rows.iter().map(|row| {
+                Some((&**key, row.key.iter().map(Cell::constant).collect::<Option<_>>()?))
+            });
             match keys
                 .collect::<Option<Vec<_>>>()
                 .is_some_and(|keys| are_one(text, keys.into_iter()))
@@ -121,6 +119,9 @@ fn walk(text: &Text<'_>, context: Context<'_>, plan: &Plan, op: &Op) -> Result<R
         Op::Any | Op::Keyed(_) | Op::Broadcast(Broadcast { insert: None, .. })
             if plan.crossing.any() =>
         {
+            walk(text, context, plan, gather)?
+        }
+        Op::Broadcast(Broadcast { ignores_by_copy: true, .. }) => {
             walk(text, context, plan, gather)?
         }
         Op::Keyed(keyed) if is_for_one_shard(text, keyed) => Route::OneShard,

@@ -4,6 +4,7 @@
 use std::sync::Arc;
 
 use super::range::KeyspaceId;
+use super::range::ShardName;
 use super::schema::{Column, ColumnType};
 use super::vindex::{Key, Vindex};
 use crate::sql::charset::holds_ascii;
@@ -73,6 +74,10 @@ pub enum Placement {
 impl Placement {
     pub fn id(&self) -> Option<&KeyspaceId> {
         if let Self::At(id) = self { Some(id) } else { None }
+    }
+
+    pub fn may_lie_on(&self, shard: &ShardName) -> bool {
+        self.id().map_or(*self != Self::Nowhere, |id| shard.contains(id))
     }
 }
 

@@ -121,6 +121,11 @@ pub enum Tier {
 }
 
 impl Tier {
+    /// A statement that has no tier runs on one shard.
+    pub fn label_of(tier: Option<Self>) -> &'static str {
+        tier.map_or("one shard", Self::label)
+    }
+
     pub fn label(self) -> &'static str {
         match self {
             Self::Scatter => "scatter",

@@ -1,5 +1,5 @@
 //! What MySQL says of a keyspace's tables and stored programs, as far as routing cares.
-//! No lookup here visits every table.
+//! No lookup of a table visits every table.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -25,7 +25,7 @@ pub struct Schema {
     pub trigger_names: BTreeMap<String, BTreeSet<String>>,
     /// Procedures and functions, by name in lower case.
     pub routines: BTreeMap<String, Program>,
-    /// The weights of the collations that shard keys have.
+    /// The weights of the collations that shard keys, unique keys and lookups have.
     pub weights: BTreeMap<String, Arc<Weights>>,
     /// The weight of a space under each collation of a column, if it pads texts to compare them.
     pub paddings: BTreeMap<String, Vec<u8>>,
@@ -156,6 +156,14 @@ impl Schema {
         self.tables.insert(name.into(), table);
     }
 
+    /// The tables that a program names.
+    pub fn tables_of<'a>(
+        &'a self,
+        program: &'a Program,
+    ) -> impl Iterator<Item = (&'a String, &'a Arc<Table>)> {
+        program.tables.iter().flat_map(|name| self.in_any_case(&self.tables, name))
+    }
+
     /// Takes these tables, and the weights that they need, from a copy that lacks their triggers and
     /// their foreign keys to other tables.
     pub fn adopt(&mut self, copy: &Self, names: &BTreeSet<String>) {
@@ -166,6 +174,8 @@ impl Schema {
             if let Some(own) = self.table(name) {
                 table.foreign_keys.clone_from(&own.foreign_keys);
                 table.triggers.clone_from(&own.triggers);
+                table.trigger_events.clone_from(&own.trigger_events);
+                table.set_by_triggers.clone_from(&own.set_by_triggers);
             }
             self.add_table(name, Arc::new(table));
         }

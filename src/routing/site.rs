@@ -40,8 +40,7 @@ impl Site {
         }
         let Some(schema) = &model.schema else { return Ok(Self::Anywhere) };
         let keys = Constraints { model, schema };
-        let mut tables =
-            program.tables.iter().flat_map(|name| schema.in_any_case(&schema.tables, name));
+        let mut tables = schema.tables_of(program);
         tables.try_fold(Self::Anywhere, |site, (name, table)| match model.vschema.layout(name) {
             Some(Layout::Reference) if program.writes => {
                 Err(format!("may write reference table `{name}`"))

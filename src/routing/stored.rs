@@ -9,7 +9,7 @@ use super::planner::{Context, PlanError};
 use super::schema::{Column, Schema, Table};
 use super::shard_key::ShardKey;
 use super::view::Shown;
-use crate::sql::expr::{self, same_name};
+use crate::sql::expr::same_name;
 use crate::sql::outline::{Assignment, Change, Insert};
 use crate::sql::text::{ObjectName, Text};
 use crate::wire::error::Code;
@@ -109,8 +109,7 @@ impl<'a> Stored<'a> {
 
     /// The stored columns that these may change.
     fn set_by(&self, text: &Text<'_>, assignments: &[Assignment]) -> Vec<String> {
-        let is_change =
-            |set: &&Assignment| expr::column(text, set.value.clone()).as_ref() != Some(&set.column);
+        let is_change = |set: &&Assignment| set.is_change(text);
         let columns = assignments
             .iter()
             .filter(is_change)

@@ -93,7 +93,11 @@ impl<'a> Shown<'a> {
         };
         let columns: Vec<Column> = items.iter().zip(&view.described).map(column).collect();
         let part = |part: &KeyPart| {
-            let shown = columns.iter().find(|own| same_name(own.stored_name(), &part.column))?;
+            // An expression has no name, in a key or in the view.
+            let shows_part = |own: &&Column| {
+                !part.column.is_empty() && same_name(own.stored_name(), &part.column)
+            };
+            let shown = columns.iter().find(shows_part)?;
             Some(KeyPart { column: shown.name.clone(), ..part.clone() })
         };
         let keys = inner.base.unique_keys.iter().filter_map(|(name, parts)| {

@@ -10,24 +10,21 @@ use mysql_async::Row;
 use tokio::time::{Instant, sleep};
 
 use super::meter::Meter;
-use super::violations::SCAN_LIMIT;
+use super::violations::scanner;
 use crate::backend::admin::{bytes, error_code};
 use crate::backend::entries::{self, BATCH, TABLE, Writer};
-use crate::backend::settings::NET_WRITE_TIMEOUT;
 use crate::catalog::Directory;
 use crate::health::shard::Shard;
 use crate::routing::key::stored_list;
 use crate::routing::lookup::{Entry, Index};
 use crate::routing::range::ShardMap;
 use crate::sql::quote;
-use crate::topology::names::TabletType;
 use crate::wire::error::Code;
 
 const DEADLINE: Duration = Duration::from_secs(60);
 /// How many entries one statement marks or deletes.
 const CHUNK: usize = 10_000;
-/// Writing waits, for this long at most, while a replica of the shard lags more.
-const REPLICA_LAG: Duration = Duration::from_secs(2);
+/// Writing waits, for this long at most, while a replica of the shard lags.
 const THROTTLE: Duration = Duration::from_secs(10);
 /// InnoDB lists its transactions anew only after nobody has asked for 100 ms.
 const POLL: Duration = Duration::from_millis(200);
@@ -60,13 +57,7 @@ impl<'a> Backfiller<'a> {
     async fn writer(&mut self, number: usize) -> Result<&mut Writer> {
         let (shard, kept) = &mut self.shards[number];
         let (began, backend) = (Instant::now(), &self.directory.monitor.backend);
-        let lags = || {
-            shard.attend();
-            let mut replicas =
-                shard.states().into_iter().filter(|own| own.tablet_type == TabletType::Replica);
-            replicas.any(|own| own.is_healthy() && own.lag.is_some_and(|lag| lag > REPLICA_LAG))
-        };
-        while lags() && began.elapsed() < THROTTLE {
+        while shard.lagging_replica().is_some() && began.elapsed() < THROTTLE {
             sleep(POLL).await;
         }
         let keyspace = shard.serves().then_some(shard.id.keyspace.as_str());
@@ -93,9 +84,7 @@ impl<'a> Backfiller<'a> {
                 "SELECT {} FROM {table} WHERE {present} LIMIT {limit}",
                 stored_list(&index.parts)
             );
-            let mut server = self.directory.primary(&shard).await?;
-            server.deadline = SCAN_LIMIT;
-            server.run(format!("SET net_write_timeout = {NET_WRITE_TIMEOUT}")).await?;
+            let mut server = scanner(self.directory, &shard).await?;
             let (mut cursor, mut batch) = (server.cursor(sql).await?, Vec::new());
             loop {
                 let row = cursor.next().await?;

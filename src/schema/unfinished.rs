@@ -45,7 +45,7 @@ use crate::wire::error::Code;
 const PREFIX: &str = "unfinished-ddl/";
 const INTERVAL: Duration = Duration::from_secs(1);
 /// These are in seconds: how long a dead gate's statement may still be on its way to a server, the
-/// longest wait between two tries, and how long a note is kept for a client that sends its DDL again.
+/// longest wait between two tries, and how long a note is kept for a client that sends its DDL to named shards.
 const PATIENCE: u64 = 10;
 const LONGEST_PAUSE: u64 = 60;
 const KEPT: u64 = 600;
@@ -284,7 +284,7 @@ impl UnfinishedDdl {
             record(directory, &Ids::new(directory.clone()), applied).await?;
         }
         if let Ddl::AlterTable(table, _) | Ddl::Other(Some(table)) = ddl {
-            let name = ddl.renames().last().map_or(table.name.as_str(), |(_, to)| to);
+            let name = ddl.name_after(table);
             relax_broken_keys(directory, keyspace, name).await?;
         }
         directory.announce_ddl(&self.keyspace, changed_by(ddl, &before).as_ref()).await;

@@ -9,6 +9,7 @@ use super::meter::Meter;
 use crate::backend::admin::{Admin, bytes};
 use crate::backend::settings::NET_WRITE_TIMEOUT;
 use crate::catalog::{Directory, Keyspace};
+use crate::health::shard::Shard;
 use crate::routing::constraints::{Link, NamedTable, UniqueKey};
 use crate::routing::gather::ColumnCodec;
 use crate::routing::image::{self, Image};
@@ -23,7 +24,15 @@ const BATCH: usize = 200;
 /// A search ends when it has found so many.
 const MAX_FOUND: usize = 10;
 /// Without an index, MySQL reads the whole table before it gives a row.
-pub(super) const SCAN_LIMIT: Duration = Duration::from_secs(24 * 3600);
+const SCAN_LIMIT: Duration = Duration::from_secs(24 * 3600);
+
+/// A connection for reading a whole table.
+pub(super) async fn scanner(directory: &Directory, shard: &Shard) -> Result<Admin> {
+    let mut server = directory.primary(shard).await?;
+    server.deadline = SCAN_LIMIT;
+    server.run(format!("SET net_write_timeout = {NET_WRITE_TIMEOUT}")).await?;
+    Ok(server)
+}
 /// Rows change during a search, and a commit reaches its shards one by one. So a suspect is looked at
 /// again after this time.
 const SECOND_LOOK: Duration = Duration::from_millis(200);
@@ -123,9 +132,7 @@ async fn search(
     }
     let mut found = Vec::new();
     for (number, shard) in shards.iter().enumerate() {
-        let mut server = directory.primary(shard).await?;
-        server.deadline = SCAN_LIMIT;
-        server.run(format!("SET net_write_timeout = {NET_WRITE_TIMEOUT}")).await?;
+        let mut server = scanner(directory, shard).await?;
         let (mut cursor, mut batch) = (server.cursor(sql.clone()).await?, Vec::new());
         while found.len() < MAX_FOUND {
             let Some(row) = cursor.next().await? else {

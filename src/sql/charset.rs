@@ -89,3 +89,8 @@ pub fn collation_by_id(id: u16) -> Option<(String, String)> {
     (known != CollationId::UNKNOWN_COLLATION_ID)
         .then(|| (collation.charset().to_owned(), collation.collation().to_owned()))
 }
+
+/// The name of a collation's character set.
+pub fn of_collation(collation: &str) -> &str {
+    collation.split('_').next().unwrap_or_default()
+}

@@ -273,6 +273,11 @@ impl Ddl {
             _ => Vec::new(),
         }
     }
+
+    /// The name that this table has afterwards.
+    pub fn name_after<'a>(&'a self, table: &'a ObjectName) -> &'a str {
+        self.renames().last().map_or(table.name.as_str(), |(_, to)| to)
+    }
 }
 
 fn create_table(text: &Text<'_>, at: usize, temporary: bool) -> Option<CreateTable> {
@@ -288,6 +293,23 @@ fn create_table(text: &Text<'_>, at: usize, temporary: bool) -> Option<CreateTab
     Some(CreateTable { table, temporary, like, query, entry: entry::carried(text) })
 }
 
+fn dropped_column(text: &Text<'_>, part: &Span) -> Option<String> {
+    const OTHERS: &[&str] =
+        &["INDEX", "KEY", "PRIMARY", "FOREIGN", "CHECK", "CONSTRAINT", "PARTITION"];
+    let is_column = text.is(part.start, "DROP") && !text.is_any(part.start + 1, OTHERS);
+    is_column.then(|| text.name(text.past(part.start + 1, &["COLUMN"]))).flatten()
+}
+
+/// Whether this token of an ADD makes a column AUTO_INCREMENT. SERIAL may be a name too.
+fn numbers_rows(text: &Text<'_>, at: usize) -> bool {
+    let is_type = || {
+        text.is_name(at - 1)
+            && text.follows(at - 1, &["ADD", "COLUMN", "(", ","])
+            && !text.follows(at, &["ADD", "COLUMN", "INDEX", "KEY", "UNIQUE", "CONSTRAINT"])
+    };
+    column::says_auto_increment(text, at) || (text.is(at, "SERIAL") && is_type())
+}
+
 fn alteration(text: &Text<'_>, part: Span) -> Option<Alteration> {
     let at = text.past(part.start + 1, &["COLUMN"]);
     let column = |old, new, definition: Option<Span>| {
@@ -301,8 +323,8 @@ fn alteration(text: &Text<'_>, part: Span) -> Option<Alteration> {
         "RENAME" if !text.is_any(at, &["INDEX", "KEY"]) => {
             text.object(text.past_any(at, &["TO", "AS"])).map(|(to, _)| Alteration::RenameTo(to))
         }
-        "DROP" => text.name(at).map(Alteration::DropColumn),
-        "ADD" if part.clone().any(|at| text.is_any(at, &["AUTO_INCREMENT", "SERIAL"])) => {
+        "DROP" => dropped_column(text, &part).map(Alteration::DropColumn),
+        "ADD" if part.clone().any(|at| numbers_rows(text, at)) => {
             Some(Alteration::AddAutoIncrement)
         }
         "CONVERT" => Some(Alteration::ConvertCharset),

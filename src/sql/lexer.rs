@@ -2,6 +2,7 @@
 //! It refuses nothing for its syntax: what it cannot read, MySQL will report.
 
 use super::charset::Charset;
+use super::mode::SqlMode;
 
 /// The most tokens in one request. It bounds the memory that a request costs.
 pub const MAX_TOKENS: usize = 8_000_000;
@@ -29,7 +30,7 @@ impl Default for Dialect {
 
 impl Dialect {
     pub fn with_sql_mode(self, sql_mode: &str) -> Self {
-        let has = |name| sql_mode.split(',').any(|mode| mode == name);
+        let has = |name| SqlMode(sql_mode).has(name);
         Self {
             ansi_quotes: has("ANSI_QUOTES"),
             backslash_escapes: !has("NO_BACKSLASH_ESCAPES"),

@@ -19,6 +19,7 @@ pub mod metadata;
 pub mod mode;
 pub mod options;
 pub mod outline;
+pub mod pattern;
 pub mod quote;
 pub mod redact;
 pub mod row_filter;

@@ -3,11 +3,17 @@
 use std::borrow::Cow;
 
 use super::charset::Charset;
-use super::text::Text;
+use super::text::{ObjectName, Text};
 use crate::wire::error::{ServerError, unsupported};
 
 pub fn name(name: &str) -> String {
     format!("`{}`", name.replace('`', "``"))
+}
+
+/// A table's quoted name, with any database, in the client's character set.
+pub fn object(text: &Text<'_>, object: &ObjectName) -> Result<Vec<u8>, ServerError> {
+    let parts = object.database.iter().chain([&object.name]).map(|part| encoded(text, part));
+    Ok(parts.collect::<Result<Vec<_>, _>>()?.join(&b'.'))
 }
 
 /// A column's quoted name in the client's character set.
@@ -91,34 +97,6 @@ pub fn unquote(token: &[u8], charset: Charset, backslash_escapes: bool) -> Cow<'
     Cow::Owned(content)
 }
 
-/// SQL's `LIKE`, without regard to ASCII case.
-pub fn like(pattern: &[u8], text: &[u8]) -> bool {
-    let (mut p, mut t) = (0, 0);
-    let mut retry = None;
-    while let Some(byte) = text.get(t) {
-        let width = match pattern.get(p..).unwrap_or_default() {
-            [b'%', ..] => {
-                p += 1;
-                retry = Some((p, t));
-                continue;
-            }
-            [b'_', ..] => Some(1),
-            [b'\\', wanted, ..] => wanted.eq_ignore_ascii_case(byte).then_some(2),
-            [wanted, ..] => wanted.eq_ignore_ascii_case(byte).then_some(1),
-            [] => None,
-        };
-        match (width, retry) {
-            (Some(width), _) => (p, t) = (p + width, t + 1),
-            (None, Some((after_percent, from))) => {
-                (p, t) = (after_percent, from + 1);
-                retry = Some((p, t));
-            }
-            (None, None) => return false,
-        }
-    }
-    pattern.iter().skip(p).all(|byte| *byte == b'%')
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -127,12 +105,5 @@ mod tests {
     fn escapes_follow_the_sql_mode() {
         assert_eq!(*unquote(br"'a''b\n\%\x'", Charset::Utf8, true), *b"a'b\n\\%x");
         assert_eq!(*unquote(br"'a''b\n'", Charset::Utf8, false), *br"a'b\n");
-    }
-
-    #[test]
-    fn like_backtracks_and_honours_escapes() {
-        assert!(like(br"my\_ks/%0", b"MY_KS/80-c0"));
-        assert!(!like(br"my\_ks/%", b"myxks/-80"));
-        assert!(!like(b"a_", b"a"));
     }
 }

@@ -2,7 +2,7 @@
 //! temporary and ordinary tables apart.
 
 use super::directives::Directives;
-use super::quote::encoded;
+use super::quote;
 use super::splice::{Outbound, Splice};
 use super::text::{ObjectName, Text};
 use crate::wire::error::ServerError;
@@ -39,10 +39,7 @@ pub fn drop_of(
     tables: &[&ObjectName],
     are_temporary: bool,
 ) -> Result<Vec<u8>, ServerError> {
-    let name = |table: &&ObjectName| {
-        let parts = table.database.iter().chain([&table.name]).map(|part| encoded(text, part));
-        Ok(parts.collect::<Result<Vec<_>, ServerError>>()?.join(&b'.'))
-    };
+    let name = |table: &&ObjectName| quote::object(text, table);
     let names = tables.iter().map(name).collect::<Result<Vec<_>, ServerError>>()?.join(&b',');
     let kind = if are_temporary { "TEMPORARY " } else { "" };
     let condition = if text.are(2, &["IF", "EXISTS"]) { "IF EXISTS " } else { "" };

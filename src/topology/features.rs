@@ -36,7 +36,8 @@ pub enum Feature {
     TableWorkflows,
     /// Older gates would let through what a query rule stops.
     QueryRules,
-    /// The gate watches its share of a large cluster for the others. Older gates probe all for themselves.
+    /// The gate watches its share of a large cluster for the others. Unlike other features, it is on
+    /// among the gates that know it: older ones probe all for themselves.
     SharedProbes,
 }
 

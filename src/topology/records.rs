@@ -184,6 +184,9 @@ pub struct ShardRecord {
     /// Whether its servers are set up for atomic commits. The controller sets it again if it is lost.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub takes_xa: bool,
+    /// The keyspace and the name of each event that its primary runs. A replica cannot tell.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub events: BTreeSet<(String, String)>,
     #[serde(flatten)]
     pub unknown: UnknownFields,
 }
@@ -280,6 +283,11 @@ impl std::fmt::Display for OutOfService {
 }
 
 impl ShardRecord {
+    pub fn primary_at(&self) -> Option<(&TabletAlias, &Address)> {
+        let alias = self.primary.as_ref()?;
+        Some((alias, &self.tablets.get(alias)?.address))
+    }
+
     pub fn type_of(&self, alias: &TabletAlias) -> TabletType {
         match self.tablets.get(alias) {
             _ if self.primary.as_ref() == Some(alias) => TabletType::Primary,

@@ -12,6 +12,7 @@ use twox_hash::XxHash64;
 use super::names::TabletType;
 use super::records::UnknownFields;
 use super::workflow::Kind;
+use crate::routing::model::is_system_schema;
 use crate::routing::vschema::VSchema;
 use crate::sql::ddl::shown::ShownKey;
 
@@ -20,6 +21,11 @@ const HIDDEN: &str = "_shardgate_";
 
 pub fn is_hidden(name: &str) -> bool {
     name.starts_with(HIDDEN)
+}
+
+/// Whether a database is MySQL's or the gate's own.
+pub fn is_reserved(name: &str) -> bool {
+    is_system_schema(name) || name == "_shardgate" || is_hidden(name)
 }
 
 fn digest(name: &str) -> u64 {

@@ -1,5 +1,6 @@
 //! Reads a shard's tables in chunks, each in a transaction of its own, so that no writer waits.
 //! MySQL gives no exact position for a snapshot, so each chunk has one from before and one from after.
+//! Only `freeze` locks tables, briefly, for those that need an exact position.
 
 use std::sync::Arc;
 use std::time::Duration;

@@ -31,7 +31,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::runtime::Handle;
-use tokio::task::AbortHandle;
+use tokio_util::task::AbortOnDropHandle;
 
 use self::feed::Feed;
 use crate::catalog::Directory;
@@ -73,13 +73,7 @@ pub struct StreamStatus {
 }
 
 /// A task that ends when this is dropped.
-pub struct Task(pub AbortHandle);
-
-impl Drop for Task {
-    fn drop(&mut self) {
-        self.0.abort();
-    }
-}
+pub type Task = AbortOnDropHandle<()>;
 
 impl Engine {
     pub fn new(directory: Arc<Directory>, runtime: Handle, max_streams: usize) -> Arc<Self> {
@@ -93,7 +87,7 @@ impl Engine {
     }
 
     pub fn spawn(&self, work: impl Future<Output = ()> + Send + 'static) -> Task {
-        Task(self.runtime.spawn(work).abort_handle())
+        AbortOnDropHandle::new(self.runtime.spawn(work))
     }
 
     pub fn status(&self) -> Vec<StreamStatus> {

@@ -17,6 +17,7 @@ use crate::routing::schema::ColumnType;
 use crate::routing::shard_key::ShardKey;
 use crate::sql::quote;
 use crate::sql::value::{Encoding, Value};
+use crate::wire::error::Code;
 
 /// Evaluates expressions on any healthy tablet of a shard.
 pub struct RemoteEvaluator {
@@ -56,7 +57,7 @@ impl RemoteEvaluator {
                     answers.extend(rows.rows.into_iter().flatten());
                     (rest, self.source) = (later, Some(source));
                 }
-                Err(error) if error_code(&error).is_some() => {
+                Err(error) if error_code(&error).is_some_and(|code| !Code::is_passing(code)) => {
                     return Err(Kind::Invalid.with(error));
                 }
                 Err(error) => self.picker.refuse(&pool.alias, error, false),

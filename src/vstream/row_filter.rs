@@ -194,6 +194,14 @@ impl Test {
         };
         let column =
             table.columns.get(index).ok_or_else(|| Kind::Internal.with("a column is gone"))?;
+        let is_number =
+            value.starts_with(|first: char| first.is_ascii_digit() || "-.".contains(first));
+        if is_number && column.flags & (flag::ENUM | flag::SET) != 0 {
+            // MySQL would compare the label's position, and a row has only its text here.
+            return Err(
+                Kind::Invalid.with(format!("compare `{}` with a label, not a number", column.name))
+            );
+        }
         let is_integer = column.flags & flag::NUMBER != 0 && column.column_type.contains("int");
         if let Some(number) = integer(value.as_bytes()).filter(|_| is_integer) {
             let holds = |order: std::cmp::Ordering| match operator {

@@ -41,6 +41,8 @@ pub const OWN_DDL: &str = "/* shardgate workflow */ ";
 pub struct Mark {
     pub position: Position,
     pub tablet: Option<Arc<TabletAlias>>,
+    /// When the last transaction that was read committed, wanted or not; 0 before the first.
+    pub micros: u64,
 }
 
 #[derive(Debug, Clone)]
@@ -88,6 +90,8 @@ pub struct ShardStream {
     pub copier: Copier,
     /// Whether every transaction moves its position at once, wanted or not.
     pub is_exact: bool,
+    /// See [`Mark::micros`].
+    micros: u64,
     /// Whether it leaves out DDL on anything but its tables, and their handovers.
     pub is_for_tables: bool,
     /// The tables whose changes must not come twice. They stand last in the copy, which takes them from
@@ -119,6 +123,7 @@ impl ShardStream {
             row_filter: RowFilter::new(filter, &picker),
             copier: Copier::new(picker, status.clone()),
             is_exact: false,
+            micros: 0,
             is_for_tables: false,
             snapshot_tables: BTreeSet::new(),
             status,
@@ -161,7 +166,7 @@ impl ShardStream {
         self.untold = None;
         let position =
             Position { gtids: self.cursor.position.clone(), to_copy: self.to_copy.clone() };
-        Mark { position, tablet: self.tablet.clone() }
+        Mark { position, tablet: self.tablet.clone(), micros: self.micros }
     }
 
     async fn flush(&mut self, events: &Events) {
@@ -210,6 +215,7 @@ impl ShardStream {
     async fn handle(&mut self, piece: Piece) -> Result<()> {
         match piece {
             Piece::Begin { gtid, micros } => {
+                self.micros = micros;
                 self.open = Some(Open { gtid, micros, begun: false, statement: None })
             }
             Piece::Statement(statement) => {

@@ -302,4 +302,12 @@ impl Source {
             _ => Err(ServerError::parse(packet)?.into()),
         }
     }
+
+    /// Ends a session, unless it has ended.
+    pub async fn kill(&mut self, id: impl std::fmt::Display) -> Result<()> {
+        match self.query(format!("KILL {id}")).await {
+            Err(error) if error_code(&error) != Some(Code::NO_SUCH_THREAD.0) => Err(error),
+            _ => Ok(()),
+        }
+    }
 }

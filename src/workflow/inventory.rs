@@ -88,7 +88,8 @@ impl Inventory {
             }
             // It shows also the databases that the account may not see.
             let sql = format!(
-                "SELECT SUBSTRING(ref_name, INSTR(ref_name, '/') + 1), REPLACE(for_name, '/', '.') FROM information_schema.innodb_foreign \
+                "SELECT SUBSTRING(ref_name, INSTR(ref_name, '/') + 1), REPLACE(for_name, '/', '.') \
+                 FROM (SELECT REPLACE(ref_name, '@002d', '-') ref_name, REPLACE(for_name, '@002d', '-') for_name FROM information_schema.innodb_foreign) f \
                  WHERE SUBSTRING_INDEX(ref_name, '/', 1) = {keyspace} AND SUBSTRING_INDEX(for_name, '/', 1) <> {keyspace}"
             );
             for [parent, child] in server.texts(sql).await? {

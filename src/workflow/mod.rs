@@ -9,6 +9,7 @@ mod indexes;
 pub mod inventory;
 pub mod layout;
 pub mod objects;
+pub mod other_databases;
 pub mod programs;
 pub mod progress;
 mod replicator;
@@ -27,7 +28,6 @@ use std::sync::Arc;
 
 use anyhow::Result;
 
-use crate::backend::admin::error_code;
 use crate::health::shard::Shard;
 use crate::routing::range::ShardName;
 use crate::sql::quote;
@@ -38,7 +38,6 @@ use crate::vstream::journal::SIDECAR;
 use crate::vstream::picker::TabletPicker;
 use crate::vstream::ranking::Preference;
 use crate::vstream::source::Source;
-use crate::wire::error::Code;
 
 /// Where a flow reads: it spares the primary when it can.
 pub const SOURCE_TYPES: [TabletType; 3] =
@@ -122,11 +121,8 @@ impl WorkflowContext {
             format!("'shardgate job {:016x}'", twox_hash::XxHash64::oneshot(0, job.as_bytes()));
         let [holder] = server.row(format!("SELECT IS_USED_LOCK({lock})")).await?;
         self.term.confirm_term().await?;
-        if let Ok(holder) = holder.parse::<u64>()
-            && let Err(error) = server.query(format!("KILL {holder}")).await
-            && error_code(&error) != Some(Code::NO_SUCH_THREAD.0)
-        {
-            return Err(error);
+        if let Ok(holder) = holder.parse::<u64>() {
+            server.kill(holder).await?;
         }
         let [taken] = server.row(format!("SELECT GET_LOCK({lock}, 5)")).await?;
         anyhow::ensure!(

@@ -18,15 +18,13 @@ use super::stop::Obstacle;
 use crate::binlog::{Change, Row, Table};
 use crate::gtid::{Gtid, GtidSet};
 use crate::health::shard::Shard;
-use crate::topology::names::TabletType;
 use crate::topology::workflow::Provisions;
 use crate::vstream::placer::RemoteEvaluator;
 use crate::vstream::shard_stream::Event;
 
 /// Changes go to the targets when there are this many, even in the middle of a transaction.
 const BATCH_BYTES: usize = 1 << 20;
-/// The copy waits, before each chunk and for this long at most, while a target's replica lags more.
-const REPLICA_LAG: Duration = Duration::from_secs(2);
+/// The copy waits, before each chunk and for this long at most, while a target's replica lags.
 const THROTTLE: Duration = Duration::from_secs(10);
 /// A flow of some tables commits a position that has brought it nothing only this often, unless that is
 /// awaited. Its own commits may be in the binlog that it reads.
@@ -227,11 +225,7 @@ impl<'a> Router<'a> {
         }
         let began = Instant::now();
         loop {
-            self.sinks.iter().for_each(|sink| sink.shard.attend());
-            let tablets = self.sinks.iter().flat_map(|sink| sink.shard.tablets());
-            let mut replicas = tablets.filter(|tablet| tablet.tablet_type == TabletType::Replica);
-            let lagging = replicas.find(|tablet| tablet.lag.is_some_and(|lag| lag > REPLICA_LAG));
-            let slowed_by = lagging.map(|tablet| tablet.pool.alias.clone());
+            let slowed_by = self.sinks.iter().find_map(|sink| sink.shard.lagging_replica());
             self.replicator.state.send_modify(|state| state.slowed_by.clone_from(&slowed_by));
             if slowed_by.is_none() || began.elapsed() > THROTTLE {
                 return;

@@ -6,7 +6,7 @@ use smallvec::SmallVec;
 
 use super::column_map::{Form, Pair};
 use super::layout::Layout;
-use super::stop::Obstacle;
+use super::stop::unfit;
 use crate::binlog::{Column, Definition, Row, Type, put_literal};
 use crate::sql::quote;
 use crate::topology::table_work::Side;
@@ -33,8 +33,8 @@ fn put_value(
         && !column.charset.is_binary()
         && cell.is_some_and(is_wide)
     {
-        let obstacle = Obstacle::WideLabel { table: layout.name().into() };
-        bail!(obstacle.stop(format!(
+        // Only a workflow that an older gate has set up comes here; `check_labels` stops the others.
+        bail!(unfit(format!(
             "`{}`.`{}` has a label beyond U+FFFF, which MySQL leaves out of the table's definition",
             layout.name(),
             column.name

@@ -34,9 +34,6 @@ pub enum Obstacle {
     MissingRow {
         table: String,
     },
-    WideLabel {
-        table: String,
-    },
     StatementTooLarge {
         bytes: usize,
     },

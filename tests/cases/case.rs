@@ -5,7 +5,8 @@ const WARNS: &str = " -- warns";
 const MARK: &str = " -- fails";
 
 /// MySQL prepares no statement that starts so, or answers it otherwise once it is prepared.
-const TEXT_ONLY: [&str; 17] = [
+const TEXT_ONLY: [&str; 18] = [
+    "use ",
     "begin",
     "start transaction",
     "savepoint",

@@ -80,3 +80,24 @@ insert into buyer values (1), (4)
 insert into sale values (1, 4), (4, 1), (3, 1)
 delete from buyer
 select buyer, count(*) from sale group by buyer
+-- case: names that are words of DDL
+alter vschema on device add vindex hash (`key`)
+create table device (`key` int primary key, v int, key i (v))
+insert into device values (1, 1), (4, 4)
+alter table device add serial varchar(20)
+alter table device add index (serial), add column (x int, `y` int)
+alter table device modify `key` int after serial
+alter table device drop key i
+select * from device order by `key`
+-- case: a unique key in the place of an index
+create table mailed (id int primary key, mail int, key i (mail))
+insert into mailed values (1, 7), (2, 7), (4, 8)
+alter table mailed drop index i, add unique i (mail) -- fails
+insert into mailed values (6, 8)
+select id from mailed force index (i) where mail > 0 order by id
+-- case: a first id that equals the last one
+create table numbered_a (id int auto_increment primary key)
+create table numbered_b (id int auto_increment primary key, v text)
+insert into numbered_a values (null)
+insert into numbered_b (v) with recursive n (i) as (select 1 union all select i + 1 from n where i < 600) select repeat('x', 1000) from n, numbered_a
+select last_insert_id()

@@ -106,3 +106,8 @@ select id, @@innodb_ft_user_stopword_table from item
 set @@session.`wait_timeout` := 500, @@session.`session_track_system_variables` = 'time_zone'
 select id, @@wait_timeout, @@session.`session_track_system_variables` from item
 set session_track_system_variables = 'time_zone,time_zone' -- fails
+-- case: a prepared statement stays in its database
+prepare counting from 'select count(*), database() from item'
+use information_schema
+execute counting
+select database()

@@ -16,7 +16,7 @@ use crate::support::demo::{BINARY, Demo, signal, wait_for, wait_within};
 use crate::support::disk::Disk;
 use crate::support::etcd::Etcd;
 use crate::support::gates::{Gate, store};
-use crate::support::process::Running;
+use crate::support::process::{Running, memory_mib};
 use crate::support::relay::Relay;
 
 pub const FAULTS: [&str; 13] = [
@@ -206,18 +206,11 @@ impl Cluster {
 
     /// The first gate's resident memory in MiB, and its open files.
     pub fn footprint(&self) -> (usize, usize) {
-        let folder = format!("/proc/{}", self.gates[0].process.id());
-        let status = std::fs::read_to_string(format!("{folder}/status")).unwrap();
-        let kilobytes: usize = status
-            .split("RssAnon:")
-            .nth(1)
-            .unwrap()
-            .split_whitespace()
-            .next()
-            .unwrap()
-            .parse()
-            .unwrap();
-        (kilobytes / 1024, std::fs::read_dir(format!("{folder}/fd")).unwrap().count())
+        let pid = self.gates[0].process.id();
+        (
+            memory_mib(pid, "RssAnon") as usize,
+            std::fs::read_dir(format!("/proc/{pid}/fd")).unwrap().count(),
+        )
     }
 }
 

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use serde_json::Value;
 
 use crate::support::demo::free_port;
+use crate::support::process::succeed;
 
 const ROOT: &str = env!("CARGO_MANIFEST_DIR");
 
@@ -20,19 +21,9 @@ pub struct Stack {
     clean_up: Child,
 }
 
-/// Returns what the command printed.
-#[track_caller]
-fn succeed(command: &mut Command) -> String {
-    let output = command.output().unwrap_or_else(|error| panic!("cannot run {command:?}: {error}"));
-    let (out, err) =
-        (String::from_utf8_lossy(&output.stdout), String::from_utf8_lossy(&output.stderr));
-    assert!(output.status.success(), "{command:?}\n{out}\n{err}");
-    out.trim().into()
-}
-
 #[track_caller]
 pub fn docker(arguments: &[&str]) -> String {
-    succeed(Command::new("docker").args(arguments))
+    succeed(Command::new("docker").args(arguments)).trim().into()
 }
 
 fn script(name: &str) -> Command {
@@ -83,7 +74,7 @@ impl Stack {
 
     #[track_caller]
     pub fn compose(&self, arguments: &[&str]) -> String {
-        succeed(self.compose_command().args(arguments))
+        succeed(self.compose_command().args(arguments)).trim().into()
     }
 
     /// The id of a service's container, running or not.

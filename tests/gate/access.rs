@@ -119,7 +119,5 @@ async fn tls_is_verified_on_both_sides() {
     );
 
     demo.restart_gate(|config| config.replace("ca = 'good.pem'", "ca = 'stranger.pem'"));
-    demo.wait_for_tablet(LEFT, |tablet| {
-        tablet["reason"].as_str().is_some_and(|reason| reason.contains("certificate"))
-    });
+    demo.wait_for_reason(LEFT, "certificate");
 }

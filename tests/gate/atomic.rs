@@ -101,6 +101,11 @@ fn only_work_that_writes_several_shards_is_prepared() {
         assert_eq!(run(&demo, &mut demo.app(), &statements), (0, String::new()));
     }
 
+    let read_only = "set session transaction read only";
+    let statements =
+        [read_only, "set @@transaction_read_only = 0", "begin", LEFT_WRITE, RIGHT_WRITE, "commit"];
+    assert_eq!(run(&demo, &mut demo.app(), &statements), (1, String::new()));
+
     app.ok("set transaction_mode = single");
     app.fails(1235, "insert into r values (2)");
     app.ok("begin");

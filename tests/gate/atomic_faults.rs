@@ -8,7 +8,7 @@ use serde_json::Value;
 use crate::support::client::{Client, Reply};
 use crate::support::demo::{Demo, signal, wait_for, wait_within};
 use crate::support::etcd::Etcd;
-use crate::support::gates::{Gate, by_role, store};
+use crate::support::gates::{Gate, by_role, move_to_etcd, store};
 
 /// The gate stops before each. On the first two shards it sends them in this order.
 const STEPS: [&str; 4] = ["record", "prepare", "commit", "commit the branch"];
@@ -31,9 +31,7 @@ impl Cluster {
     fn on(mut demo: Demo) -> Self {
         demo.app()
             .ok("create table half (owner bigint, transfer int, primary key (owner, transfer))");
-        let (etcd, topology) = (Etcd::new(&[]), demo.sh("topology export"));
-        demo.kill_gate();
-        Gate::restore(&demo, &store(&etcd), &demo.file("topology.json", &topology));
+        let etcd = move_to_etcd(&mut demo);
         let mut gates = [(); 2].map(|()| Gate::start(&demo, &store(&etcd)));
         by_role(&mut gates);
         Self { gates, etcd, demo, transfers: 0 }

@@ -9,7 +9,7 @@ use rand::{RngExt, SeedableRng};
 use crate::support::client::{APP, Client, DEPRECATE_EOF, Login, SESSION_TRACK, integers};
 use crate::support::demo::{Demo, PATIENT, wait_for};
 use crate::support::harness::LEFT;
-use crate::support::process::setting;
+use crate::support::process::{StopOnDrop, setting};
 
 const CLIENTS: usize = 12;
 
@@ -188,7 +188,9 @@ impl Crowd {
         let sql = shape.replace("{}", table);
         let ids =
             self.clients.iter_mut().filter(|_| is_prepared).map(|client| client.prepare(&sql));
-        let Ok(ids) = ids.collect::<Result<Vec<_>, _>>() else { return };
+        let Ok(ids) = ids.collect::<Result<Vec<_>, _>>() else {
+            return assert!(shape.contains("other.k"), "{sql} cannot be prepared");
+        };
         let (before, after) = sql.split_once('?').unwrap();
         let ask = |at: usize, client: &mut Client, value: &Spelling| match ids.get(at) {
             Some(id) => client
@@ -375,7 +377,7 @@ fn no_read_misses_an_acknowledged_write_among_ddl_kills_and_failovers() {
         }
     };
     std::thread::scope(|scope| {
-        let _stops = Stop(&is_over);
+        let _stops = StopOnDrop(&is_over);
         let clients = Vec::from_iter(
             (0..24).map(|at| demo.target(if at < 12 { "commerce" } else { "commerce@replica" })),
         );
@@ -404,14 +406,6 @@ fn no_read_misses_an_acknowledged_write_among_ddl_kills_and_failovers() {
         demo.wait_for_successor(&primary);
         go_on();
     });
-}
-
-struct Stop<'a>(&'a AtomicBool);
-
-impl Drop for Stop<'_> {
-    fn drop(&mut self) {
-        self.0.store(true, SeqCst);
-    }
 }
 
 #[test]

@@ -1,13 +1,11 @@
 //! The parts of the protocol that some drivers need, each beside a plain MySQL.
 
-use std::process::Command;
-
 use mysql_async::prelude::Queryable;
-use shardgate::internals::Mysqld;
 
 use crate::support::client::{APP, Client, DEPRECATE_EOF, Login, Reply, SESSION_TRACK};
 use crate::support::demo::{Demo, wait_for};
 use crate::support::harness::LEFT;
+use crate::support::process::gate_tool;
 use crate::support::twins::Twins;
 
 const CURSOR_EXISTS: u16 = 1 << 6;
@@ -186,7 +184,6 @@ fn questions_about_a_target_are_answered_for_its_keyspace() {
 #[tokio::test]
 async fn clients_may_compress_with_zlib_or_zstd() {
     let demo = Demo::with_table();
-    let program = Mysqld::find().await.unwrap().client();
     let file = demo.file("rows", &(100..30_000).map(|id| format!("{id}\t1\n")).collect::<String>());
     // A request and a row of over one frame each, many rows, several results, a file and an error.
     let script = format!(
@@ -197,9 +194,8 @@ async fn clients_may_compress_with_zlib_or_zstd() {
     );
     let script = demo.file("script.sql", &script);
     let [plain, zlib, zstd] = ["uncompressed", "zlib", "zstd"].map(|algorithm| {
-        let output = Command::new(&program)
-            .args(["--no-defaults", "-h127.0.0.1", "-uapp", "-papp", "-N", "--local-infile"])
-            .args([format!("-P{}", demo.port), format!("--compression-algorithms={algorithm}")])
+        let output = gate_tool("mysql", demo.port)
+            .args(["-N", "--local-infile", &format!("--compression-algorithms={algorithm}")])
             .args(["--max-allowed-packet=64M", "commerce"])
             .stdin(std::fs::File::open(&script).unwrap())
             .output()

@@ -5,7 +5,7 @@ use serde_json::Value;
 use crate::support::client::{APP, Client, Login};
 use crate::support::demo::{Demo, PATIENT, wait_for};
 use crate::support::etcd::Etcd;
-use crate::support::gates::{Gate, by_role, store};
+use crate::support::gates::{Gate, by_role, move_to_etcd, store};
 use crate::support::harness::{FIRST, LEFT, RIGHT, problem};
 use crate::support::ledger::{self, Ledger};
 
@@ -75,12 +75,9 @@ fn the_old_primary_serves_again_when_etcd_stops_under_a_reparent() {
 #[test]
 fn an_unreadable_record_affects_only_its_keyspace() {
     let mut demo = Demo::start(&["--shards=1", "--replicas=3", "--empty"]);
-    let etcd = Etcd::new(&[]);
     demo.add_blog("zone1-0000000103");
     demo.app().ok(ledger::TABLE);
-    let export = demo.file("topology.json", &demo.sh("topology export"));
-    demo.kill_gate();
-    Gate::restore(&demo, &store(&etcd), &export);
+    let etcd = move_to_etcd(&mut demo);
     let mut gate = Gate::start(&demo, &store(&etcd));
     gate.settle(1);
     let key = "/shardgate/cluster/blog/keyspace";

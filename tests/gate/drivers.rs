@@ -1,37 +1,33 @@
 //! The `mysql` client and mysql_async against the demo.
 
-use std::process::{Command, Stdio};
+use std::process::Stdio;
 
 use mysql_async::prelude::Queryable;
 use mysql_async::{Pool, TxOpts};
 use rustix::process::Signal;
-use shardgate::internals::Mysqld;
 
 use crate::support::demo::{Demo, signal};
 use crate::support::harness::{LEFT, RIGHT};
+use crate::support::process::gate_tool;
 
 #[tokio::test]
 async fn the_mysql_client_and_mysql_async_work() {
     let demo = Demo::start(&["--replicas", "0"]);
-    let program = Mysqld::find().await.unwrap().client();
     let mysql = |sql: &str| {
-        let mut command = Command::new(&program);
-        command.args([
-            "--no-defaults",
-            "--loose-commands",
-            "-h127.0.0.1",
-            &format!("-P{}", demo.port),
-            "-uapp",
-            "-papp",
-            "-N",
-            "-e",
-            sql,
-        ]);
+        let mut command = gate_tool("mysql", demo.port);
+        command.args(["--loose-commands", "-N", "-e", sql]);
         command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap()
     };
     let output = mysql("use commerce; select city from customer where id = 4; use commerce:80-; select database();\nstatus").wait_with_output().unwrap();
     let text = String::from_utf8_lossy(&output.stdout);
     assert!(text.starts_with("Lisbon\ncommerce\n") && text.contains("-shardgate"), "{output:?}");
+
+    let ids = "select id from customer where id in (1, 4) order by id;";
+    let quoted = format!(
+        "use `commerce:80-`; {ids} use commerce; {ids} use `commerce:-80`; {ids} use `commerce`; {ids}"
+    );
+    let output = mysql(&quoted).wait_with_output().unwrap();
+    assert_eq!(output.stdout, b"4\n1\n4\n1\n1\n4\n", "{output:?}");
 
     let sleeper = mysql("select id from commerce.customer where sleep(600) = 0");
     [LEFT, RIGHT].iter().for_each(|tablet| demo.wait_for_running(tablet, "sleep(600)", 1));

@@ -4,7 +4,7 @@ use rustix::process::Signal;
 use serde_json::json;
 
 use crate::support::demo::{Demo, PATIENT, signal, wait_for};
-use crate::support::harness::{LEFT, RIGHT};
+use crate::support::harness::{FIRST, LEFT, RIGHT};
 use crate::support::ledger::{self, Ledger};
 
 fn wait_for_buffer(demo: &Demo, shard: usize, state: &str, waiting: usize) {
@@ -200,9 +200,7 @@ fn an_emergency_reparent_keeps_what_was_acknowledged_and_only_that() {
     demo.tablet("kill", first);
     assert!(app.reply().message.contains("outcome unknown"));
     signal(demo.mysqld_pid(LEFT), Signal::STOP);
-    demo.wait_for_tablet(LEFT, |tablet| {
-        tablet["reason"].as_str().is_some_and(|reason| reason.contains("no answer"))
-    });
+    demo.wait_for_reason(LEFT, "no answer");
     assert!(
         demo.refused(&["reparent", "emergency", "commerce/0"])
             .contains(&format!("--ignore-replicas {LEFT}"))
@@ -228,4 +226,23 @@ fn an_emergency_reparent_keeps_what_was_acknowledged_and_only_that() {
         (rebuilt.ok("select id from t where id > 1") == "2 4").then_some(())
     });
     demo.run(&["reparent", "planned", "commerce/0", "--to", first]);
+}
+
+#[test]
+fn the_new_primary_runs_the_events_that_the_old_one_ran() {
+    let demo = Demo::start(&["--shards=1", "--replicas=1", "--empty"]);
+    let mut app = demo.app();
+    app.ok("create table tick (id serial)");
+    app.ok("create event ticking on schedule every 1 second do insert into tick values ()");
+    app.ok("create event resting on schedule every 1 second disable do delete from tick");
+    wait_for("the record", || demo.sh("topology export").contains("ticking").then_some(()));
+    let enabled = "select event_name from information_schema.events where status = 'ENABLED'";
+    for (old, new) in [(LEFT, FIRST), (FIRST, LEFT)] {
+        demo.sh("reparent planned commerce/0");
+        let mut ticks = || app.ok("select count(*) from tick").parse::<u32>().unwrap();
+        let before = ticks();
+        wait_for("a run", || (ticks() > before).then_some(()));
+        assert_eq!(demo.root(new).ok(enabled), "ticking");
+        wait_for("the replica", || demo.root(old).ok(enabled).is_empty().then_some(()));
+    }
 }

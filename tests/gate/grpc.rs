@@ -1,6 +1,8 @@
 //! The gRPC API, held to the rules that Debezium's Vitess connector depends on.
 
 use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use prost::Message;
 use shardgate::internals::vitess::binlogdata::{
@@ -16,6 +18,7 @@ use tonic::{Code, Request, Status, Streaming};
 
 use crate::support::demo::Demo;
 use crate::support::harness::{LEFT, RIGHT};
+use crate::support::process::StopOnDrop;
 
 fn signed<T>(message: T, user: &str) -> Request<T> {
     let mut request = Request::new(message);
@@ -334,6 +337,23 @@ async fn filters_choose_tables_columns_and_rows_and_skew_is_bounded() {
         newest = newest.max(time);
         assert!(newest - time <= 2 && time < 1_700_000_100, "{time} after {newest}");
     }
+
+    // A shard that is busy with other tables holds no other back.
+    app.ok("create table busy (id bigint primary key, v int)");
+    app.ok("insert into busy values (1, 0)");
+    let is_done = Arc::new(AtomicBool::new(false));
+    let _stop = StopOnDrop(&is_done);
+    let (mut left, stop) = (demo.root(LEFT), is_done.clone());
+    std::thread::spawn(move || {
+        while !stop.load(Ordering::Relaxed) {
+            left.ok("update busy set v = v + 1");
+        }
+    });
+    let flags = VStreamFlags { minimize_skew: true, ..Default::default() };
+    let mut stream = Debezium::open(&demo, request("current", &[("t", "")], flags)).await.unwrap();
+    stream.until(|event| event.r#type() == Kind::Other).await;
+    app.ok("update t set v = -1 where id = 4");
+    assert!(stream.transaction().await.ends_with(">4,-1"));
 }
 
 /// Reads up to a row or the stream's end. Returns its journals and that row, and the last position.

@@ -4,8 +4,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use crate::support::client::Client;
 use crate::support::demo::{Demo, wait_for};
-use crate::support::etcd::Etcd;
-use crate::support::gates::{Gate, store};
+use crate::support::gates::{Gate, move_to_etcd, store};
 use crate::support::harness::{LEFT, RIGHT};
 
 const TABLES: [&str; 2] = [
@@ -50,10 +49,7 @@ fn race(mut client: Client, isolation: &str, statements: impl Iterator<Item = St
 fn clients_of_two_gates_race_for_names_and_parents() {
     const ROUNDS: usize = 60;
     let mut demo = with_tables();
-    let etcd = Etcd::new(&[]);
-    let backup = demo.file("topology.json", &demo.run(&["topology", "export"]));
-    demo.kill_gate();
-    Gate::restore(&demo, &store(&etcd), &backup);
+    let etcd = move_to_etcd(&mut demo);
     let gates = [(); 2].map(|()| Gate::start(&demo, &store(&etcd)));
     gates[0].settle(2);
     let clients = [

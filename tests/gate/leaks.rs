@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use crate::support::client::Client;
 use crate::support::demo::{Demo, wait_for};
+use crate::support::harness::LEFT;
 
 /// Variables that change by themselves, or with the connection.
 const VOLATILE: &[&str] = &[
@@ -183,4 +184,25 @@ fn a_procedure_that_fails_after_a_result_keeps_its_settings_to_its_caller() {
     let sql = "select concat(@@foreign_key_checks, @@time_zone, @@unique_checks) from t";
     assert_eq!(demo.app().ok(sql), "1SYSTEM1");
     assert_eq!(caller.ok(sql), "0+05:000");
+}
+
+#[test]
+fn a_statement_that_fails_half_way_leaves_nothing_on_its_connection() {
+    let demo = Demo::with_table();
+    let mut app = demo.app();
+    app.fails(1226, "set @big = repeat('x', 5000000), @n = 4");
+    assert_eq!(app.ok("select id, @big from t where id = @n"), "4,NULL");
+
+    // One MySQL cannot prepare it.
+    let warnings = app.prepare("show warnings").unwrap();
+    app.ok("select 1 / 0");
+    assert_eq!(app.execute(warnings, 0, &[])[0].rows.len(), 1);
+
+    let id = app.ok("select connection_id()");
+    app.send(0x03, b"create temporary table copied select id from t where sleep(600) = 0");
+    demo.wait_for_running(LEFT, "sleep(600)", 1);
+    demo.app().ok(&format!("kill query {id}"));
+    assert_eq!(app.reply().error, Some(1317));
+    app.ok("create temporary table copied select id from t where id in (1, 4)");
+    assert_eq!(app.ok("select id from copied"), "1 4");
 }

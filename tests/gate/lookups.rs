@@ -4,8 +4,7 @@ use std::collections::BTreeSet;
 
 use crate::support::client::Client;
 use crate::support::demo::{Demo, wait_for};
-use crate::support::etcd::Etcd;
-use crate::support::gates::{Gate, store};
+use crate::support::gates::{Gate, move_to_etcd, store};
 use crate::support::harness::{LEFT, RIGHT};
 use crate::support::relay::Relay;
 
@@ -166,10 +165,8 @@ fn entries_follow_a_split_and_the_way_back() {
 fn a_new_lookup_waits_for_open_writes_and_stops_a_gate_that_has_not_heard_of_it() {
     let mut demo = Demo::shards(2);
     demo.app().ok(PEOPLE);
-    let (etcd, backup) =
-        (Etcd::new(&[]), demo.file("topology.json", &demo.run(&["topology", "export"])));
-    demo.kill_gate();
-    Gate::restore(&demo, &store(&etcd), &backup);
+    demo.app().ok("create table visit (id int auto_increment primary key)");
+    let etcd = move_to_etcd(&mut demo);
     let first = Gate::start(&demo, &store(&etcd));
     first.settle(1);
     let relay = Relay::to(etcd.port);
@@ -178,6 +175,7 @@ fn a_new_lookup_waits_for_open_writes_and_stops_a_gate_that_has_not_heard_of_it(
     first.settle(2);
     let (mut app, mut open, mut stale) = (first.app(), first.app(), second.app());
     stale.ok("insert into person values (1, 'a', 'Oslo')");
+    stale.ok("insert into visit values ()");
     open.ok("begin");
     open.ok("insert into person values (4, 'b', 'Oslo')");
     relay.set_cut(true);
@@ -188,6 +186,7 @@ fn a_new_lookup_waits_for_open_writes_and_stops_a_gate_that_has_not_heard_of_it(
     assert!(
         stale.query("insert into person values (6, 'c', 'Bern')").message.contains("has not heard")
     );
+    assert!(stale.query("insert into visit values (), ()").message.contains("has not heard"));
     assert_eq!(stale.ok("select id from person where city = 'Oslo'"), "1");
     open.ok("commit");
     first.run(&["keys", "status", "commerce", "--wait"]);
@@ -196,6 +195,7 @@ fn a_new_lookup_waits_for_open_writes_and_stops_a_gate_that_has_not_heard_of_it(
     wait_for("the gate to hear", || {
         stale.query("insert into person values (6, 'c', 'Bern')").error.is_none().then_some(())
     });
+    assert_eq!(stale.query("insert into visit values ()").insert_id, 2, "a stale plan costs no id");
     let shards = &mut [LEFT, RIGHT].map(|alias| demo.root(alias));
     assert_eq!(
         asked(&mut app, shards, "select id from person where city = 'Bern'"),

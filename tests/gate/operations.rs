@@ -31,9 +31,7 @@ fn the_demo_stops_all_that_it_started_and_resumes_with_its_data() {
     // A restarted semi-sync primary stays closed until a replica can acknowledge.
     ["zone1-101", "zone1-102", LEFT].iter().for_each(|alias| demo.tablet("kill", alias));
     demo.tablet("start", LEFT);
-    demo.wait_for_tablet(LEFT, |tablet| {
-        tablet["reason"].as_str().is_some_and(|reason| reason.contains("stays closed"))
-    });
+    demo.wait_for_reason(LEFT, "stays closed");
     assert_eq!(demo.root(LEFT).ok("select @@super_read_only"), "1");
     demo.tablet("start", "zone1-101");
     demo.wait_for_tablet(LEFT, |tablet| tablet["healthy"] == true);

@@ -10,7 +10,7 @@ use crate::support::consumer::Consumer;
 use crate::support::demo::{BINARY, Demo, free_port, wait_for};
 use crate::support::harness::{FIRST, LEFT, SECOND};
 use crate::support::ledger::{self, Ledger};
-use crate::support::process::mysql_tool;
+use crate::support::process::gate_tool;
 
 fn leave_alone(demo: &mut Demo) -> Vec<String> {
     leave_servers_alone(demo, &blocks("sql").next().unwrap().replace("shop", "commerce"))
@@ -275,22 +275,11 @@ fn doctor_says_how_to_make_roots_views_and_routines_fit_for_a_dump() {
     create(&mut root, definer.split(',').next().unwrap());
     assert_eq!(demo.sh("doctor"), "problems: 0; warnings: 0\n");
 
-    let through_gate = |tool: &str| {
-        let mut command = Command::new(mysql_tool(tool, &demo.dir).get_program());
-        command.args([
-            "--no-defaults",
-            "-h127.0.0.1",
-            "-uapp",
-            "-papp",
-            &format!("-P{}", demo.port),
-        ]);
-        command
-    };
     let options = ["--routines", "--no-tablespaces", "--set-gtid-purged=OFF", "commerce"];
-    let dump = through_gate("mysqldump").args(options).output().unwrap();
+    let dump = gate_tool("mysqldump", demo.port).args(options).output().unwrap();
     assert!(dump.status.success(), "{dump:?}");
     let file = File::open(demo.file("dump.sql", &String::from_utf8(dump.stdout).unwrap())).unwrap();
-    let loaded = through_gate("mysql").arg("commerce").stdin(file).output().unwrap();
+    let loaded = gate_tool("mysql", demo.port).arg("commerce").stdin(file).output().unwrap();
     assert!(loaded.status.success(), "{loaded:?}");
     assert_eq!(
         root.ok("select count(*) from information_schema.routines where routine_name = 'p'"),

@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use crate::support::client::Client;
 use crate::support::demo::{Demo, wait_for};
 use crate::support::harness::{LEFT, RIGHT};
+use crate::support::process::StopOnDrop;
 
 const CLEAN: &str = "problems: 0; warnings: 0\n";
 
@@ -157,15 +158,6 @@ fn a_watch_only_keyspace_is_not_mended() {
     demo.restart_gate(|config| config);
     expect(&demo, "doctor --fix", 1, &["1 extra", "no rows in a watch-only keyspace"]);
     assert_eq!(demo.root(RIGHT).ok("select * from r"), "1");
-}
-
-/// Stops the writers also when an assertion fails.
-struct StopOnDrop<'a>(&'a AtomicBool);
-
-impl Drop for StopOnDrop<'_> {
-    fn drop(&mut self) {
-        self.0.store(true, Ordering::SeqCst);
-    }
 }
 
 #[test]

@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use crate::support::client::APP;
 use crate::support::demo::Demo;
 use crate::support::harness::{LEFT, RIGHT};
+use crate::support::process::StopOnDrop;
 use crate::support::twins::Twins;
 
 #[track_caller]
@@ -32,6 +33,7 @@ fn searching_writes_under_read_committed_miss_no_row_on_any_shard() {
         app.ok("delete from r");
         let is_done = AtomicBool::new(false);
         std::thread::scope(|scope| {
+            let _stop = StopOnDrop(&is_done);
             scope.spawn(|| {
                 while !is_done.load(Ordering::Relaxed) {
                     let mut searcher = demo.app();
@@ -50,7 +52,6 @@ fn searching_writes_under_read_committed_miss_no_row_on_any_shard() {
                 })
             };
             let outcomes = [insert(0), insert(100)].map(|inserter| inserter.join());
-            is_done.store(true, Ordering::Relaxed);
             assert!(outcomes.iter().all(Result::is_ok));
         });
         assert_equal_copies(&demo);
@@ -96,4 +97,21 @@ fn ignore_skips_a_row_on_all_shards_if_it_has_children_on_any() {
     }
     assert_eq!(twins.gate.ok("select id from r"), "1 2 3");
     assert_equal_copies(&sharded);
+}
+
+#[test]
+fn no_spelling_gives_each_copy_a_value_of_its_own() {
+    let demo = Demo::shards(2);
+    let mut app = demo.app();
+    app.ok("alter vschema add reference table r");
+    app.ok("create table r (id int primary key, v bigint, token char(36) default (uuid()))");
+    app.ok("insert into r values (1, 0, 'a'), (2, 0, 'b')");
+    app.ok("create function own_id() returns bigint no sql return @@server_id");
+    app.ok("update r set v = own_id()");
+    app.fails(1235, "update r set token := default");
+    app.fails(1235, "delete from r where id in (select * from (select 1 order by 1) one) limit 1");
+    assert_equal_copies(&demo);
+    app.ok("create trigger stamp before update on r for each row set new.v = @@server_id");
+    app.fails(1235, "update r set token = 'c'");
+    assert_equal_copies(&demo);
 }

@@ -36,6 +36,7 @@ fn a_shard_key_changes_and_changes_back_under_writes_and_a_stream() {
     };
     assert_eq!([shards(&mut app, ""), shards(&mut app, "workflow w")], [2, 1]);
     demo.sh("vdiff commerce w");
+    demo.refuses("move-tables cancel commerce w", "use `shardgate rekey`");
     demo.sh("rekey switch-traffic commerce w --tablet-types replica");
     let mut reader = demo.target("commerce@replica");
     assert_ne!(reader.ok("select count(*) from note"), "0");

@@ -1,8 +1,7 @@
 //! Cutovers that meet open transactions, dying controllers and gates that hear nothing of them.
 
 use crate::support::demo::{Demo, PATIENT, wait_for};
-use crate::support::etcd::Etcd;
-use crate::support::gates::{Gate, by_role, store};
+use crate::support::gates::{Gate, at_each_step, move_to_etcd, store};
 use crate::support::harness::{LEFT, RIGHT};
 use crate::support::ledger::{self, Ledger};
 use crate::support::relay::Relay;
@@ -18,15 +17,6 @@ fn split(options: &[&str], from: &str, to: &str) -> Demo {
     ));
     demo.configure("", PATIENT);
     demo
-}
-
-/// Moves the demo's records to etcd, as they are.
-pub fn move_to_etcd(demo: &mut Demo) -> Etcd {
-    let (etcd, file) = (Etcd::new(&[]), demo.file("topology.json", &demo.sh("topology export")));
-    demo.restart_gate(|config| config.replace(PATIENT, ""));
-    demo.kill_gate();
-    Gate::restore(demo, &store(&etcd), &file);
-    etcd
 }
 
 #[test]
@@ -50,6 +40,7 @@ fn a_cutover_holds_only_its_own_shards_and_ends_open_transactions_whole() {
     open.ok("update t set v = 1 where id = 1");
     std::thread::scope(|scope| {
         let waits_for_restart = scope.spawn(|| other.ok("update t set v = 4 where id = 4"));
+        wait_for("the first hold", || (causes() == "80- primary_down").then_some(()));
         let switch = scope.spawn(|| demo.sh("reshard switch-traffic commerce w"));
         wait_for("the hold", || {
             demo.sh("reshard status commerce w").contains("is switching").then_some(())
@@ -115,32 +106,25 @@ fn a_scatter_that_is_half_answered_at_a_merge_repeats_no_row() {
 #[test]
 fn the_next_controller_finishes_or_undoes_a_switch_that_died_at_any_step() {
     let mut demo = split(&["--shards=1", "--replicas=0"], "0", "-80,80-");
-    let (etcd, mut outcomes) = (move_to_etcd(&mut demo), std::collections::BTreeSet::new());
+    let etcd = move_to_etcd(&mut demo);
     let mut gates = [(); 2].map(|()| Gate::start(&demo, &store(&etcd)));
     let open = || {
         ["100", "200", "300"]
             .map(|uid| demo.root(&format!("zone1-0000000{uid}")).ok("select not @@read_only"))
             .concat()
     };
-    for steps in 0.. {
-        let [controller, other] = by_role(&mut gates);
+    let outcomes = at_each_step(&mut gates, |round| {
+        let (other, steps) = (round.other, round.steps);
         let ledger = Ledger::start(&[other.port]);
-        controller.arm("kill", steps);
-        let output = other.command(&["reshard", "switch-traffic", "commerce", "w"]);
-        let survived = controller.disarm();
-        assert_eq!(survived, output.status.success(), "{output:?}");
+        round.switch();
         assert!(["100", "000", "010", "001", "011"].contains(&&*open()), "a range has two owners");
         assert_eq!(ledger.audit(&mut other.app()), [""; 0], "at step {steps}");
         let is_switched = other.app().ok("show vitess_shards") != "commerce/0";
         assert_eq!(open(), if is_switched { "011" } else { "100" });
         other.run(&["vdiff", "commerce", "w"]);
-        if survived {
-            break;
-        }
-        outcomes.insert(is_switched);
-        other.run(&["reshard", "reverse-traffic", "commerce", "w"]);
-        controller.restart();
-    }
+        round.reverse();
+        is_switched
+    });
     assert_eq!(outcomes.len(), 2, "some were finished and some undone");
 }
 

@@ -1,12 +1,9 @@
 //! Reshards of schemas with cascades, triggers, events, routines and tables without a key.
 
-use std::collections::BTreeSet;
-
-use crate::reshard_faults::move_to_etcd;
 use crate::shop::{self, Shoppers};
 use crate::support::consumer::{Consumer, Replay};
 use crate::support::demo::{Demo, wait_for};
-use crate::support::gates::{Gate, by_role, store};
+use crate::support::gates::{Gate, at_each_step, by_role, move_to_etcd, store};
 use crate::support::harness::LEFT;
 use crate::support::plans::{layouts, plan, prepare_split, unsharded};
 
@@ -47,9 +44,8 @@ fn no_effect_is_lost_or_doubled_wherever_the_controller_dies() {
 
     let programs = "select (select count(*) from information_schema.triggers where trigger_schema = 'commerce'), status, security_type \
         from information_schema.events, information_schema.routines where routine_name = 'check_out'";
-    let mut outcomes = BTreeSet::new();
-    for steps in 0.. {
-        let [controller, other] = by_role(&mut gates);
+    let outcomes = at_each_step(&mut gates, |round| {
+        let (other, steps) = (round.other, round.steps);
         let mut app = other.app();
         for sql in [
             "delete from customer",
@@ -61,13 +57,7 @@ fn no_effect_is_lost_or_doubled_wherever_the_controller_dies() {
         }
         let shoppers = Shoppers::start([other.app(), other.app()]);
         shoppers.wait_for_progress(3);
-        controller.arm("kill", steps);
-        let output = wait_for("the targets", || {
-            let output = other.command(&["reshard", "switch-traffic", "commerce", "w"]);
-            (!String::from_utf8_lossy(&output.stderr).contains("lags:")).then_some(output)
-        });
-        let survived = controller.disarm();
-        assert_eq!(survived, output.status.success(), "{output:?}");
+        round.switch();
         shoppers.audit(&mut app);
         let is_switched = app.ok("show vitess_shards") != "commerce/0";
         other.run(&["vdiff", "commerce", "w"]);
@@ -78,13 +68,9 @@ fn no_effect_is_lost_or_doubled_wherever_the_controller_dies() {
             idle.starts_with("0,DISABLED") && !(is_switched && idle.ends_with("DEFINER")),
             "at step {steps}: {idle}"
         );
-        if survived {
-            break;
-        }
-        outcomes.insert(is_switched);
-        other.run(&["reshard", "reverse-traffic", "commerce", "w"]);
-        controller.restart();
-    }
+        round.reverse();
+        is_switched
+    });
     assert_eq!(outcomes.len(), 2, "some were finished and some undone");
 }
 

@@ -196,10 +196,7 @@ fn a_workflow_refuses_or_stops_at_what_it_could_not_keep_right() {
     blocker.ok("begin");
     blocker.ok("select * from t where id = 1 for update");
     app.ok("update t set v = 5 where id = 1");
-    wait_for("the wait", || {
-        (demo.root(&target).ok("select count(*) from performance_schema.data_lock_waits") != "0")
-            .then_some(())
-    });
+    demo.wait_for_lock_wait(&target);
     for sql in [
         "insert into member values (3, 'moved')",
         "delete from member where id = 3",

@@ -2,10 +2,9 @@
 
 use serde_json::Value;
 
-use crate::reshard_faults::move_to_etcd;
 use crate::support::client::{APP, Client, Login, integers};
 use crate::support::demo::{Demo, wait_for};
-use crate::support::gates::{Gate, store};
+use crate::support::gates::{Gate, move_to_etcd, store};
 use crate::support::harness::{LEFT, RIGHT};
 
 const RUNAWAY: &str = "select sleep(600), 'secret' from t where v in (0, 1)";

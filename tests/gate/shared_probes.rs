@@ -1,9 +1,8 @@
 //! Gates that share the probing, as they do in a large cluster, on real servers.
 
-use crate::reshard_faults::move_to_etcd;
 use crate::support::client::{APP, Client, Login};
 use crate::support::demo::{Demo, wait_for};
-use crate::support::gates::{Gate, store};
+use crate::support::gates::{Gate, move_to_etcd, store};
 use crate::support::harness::LEFT;
 
 #[test]

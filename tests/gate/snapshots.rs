@@ -1,25 +1,20 @@
 //! Reads over several shards that see each transaction whole.
 
 use std::fs::File;
-use std::process::Command;
 
 use rustix::process::Signal;
-use shardgate::internals::Mysqld;
 
 use crate::support::bank::{self, Bank, SUM, TOTAL};
 use crate::support::demo::{Demo, signal};
-use crate::support::etcd::Etcd;
-use crate::support::gates::{Gate, by_role, store};
+use crate::support::gates::{Gate, by_role, move_to_etcd, store};
 use crate::support::harness::LEFT;
-use crate::support::process::block_on;
+use crate::support::process::{gate_tool, mysql_tool};
 
 #[test]
 fn readers_on_any_gate_see_the_right_total_under_transfers() {
-    let (mut demo, etcd) = (Demo::shards(3), Etcd::new(&[]));
+    let mut demo = Demo::shards(3);
     bank::create(&mut demo.app());
-    let topology = demo.file("topology.json", &demo.sh("topology export"));
-    demo.kill_gate();
-    Gate::restore(&demo, &store(&etcd), &topology);
+    let etcd = move_to_etcd(&mut demo);
     let mut gates = [(); 2].map(|()| Gate::start(&demo, &store(&etcd)));
     let [one, two] = by_role(&mut gates);
     let bank = Bank::open(&[one.port, two.port, one.port, two.port]);
@@ -171,19 +166,11 @@ fn a_dump_under_transfers_loads_into_other_shards_with_its_total_and_its_keys() 
         app.ok(sql);
     }
     assert!(!app.ok("show create table country").contains("vschema"));
-    let mysql = block_on(Mysqld::find()).unwrap().client();
     let run = |program: &str, demo: &Demo, options: &[&str], input: Option<&str>| {
-        let mut command = Command::new(mysql.with_file_name(program));
-        command.args([
-            "--no-defaults",
-            "--default-character-set=utf8mb4",
-            "-h127.0.0.1",
-            "-uapp",
-            "-papp",
-        ]);
+        let mut command = gate_tool(program, demo.port);
+        command.arg("--default-character-set=utf8mb4");
         input.map(|file| command.stdin(File::open(file).unwrap()));
-        let output =
-            command.arg(format!("-P{}", demo.port)).args(options).arg("commerce").output().unwrap();
+        let output = command.args(options).arg("commerce").output().unwrap();
         assert!(output.status.success(), "{output:?}");
         String::from_utf8(output.stdout).unwrap()
     };
@@ -200,8 +187,8 @@ fn a_dump_under_transfers_loads_into_other_shards_with_its_total_and_its_keys() 
     assert_eq!(target.app().ok("select id from `note*/;é` where owner = 20"), "2");
 
     target.root(LEFT).ok("create database plain");
-    let mut plain = Command::new(&mysql);
-    plain.args(["--no-defaults", "-uroot", "--socket"]).arg(target.socket(LEFT)).arg("plain");
+    let mut plain = mysql_tool("mysql", &target.socket(LEFT));
+    plain.arg("plain");
     assert!(plain.stdin(File::open(&file).unwrap()).status().unwrap().success());
     assert_eq!(target.root(LEFT).ok("select sum(balance) from plain.account"), TOTAL);
     let damaged = "create table d (id int primary key) /*!999999 shardgate vschema {\"x\": 1} */";

@@ -7,18 +7,11 @@ use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use crate::churn::{self, COLUMNS, Churn};
-use crate::support::client::Client;
 use crate::support::consumer::{Consumer, Replay};
 use crate::support::demo::{BINARY, Demo, PATIENT, signal, wait_for};
-use crate::support::harness::LEFT;
+use crate::support::harness::{FIRST, LEFT, SECOND};
 
-const REPLICAS: [&str; 2] = ["zone1-0000000101", "zone1-0000000102"];
-
-fn delay(replica: &mut Client, seconds: u32) {
-    replica.ok("stop replica sql_thread");
-    replica.ok(&format!("change replication source to source_delay = {seconds}"));
-    replica.ok("start replica sql_thread");
-}
+const REPLICAS: [&str; 2] = [FIRST, SECOND];
 
 /// Writes a row, which must be the very next change, and returns the tablet that it came from.
 #[track_caller]
@@ -45,7 +38,7 @@ fn a_stream_leaves_tablets_that_stop_lag_freeze_or_die_with_no_gap_and_no_repeat
         match fault {
             "applier" => drop(root.ok("stop replica sql_thread")),
             "receiver" => drop(root.ok("stop replica io_thread")),
-            "delay" => delay(&mut root, 3600),
+            "delay" => demo.delay(&old, 3600),
             "freeze" => signal(demo.mysqld_pid(&old), Signal::STOP),
             "retype" => drop(demo.run(&["tablet", "change-type", &old, "rdonly"])),
             _ => demo.tablet(fault, &old),
@@ -60,7 +53,7 @@ fn a_stream_leaves_tablets_that_stop_lag_freeze_or_die_with_no_gap_and_no_repeat
         assert_ne!(tablet, old, "{fault}");
         match fault {
             "applier" | "receiver" => drop(root.ok("start replica")),
-            "delay" => delay(&mut root, 0),
+            "delay" => demo.delay(&old, 0),
             "freeze" => signal(demo.mysqld_pid(&old), Signal::CONT),
             "retype" => drop(demo.run(&["tablet", "change-type", &old, "replica"])),
             _ => demo.tablet("start", &old),
@@ -77,7 +70,7 @@ fn a_stream_leaves_tablets_that_stop_lag_freeze_or_die_with_no_gap_and_no_repeat
 
     // Past the high threshold no tablet will do. The stream waits, and one with a fallback goes on.
     let mut fallback = Consumer::from_now(&demo.config(), 1, &["--tablet-type=replica,primary"]);
-    REPLICAS.iter().for_each(|alias| delay(&mut demo.root(alias), 3600));
+    REPLICAS.iter().for_each(|alias| demo.delay(alias, 3600));
     assert_eq!(pass_row(&demo, &mut fallback, 20), LEFT);
     wait_for("the reason", || {
         demo.run(&["status"])
@@ -85,7 +78,7 @@ fn a_stream_leaves_tablets_that_stop_lag_freeze_or_die_with_no_gap_and_no_repeat
             .find(|line| line.contains("WAITING") && line.contains("high_lag"))
             .map(drop)
     });
-    delay(&mut demo.root(REPLICAS[0]), 0);
+    demo.delay(FIRST, 0);
     assert_eq!(consumer.change().0["after"]["id"], 20);
     demo.tablet("kill", LEFT);
     let mut late = Consumer::start(&demo.config(), &[]);

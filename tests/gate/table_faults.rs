@@ -6,10 +6,9 @@ use rustix::process::Signal;
 use serde_json::json;
 
 use crate::rekey::{by, vschema};
-use crate::reshard_faults::move_to_etcd;
-use crate::support::demo::{Demo, signal, wait_for};
+use crate::support::demo::{Demo, once_caught_up, signal, wait_for};
 use crate::support::etcd::Etcd;
-use crate::support::gates::{Gate, by_role, store};
+use crate::support::gates::{Gate, at_each_step, by_role, move_to_etcd, store};
 use crate::support::harness::LEFT;
 use crate::support::scribes::{self, Scribes};
 
@@ -38,15 +37,12 @@ fn is_switched(gate: &Gate) -> Option<bool> {
 
 /// Runs a switch once for each of its steps, with the controller killed at that step. `switch` returns
 /// whether the writes have moved.
-fn at_each_step(gates: &mut [Gate; 2], mut switch: impl FnMut(&Gate) -> bool) -> BTreeSet<bool> {
-    let mut outcomes = BTreeSet::new();
-    for steps in 0.. {
-        let [controller, other] = by_role(gates);
+fn under_writes(gates: &mut [Gate; 2], mut switch: impl FnMut(&Gate) -> bool) -> BTreeSet<bool> {
+    at_each_step(gates, |round| {
+        let (other, steps) = (round.other, round.steps);
         other.app().ok("delete from note");
         let scribes = Scribes::start([other.app(), other.app()]);
-        controller.arm("kill", steps);
-        let has_moved = switch(other);
-        let survived = controller.disarm();
+        let has_moved = round.killing(&mut switch);
         scribes.audit(&mut other.app());
         let mut app = other.app();
         app.ok("insert into note (owner, n, tag) values (0, -1, '')");
@@ -56,25 +52,22 @@ fn at_each_step(gates: &mut [Gate; 2], mut switch: impl FnMut(&Gate) -> bool) ->
             "up",
             "at step {steps}"
         );
-        if survived {
-            break;
-        }
-        outcomes.insert(has_moved);
-        controller.restart();
-    }
-    outcomes
+        has_moved
+    })
 }
 
 /// It goes to and fro, so that each direction has some of the steps.
 fn switch_at_each_step(gates: &mut [Gate; 2], command: &str, keyspace: &str) {
-    let outcomes = at_each_step(gates, |gate| {
+    let outcomes = under_writes(gates, |gate| {
         let before = wait_for("the workflow", || is_switched(gate));
-        gate.command(&[
-            command,
-            if before { "reverse-traffic" } else { "switch-traffic" },
-            keyspace,
-            "w",
-        ]);
+        once_caught_up(|| {
+            gate.command(&[
+                command,
+                if before { "reverse-traffic" } else { "switch-traffic" },
+                keyspace,
+                "w",
+            ])
+        });
         wait_for("the workflow", || {
             gate.command(&["vdiff", keyspace, "w"]).status.success().then_some(())
         });
@@ -158,7 +151,7 @@ fn a_migration_survives_its_controller_at_each_step_and_a_frozen_gate() {
         assert_eq!(gate.app().outcome(&id), "complete: ");
     });
     let mut round = 0;
-    at_each_step(&mut gates, |gate| {
+    under_writes(&mut gates, |gate| {
         round += 1;
         migrate(
             gate,

@@ -95,7 +95,7 @@ impl Tap {
 
     pub fn definition(&mut self, table: &str) -> Result<Definition, Error> {
         let [columns, keys] = Definition::queries("commerce", table).map(|sql| self.select(&sql));
-        Definition::parse("commerce", table, &columns.rows, &keys.rows)
+        Definition::parse_any("commerce", table, &columns.rows, &keys.rows)?.require_key()
     }
 
     pub fn chunk(

@@ -66,7 +66,9 @@ fn a_failure_says_which_shards_have_the_ddl() {
         assert!(reply.message.contains(words), "{}", reply.message);
         drop(blockers);
         let has_it = || demo.root(LEFT).ok("show create table t").contains("SG003");
-        wait_for("the gate to finish it", || has_it().then_some(()));
+        if sqlstate == "SG003" {
+            wait_for("the gate to finish it", || has_it().then_some(()));
+        }
     }
 }
 

@@ -2,8 +2,7 @@
 
 use crate::support::client::{APP, Client, Login};
 use crate::support::demo::{Demo, wait_for};
-use crate::support::etcd::Etcd;
-use crate::support::gates::{Gate, store};
+use crate::support::gates::{Gate, move_to_etcd, store};
 use crate::support::harness::RIGHT;
 
 #[test]
@@ -123,9 +122,7 @@ fn gathers_run_on_replicas_for_readers_and_between_keyspaces() {
 #[test]
 fn a_deadlock_between_two_gates_ends_at_the_lock_timeout() {
     let mut demo = Demo::with_table();
-    let (etcd, file) = (Etcd::new(&[]), demo.file("topology.json", &demo.sh("topology export")));
-    demo.kill_gate();
-    Gate::restore(&demo, &store(&etcd), &file);
+    let etcd = move_to_etcd(&mut demo);
     let gates = [(); 2].map(|()| Gate::start(&demo, &store(&etcd)));
     let [mut first, mut second] = gates.each_ref().map(Gate::app);
     for (client, id, seconds) in [(&mut first, 1, 1000), (&mut second, 4, 3)] {

@@ -1,7 +1,7 @@
 //! A bare MySQL client that shares no code with the gate. It can send what drivers never would,
 //! and it shows replies in a form that can be compared with a plain server's.
 
-use std::io::{BufReader, Read, Write};
+use std::io::{BufReader, ErrorKind, Read, Write};
 use std::net::TcpStream;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
@@ -233,17 +233,27 @@ impl Client {
         }
     }
 
+    /// Silence fails the test, and does not pass for a closed connection.
+    fn fill(&mut self, bytes: &mut [u8]) -> Option<()> {
+        let Err(error) = self.stream.read_exact(bytes) else { return Some(()) };
+        assert!(
+            !matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::TimedOut),
+            "the server is silent"
+        );
+        None
+    }
+
     /// `None` when the connection is closed.
     pub fn read(&mut self) -> Option<Vec<u8>> {
         let mut packet = Vec::new();
         loop {
             let mut header = [0; 4];
-            self.stream.read_exact(&mut header).ok()?;
+            self.fill(&mut header)?;
             assert_eq!(header[3], self.sequence, "packets out of order");
             self.sequence = header[3].wrapping_add(1);
             let (start, length) = (packet.len(), u32::from_le_bytes(header) as usize & FRAME);
             packet.resize(start + length, 0);
-            self.stream.read_exact(&mut packet[start..]).ok()?;
+            self.fill(&mut packet[start..])?;
             if length < FRAME {
                 return Some(packet);
             }
@@ -317,7 +327,6 @@ impl Client {
     }
 
     /// Runs a `LOAD DATA LOCAL`.
-    #[allow(dead_code)]
     pub fn load(&mut self, sql: &str, file: &[u8]) -> Reply {
         self.send(0x03, sql.as_bytes());
         let request = self.read().unwrap();
@@ -328,7 +337,7 @@ impl Client {
         self.reply()
     }
 
-    /// The rows of a statement that must succeed.
+    /// The rows of a statement that must succeed, sorted as text: an ORDER BY does not show.
     #[track_caller]
     pub fn ok(&mut self, sql: &str) -> String {
         let reply = self.query(sql);
@@ -367,6 +376,6 @@ impl Client {
 /// Parameters that are all unsigned BIGINTs, with or without their types.
 pub fn integers(values: &[u64], with_types: bool) -> Vec<u8> {
     let types = if with_types { [8, 0x80].repeat(values.len()) } else { Vec::new() };
-    let values: Vec<u8> = values.iter().flat_map(|value| value.to_le_bytes()).collect();
-    [vec![0; values.len().div_ceil(64)], vec![with_types.into()], types, values].concat()
+    let bytes: Vec<u8> = values.iter().flat_map(|value| value.to_le_bytes()).collect();
+    [vec![0; values.len().div_ceil(8)], vec![with_types.into()], types, bytes].concat()
 }

@@ -62,6 +62,15 @@ pub fn printed(arguments: &[&str], output: Output) -> String {
     printed
 }
 
+/// Repeats a switch of traffic for as long as it is refused for the other side's lag.
+#[track_caller]
+pub fn once_caught_up(command: impl Fn() -> Output) -> Output {
+    let lags = |output: &Output| {
+        String::from_utf8_lossy(&output.stderr).contains("lags: it has not caught up")
+    };
+    wait_for("the other side to catch up", || Some(command()).filter(|output| !lags(output)))
+}
+
 pub fn signal(pid: u32, signal: Signal) {
     kill_process(Pid::from_raw(pid as i32).unwrap(), signal).unwrap();
 }
@@ -169,11 +178,7 @@ impl Demo {
     /// Runs a switch of traffic as soon as the other side has caught up enough for it.
     #[track_caller]
     pub fn switch(&self, line: &str) -> String {
-        let output = wait_for("the other side to catch up", || {
-            let output = self.command(&Vec::from_iter(line.split_whitespace()));
-            (!String::from_utf8_lossy(&output.stderr).contains("lags: it has not caught up"))
-                .then_some(output)
-        });
+        let output = once_caught_up(|| self.command(&Vec::from_iter(line.split_whitespace())));
         assert!(output.status.success(), "{line}: {output:?}");
         String::from_utf8(output.stdout).unwrap()
     }

@@ -1,12 +1,13 @@
 //! Gates of their own, on etcd, in front of a demo's servers.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Output};
 
 use serde_json::Value;
 
 use super::client::{APP, Client};
-use super::demo::{BINARY, Demo, PATIENT, free_port, printed, wait_for};
+use super::demo::{BINARY, Demo, PATIENT, free_port, once_caught_up, printed, wait_for};
 use super::etcd::Etcd;
 
 /// A `shardgate serve` in front of a demo's servers.
@@ -31,7 +32,8 @@ impl Gate {
     }
 
     pub fn configure(demo: &Demo, store: &str) -> (u16, PathBuf) {
-        let (port, text) = (free_port(), std::fs::read_to_string(demo.config()).unwrap());
+        let (port, text) =
+            (free_port(), std::fs::read_to_string(demo.config()).unwrap().replace(PATIENT, ""));
         let moved =
             |text: String, from, to| text.replace(&format!(":{from}\""), &format!(":{to}\""));
         let text = moved(moved(text, demo.port, port), demo.admin_port, free_port());
@@ -154,4 +156,65 @@ pub fn by_role(gates: &mut [Gate; 2]) -> [&mut Gate; 2] {
         gates.reverse();
     }
     gates.each_mut()
+}
+
+/// Moves the demo's records to etcd as they are, and ends its own gate.
+pub fn move_to_etcd(demo: &mut Demo) -> Etcd {
+    let (etcd, file) = (Etcd::new(&[]), demo.file("topology.json", &demo.sh("topology export")));
+    demo.kill_gate();
+    Gate::restore(demo, &store(&etcd), &file);
+    etcd
+}
+
+/// One round of [`at_each_step`].
+pub struct Round<'a> {
+    controller: &'a mut Gate,
+    pub other: &'a Gate,
+    pub steps: usize,
+    has_survived: bool,
+}
+
+impl Round<'_> {
+    /// Kills the controller at this round's step of `work`, if that has so many.
+    pub fn killing<T>(&mut self, work: impl FnOnce(&Gate) -> T) -> T {
+        self.controller.arm("kill", self.steps);
+        let outcome = work(self.other);
+        self.has_survived = self.controller.disarm();
+        outcome
+    }
+
+    /// The same for the switch of reshard `w`.
+    pub fn switch(&mut self) {
+        let output = self.killing(|gate| {
+            once_caught_up(|| gate.command(&["reshard", "switch-traffic", "commerce", "w"]))
+        });
+        assert_eq!(self.has_survived, output.status.success(), "{output:?}");
+    }
+
+    /// Undoes it for the next round.
+    pub fn reverse(&self) {
+        let reverse = ["reshard", "reverse-traffic", "commerce", "w"];
+        if !self.has_survived {
+            printed(&reverse, once_caught_up(|| self.other.command(&reverse)));
+        }
+    }
+}
+
+/// Runs rounds until the controller survives one. Returns the outcomes of the others.
+pub fn at_each_step(
+    gates: &mut [Gate; 2],
+    mut run: impl FnMut(&mut Round<'_>) -> bool,
+) -> BTreeSet<bool> {
+    let mut outcomes = BTreeSet::new();
+    for steps in 0.. {
+        let [controller, other] = by_role(gates);
+        let mut round = Round { controller, other, steps, has_survived: false };
+        let outcome = run(&mut round);
+        if round.has_survived {
+            break;
+        }
+        outcomes.insert(outcome);
+        round.controller.restart();
+    }
+    outcomes
 }

@@ -5,6 +5,7 @@ use std::fs;
 use std::path::Path;
 use std::process::{Child, Command};
 use std::str::FromStr;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -96,4 +97,20 @@ pub fn succeed(command: &mut std::process::Command) -> String {
         [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes));
     assert!(output.status.success(), "{command:?}\n{out:.2000}\n{errors}");
     out.into()
+}
+
+/// Tells threads to stop, also when an assertion fails.
+pub struct StopOnDrop<'a>(pub &'a AtomicBool);
+
+impl Drop for StopOnDrop<'_> {
+    fn drop(&mut self) {
+        self.0.store(true, Ordering::SeqCst);
+    }
+}
+
+/// One of MySQL's client programs, set to log in to a gate.
+pub fn gate_tool(name: &str, port: u16) -> Command {
+    let mut command = Command::new(block_on(Mysqld::find()).unwrap().client().with_file_name(name));
+    command.args(["--no-defaults", "-h127.0.0.1", "-uapp", "-papp", &format!("-P{port}")]);
+    command
 }

@@ -178,12 +178,7 @@ impl Twins {
     }
 
     /// The same where the plain server gets the statement in `other` words.
-    pub fn compare_with(
-        &mut self,
-        sql: &str,
-        other: &str,
-        manner: Manner,
-    ) -> Result<Reply, String> {
+    fn compare_with(&mut self, sql: &str, other: &str, manner: Manner) -> Result<Reply, String> {
         self.compare_results(sql, other, manner).map(|mut results| results.remove(0))
     }
 

@@ -7,7 +7,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use parking_lot::Mutex;
 
 use crate::dice::Dice;
-use crate::support::client::{APP, Login};
+use crate::support::client::{APP, FOUND_ROWS, Login};
 use crate::support::demo::Demo;
 use crate::support::twins::{Manner, Twins, ask, difference};
 
@@ -15,7 +15,6 @@ const STATEMENTS: usize = 100;
 const WORKERS: usize = 3;
 /// The tables are compared after every so many statements.
 const STRIDE: usize = 5;
-const CLIENT_FOUND_ROWS: u32 = 2;
 /// Of two faults in one statement, the gate may name the other.
 const FAULTS: [u16; 6] = [1048, 1062, 1451, 1452, 1761, 1762];
 
@@ -288,7 +287,7 @@ struct Tally {
 /// An episode ends at its first difference.
 fn play((sharded, plain): (&Demo, &Demo), seed: u64, tally: &Mutex<Tally>) {
     let counts_found_rows = seed.is_multiple_of(3);
-    let flags = APP.flags | if counts_found_rows { CLIENT_FOUND_ROWS } else { 0 };
+    let flags = APP.flags | if counts_found_rows { FOUND_ROWS } else { 0 };
     let twins = &mut Twins::new(sharded, plain, Login { flags, ..APP });
     let mut generator = Generator { dice: Dice::new(seed), tables: Vec::new() };
     let mut script = String::new();
@@ -359,7 +358,7 @@ pub fn check(sharded: &Demo, plain: &Demo, seeds: std::ops::Range<u64>) {
     let (waiting, tally) = (Mutex::new(seeds), Mutex::<Tally>::default());
     let next_seed = || waiting.lock().next();
     std::thread::scope(|scope| {
-        for _ in 0..WORKERS {
+        for _ in 0..crate::variable("SWEEP_WORKERS").unwrap_or(WORKERS) {
             scope.spawn(|| {
                 std::iter::from_fn(next_seed).for_each(|seed| play((sharded, plain), seed, &tally))
             });

@@ -144,6 +144,9 @@ fn generated_episodes_agree_with_one_mysql() {
 
 #[test]
 fn generated_keys_hold_as_on_one_mysql() {
+    if variable::<u8>("SWEEP_SHOW") == Some(1) {
+        return;
+    }
     let sharded = Demo::shards(variable("SWEEP_SHARDS").unwrap_or(DEFAULT_SHARDS));
     keys::check(&sharded, &Demo::shards(1), seeds());
 }

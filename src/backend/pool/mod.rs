@@ -131,7 +131,8 @@ impl Pool {
                 pool_size: self.backend.pool_size.div_ceil(4),
                 ..(*self.backend).clone()
             };
-            let pool = Self::new("", self.alias.clone(), self.address.clone(), Arc::new(backend));
+            let pool =
+                Self::new(&self.shard, self.alias.clone(), self.address.clone(), Arc::new(backend));
             Arc::new(Self { label: format!("{}, for gathers", self.label).into(), ..pool })
         };
         self.scratch.get_or_init(make).clone()
@@ -419,6 +420,9 @@ impl Pool {
     /// Lets connections keep as many prepared statements again as the server's limit allows.
     pub fn renew_statement_quota(&self) {
         self.statement_quota.forget();
+        if let Some(scratch) = self.scratch.get() {
+            scratch.renew_statement_quota();
+        }
     }
 
     /// Closes the idle connections. When one is lost, the others are likely dead too.

@@ -1,23 +1,24 @@
 //! Carries out operators' commands: checks, then one write of a record, then a wait for the servers.
 
 mod cascades;
+mod clones;
 pub mod keys;
 pub mod keyspaces;
 mod query_rules;
+mod reparents;
 pub mod tablets;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use serde::Serialize;
+use tokio_util::task::AbortOnDropHandle;
 
 use crate::clock;
 use crate::control::arguments::{ChangeType, Command, NamedShard, NamedTablet, PauseRecovery};
 use crate::control::{Controller, declare};
 use crate::topology::ShardId;
 use crate::topology::names::TabletAlias;
-use crate::vstream::Task;
 
 /// How long a command waits for the servers to follow its record.
 const SETTLE: Duration = Duration::from_secs(30);
@@ -31,11 +32,13 @@ impl Controller {
     /// Returns what to tell the operator.
     pub async fn execute(self: &Arc<Self>, command: Command) -> Result<String> {
         self.term.sync().await?;
-        // A reparent does not wait for the layout lock, and a diff may take days.
+        // A reparent, or a pause of recovery, does not wait for the layout lock, and a diff may take days.
         let alone = matches!(
             command,
             Command::ReparentPlanned(_)
                 | Command::ReparentEmergency(_)
+                | Command::RecoveryPause(_)
+                | Command::RecoveryResume(_)
                 | Command::Vdiff(_)
                 | Command::Doctor(_)
                 | Command::KeysStatus(_)
@@ -111,22 +114,13 @@ impl Controller {
         outcome
     }
 
-    /// Runs long work away from probes and control, and returns its result as JSON. It ends with the caller.
-    pub async fn in_background<T: Serialize + Send + 'static>(
-        &self,
-        work: impl Future<Output = Result<T>> + Send + 'static,
-    ) -> Result<String> {
-        Ok(serde_json::to_string(&self.away_from_control(work).await?)?)
-    }
-
-    /// The same, for the result itself.
+    /// Runs long work away from probes and control. It ends if this future is dropped, but not if an
+    /// operator hangs up.
     pub async fn away_from_control<T: Send + 'static>(
         &self,
         work: impl Future<Output = Result<T>> + Send + 'static,
     ) -> Result<T> {
-        let task = self.engine.runtime.spawn(work);
-        let _ends_with_the_caller = Task(task.abort_handle());
-        task.await?
+        AbortOnDropHandle::new(self.engine.runtime.spawn(work)).await?
     }
 
     async fn pause(&self, id: &ShardId, length: Option<Duration>) -> Result<String> {

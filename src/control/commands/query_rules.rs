@@ -24,7 +24,7 @@ impl Controller {
         self.term.snapshot().keyspace(keyspace)?;
         let own = self.term.query_rules().into_iter().filter(|rule| rule.keyspace == keyspace);
         let (kept, ended): (Vec<_>, Vec<_>) =
-            own.partition(|rule| rule.is_in_force(clock::since_epoch().as_secs()));
+            own.partition(|rule| rule.is_in_force(clock::epoch_seconds()));
         for rule in ended {
             self.term.set_query_rule(keyspace, &rule.name, None).await?;
         }

@@ -95,6 +95,6 @@ impl Controller {
             findings.truncate(MAX_FINDINGS);
             Ok(Report { findings })
         };
-        self.in_background(examine).await
+        Ok(serde_json::to_string(&self.away_from_control(examine).await?)?)
     }
 }

@@ -159,8 +159,7 @@ pub struct Goal {
 
 impl Goal {
     pub fn primary(&self) -> Option<(&TabletAlias, &Address)> {
-        let alias = self.record.primary.as_ref()?;
-        Some((alias, &self.record.tablets.get(alias)?.address))
+        self.record.primary_at()
     }
 }
 
@@ -331,12 +330,7 @@ fn open_primary(
         steps.push(Step::WaitForAcks(semi_sync));
     }
     if closed {
-        if primary
-            .seen
-            .replication
-            .as_ref()
-            .is_some_and(|threads| threads.receiving || threads.applying)
-        {
+        if primary.seen.replication.as_ref().is_some_and(|threads| threads.is_running()) {
             return Err(
                 "it stays closed while it is another server's replica; run STOP REPLICA on it"
                     .into(),

@@ -38,7 +38,7 @@ pub fn goal(
     recovery: Recovery,
 ) -> Result<Goal> {
     let (keyspace, record) = snapshot.shard(id)?;
-    let now = clock::since_epoch().as_secs();
+    let now = clock::epoch_seconds();
     let is_paused = record.recovery_paused_until.is_some_and(|until| now < until);
     let serves = keyspace.serves(&id.shard, TabletType::Primary);
     Ok(Goal {

@@ -5,7 +5,7 @@ mod branches;
 pub mod decide;
 pub mod election;
 pub mod emergency;
-pub mod failover;
+mod events;
 pub mod live;
 pub mod rebuild;
 pub mod reconciler;

@@ -6,31 +6,24 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result};
 use parking_lot::Mutex;
-use tokio::time::{Instant, sleep};
+use tokio::time::sleep;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::decide::{Facts, Goal};
+use super::decide::Goal;
 use super::reconciler::ShardEnv;
-use super::server;
 use super::unacknowledged::{self, Unproven};
 use crate::backend::pool::Pool;
 use crate::binlog;
 use crate::clock;
-use crate::control::commands::Awaited;
-use crate::control::commands::tablets;
 use crate::control::{Controller, INTERVAL};
 use crate::gtid::GtidSet;
 use crate::health::probe::Observation;
 use crate::health::shard::{Shard, TabletHealth};
 use crate::task::{FailureLog, supervise};
-use crate::topology::ShardId;
-use crate::topology::names::{Address, TabletAlias, TabletType};
+use crate::topology::names::{TabletAlias, TabletType};
 use crate::topology::records::{FormerPrimary, OutOfService, SavedTransactions, TabletRecord};
-
-/// How long a command waits for a server to come back on its copy.
-const RESTART_LIMIT: Duration = Duration::from_secs(120);
 
 /// How long an unasked rebuild waits before it tries again.
 const RETRY: Duration = Duration::from_secs(5);
@@ -75,7 +68,7 @@ impl Rebuilds {
 }
 
 /// A healthy tablet to copy from: up to date, near and not the primary, where there is a choice.
-fn donor(shard: &Shard, recipient: &TabletAlias) -> Result<TabletHealth> {
+pub fn donor(shard: &Shard, recipient: &TabletAlias) -> Result<TabletHealth> {
     let tablets = shard.tablets();
     let primary = tablets
         .iter()
@@ -180,7 +173,7 @@ impl Rebuild {
             "saved the unacknowledged transactions of a former primary"
         );
         metrics::counter!("shardgate_auto_rebuilds_total").increment(1);
-        let saved_at = clock::since_epoch().as_secs();
+        let saved_at = clock::epoch_seconds();
         // Between passes, so that none acts on the tablet as it was before.
         let _no_pass = controller.lock_shard(&shard.id).await;
         self.finish(|tablet| {
@@ -257,98 +250,5 @@ impl Controller {
             let task = AbortOnDropHandle::new(self.engine.runtime.spawn(work));
             running.insert(alias.clone(), (job, task, obstacle));
         }
-    }
-
-    /// Whether a server has no table or view of any user's.
-    pub async fn is_empty(&self, address: &Address) -> Result<bool> {
-        let sql = "SELECT NOT EXISTS(SELECT 1 FROM information_schema.tables \
-            WHERE table_schema NOT IN ('mysql', 'sys', 'information_schema', 'performance_schema'))";
-        server::inspect(&self.directory.monitor.backend, address).await?.row(sql).await
-    }
-
-    pub async fn check_clone(
-        &self,
-        id: &ShardId,
-        alias: &TabletAlias,
-        address: &Address,
-    ) -> Result<()> {
-        self.check_managed(&id.keyspace)?;
-        let donor = donor(&*self.live_shard(id)?, alias)?.pool;
-        for (alias, address) in [(alias, address), (&donor.alias, &donor.address)] {
-            let check = async {
-                server::require_clone_plugin(
-                    &mut server::inspect(&self.directory.monitor.backend, address).await?,
-                )
-                .await
-            };
-            check.await.with_context(|| format!("tablet {alias} at {address}"))?;
-        }
-        Ok(())
-    }
-
-    /// Fails unless the primary's binary logs still have all that a server lacks.
-    pub async fn check_binlogs(&self, primary: &Address, server: &Facts) -> Result<()> {
-        let purged =
-            server::facts(&mut server::inspect(&self.directory.monitor.backend, primary).await?)
-                .await?
-                .purged;
-        ensure!(
-            server.seen.executed.contains(&purged),
-            "the primary's binary logs no longer have all of its data"
-        );
-        Ok(())
-    }
-
-    pub async fn order_rebuild(
-        &self,
-        alias: &TabletAlias,
-        awaited: &mut Awaited,
-    ) -> Result<String> {
-        let snapshot = self.directory.monitor.sync();
-        let (id, record) =
-            snapshot.shard_of(alias).with_context(|| format!("there is no tablet {alias}"))?;
-        ensure!(
-            record.type_of(alias) != TabletType::Primary,
-            "{alias} is the primary of shard {id}"
-        );
-        let shard = self.live_shard(id)?;
-        ensure!(
-            shard.healthy_primary().is_some() || !record.can_meet(self.env(id).goal()?.durability),
-            "shard {id} has no open primary, so {alias} may hold writes that no other tablet has"
-        );
-        self.check_clone(
-            id,
-            alias,
-            &record.tablets.get(alias).context("the tablet is gone")?.address,
-        )
-        .await?;
-        let reconciler = &mut self.lock_shard(id).await.reconciler;
-        tablets::retire(reconciler, alias, |record| {
-            record.set_out_of_service(alias, Some(OutOfService::Cloning))
-        })
-        .await?;
-        awaited.push((id.clone(), Some(alias.clone())));
-        Ok(format!("rebuilt tablet {alias}"))
-    }
-
-    /// Returns at once unless the tablet is being rebuilt.
-    pub async fn wait_for_copy(&self, id: &ShardId, alias: &TabletAlias) -> Result<()> {
-        let mut copied = None;
-        while let Some(out_of_service) = self
-            .env(id)
-            .goal()?
-            .record
-            .out_of_service(alias)
-            .filter(|out_of_service| out_of_service.is_rebuild())
-        {
-            match out_of_service {
-                OutOfService::Cloning => {}
-                OutOfService::Cloned
-                    if copied.get_or_insert_with(Instant::now).elapsed() < RESTART_LIMIT => {}
-                _ => bail!("{alias}: {out_of_service}"),
-            }
-            sleep(INTERVAL / 10).await;
-        }
-        Ok(())
     }
 }

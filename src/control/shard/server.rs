@@ -90,14 +90,6 @@ pub async fn facts(admin: &mut Admin) -> Result<Facts> {
     })
 }
 
-pub async fn wait_for(admin: &mut Admin, position: &GtidSet, limit: Duration) -> Result<()> {
-    let began = Instant::now();
-    while admin.row(format!("SELECT WAIT_FOR_EXECUTED_GTID_SET('{position}', 0.5)")).await? {
-        ensure!(began.elapsed() < limit, "it is still behind after {limit:?}");
-    }
-    Ok(())
-}
-
 pub async fn require_clone_plugin(admin: &mut Admin) -> Result<()> {
     let sql = "SELECT EXISTS(SELECT 1 FROM information_schema.plugins WHERE plugin_name = 'clone' AND plugin_status = 'ACTIVE')";
     ensure!(
@@ -122,7 +114,15 @@ impl Server for ControlConnection {
     }
 
     async fn wait_for(&mut self, position: &GtidSet, limit: Duration) -> Result<()> {
-        wait_for(&mut self.admin, position, limit).await
+        let began = Instant::now();
+        while self
+            .admin
+            .row(format!("SELECT WAIT_FOR_EXECUTED_GTID_SET('{position}', 0.5)"))
+            .await?
+        {
+            ensure!(began.elapsed() < limit, "it is still behind after {limit:?}");
+        }
+        Ok(())
     }
 
     async fn apply(&mut self, step: &Step) -> Result<()> {

@@ -13,10 +13,7 @@ use crate::topology::names::TabletType;
 fn successor(tablets: &[TabletHealth]) -> Option<&TabletHealth> {
     let mut open = tablets.iter().filter(|tablet| {
         tablet.seen.as_ref().is_some_and(|seen| {
-            let follows = seen
-                .replication
-                .as_ref()
-                .is_some_and(|threads| threads.receiving || threads.applying);
+            let follows = seen.replication.as_ref().is_some_and(|threads| threads.is_running());
             seen.mode == Mode::Writable && (tablet.tablet_type == TabletType::Primary || !follows)
         })
     });
@@ -53,7 +50,7 @@ impl Controller {
         if log_failure("follow a new primary", self.term.edit_shard(&shard.id, follow).await)
             .is_some()
         {
-            super::failover::announce(&shard.id, alias, "observed");
+            crate::control::announce(&shard.id, alias, "observed");
         }
     }
 }

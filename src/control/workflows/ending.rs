@@ -1,9 +1,10 @@
 //! Begins and ends a workflow of any kind.
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow, ensure};
 use tokio::time::{Instant, sleep};
 
-use super::runner::{PATIENCE, WorkflowHandle};
+use super::handle::WorkflowHandle;
+use super::runner::PATIENCE;
 use crate::control::arguments::{CancelWorkflow, CompleteWorkflow, NamedWorkflow};
 use crate::control::commands::keyspaces;
 use crate::control::{Controller, INTERVAL};
@@ -124,8 +125,8 @@ impl Controller {
         self.directory.follow_topology();
         let named = self.named(asked)?;
         if let Err(error) = self.advance(&named).await {
-            self.end_workflow(&named, true).await?;
-            return Err(error);
+            let warnings = self.end_workflow(&named, true).await?;
+            return Err(if warnings.is_empty() { error } else { anyhow!("{error:#}{warnings}") });
         }
         Ok(())
     }

@@ -14,8 +14,8 @@ use anyhow::{Context, Result, bail, ensure};
 use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::{sleep, timeout};
 
-use super::runner::WorkflowHandle;
-use super::switch::Manner;
+use super::handle::WorkflowHandle;
+use super::live_cutover::Manner;
 use super::tables::side;
 use crate::advice::{self, Asked};
 use crate::clock::epoch_seconds;
@@ -246,7 +246,10 @@ impl Controller {
             self.table_workflow((migration.workflow, Kind::Migration), sides, &verdict)?;
         workflow.tables.iter_mut().for_each(|work| work.reshaping = Some(reshaping.clone()));
         self.term
-            .edit_migration(migration, |own| (own.is_instant, own.is_ready) = (is_instant, false))
+            .edit_migration(migration, |own| {
+                (own.is_instant, own.is_ready) = (is_instant, false);
+                own.message.clear();
+            })
             .await?;
         self.create_workflow(asked, workflow, |_| {}).await
     }

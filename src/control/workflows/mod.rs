@@ -3,6 +3,8 @@
 
 pub mod cutover;
 mod ending;
+mod handle;
+mod live_cutover;
 mod migrations;
 mod move_tables;
 mod rekey;

@@ -12,6 +12,7 @@ use crate::schema::enforcement;
 use crate::topology::features::Feature;
 use crate::topology::names::TabletType;
 use crate::topology::workflow::Workflow;
+use crate::workflow::other_databases::warn_of_other_databases;
 use crate::workflow::schema;
 use crate::workflow::traffic::{self, list};
 
@@ -70,8 +71,7 @@ impl Controller {
             obstacles.push("a gate of an older release is running, which cannot move cascades, triggers, events or tables without a key; upgrade it".into());
         }
         workflow.provisions = provisions;
-        let warnings =
-            schema::warn_of_other_databases(&context, &workflow.sources).await? + &warnings;
+        let warnings = warn_of_other_databases(&context, &workflow.sources).await? + &warnings;
         if obstacles.is_empty() {
             schema::check(&context, &workflow).await?;
         }

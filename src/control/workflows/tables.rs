@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anyhow::{Context, Error, Result, ensure};
 use async_trait::async_trait;
 
-use super::runner::WorkflowHandle;
+use super::handle::WorkflowHandle;
 use super::table_fence::TableRecord;
 use crate::advice::TablesVerdict;
 use crate::control::Controller;

@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Error, Result, bail, ensure};
 use futures_util::future::try_join_all;
 
-use super::runner::WorkflowHandle;
+use super::handle::WorkflowHandle;
 use crate::control::Controller;
 use crate::control::arguments::Diff;
 use crate::control::shard::decide::Step;

@@ -209,6 +209,15 @@ impl Client {
         }
     }
 
+    /// Begins a result.
+    pub fn column_definitions<'d>(
+        &mut self,
+        definitions: impl ExactSizeIterator<Item = &'d Vec<u8>>,
+    ) {
+        self.column_count(definitions.len());
+        definitions.for_each(|definition| self.column(definition));
+    }
+
     pub fn column_count(&mut self, count: usize) {
         self.link.out.packet(|out| out.put_varint(count as u64));
     }

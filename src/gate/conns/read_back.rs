@@ -212,6 +212,7 @@ impl ShardConn {
         vars: &mut SessionVars,
         names: &[String],
     ) -> Result<(), Failure> {
+        let mut outcome = Ok(());
         for name in names {
             self.lease.dirty_owner = Some(vars.token);
             let template = format!(
@@ -221,14 +222,17 @@ impl ShardConn {
             let variable = variable_sql(name, vars.dialect().charset);
             let pieces: Vec<&[u8]> = template.split('?').map(str::as_bytes).collect();
             let (rows, _) = self.lease.query(pieces.join(variable.as_slice())).await?;
-            if rows.number(2).is_some_and(|length| length > MAX_VARIABLE_BYTES) {
+            let kept = match rows.number(2).is_some_and(|length| length > MAX_VARIABLE_BYTES) {
+                true => Err(variables_too_large()),
+                false => vars.set_user_variable(name, parse_variable(&rows).ok_or(Malformed)?),
+            };
+            if kept.is_err() {
                 // The connection must not be left with a value that the session lacks.
                 self.lease.execute([b"SET ", &*variable, b"=NULL"].concat()).await?;
-                return Err(variables_too_large());
+                outcome = kept;
             }
-            vars.set_user_variable(name, parse_variable(&rows).ok_or(Malformed)?)?;
         }
-        Ok(())
+        outcome
     }
 }
 

@@ -125,3 +125,21 @@ pub(super) async fn give_ids(
     }
     Ok((ids, pending))
 }
+
+/// Runs one part of an INSERT, and notes the first id that any part generates. `LAST_INSERT_ID()`
+/// gives that only once the whole statement has ended.
+pub(super) async fn noting_first_id<'e, T>(
+    exec: &mut Executor<'e>,
+    request: &Request<'_>,
+    first: &mut Option<u64>,
+    part: impl AsyncFnOnce(&mut Executor<'e>) -> T,
+) -> T {
+    let (earlier, effects) = (exec.vars.insert_id, &request.plan.scan.effects);
+    // A new id may equal the earlier one, but is never 0.
+    let before = if effects.reads_insert_id || effects.opaque { earlier } else { 0 };
+    exec.vars.insert_id = before;
+    let outcome = part(exec).await;
+    let after = std::mem::replace(&mut exec.vars.insert_id, earlier);
+    *first = first.or((after != before).then_some(after));
+    outcome
+}

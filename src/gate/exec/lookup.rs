@@ -138,7 +138,7 @@ pub(super) async fn narrow(
 ) -> Result<Option<Shards>, Failure> {
     // A row can move between this and the snapshot, and a temporary table could hide the real one.
     let may_mislead = exec.reads_consistently(request)
-        || exec.tolerates_errors(request)
+        || (request.directives.errors_as_warnings && exec.txn().autocommits())
         || (request.bypasses_temporary && !exec.vars.temporary.is_empty());
     if request.lookups == Lookups::Skipped || may_mislead {
         return Ok(None);

@@ -88,10 +88,7 @@ async fn merge_rows(
     for number in filled {
         heads.order.push(Reverse((merger.position(&heads.rows[number])?, number)));
     }
-    exec.client.column_count(merger.visible);
-    for definition in streams.definitions.iter().take(merger.visible) {
-        exec.client.column(definition);
-    }
+    exec.client.column_definitions(streams.definitions.iter().take(merger.visible));
     let limits = exec.caller.gate.settings().gather;
     let mut memory = exec.reservation();
     let mut sorter = Sorter::default();

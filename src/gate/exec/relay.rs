@@ -45,6 +45,22 @@ impl RowWindow {
         self.skip
     }
 
+    pub fn sent(&self) -> u64 {
+        self.sent
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.skip == 0 && self.sent == self.take
+    }
+
+    /// Counts the next row, and returns whether the client gets it.
+    pub fn admit(&mut self) -> bool {
+        let passes = self.skip == 0 && self.sent < self.take;
+        self.skip = self.skip.saturating_sub(1);
+        self.sent += u64::from(passes);
+        passes
+    }
+
     pub fn of_copies(copies: Arc<[[String; 3]]>) -> Self {
         Self { copies: Some(copies), ..Self::joined(0, u64::MAX) }
     }
@@ -93,9 +109,7 @@ pub async fn relay(
             Part::Row | Part::RestOfRow => {
                 if part == Part::Row {
                     backend.exchange.rows += 1;
-                    passing = rows.skip == 0 && rows.sent < rows.take;
-                    rows.skip = rows.skip.saturating_sub(1);
-                    rows.sent += u64::from(passing);
+                    passing = rows.admit();
                 }
                 if passing {
                     client.row_frame(frame);

@@ -59,24 +59,36 @@ pub async fn scatter(
     };
     let parts: Vec<Part<'_>> = shards.iter().map(|shard| (*shard, &statement)).collect();
     exec.release_free();
+    let mut end = None;
     if shards.iter().all(|shard| exec.is_bound_to(request, shard))
         && !exec.is_stateless()
         && locks_no_row(exec, request)
-        && let Some(end) = side_by_side(exec, request, &parts, (skip, take)).await?
     {
-        return Ok(end);
+        end = side_by_side(exec, request, &parts, &mut rows).await?;
     }
-    // A read that locks rows goes in turn, so that every client takes its locks in one order. So does
-    // one that brings a shard into a transaction, which can then be repeated if its connection is lost.
-    let order = if exec.is_stateless() { Order::AtOnce } else { Order::InTurn };
-    let outcomes = exec.fan_out(request, &parts, (order, OnFailure::Stop), &mut rows).await?;
-    let ends: Vec<ResultEnd> =
-        outcomes.into_iter().map(|(_, outcome)| outcome).collect::<Result<_, _>>()?;
-    let sent = ends.last().and_then(|end| end.rows);
+    let end = match end {
+        Some(end) => end,
+        None => relay_each(exec, request, &parts, &mut rows).await?,
+    };
     // The rows that were skipped count as found.
     exec.vars.diagnostics.new_found_rows =
-        sent.filter(|_| take > 0).map(|sent| sent + skip - rows.left_to_skip());
-    Ok(ResultEnd { rows: sent, ..total(request, ends) })
+        end.rows.filter(|_| take > 0).map(|sent| sent + skip - rows.left_to_skip());
+    Ok(end)
+}
+
+async fn relay_each(
+    exec: &mut Executor<'_>,
+    request: &Request<'_>,
+    parts: &[Part<'_>],
+    rows: &mut RowWindow,
+) -> ExecResult {
+    // A session with state goes in turn: all transactions then take their locks in one order, and a read
+    // that brings a shard into one can be repeated if its connection is lost.
+    let order = if exec.is_stateless() { Order::AtOnce } else { Order::InTurn };
+    let outcomes = exec.fan_out(request, parts, (order, OnFailure::Stop), rows).await?;
+    let ends: Vec<ResultEnd> =
+        outcomes.into_iter().map(|(_, outcome)| outcome).collect::<Result<_, _>>()?;
+    Ok(ResultEnd { rows: ends.last().and_then(|end| end.rows), ..total(request, ends) })
 }
 
 fn locks_no_row(exec: &Executor<'_>, request: &Request<'_>) -> bool {
@@ -92,22 +104,18 @@ async fn side_by_side(
     exec: &mut Executor<'_>,
     request: &Request<'_>,
     parts: &[Part<'_>],
-    (skip, take): (u64, u64),
+    rows: &mut RowWindow,
 ) -> Result<Option<ResultEnd>, Failure> {
     let conditions = exec.vars.diagnostics.new_conditions.len();
     let pass_on = async |exec: &mut Executor<'_>, streams: &mut ShardStreams| {
         if streams.columns_differ {
-            return Ok(None);
+            return Ok(false);
         }
-        exec.client.column_count(streams.definitions.len());
-        streams.definitions.iter().for_each(|definition| exec.client.column(definition));
-        let (mut row, mut seen) = (Cells::default(), 0);
+        exec.client.column_definitions(streams.definitions.iter());
+        let mut row = Cells::default();
         for number in 0..streams.len() {
-            while seen < skip.saturating_add(take)
-                && exec.next_row(streams, number, &mut row).await?
-            {
-                seen += 1;
-                if seen > skip {
+            while !rows.is_full() && exec.next_row(streams, number, &mut row).await? {
+                if rows.admit() {
                     exec.client.row(|out| out.extend_from_slice(&row.packet));
                 }
                 if exec.client.is_full() {
@@ -115,12 +123,11 @@ async fn side_by_side(
                 }
             }
         }
-        Ok(Some(seen))
+        Ok(true)
     };
-    let (Some(seen), end) = exec.read_streams(request, parts, Order::AtOnce, pass_on).await? else {
+    let (true, end) = exec.read_streams(request, parts, Order::AtOnce, pass_on).await? else {
         exec.vars.diagnostics.new_conditions.truncate(conditions);
         return Ok(None);
     };
-    exec.vars.diagnostics.new_found_rows = (take > 0).then_some(seen);
-    Ok(Some(ResultEnd { rows: Some(seen.saturating_sub(skip)), ..end }))
+    Ok(Some(ResultEnd { rows: Some(rows.sent()), ..end }))
 }

@@ -28,7 +28,10 @@ impl Frontend {
                 session.driver().check_conns().map(|()| ResultEnd::default())
             }
             command::INIT_DB if body.is_empty() => Err(no_database().into()),
-            command::INIT_DB => statements::select(session, body),
+            command::INIT_DB => {
+                let used = self.quoted_use.handle_init_db(body);
+                statements::select(session, used.as_ref().map_or(body, String::as_bytes))
+            }
             command::FIELD_LIST => statements::field_list(session, body).await,
             command::STATISTICS => return statistics(session),
             command::SET_OPTION => set_option(session, body),

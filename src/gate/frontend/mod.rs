@@ -5,11 +5,13 @@ mod commands;
 mod kill_reason;
 pub mod moving;
 mod prepared;
+mod quoted_use;
 mod statement;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use self::quoted_use::QuotedUse;
 pub use self::statement::{run_instead, run_under_rules};
 use super::accounts::Account;
 use super::client::{Client, ExecResult, ResultEnd};
@@ -52,6 +54,7 @@ pub struct Frontend {
     statements: u64,
     /// When the request's last statement ended, or else when the request began.
     lap: Instant,
+    quoted_use: QuotedUse,
 }
 
 /// The request under way, and room for its tokens.
@@ -102,6 +105,7 @@ impl Frontend {
             failed: false,
             statements: 0,
             lap: Instant::now(),
+            quoted_use: QuotedUse::None,
         });
         let outcome = frontend.start_as(login);
         frontend.finish(outcome.inspect_err(|failure| login::count_refusal(&failure.error)), false);
@@ -236,7 +240,10 @@ impl Frontend {
     async fn handle(&mut self, Buffers { request, tokens }: &mut Buffers) {
         self.session.client.status = self.session.status();
         match request.split_first() {
-            Some((&command::QUERY, sql)) => self.query(sql, tokens).await,
+            Some((&command::QUERY, sql)) => {
+                self.quoted_use.handle_query(sql, &self.session.vars.target);
+                self.query(sql, tokens).await;
+            }
             Some((&command::STMT_EXECUTE, body)) => {
                 let outcome = self.execute(body).await;
                 self.finish(outcome, false);

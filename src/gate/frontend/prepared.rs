@@ -9,7 +9,6 @@ use crate::gate::exec::relay::{RowWindow, relay};
 use crate::gate::session::Session;
 use crate::gate::session::prepared::unknown_statement;
 use crate::gate::session::request::Bindings;
-use crate::gate::session::target::Target;
 use crate::gate::statements;
 use crate::sql::control::prepare::allows_cursor;
 use crate::sql::text::Text;
@@ -26,7 +25,7 @@ impl Frontend {
         moving::end_statement(session);
         let (lexed, Prepared { head, params, columns }) = outcome?;
         let Session { client, vars, prepared, .. } = session;
-        vars.diagnostics.new_conditions.clear();
+        vars.diagnostics.end_prepare();
         let id = prepared.add(lexed, vars.target.database.clone(), params.len());
         PrepareOk { id, columns: columns.len() as u16, params: params.len() as u16, ..head }
             .write(&mut client.link.out);
@@ -51,12 +50,7 @@ impl Frontend {
         let long_data = long_data?;
         let params = parse_params(reader.0, statement.params, &mut statement.types, &long_data)?;
         let lexed = statement.lexed.clone();
-        let selected = (statement.database != vars.target.database).then(|| {
-            let database = statement.database.clone();
-            let prepared_in =
-                Target { database, shard: None, tablet_type: vars.target.tablet_type };
-            std::mem::replace(&mut vars.target, prepared_in)
-        });
+        let selected = vars.target.enter_prepared(&statement.database);
         let text = lexed.text();
         let bindings = Bindings::Binary { params: &params, cursor: wants_cursor.then_some(id) };
         let outcome = match wants_cursor && allows_cursor(&text) {

@@ -47,7 +47,7 @@ impl Frontend {
     #[cold]
     fn count_shape(&self, text: &Text<'_>, took: Duration, weight: u64, is_slow: bool) {
         let Session { caller, vars, .. } = &self.session;
-        let tier = vars.diagnostics.tier.map_or("one shard", Tier::label);
+        let tier = Tier::label_of(vars.diagnostics.tier);
         if let Some(keyspace) = &vars.target.database {
             caller.gate.directory.workload.count(keyspace, text, weight);
         }

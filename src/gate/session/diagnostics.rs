@@ -116,6 +116,12 @@ impl Diagnostics {
         self.conditions.iter().filter(|condition| is_error(condition)).count() as u64
     }
 
+    /// A `COM_STMT_PREPARE` that succeeds must leave nothing for the next statement.
+    pub fn end_prepare(&mut self) {
+        self.new_conditions.clear();
+        self.kept = false;
+    }
+
     /// Marks the statement under way as one that only looks at the diagnostics.
     pub fn keep(&mut self) {
         self.kept = true;

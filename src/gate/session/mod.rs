@@ -3,6 +3,7 @@
 
 pub mod caller;
 pub mod diagnostics;
+mod facts;
 pub mod options;
 pub mod prepared;
 pub mod request;

@@ -17,6 +17,14 @@ const MAX_STATEMENTS: usize = 16_382;
 /// The values that have arrived in pieces, by parameter, in order.
 pub type LongData = Vec<(u16, Vec<u8>)>;
 
+/// One of SQL's `PREPARE`.
+#[derive(Clone)]
+pub struct Named {
+    pub lexed: Arc<Lexed>,
+    /// See [`Statement::database`].
+    pub database: Option<String>,
+}
+
 /// One of the binary protocol.
 pub struct Statement {
     pub lexed: Arc<Lexed>,
@@ -34,7 +42,7 @@ pub struct Statement {
 #[derive(Default)]
 pub struct PreparedStatements {
     by_id: HashMap<u32, Statement, foldhash::fast::RandomState>,
-    by_name: HashMap<String, Arc<Lexed>>,
+    by_name: HashMap<String, Named>,
     last_id: u32,
     /// The size of all, with their long data.
     bytes: usize,
@@ -135,20 +143,20 @@ impl PreparedStatements {
         }
     }
 
-    pub fn add_named(&mut self, name: &str, lexed: Lexed) {
+    pub fn add_named(&mut self, name: &str, lexed: Lexed, database: Option<String>) {
         self.remove_named(name);
         self.bytes += lexed.size_bytes() + name.len();
-        self.by_name.insert(name.into(), Arc::new(lexed));
+        self.by_name.insert(name.into(), Named { lexed: Arc::new(lexed), database });
     }
 
-    pub fn get_named(&self, name: &str) -> Option<Arc<Lexed>> {
+    pub fn get_named(&self, name: &str) -> Option<Named> {
         self.by_name.get(name).cloned()
     }
 
     /// False if there is none of that name.
     pub fn remove_named(&mut self, name: &str) -> bool {
         let removed = self.by_name.remove(name);
-        self.bytes -= removed.as_ref().map_or(0, |lexed| lexed.size_bytes() + name.len());
+        self.bytes -= removed.as_ref().map_or(0, |own| own.lexed.size_bytes() + name.len());
         removed.is_some()
     }
 }

@@ -32,6 +32,15 @@ impl Target {
         Some(name)
     }
 
+    /// Selects the database in which a statement was prepared. Returns the target to put back.
+    pub fn enter_prepared(&mut self, database: &Option<String>) -> Option<Self> {
+        (*database != self.database).then(|| {
+            let own =
+                Self { database: database.clone(), shard: None, tablet_type: self.tablet_type };
+            std::mem::replace(self, own)
+        })
+    }
+
     /// `@replica` alone keeps the current database.
     pub fn select(&self, name: &[u8], account: &Account, view: &View) -> Result<Self, ServerError> {
         let name = String::from_utf8_lossy(name.get(..200).unwrap_or(name));

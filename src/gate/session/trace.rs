@@ -30,7 +30,7 @@ pub struct Trace {
 impl Trace {
     #[cold]
     pub fn begin(&mut self, conn: &ShardConn, tier: Option<Tier>, sql: &[u8]) {
-        let route = self.route.as_deref().unwrap_or(tier.map_or("one shard", Tier::label));
+        let route = self.route.as_deref().unwrap_or(Tier::label_of(tier));
         self.begin_as(route.into(), conn, sql);
     }
 

@@ -14,6 +14,7 @@ use crate::catalog::schema::ServerDefaults;
 use crate::catalog::{Keyspace, View};
 use crate::routing::key::Charsets;
 use crate::routing::planner::{Context, Temporary};
+use crate::sql::charset::of_collation;
 use crate::sql::charset::{Charset, collation_by_id, holds_ascii};
 use crate::sql::lexer::Dialect;
 use crate::sql::mode::SqlMode;
@@ -21,7 +22,7 @@ use crate::sql::value::Variable;
 use crate::wire::error::{Code, ServerError};
 use crate::wire::ok::Tracked;
 
-const MAX_VARIABLE_BYTES: usize = 16 << 20;
+const MAX_SESSION_VARIABLE_BYTES: usize = 16 << 20;
 
 #[derive(Debug, Default)]
 pub struct SessionVars {
@@ -153,8 +154,7 @@ impl SessionVars {
         let get = |name| settings.get(name).unwrap_or_default();
         self.auto_is_null = get("sql_auto_is_null") == "ON";
         self.client_charset = get("character_set_client").into();
-        self.connection_charset =
-            get("collation_connection").split('_').next().unwrap_or_default().into();
+        self.connection_charset = of_collation(get("collation_connection")).into();
         self.dialect = Dialect {
             charset: Charset::named(&self.client_charset),
             ..self.dialect.with_sql_mode(get("sql_mode"))
@@ -212,7 +212,7 @@ impl SessionVars {
         let size = |value: &Variable| name.len() + value.size_bytes();
         let replaced = self.user_variables.get(name).map_or(0, size);
         let total = self.user_variable_bytes - replaced + size(&value);
-        if total > MAX_VARIABLE_BYTES {
+        if total > MAX_SESSION_VARIABLE_BYTES {
             return Err(variables_too_large());
         }
         self.user_variable_bytes = total;
@@ -228,6 +228,6 @@ impl SessionVars {
 }
 
 pub fn variables_too_large() -> Failure {
-    let words = "the statement ran, but its user variables were not kept: a session's may hold 16 MiB in all, and one 4 MiB";
+    let words = "the statement ran, but some of its user variables were not kept: a session's may hold 16 MiB in all, and one 4 MiB";
     Failure::new(FailureKind::VariablesTooLarge, Code::LIMIT_REACHED.with(words))
 }

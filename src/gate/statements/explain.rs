@@ -97,7 +97,11 @@ pub(super) async fn vexplain(
     {
         let ruling = rules.ruling(&text, exec.vars.context(view), exec.vars.target.tablet_type)?;
         let lexed = Lexed::whole(ruling.redirect.rewrite(&text), text.dialect)?;
-        return explain(exec, &lexed.text(), bindings, coming.as_ref()).await.map(rows);
+        let database = ruling.redirect.database.clone().or(exec.vars.target.database.clone());
+        let selected = std::mem::replace(&mut exec.vars.target.database, database);
+        let lines = explain(exec, &lexed.text(), bindings, coming.as_ref()).await;
+        exec.vars.target.database = selected;
+        return lines.map(rows);
     }
     explain(exec, &text, bindings, coming.as_ref()).await.map(rows)
 }

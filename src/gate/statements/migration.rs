@@ -33,11 +33,6 @@ fn refusal(words: impl Into<Vec<u8>>) -> Failure {
     Code::GENERAL.with(words.into()).into()
 }
 
-/// The answer to a statement that has made a migration.
-pub(super) fn id_rows(uuid: Option<String>) -> Rows {
-    Rows::of_text(&["uuid"], uuid.map(|uuid| vec![uuid]))
-}
-
 /// A migration runs with the rights of its keyspace's own account.
 fn check_may_migrate(caller: &Caller, view: &View, keyspace: &str) -> Result<(), ServerError> {
     caller.require_write(keyspace)?;
@@ -71,7 +66,7 @@ async fn enqueue(directory: &Directory, mut migration: Migration) -> Result<Rows
     }
     migration.number = earlier.last().map_or(0, |last| last.number) + 1;
     directory.topology.add_migration(&migration).await?;
-    Ok(id_rows(Some(migration.uuid)))
+    Ok(Rows::of_text(&["uuid"], [vec![migration.uuid]]))
 }
 
 pub(super) async fn submit(

@@ -6,10 +6,12 @@ use super::migration::visible;
 use crate::catalog::View;
 use crate::gate::session::Session;
 use crate::sql::control::migration::Wanted;
-use crate::sql::quote::like;
+use crate::sql::pattern::like;
 use crate::sql::text::Text;
 use crate::topology::migration::{Job, Migration, State};
 use crate::topology::names::TabletType;
+use crate::topology::table_work::TableWork;
+use crate::topology::workflow::Kind;
 use crate::wire::error::{Code, ServerError};
 use crate::wire::rows::Rows;
 use crate::workflow::progress::{self, ShardProgress};
@@ -114,7 +116,7 @@ pub(super) fn show(session: &Session, text: &Text<'_>, view: &View) -> Result<Ro
     let equalities: Vec<_> = wanted.equalities.iter().map(column).collect::<Result<_, _>>()?;
     let workflows = progress::gather(&session.caller.gate.directory.topology);
     let mut rows = Rows::of_text(&COLUMNS, []);
-    for own in visible(
+    for mut own in visible(
         session,
         view,
         wanted.keyspace.as_deref().or(session.vars.target.database.as_deref()),
@@ -124,6 +126,15 @@ pub(super) fn show(session: &Session, text: &Text<'_>, view: &View) -> Result<Ro
             !names.iter().any(|name| like(pattern.as_bytes(), name.as_bytes()))
         }) {
             continue;
+        }
+        // The controller stores this reason only once a try has failed.
+        if own.state.is_pending() && own.message.is_empty() {
+            let table = own.table.to_lowercase();
+            let holds =
+                |work: &TableWork| work.kind != Kind::Migration && work.held.contains(&table);
+            let snapshot = session.caller.gate.directory.topology.snapshot();
+            let free = snapshot.check_no_workflow(&own.keyspace, "this migration", holds);
+            own.message = free.err().unwrap_or_default();
         }
         let workflow =
             workflows.iter().find(|status| status.workflow == own.uuid && own.state.is_pending());

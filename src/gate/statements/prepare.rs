@@ -10,7 +10,7 @@ use crate::gate::exec::derived::Derived;
 use crate::gate::exec::gather::{self, Described};
 use crate::gate::frontend::{moving, run_under_rules};
 use crate::gate::session::Session;
-use crate::gate::session::prepared::unknown_statement;
+use crate::gate::session::prepared::{Named, unknown_statement};
 use crate::gate::session::request::Bindings;
 use crate::routing::plan::Plan;
 use crate::sql::control::prepare::{Source, count_placeholders, source};
@@ -99,7 +99,7 @@ pub(super) async fn prepare_named(
         },
     };
     let (lexed, _) = prepare(session, &sql).await?;
-    session.prepared.add_named(name, lexed);
+    session.prepared.add_named(name, lexed, session.vars.target.database.clone());
     session.vars.changes.state_changed = true;
     let mut end = ResultEnd::default();
     end.ok.info = b"Statement prepared".as_slice().into();
@@ -112,13 +112,18 @@ pub(super) async fn execute_named(
     name: &str,
     variables: &[String],
 ) -> ExecResult {
-    let lexed =
+    let Named { lexed, database } =
         session.prepared.get_named(name).ok_or_else(|| unknown_statement(name, "EXECUTE"))?;
     let text = lexed.text();
     if variables.len() != count_placeholders(&text) {
         return Err(Code::WRONG_ARGUMENTS.with("Incorrect arguments to EXECUTE").into());
     }
-    run_under_rules(session, &text, Bindings::Variables(variables)).await
+    let selected = session.vars.target.enter_prepared(&database);
+    let outcome = run_under_rules(session, &text, Bindings::Variables(variables)).await;
+    if let Some(selected) = selected {
+        session.vars.target = selected;
+    }
+    outcome
 }
 
 pub(super) fn deallocate(session: &mut Session, name: &str) -> Result<(), Failure> {

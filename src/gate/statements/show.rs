@@ -7,7 +7,7 @@ use crate::routing::model::SYSTEM_SCHEMAS;
 use crate::routing::planner::no_database;
 use crate::routing::vschema::VindexSpec;
 use crate::sql::control::show::{Limit, Show, limit, vindexes_table};
-use crate::sql::quote::like;
+use crate::sql::pattern::like;
 use crate::sql::text::Text;
 use crate::wire::error::{Code, ServerError};
 use crate::wire::field;

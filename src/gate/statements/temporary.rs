@@ -178,7 +178,8 @@ async fn fill_across_shards(
     let statement = format!("DROP TEMPORARY TABLE IF EXISTS {FILLING}");
     let dropped = Ddl::DropTables { temporary: true, tables: vec![table] };
     let request = &Request { bindings: Bindings::None, ..request.clone() };
-    let dropped = run_and_record(session, request, &dropped, &statement.as_bytes().into()).await;
+    let (handle, statement) = (session.caller.handle.clone(), Outbound::from(statement.as_bytes()));
+    let dropped = handle.despite_kill(run_and_record(session, request, &dropped, &statement)).await;
     outcome.and_then(|end| dropped.map(|_| end))
 }
 

@@ -45,7 +45,7 @@ pub(super) async fn trace(
     session.client.unmute(muted);
     let diagnostics = &mut session.vars.diagnostics;
     let steps = diagnostics.trace.take().unwrap_or_default().steps;
-    let route = format!("result ({})", diagnostics.tier.map_or("one shard", Tier::label));
+    let route = format!("result ({})", Tier::label_of(diagnostics.tier));
     let place = [plan.keyspace.as_deref().unwrap_or_default(), &route, ""];
     let total = line(place, outcome?.rows.unwrap_or(0), began.elapsed(), text.sql());
     let lines = steps

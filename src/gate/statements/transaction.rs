@@ -89,7 +89,7 @@ pub(super) async fn status(
     let mut shards = writable.flat_map(|keyspace| keyspace.shards.values());
     let decider = shards.find(|shard| ShardTag::of(&shard.id) == id.decider);
     // The row for an id of the far future would not be deleted until then.
-    let is_plausible = u64::from(id.began) < clock::since_epoch().as_secs() + 3600;
+    let is_plausible = u64::from(id.began) < clock::epoch_seconds() + 3600;
     let mut verdict = None;
     if let Some(shard) = decider.filter(|_| is_plausible) {
         let look_up = async {

@@ -75,16 +75,12 @@ async fn prepare(lease: &mut Lease, xid: &str) -> Result<(), Failure> {
     }
 }
 
-fn answer(action: Action, outcome: &Result<(), Failure>) -> Answer {
+pub(super) fn answer(is_commit: bool, outcome: &Result<(), Failure>) -> Answer {
     match outcome {
         Ok(()) => Answer::Done,
         // MySQL can report an error after it has committed, as when its binlog fails.
-        Err(failure) if action == Action::Commit && failure.progress == Progress::Rejected => {
-            if failure.is_fenced() {
-                Answer::NotDone
-            } else {
-                Answer::Unknown
-            }
+        Err(failure) if is_commit && failure.progress == Progress::Rejected => {
+            if failure.is_fenced() { Answer::NotDone } else { Answer::Unknown }
         }
         Err(failure) if failure.progress == Progress::OutcomeUnknown => Answer::Unknown,
         Err(_) => Answer::NotDone,
@@ -124,7 +120,7 @@ impl TxnDriver<'_> {
                 continue;
             }
             let conn = self.conns.get(candidate)?;
-            let began = clock::since_epoch().as_secs() as u32;
+            let began = clock::epoch_seconds() as u32;
             let decider = ShardTag::of(&conn.shard.id);
             let transaction =
                 TransactionId::new(began, decider, conn.lease.thread_id, rand::random());
@@ -200,7 +196,7 @@ impl TxnDriver<'_> {
             let results = self.side_by_side(&actions, &protocol.branches, &record, ending).await;
             let mut answers = Vec::new();
             for ((action, id), result) in actions.into_iter().zip(results) {
-                answers.push(answer(action, &result));
+                answers.push(answer(action == Action::Commit, &result));
                 if let Err(failure) = result {
                     failures.push((id, self.conns.get(id)?.name(), failure));
                 }

@@ -2,7 +2,8 @@
 //! and words its outcomes. It decides nothing about the transaction.
 
 use super::Transaction;
-use super::ending::{Action, Answer, Ending, Manner, Outcome};
+use super::atomic;
+use super::ending::{Action, Ending, Manner, Outcome};
 use super::machine::{
     Broadcast, Joining, Refusal, Reply, Savepoint, SavepointVerb, ScopeEnd, ScopeToken, Step,
     Writing,
@@ -241,12 +242,7 @@ impl TxnDriver<'_> {
                 Some(xid) => cold(self.end_branch(id, xid, action)).await,
                 None => self.end_on(id, action).await,
             };
-            let answer = match &result {
-                Ok(()) => Answer::Done,
-                Err(failure) if failure.progress == Progress::OutcomeUnknown => Answer::Unknown,
-                Err(_) => Answer::NotDone,
-            };
-            if ending.handle_answer(answer) {
+            if ending.handle_answer(atomic::answer(action == Action::Commit, &result)) {
                 cause = result.err();
             }
         }

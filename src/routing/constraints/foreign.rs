@@ -55,6 +55,11 @@ impl<'a> NamedTable<'a> {
 }
 
 impl<'a> Link<'a> {
+    /// Whether an UPDATE of these columns of its parent may change what it refers to.
+    fn is_followed(&self, parent: NamedTable<'_>, sets: &[&str]) -> bool {
+        self.key.parent_columns().any(|name| parent.may_change(sets, name))
+    }
+
     pub fn is(&self, other: &Link<'_>) -> bool {
         (self.child.name, self.name) == (other.child.name, other.name)
     }
@@ -77,7 +82,7 @@ impl<'a> Constraints<'a> {
         links
     }
 
-    /// The table, and those on the other side of its foreign self.
+    /// The table, and those on the other side of its foreign keys.
     pub fn with_neighbours(&self, name: &str) -> BTreeSet<String> {
         let parents = self
             .table(name)
@@ -121,9 +126,8 @@ impl<'a> Constraints<'a> {
     /// Whether a write may set off a cascade.
     pub fn cascades(&self, table: NamedTable<'a>, effect: &Effect) -> bool {
         let sets = effect.set_columns();
-        self.children(table).iter().any(|Link { key, .. }| {
-            let follows =
-                |sets: &Vec<&str>| key.parent_columns().any(|name| table.may_change(sets, name));
+        self.children(table).iter().any(|link| {
+            let (key, follows) = (link.key, |sets: &Vec<&str>| link.is_followed(table, sets));
             (effect.deletes && key.on_delete.changes_children())
                 || (key.on_update.changes_children() && sets.as_ref().is_some_and(follows))
         })
@@ -142,12 +146,9 @@ impl<'a> Constraints<'a> {
         let sets = effect.set_columns();
         // Each copy of a reference table would skip the row only if it has children there.
         let is_held_apart = |sets: &Vec<&str>| {
-            let is_followed = |link: &Link<'_>| {
-                link.key.parent_columns().any(|name| table.may_change(sets, name))
-            };
             self.model.vschema.layout(table.name) == Some(Layout::Reference)
                 && self.model.has_spread_children(table.name)
-                && self.children(table).iter().any(is_followed)
+                && self.children(table).iter().any(|link| link.is_followed(table, sets))
         };
         self.model.spread
             && ((effect.ignores && sets.as_ref().is_some_and(is_held_apart))
@@ -251,12 +252,9 @@ impl<'a> Constraints<'a> {
     /// Without `sets` they are deleted.
     pub fn is_order_free(&self, table: NamedTable<'a>, sets: Option<&[&str]>) -> bool {
         if let Some(sets) = sets {
-            let is_followed = |link: &Link<'_>| {
-                link.key.parent_columns().any(|name| table.may_change(sets, name))
-            };
             return !self.sets_shard_key(table, sets)
                 && !self.changes_global_key(table, sets)
-                && !self.children(table).iter().any(is_followed);
+                && !self.children(table).iter().any(|link| link.is_followed(table, sets));
         }
         // It does unless a table is changed by one path, and reached by another.
         let (mut changed, mut checked) = (BTreeSet::from([table.name]), BTreeSet::new());

@@ -3,6 +3,7 @@
 use super::distinct;
 use crate::routing::image::{Datum, Image};
 use crate::routing::schema::{Column, KeyPart, Schema, Table};
+use crate::sql::charset::of_collation;
 use crate::sql::key_expression::KeyExpression;
 use crate::sql::quote;
 use crate::wire::error::{Code, ServerError};
@@ -73,7 +74,7 @@ impl<'a> Part<'a> {
 }
 
 fn charset(column: &Column) -> &str {
-    column.collation.as_deref().and_then(|name| name.split('_').next()).unwrap_or("binary")
+    column.collation.as_deref().map(of_collation).unwrap_or("binary")
 }
 
 /// A string as the column would compare it.

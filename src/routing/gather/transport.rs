@@ -7,6 +7,7 @@ use std::time::{Duration, UNIX_EPOCH};
 use super::json;
 use crate::routing::schema::Column;
 use crate::routing::table::ColumnDefault;
+use crate::sql::charset::of_collation;
 use crate::sql::mode::{STRICT, SqlMode};
 use crate::sql::quote;
 use crate::sql::template::Template;
@@ -100,7 +101,7 @@ pub struct ColumnCodec {
 
 impl ColumnCodec {
     pub fn new(column: &Column) -> Self {
-        let charset = column.collation.as_deref().and_then(|name| name.split('_').next());
+        let charset = column.collation.as_deref().map(of_collation);
         let form = match column.type_name() {
             "tinyint" | "smallint" | "mediumint" | "int" | "bigint" | "decimal" | "year" => {
                 Form::Number

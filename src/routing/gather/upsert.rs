@@ -211,8 +211,7 @@ impl Builder<'_> {
             upsert.on_shards.extend(named);
             return Ok(false);
         }
-        let row_alias =
-            text.name(insert.tail.start + 1).filter(|_| text.is(insert.tail.start, "AS"));
+        let row_alias = insert.row_alias(text);
         let is_inserted = |(own, name): (Span, ColumnName)| {
             let is_of_alias = row_alias.is_some() && name.table == row_alias;
             self.is_unknown_inside(own.start, &name) && (is_of_alias || self.is_of_target(&name))

@@ -103,6 +103,12 @@ fn insert_edits(
     }
     let values = positions.iter().map(|&position| query.items[position].value.clone());
     let alias = expr::column(query.text, values.clone().next()?)?.table?;
+    let is_of_table = |value: Span| {
+        expr::column(query.text, value).is_some_and(|own| own.table.as_ref() == Some(&alias))
+    };
+    if !values.clone().all(is_of_table) {
+        return None;
+    }
     let table =
         query.outline.tables.iter().find(|used| used.block == 0 && used.is_called(&alias))?;
     let names: Vec<&[u8]> = values.map(|value| query.text.bytes(value.end - 1)).collect();

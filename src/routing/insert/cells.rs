@@ -19,6 +19,12 @@ pub enum Cell {
     Given(Span, Option<Constant>),
 }
 
+impl Cell {
+    pub fn constant(&self) -> Option<Constant> {
+        if let Self::Given(_, value) = self { *value } else { None }
+    }
+}
+
 /// What a row gives for several.
 pub type Cells = SmallVec<[Cell; 2]>;
 

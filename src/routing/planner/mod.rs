@@ -5,6 +5,7 @@ mod branch;
 mod objects;
 mod programs;
 mod proof;
+mod targeted;
 mod tied;
 mod ties;
 mod whole;
@@ -441,10 +442,9 @@ impl<'a> Planner<'a> {
             Change::Update(assignments) => assignments.as_slice(),
             _ => &[],
         };
-        for Assignment { column, value } in assignments {
-            if expr::column(self.text, value.clone()).as_ref() == Some(column) {
-                continue;
-            }
+        for Assignment { column, value } in
+            assignments.iter().filter(|set| set.is_change(self.text))
+        {
             let constant = expr::constant(self.text, value.clone());
             let found = scope.each_among(0, scope.all(), column);
             for found in found.into_iter().filter_map(|found| found.column()) {

@@ -19,15 +19,19 @@ pub(super) fn refusal(reason: &str) -> ServerError {
 }
 
 impl<'a> Planner<'a> {
+    /// Whether the name is of this keyspace, and no temporary table hides it.
+    pub(super) fn is_stored(&self, object: &ObjectName) -> bool {
+        self.is_ours(object) && self.temporary(object).is_none()
+    }
+
     fn stored_objects(&self) -> impl Iterator<Item = &'a ObjectName> {
-        self.named.iter().filter(|object| self.is_ours(object) && self.temporary(object).is_none())
+        self.named.iter().filter(|object| self.is_stored(object))
     }
 
     /// The view that a table of the statement is, with all that it reaches.
     pub(super) fn view(&self, schema: &Schema, object: &ObjectName) -> Option<Program> {
         let (_, view) = schema.find(&schema.views, &object.name)?;
-        (self.is_ours(object) && self.temporary(object).is_none())
-            .then(|| schema.reach(view.clone()))
+        self.is_stored(object).then(|| schema.reach(view.clone()))
     }
 
     /// The routines that the statement itself calls, with all that they reach.
@@ -103,8 +107,7 @@ impl<'a> Planner<'a> {
             return schema.tables.values().any(|table| table.is_keyless());
         }
         let named = self.stored_objects().filter_map(|object| schema.table(&object.name));
-        let reached =
-            programs.tables.iter().flat_map(|name| schema.in_any_case(&schema.tables, name));
+        let reached = schema.tables_of(programs);
         (writes && named.into_iter().any(Table::is_keyless))
             || ((writes || programs.writes)
                 && reached.into_iter().any(|(_, table)| table.is_keyless()))

@@ -1,8 +1,8 @@
 //! Plans a statement whose routines or triggers use sharded tables.
 
-use super::ties::{BREAKS_KEYS, Prover, carries_over};
+use super::ties::{Prover, carries_over};
 use super::{GATHER, PlanError, Planner};
-use crate::routing::constraints::{Constraints, NamedTable};
+use crate::routing::constraints::NamedTable;
 use crate::routing::op::{Keyed, NewKey, Op, Reach};
 use crate::routing::program::{Program, Source, SourceKind};
 use crate::routing::program_writes;
@@ -13,29 +13,25 @@ use crate::sql::control::Verb;
 use crate::sql::ddl::trigger::Event;
 use crate::sql::expr;
 use crate::sql::functions::is_call;
-use crate::sql::outline::{Change, Outline};
+use crate::sql::outline::Change;
 use crate::sql::text::Span;
-use crate::wire::error::{Code, ServerError, unsupported};
+use crate::wire::error::{Code, ServerError};
 
 /// A routine that the statement itself calls.
-struct Call<'a> {
+pub(super) struct Call<'a> {
     program: &'a Program,
-    source: &'a Source,
+    pub source: &'a Source,
     at: usize,
     arguments: Vec<Span>,
 }
 
-fn has_keys<'a>(keys: Constraints<'a>, table: NamedTable<'a>) -> bool {
-    !keys.global_columns(table).is_empty() || keys.may_need_gate_itself(table)
-}
-
 impl<'a> Planner<'a> {
-    fn prover(&self, schema: &'a Schema) -> Prover<'a> {
+    pub(super) fn prover(&self, schema: &'a Schema) -> Prover<'a> {
         Prover { model: self.model, schema, context: self.context }
     }
 
     /// It errs toward more.
-    fn calls(&self, schema: &'a Schema) -> Vec<Call<'a>> {
+    pub(super) fn calls(&self, schema: &'a Schema) -> Vec<Call<'a>> {
         let text = self.text;
         let procedure = text.past_name(1).saturating_sub(1);
         let call = |at: usize| {
@@ -174,74 +170,5 @@ impl<'a> Planner<'a> {
                 );
             }
         })
-    }
-
-    /// Whether a statement that could not be scoped may write a table whose keys span shards.
-    pub(super) fn may_write_keys(&self, schema: &'a Schema, outline: Option<&Outline>) -> bool {
-        let written = match (&self.plan.verb, outline.map(|own| &own.change)) {
-            (Verb::Load, _) | (Verb::Write, Some(Change::Insert(_))) => 1,
-            (Verb::Write, _) => self.named.len(),
-            _ => 0,
-        };
-        let keys = Constraints { model: self.model, schema };
-        let named = self.named.iter().take(written);
-        let stored = named.filter(|own| self.is_ours(own) && self.temporary(own).is_none());
-        stored.filter_map(|own| keys.table(&own.name)).any(|table| has_keys(keys, table))
-    }
-
-    /// In a program, such a statement is refused whatever kept it from being scoped.
-    pub(super) fn unless_in_program(&self, error: PlanError) -> PlanError {
-        if self.context.nesting.is_some() { unsupported(BREAKS_KEYS).into() } else { error }
-    }
-
-    /// With one shard targeted, the gate still sees to the keys of the statement's own writes. It cannot
-    /// for those of a program, or of a view over several tables.
-    pub(super) fn check_keeps_keys(
-        &self,
-        schema: &'a Schema,
-        programs: &Program,
-        scope: Option<&Scope<'_>>,
-    ) -> Result<(), ServerError> {
-        let keys = Constraints { model: self.model, schema };
-        let needs_gate = |program: &Program| {
-            let tables =
-                program.tables.iter().flat_map(|name| schema.in_any_case(&schema.tables, name));
-            tables.into_iter().any(|(name, table)| has_keys(keys, NamedTable { name, table }))
-        };
-        let refuse = |what: String| {
-            unsupported(format_args!(
-                "{what}, with one shard targeted; write the table itself, or see `shardgate keys relax`"
-            ))
-        };
-        let written = scope.into_iter().flat_map(|scope| {
-            scope
-                .written()
-                .into_iter()
-                .map(move |table| (&scope.outline.tables[table], &scope.stored[table]))
-        });
-        let mut sources = Vec::from_iter(self.calls(schema).into_iter().map(|call| call.source));
-        for (used, stored) in written {
-            match (stored, used.name.as_ref().and_then(|name| self.view(schema, name))) {
-                (Some(stored), _) => sources.extend(
-                    schema
-                        .table(stored.name)
-                        .into_iter()
-                        .flat_map(|own| &own.triggers.sources)
-                        .map(|own| &**own),
-                ),
-                (None, Some(view)) if needs_gate(&view) => {
-                    return Err(refuse(
-                        "a write through a view of several tables, whose keys span shards".into(),
-                    ));
-                }
-                _ => {}
-            }
-        }
-        for source in sources.into_iter().filter(|_| programs.writes && needs_gate(programs)) {
-            self.prover(schema)
-                .check_keeps_keys(source)
-                .map_err(|why| refuse(format!("a routine or trigger that {why}")))?;
-        }
-        Ok(())
     }
 }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use super::{Context, Nesting, plan};
 use crate::routing::constraints::NamedTable;
-use crate::routing::insert::{self, Cell as Given};
+use crate::routing::insert::{self};
 use crate::routing::key::KeyColumn;
 use crate::routing::model::{Distribution, Model};
 use crate::routing::op::{NewKey, Op, Reach};
@@ -262,10 +262,12 @@ fn keys_of(text: &Text<'_>, context: Context<'_>, plan: &Plan) -> Result<Vec<Use
         Op::Insert(insert) if insert.id.is_some() => Err(MAKES_IDS.into()),
         Op::Insert(insert) => {
             let key = insert.key().ok_or("writes a table that is not sharded")?;
-            let constant =
-                |cell: &Given| if let Given::Given(_, value) = cell { *value } else { None };
             let of_row = |row: &insert::Row| {
-                Some((key.clone(), row.key.iter().map(constant).collect::<Option<_>>()?, true))
+                Some((
+                    key.clone(),
+                    row.key.iter().map(insert::Cell::constant).collect::<Option<_>>()?,
+                    true,
+                ))
             };
             insert.rows.iter().map(of_row).collect::<Option<_>>().ok_or(UNTIED.into())
         }

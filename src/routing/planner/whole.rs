@@ -32,8 +32,7 @@ impl Planner<'_> {
                 // A write through a view of several tables may be to any of them.
                 let view = Program { writes: view.writes || (writes && stored.is_none()), ..view };
                 let keys = Constraints { model: self.model, schema };
-                let mut tables =
-                    view.tables.iter().flat_map(|name| schema.in_any_case(&schema.tables, name));
+                let mut tables = schema.tables_of(&view);
                 if writes
                     && stored.is_none()
                     && tables

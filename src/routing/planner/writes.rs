@@ -33,7 +33,7 @@ impl Planner<'_> {
         let targets: Vec<&Stored<'_>> =
             written.iter().filter_map(|&table| scope.stored[table].as_ref()).collect();
         if targets.iter().any(|stored| stored.is_reference()) {
-            return self.broadcast(scope, insert, &targets).map(Some);
+            return self.broadcast(scope, insert, &targets, runs_once).map(Some);
         }
         let Some(insert) = insert else { return Ok(None) };
         let [stored] = targets.as_slice() else {
@@ -122,8 +122,7 @@ impl Planner<'_> {
             if !renames_columns
                 && from.as_ref().and_then(|from| stored.table.column(&from.name)) == Some(column)
             {
-                let alias =
-                    text.name(insert.tail.start + 1).filter(|_| text.is(insert.tail.start, "AS"));
+                let alias = insert.row_alias(text);
                 let is_new = text.is(value.start, "VALUES")
                     || from
                         .and_then(|from| from.table)
@@ -165,15 +164,16 @@ impl Planner<'_> {
         scope: &Scope<'_>,
         insert: Option<&Insert>,
         targets: &[&Stored<'_>],
+        runs_once: bool,
     ) -> Result<Op, PlanError> {
         if scope.all().any(|table| scope.is_spread(table)) {
             return Ok(GATHER);
-        } else if let Some(what) = self.differs_by_shard(insert, targets) {
+        } else if let Some(what) = self.differs_by_shard(scope, insert, targets) {
             let what = format!(
                 "{what} in a write to a reference table, whose copies would differ; work it out first, and write it as a value"
             );
             return Err(unsupported(what).into());
-        } else if self.plan.calls_unknown {
+        } else if runs_once {
             return Ok(GATHER);
         }
         let has_children = |stored: &&Stored<'_>| self.model.has_spread_children(stored.name);
@@ -195,17 +195,26 @@ impl Planner<'_> {
         Ok(Op::Broadcast(broadcast))
     }
 
-    fn differs_by_shard(&self, insert: Option<&Insert>, targets: &[&Stored<'_>]) -> Option<&str> {
+    fn differs_by_shard(
+        &self,
+        scope: &Scope<'_>,
+        insert: Option<&Insert>,
+        targets: &[&Stored<'_>],
+    ) -> Option<&str> {
         let (text, effects) = (self.text, &self.plan.scan.effects);
         let has = |words: &[&str]| (0..text.len()).any(|at| text.are(at, words));
         let uses_random_default = |stored: &&Stored<'_>| {
             stored.base.columns.iter().filter(|column| column.random_default).any(|column| {
                 has(&["=", "DEFAULT"])
+                    || has(&[":=", "DEFAULT"])
                     || has(&["DEFAULT", "("])
                     || insert.is_some_and(|own| {
                         insert::uses_default(text, own, &stored.table, &column.name)
                     })
             })
+        };
+        let has_local_trigger = |stored: &&Stored<'_>| {
+            stored.schema.reach(stored.base.triggers.clone()).effects.depends_on_server
         };
         if effects.random || effects.locks {
             Some("RAND, UUID, SYSDATE or a named lock")
@@ -215,8 +224,13 @@ impl Planner<'_> {
             Some("a system variable")
         } else if targets.iter().any(uses_random_default) {
             Some("a default made by RAND or UUID")
+        } else if targets.iter().any(has_local_trigger) {
+            Some("a trigger that reads a value of its server")
         } else {
-            (has(&["LIMIT"]) && !has(&["ORDER"])).then_some("LIMIT without ORDER BY")
+            let mut blocks = scope.outline.blocks.iter();
+            let is_unordered = blocks.any(|own| own.limit.is_some() && own.order.is_none());
+            (is_unordered || (has(&["LIMIT"]) && !has(&["ORDER"])))
+                .then_some("LIMIT without ORDER BY")
         }
     }
 }

@@ -17,10 +17,14 @@ pub struct Characteristic {
 impl Characteristic {
     pub fn of(text: &Text<'_>) -> Self {
         let mode = (0..text.len()).find(|&at| text.is_any(at, &["ONLY", "WRITE"]));
+        let assigned = (text.variable(1).as_deref() == Some("transaction_read_only")).then(|| {
+            let value = text.string(3).unwrap_or(text.bytes(3).into());
+            ["1", "ON", "TRUE"].iter().any(|on| value.eq_ignore_ascii_case(on.as_bytes()))
+        });
         Self {
             sql: text.source(0..text.len()).to_vec(),
             locks_gaps: chosen_level_locks_gaps(text),
-            read_only: mode.map(|at| text.is(at, "ONLY")),
+            read_only: assigned.or(mode.map(|at| text.is(at, "ONLY"))),
         }
     }
 }

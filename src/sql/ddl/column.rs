@@ -18,6 +18,11 @@ pub struct ColumnDefinition {
     pub names_charset: bool,
 }
 
+/// Whether an attribute that starts at this token does.
+pub(super) fn says_auto_increment(text: &Text<'_>, at: usize) -> bool {
+    text.is(at, "AUTO_INCREMENT") || text.are(at, &["SERIAL", "DEFAULT", "VALUE"])
+}
+
 impl ColumnDefinition {
     pub(super) fn of(text: &Text<'_>, span: Span) -> Self {
         let has = |words: &[&str]| span.clone().any(|at| text.is_any(at, words));
@@ -27,7 +32,8 @@ impl ColumnDefinition {
             length: value::integer(text.bytes(span.start + 2)).unwrap_or(0),
             is_unsigned: has(&["UNSIGNED"]),
             is_generated: has(&["AS"]),
-            auto_increment: has(&["AUTO_INCREMENT", "SERIAL"]),
+            auto_increment: text.is(span.start, "SERIAL")
+                || span.clone().any(|at| says_auto_increment(text, at)),
             collation: collate.map(|at| text.name(at + 1).unwrap_or_default().to_lowercase()),
             names_charset: has(&["SET", "CHARSET", "BINARY", "ASCII", "UNICODE"]),
         }

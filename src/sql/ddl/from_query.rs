@@ -3,6 +3,7 @@
 use super::CreateTable;
 use crate::sql::directives::Directives;
 use crate::sql::expr;
+use crate::sql::quote;
 use crate::sql::quote::encoded;
 use crate::sql::splice::{Outbound, Splice};
 use crate::sql::text::Text;
@@ -68,8 +69,6 @@ impl FromQuery<'_> {
     }
 
     fn name(&self) -> Result<Vec<u8>, ServerError> {
-        let table = &self.create.table;
-        let parts = table.database.iter().chain([&table.name]).map(|part| encoded(self.text, part));
-        Ok(parts.collect::<Result<Vec<_>, _>>()?.join(&b'.'))
+        quote::object(self.text, &self.create.table)
     }
 }

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Alteration, Ddl, is_about_index};
+use super::{Alteration, Ddl, dropped_column, is_about_index};
 use crate::sql::expr::same_name;
 use crate::sql::lexer::Kind;
 use crate::sql::quote;
@@ -38,13 +38,6 @@ fn joined(text: &Text<'_>, span: Span) -> Vec<u8> {
 /// Where the `ALGORITHM` or `LOCK` option at this token ends.
 fn option_end(text: &Text<'_>, at: usize) -> Option<usize> {
     text.is_any(at, &["ALGORITHM", "LOCK"]).then(|| text.past(at + 1, &["="]) + 1)
-}
-
-fn dropped_column(text: &Text<'_>, part: &Span) -> Option<String> {
-    const OTHERS: &[&str] =
-        &["INDEX", "KEY", "PRIMARY", "FOREIGN", "CHECK", "CONSTRAINT", "PARTITION"];
-    let is_column = text.is(part.start, "DROP") && !text.is_any(part.start + 1, OTHERS);
-    is_column.then(|| text.name(text.past(part.start + 1, &["COLUMN"]))).flatten()
 }
 
 /// `CREATE INDEX` or `DROP INDEX`, as a change of its table.

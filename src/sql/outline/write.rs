@@ -2,7 +2,7 @@
 
 use super::{Change, Parsed, Parser, TableUse, Unreadable};
 use crate::sql::expr::{self, ColumnName};
-use crate::sql::text::Span;
+use crate::sql::text::{Span, Text};
 
 const OPTIONS: &[&str] = &["LOW_PRIORITY", "HIGH_PRIORITY", "DELAYED", "QUICK", "IGNORE"];
 
@@ -10,6 +10,13 @@ const OPTIONS: &[&str] = &["LOW_PRIORITY", "HIGH_PRIORITY", "DELAYED", "QUICK", 
 pub struct Assignment {
     pub column: ColumnName,
     pub value: Span,
+}
+
+impl Assignment {
+    /// `SET x = x` changes nothing.
+    pub fn is_change(&self, text: &Text<'_>) -> bool {
+        expr::column(text, self.value.clone()).as_ref() != Some(&self.column)
+    }
 }
 
 /// An INSERT or REPLACE. Its table is the first of the outline.
@@ -27,6 +34,12 @@ pub struct Insert {
     /// What follows the rows: a row alias and `ON DUPLICATE KEY UPDATE`.
     pub tail: Span,
     pub on_duplicate: Vec<Assignment>,
+}
+
+impl Insert {
+    pub fn row_alias(&self, text: &Text<'_>) -> Option<String> {
+        text.name(self.tail.start + 1).filter(|_| text.is(self.tail.start, "AS"))
+    }
 }
 
 #[derive(Debug, Clone)]

@@ -21,6 +21,12 @@ pub(super) fn list(names: impl IntoIterator<Item = impl AsRef<str>>) -> String {
     Vec::from_iter(names.into_iter().map(|name| quote::text(name.as_ref()))).join(", ")
 }
 
+/// The tables at both ends of the keys that stay within the database.
+pub(super) fn tied(keys: &[ShownKey]) -> BTreeSet<String> {
+    let local = keys.iter().filter(|key| key.parent_database.is_none());
+    local.flat_map(|key| [key.child.clone(), key.parent.clone()]).collect()
+}
+
 /// The kind and the name of each trigger of these tables, in the order in which they fire.
 async fn list_triggers(
     server: &mut Source,

@@ -142,10 +142,7 @@ impl Stage<'_> {
         let (columns, instant, is_utc, border_keys, retained, statement);
         match change {
             Change::Alter(alter, settings) => {
-                let local = before.border_keys.iter().filter(|key| key.parent_database.is_none());
-                let mut tied = BTreeSet::from_iter(
-                    local.flat_map(|key| [key.child.clone(), key.parent.clone()]),
-                );
+                let mut tied = super::fixtures::tied(&before.border_keys);
                 let present = self.server.tables(&keyspace).await?;
                 tied.retain(|name| present.contains(name));
                 let tables = read_tables(self.server, &keyspace, &(&tied | &names)).await?;

@@ -6,6 +6,7 @@ use anyhow::{Context, Result};
 use async_trait::async_trait;
 
 use super::fixtures::Fenced;
+use super::fixtures::list;
 use super::steps::{Place, Places, Step};
 use super::{job, standby};
 use crate::backend::access::Permission;
@@ -23,7 +24,6 @@ use crate::topology::workflow::{Kind, Workflow};
 use crate::vstream::journal::{Handover, Journal};
 use crate::vstream::shard_stream::OWN_DDL;
 use crate::vstream::source::{Source, explain, is_lock_conflict};
-use crate::wire::error::Code;
 use crate::workflow::WorkflowContext;
 use crate::workflow::objects::{create_all, read_tables, select_for_ddl};
 use crate::workflow::sidecar::{self, Checkpoint};
@@ -295,21 +295,17 @@ impl Job<'_> {
             .presences()
             .into_iter()
             .filter(|gate| !of_all && gate.drained.contains(&hold));
-        let tokens = Vec::from_iter(
-            drained.map(|gate| gate.token).chain([String::new()]).map(|own| quote::text(&own)),
-        );
+        let tokens = list(drained.map(|gate| gate.token).chain([String::new()]));
         let mut sql = format!(
             "SELECT processlist_id FROM performance_schema.session_connect_attrs JOIN performance_schema.threads USING (processlist_id) \
-             WHERE attr_name = '{TOKEN_ATTRIBUTE}' AND attr_value NOT IN ({}) AND processlist_db = {keyspace} \
-             AND processlist_user <> SUBSTRING_INDEX(CURRENT_USER(), '@', 1)",
-            tokens.join(", ")
+             WHERE attr_name = '{TOKEN_ATTRIBUTE}' AND attr_value NOT IN ({tokens}) AND processlist_db = {keyspace} \
+             AND processlist_user <> SUBSTRING_INDEX(CURRENT_USER(), '@', 1)"
         );
         if only_blockers {
-            let held = Vec::from_iter(self.work.held.iter().map(|name| quote::text(name)));
             sql += &format!(
                 " AND thread_id IN (SELECT owner_thread_id FROM performance_schema.metadata_locks \
                  WHERE object_schema = {keyspace} AND LOWER(object_name) IN ({}))",
-                held.join(", ")
+                list(&self.work.held)
             );
         }
         let sessions = match self.server.texts(sql).await {
@@ -318,12 +314,7 @@ impl Job<'_> {
             found => found?,
         };
         for [id] in sessions {
-            match self.server.query(format!("KILL {id}")).await {
-                Err(error) if error_code(&error) != Some(Code::NO_SUCH_THREAD.0) => {
-                    return Err(error);
-                }
-                _ => {}
-            }
+            self.server.kill(id).await?;
         }
         Ok(())
     }

@@ -1,7 +1,5 @@
 //! Makes a workflow's standby databases, and clears them away.
 
-use std::collections::BTreeSet;
-
 use anyhow::{Context, Result, bail};
 use futures_util::future::try_join_all;
 
@@ -22,7 +20,7 @@ use crate::workflow::schema::{empty, install_objects, start_of_copy};
 use crate::workflow::sidecar::{self, Checkpoint};
 use crate::workflow::stop::unfit;
 
-pub(super) const GRANT: &str = "GRANT ALL ON `\\_shardgate\\_%`.* TO … WITH GRANT OPTION";
+const GRANT: &str = "GRANT ALL ON `\\_shardgate\\_%`.* TO … WITH GRANT OPTION";
 
 /// Makes the context's database anew, with its keyspace's collation or another's.
 pub(super) async fn create_database(
@@ -119,9 +117,7 @@ async fn rehearse(
     if programs.clone().next().is_none() && border_keys.is_empty() {
         return Ok(());
     }
-    let local = border_keys.iter().filter(|key| key.parent_database.is_none());
-    let mut tied =
-        BTreeSet::from_iter(local.flat_map(|key| [key.child.clone(), key.parent.clone()]));
+    let mut tied = super::fixtures::tied(border_keys);
     let present = server.tables(&context.keyspace).await?;
     tied.retain(|name| present.contains(name) && !work.names.contains(name));
     let mut neighbours = read_tables(server, &context.keyspace, &tied).await?;

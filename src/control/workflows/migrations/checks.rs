@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, bail};
 
 use crate::control::Controller;
-use crate::control::workflows::runner::WorkflowHandle;
+use crate::control::workflows::handle::WorkflowHandle;
 use crate::routing::constraints::UniqueKey;
 use crate::routing::constraints::{Constraints, Kind};
 use crate::routing::model::Model;

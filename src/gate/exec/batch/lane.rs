@@ -17,7 +17,7 @@ use crate::gate::session::request::Request;
 use crate::health::shard::Shard;
 use crate::topology::names::TabletType;
 
-pub const MAX_READS: usize = 32;
+const MAX_READS: usize = 32;
 const MAX_LANES: usize = 4096;
 /// A question that is out for a whole such tick is overtaken, so that it holds nobody up.
 const PATIENCE: Duration = Duration::from_millis(1);

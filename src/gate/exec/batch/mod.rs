@@ -48,8 +48,7 @@ impl Answer {
     /// Writes what MySQL would have sent for the client's own statement.
     pub fn send(self, client: &mut Client) -> ResultEnd {
         let Held { definitions, format, rows, .. } = &*self.result;
-        client.column_count(self.visible);
-        definitions.iter().take(self.visible).for_each(|definition| client.column(definition));
+        client.column_definitions(definitions.iter().take(self.visible));
         if let Some(row) = self.row.map(|at| &rows[at]) {
             client.row(|out| format.put(self.visible, |column| row.get(column), out));
         }

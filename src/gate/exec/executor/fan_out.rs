@@ -1,4 +1,5 @@
-//! The one way to run the parts of a statement on several shards.
+//! Runs the parts of a statement on several shards, and relays their replies. For rows that the gate
+//! reads itself, see [`super::streams`].
 
 use std::sync::Arc;
 

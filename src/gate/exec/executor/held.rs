@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::Executor;
-use super::streams::{read_columns, read_row_within, row_format};
+use super::rows::{read_columns, read_row_within, row_format};
 use crate::backend::connection::Connection;
 use crate::backend::failure::Failure;
 use crate::gate::client::ResultEnd;

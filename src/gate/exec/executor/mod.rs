@@ -2,12 +2,14 @@
 //! atomic, and ask MySQL questions. The connections and the transaction are private to this folder.
 
 mod aside;
+mod bindings;
 mod connect;
 mod exchange;
 mod fan_out;
 mod held;
 mod planning;
 mod questions;
+mod rows;
 mod scratch;
 mod snapshot;
 mod streams;

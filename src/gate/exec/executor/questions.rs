@@ -4,8 +4,8 @@
 use std::sync::Arc;
 
 use super::Executor;
-use super::exchange::write_request;
-use super::streams::{read_columns, read_row, row_format};
+use super::bindings::write_request;
+use super::rows::{read_columns, read_row, row_format};
 use crate::backend::connection::Prepared;
 use crate::backend::failure::{Failure, Origin, Progress};
 use crate::backend::pool::Lease;

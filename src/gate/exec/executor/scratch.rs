@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::Executor;
-use super::streams::{read_columns, read_row, row_format};
+use super::rows::{read_columns, read_row, row_format};
 use super::temporary;
 use crate::backend::connection::Prepared;
 use crate::backend::connection::Setup;

@@ -7,6 +7,7 @@ use crate::backend::pool::Lease;
 use crate::gate::conns::ShardConn;
 use crate::gate::session::request::{Membership, Request};
 use crate::routing::table::{Column, ColumnDefault, ColumnType, KeyPart, Table};
+use crate::sql::charset::of_collation;
 use crate::sql::labels;
 use crate::sql::quote::encoded;
 use crate::sql::text::{ObjectName, Text};
@@ -94,7 +95,7 @@ fn column(row: &Row) -> Column {
     let (type_name, length) = (words.next().unwrap_or_default(), words.next());
     let kind = match (type_name, length.and_then(|length| length.parse().ok()), collation.clone()) {
         ("char" | "varchar", Some(chars), Some(collation)) => {
-            let charset = collation.split('_').next().unwrap_or_default().into();
+            let charset = of_collation(&collation).into();
             ColumnType::Text { charset, collation, chars }
         }
         ("binary" | "varbinary", Some(bytes), _) => {

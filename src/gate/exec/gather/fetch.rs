@@ -4,8 +4,8 @@
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
-use super::Lessons;
-use crate::backend::failure::{Failure, FailureKind, Origin, Progress};
+use super::lessons::{Lessons, choose_fallback, shards_differ};
+use crate::backend::failure::{Failure, FailureKind};
 use crate::gate::budget::Reservation;
 use crate::gate::exec::evaluate::place_weighed;
 use crate::gate::exec::executor::{BATCH_BYTES, Scratch, ShardStreams};
@@ -134,65 +134,6 @@ fn may_take_shortcut(exec: &Executor<'_>, request: &Request<'_>) -> bool {
         && request.isolation(exec.vars) != Some("SERIALIZABLE")
 }
 
-/// Restates a fetch's failure if another plan may avoid it.
-async fn choose_fallback(
-    exec: &Executor<'_>,
-    request: &Request<'_>,
-    fetch: &Fetch,
-    failure: Failure,
-    lessons: &mut Lessons,
-) -> Failure {
-    let fallbacks = &mut lessons.fallbacks;
-    // A shard may have met this in a row that the statement would never have looked at.
-    let is_about_values = failure.origin == Origin::Tablet
-        && failure.progress == Progress::Rejected
-        && failure.error.code.1.starts_with(b"2");
-    let is_unsafe = failure.kind == FailureKind::UnsafePlan
-        || is_about_values
-        || failure.error.is_about_names();
-    if fetch.is_rewritten && is_unsafe && failure.kind != FailureKind::RowsDoNotFit {
-        fallbacks.no_rewrites = true;
-        return failure.with_kind(FailureKind::UnsafePlan);
-    } else if !failure.error.is_about_names() && !failure.error.is(Code::NO_SUCH_TABLE) {
-        return failure;
-    }
-    // Without a filter, a fetch names nothing but the table's columns.
-    let failure = match std::mem::replace(&mut fallbacks.no_filters, true) {
-        true => shards_differ(fetch, &failure),
-        false => failure.with_kind(FailureKind::UnsafePlan),
-    };
-    exec.unless_stale(request, [&fetch.origin[0], &fetch.origin[1]], failure).await
-}
-
-fn shards_differ(fetch: &Fetch, cause: &Failure) -> Failure {
-    let words = format!(
-        "table `{}` is not on every shard as the first defines it ({}); finish the DDL on every shard",
-        fetch.origin[1], cause.error
-    );
-    Code::GENERAL.with(words).into()
-}
-
-/// For rows that a copy did not take: their table may have changed since the statement was planned.
-pub(super) async fn find_misfit(
-    exec: &Executor<'_>,
-    request: &Request<'_>,
-    gather: &Gather,
-    mut failure: Failure,
-) -> Failure {
-    for Fetch { origin: [keyspace, table], .. } in &gather.fetches {
-        failure = exec.unless_stale(request, [keyspace, table], failure).await;
-        if failure.kind == FailureKind::StalePlan {
-            return failure;
-        }
-    }
-    match failure.error.is(Code::GENERAL) {
-        true => {
-            failure.noting("compare the shards' definitions of its tables, with `shardgate doctor`")
-        }
-        false => failure,
-    }
-}
-
 /// The shards that a fetch's plan leads to, and whether no key limits it. One that `locks` rows of a
 /// reference table does so on the first shard, whose locks put all writes to that table in one order.
 pub async fn planned_shards<'a>(
@@ -251,10 +192,7 @@ impl Filling<'_> {
             place_weighed(exec, step, key, &mut placements).await?;
             is_unbounded &= placements.contains(&Placement::Unsure);
             asked.retain_mut(|(shard, own)| {
-                let keys = keys.only(|at| match &placements[at] {
-                    Placement::At(id) => shard.id.shard.contains(id),
-                    placement => *placement != Placement::Nowhere,
-                });
+                let keys = keys.only(|at| placements[at].may_lie_on(&shard.id.shard));
                 !own.insert(keys).is_empty()
             });
         }

@@ -2,17 +2,19 @@
 //! own connections, stores that in temporary tables on one tablet, and lets MySQL do the rest.
 
 pub mod fetch;
+mod lessons;
 mod safe_updates;
 mod staged;
 mod write_back;
 
 use self::fetch::Filled;
+use self::lessons::{Lessons, learn};
 use super::derived::{Role, run_derived};
 use super::executor::Scratch;
 use super::relay::RowWindow;
 use super::retry::{Work, should_retry};
 use super::{Executor, context, executor, tree};
-use crate::backend::failure::{Failure, FailureKind, Operation};
+use crate::backend::failure::{Failure, Operation};
 use crate::gate::client::ExecResult;
 use crate::gate::session::request::Request;
 use crate::routing::gather::{Fallbacks, Fetch, Gather, Output, Rewrite};
@@ -21,15 +23,7 @@ use crate::sql::control::Verb;
 use crate::sql::hints;
 use crate::sql::splice::Outbound;
 use crate::sql::split::Lexed;
-use crate::wire::error::{Code, ServerError, unsupported};
-
-/// What the tries of one statement have shown.
-#[derive(Default)]
-struct Lessons {
-    fallbacks: Fallbacks,
-    /// What a shard has warned of, where a strict write would have failed.
-    strict_error: Option<ServerError>,
-}
+use crate::wire::error::{Code, unsupported};
 
 /// For a statement that turns out to need a gather when it runs.
 pub(super) async fn gather_instead(exec: &mut Executor<'_>, request: &Request<'_>) -> ExecResult {
@@ -92,35 +86,6 @@ async fn run_rewritten(
     let outcome = run_derived(exec, request, statement, Role::Replacement).await;
     exec.vars.temporary = temporary;
     outcome
-}
-
-/// Restates a failure if a safer plan may avoid it, or if it hides the real cause.
-async fn learn(
-    exec: &mut Executor<'_>,
-    request: &Request<'_>,
-    gather: &Gather,
-    failure: Failure,
-    lessons: &mut Lessons,
-) -> Failure {
-    let fallbacks = &mut lessons.fallbacks;
-    if failure.kind == FailureKind::RowsDoNotFit
-        && failure.error.is(Code::DUPLICATE)
-        && !fallbacks.no_unique_keys
-    {
-        fallbacks.no_unique_keys = true;
-        return failure.with_kind(FailureKind::UnsafePlan);
-    } else if failure.kind == FailureKind::RowsDoNotFit {
-        return fetch::find_misfit(exec, request, gather, failure).await;
-    } else if failure.kind == FailureKind::UnsafePlan || !failure.error.is(Code::LIMIT_REACHED) {
-        return failure;
-    } else if let Some(error) = lessons.strict_error.take() {
-        return error.into();
-    }
-    // A misspelt function is no reason to raise a limit.
-    match request.plan.calls_unknown && !request.plan.spans_keyspaces() {
-        true => exec.describe(request).await.err().unwrap_or(failure),
-        false => failure,
-    }
 }
 
 /// A failure of kind [`FailureKind::UnsafePlan`] comes with a change of the fallbacks.

@@ -6,6 +6,7 @@ use crate::backend::failure::Failure;
 use crate::gate::client::{ExecResult, ResultEnd};
 use crate::gate::exec::Executor;
 use crate::gate::exec::executor::{BATCH_BYTES, Scratch};
+use crate::gate::exec::ids::noting_first_id;
 use crate::gate::exec::insert::records_and_duplicates;
 use crate::gate::exec::relay::RowWindow;
 use crate::gate::exec::stored_write::{BATCH_ROWS, Write, write};
@@ -139,10 +140,9 @@ pub(super) async fn insert(
             scratch.stored_bytes += values.len() as u64;
             let statement = staging.statement(request.splice(), &values, &extras);
             let own = Write { statement, oddities, finds_rows: false, ignores: staging.ignores };
-            let ok = write_rows(exec, request, staging, own).await?.ok;
-            // LAST_INSERT_ID() is the first id of the whole statement, and only once it has ended.
-            generated = generated.or(Some(exec.vars.insert_id).filter(|id| *id != earlier_id));
-            exec.vars.insert_id = earlier_id;
+            let part =
+                async |exec: &mut Executor<'_>| write_rows(exec, request, staging, own).await;
+            let ok = noting_first_id(exec, request, &mut generated, part).await?.ok;
             let (own_records, own_duplicates) = records_and_duplicates(&ok, staging.ignores);
             records += own_records;
             duplicates += own_duplicates;

@@ -125,9 +125,9 @@ impl Keeper<'_> {
         };
         let mut left = Vec::from_iter(groups.into_iter().map(statement));
         for tries in 1.. {
-            let mut answers = exec.run_on_sidecar(&step, &left).await?.into_iter();
+            let answers = exec.run_on_sidecar(&step, &left).await?;
             let mut failed = Vec::new();
-            for (statement, answer) in left.into_iter().zip(&mut answers) {
+            for (statement, answer) in left.into_iter().zip(answers) {
                 let Err(failure) = answer else { continue };
                 let is_passing = failure.is_fenced()
                     || failure.kind == FailureKind::ConnectionLost

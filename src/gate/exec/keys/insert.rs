@@ -11,6 +11,7 @@ use super::{Keeper, unless_ignored, untargeted};
 use crate::backend::failure::{Failure, FailureKind};
 use crate::gate::client::ResultEnd;
 use crate::gate::exec::Executor;
+use crate::gate::exec::ids::noting_first_id;
 use crate::gate::exec::insert::{Groups, Written, write_groups};
 use crate::gate::session::request::Request;
 use crate::health::shard::Shard;
@@ -208,13 +209,13 @@ impl<'b> Batch<'b> {
             exec.check_not_killed()?;
             let insertion = Insertion { batch: self, row, shards };
             let manner = (rows.plan.ignore, ResultEnd::default());
-            let outcome =
-                unless_ignored(exec, manner, async |exec| insertion.run(exec).await).await;
-            if leaves_ids_to_mysql {
-                // LAST_INSERT_ID() is the first id of the whole statement, and only once it has ended.
-                generated = generated.or(Some(exec.vars.insert_id).filter(|id| *id != earlier_id));
-                exec.vars.insert_id = earlier_id;
-            }
+            let part = async |exec: &mut Executor<'_>| {
+                unless_ignored(exec, manner, async |exec| insertion.run(exec).await).await
+            };
+            let outcome = match leaves_ids_to_mysql {
+                true => noting_first_id(exec, &keeper.request, &mut generated, part).await,
+                false => part(exec).await,
+            };
             written.push((vec![row], outcome?));
         }
         if leaves_ids_to_mysql {

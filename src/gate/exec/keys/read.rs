@@ -206,10 +206,10 @@ impl Keeper<'_> {
         let join = |_| key.join(columns.iter_mut().filter_map(Iterator::next));
         let placements = Vec::from_iter(wanted.iter().map(join));
         let share = |shard: &Arc<Shard>| {
-            let own = wanted.iter().zip(&placements).filter(|(_, placement)| match placement {
-                Placement::At(id) => shard.id.shard.contains(id),
-                placement => **placement != Placement::Nowhere,
-            });
+            let own = wanted
+                .iter()
+                .zip(&placements)
+                .filter(|(_, placement)| placement.may_lie_on(&shard.id.shard));
             let own = Vec::from_iter(own.map(|(image, _)| image));
             (!own.is_empty()).then(|| (shard.clone(), own))
         };

@@ -100,7 +100,7 @@ pub async fn alter(
         copying.fix(exec.vars, "old_alter_table", "ON");
     }
     let end = apply(exec, &copying, (ddl, &request.whole()), before).await?;
-    let name = ddl.renames().last().map_or(table.name.as_str(), |(_, to)| to);
+    let name = ddl.name_after(table);
     check_new_keys(exec, &request, (old, name), links, changes).await.map(|()| end)
 }
 

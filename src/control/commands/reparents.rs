@@ -2,10 +2,11 @@
 
 use anyhow::{Context, Result, ensure};
 
-use super::decide::Goal;
-use super::emergency::Orders;
-use super::reconciler::ShardEnv;
+use crate::control::announce;
 use crate::control::arguments::{EmergencyReparent, PlannedReparent};
+use crate::control::shard::decide::Goal;
+use crate::control::shard::emergency::Orders;
+use crate::control::shard::reconciler::ShardEnv;
 use crate::control::{Controller, INTERVAL};
 use crate::health::probe::Observation;
 use crate::health::shard::TabletHealth;
@@ -57,11 +58,6 @@ fn choose(
         .min_by_key(|tablet| (tablet.lag.map_or(u64::MAX, |lag| lag.as_secs()), is_remote(tablet)));
     best.cloned()
         .context("the shard has no healthy replica that can take over; see `shardgate status`")
-}
-
-pub fn announce(id: &ShardId, winner: &TabletAlias, kind: &'static str) {
-    metrics::counter!("shardgate_reparents_total").increment(1);
-    tracing::warn!(shard = %id, primary = %winner, kind, "the shard has a new primary");
 }
 
 impl Controller {
