@@ -11,6 +11,7 @@ use crate::binlog::{Change, Definition, Row, Table};
 use crate::routing::constraints::Constraints;
 use crate::routing::model::{Distribution, Model};
 use crate::routing::range::{KeyspaceId, ShardName};
+use crate::topology::table_work::Side;
 use crate::topology::workflow::Kind;
 use crate::vstream::placer::{Placer, RemoteEvaluator, distribution};
 use crate::vstream::source::Source;
@@ -226,6 +227,13 @@ impl Layout {
 
     pub fn name(&self) -> &str {
         &self.definition.table.name
+    }
+
+    /// [`Self::definition`] while a switch keeps clients from that side's table.
+    pub fn fenced(&self, side: Side) -> Definition {
+        let table =
+            Table { name: side.fenced_name(self.name()), ..Table::clone(&self.definition.table) };
+        Definition { table: Arc::new(table), ..self.definition.clone() }
     }
 
     /// Where all rows belong, if neither side shards them.

@@ -23,7 +23,7 @@ use crate::backend::admin::error_code;
 use crate::binlog::Row;
 use crate::routing::range::ShardName;
 use crate::sql::quote;
-use crate::topology::table_work::Side;
+use crate::topology::table_work::{Side, TableWork};
 use crate::vstream::placer::RemoteEvaluator;
 use crate::vstream::source::{Source, explain};
 use crate::wire::error::Code;
@@ -33,6 +33,8 @@ pub struct Writer {
     pub entry: Entry,
     /// Of the side that is read.
     context: WorkflowContext,
+    /// That side, if a switch fences it by renaming its tables.
+    renamed_side: Option<Side>,
     source: ShardName,
     /// All that the target has, this one among them.
     sources: Vec<ShardName>,
@@ -90,6 +92,7 @@ impl Writer {
             server,
             entry: Entry::new(&course.to, &course.name, source),
             context: course.from.clone(),
+            renamed_side: course.tables().map(TableWork::live),
             source: source.clone(),
             sources: sources.into(),
             primaries: HashMap::new(),
@@ -396,7 +399,13 @@ impl Writer {
             Some(server) => server,
             None => self.context.primary(source).await?,
         };
-        let is_current = server.has_now(&layout.definition, row).await?;
+        let is_current = match (server.has_now(&layout.definition, row).await, self.renamed_side) {
+            // A switch takes the table's name away while its last changes are still to come.
+            (Err(error), Some(side)) if error_code(&error) == Some(Code::NO_SUCH_TABLE.0) => {
+                server.has_now(&layout.fenced(side), row).await?
+            }
+            (found, _) => found?,
+        };
         self.primaries.insert(source.clone(), server);
         Ok(is_current)
     }

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use crate::support::client::Client;
 use crate::support::consumer::Consumer;
-use crate::support::demo::Demo;
+use crate::support::demo::{Demo, wait_for};
 use crate::support::harness::{LEFT, RIGHT};
 use crate::support::scribes::{self, Scribes};
 
@@ -138,4 +138,38 @@ fn tables_become_whole_sharded_and_reference_with_their_keys_and_triggers() {
         &format!("rekey create commerce w --vschema {}", vschema(&demo, json!({}))),
         "as it is now",
     );
+}
+
+#[test]
+fn rows_that_clash_on_their_way_are_settled_behind_the_fence_too() {
+    let demo = Demo::shards(2);
+    let mut app = demo.app();
+    app.ok("create table t (id int primary key, tag int unique)");
+    app.ok("insert into t values (1, 1), (4, 4)");
+    let file = vschema(&demo, json!({ "t": { "pinned": "00" } }));
+    demo.sh(&format!("rekey create commerce w --vschema {file} --wait"));
+    let mut blocker = demo.root(LEFT);
+    let standby = blocker.ok("select table_schema from information_schema.tables where table_name = 't' and table_schema <> 'commerce'");
+    blocker.ok("begin");
+    blocker.ok(&format!("select * from {standby}.t for update"));
+    // The rows of two shards swap their values, so whichever arrives first meets the other's old state.
+    app.ok("begin");
+    for (id, tag) in [(1, 0), (4, 1), (1, 4)] {
+        app.ok(&format!("update t set tag = {tag} where id = {id}"));
+    }
+    let mut shards = [LEFT, RIGHT].map(|alias| demo.root(alias));
+    std::thread::scope(|scope| {
+        scope.spawn(|| demo.switch("rekey switch-traffic commerce w"));
+        wait_for("the hold", || {
+            demo.sh("rekey status commerce w").contains("is switching").then_some(())
+        });
+        app.ok("commit");
+        for shard in &mut shards {
+            wait_for("the fence", || {
+                shard.ok("show tables from commerce like 't'").is_empty().then_some(())
+            });
+        }
+        blocker.ok("commit");
+    });
+    assert_eq!(app.ok("select * from t"), "1,4 4,1");
 }

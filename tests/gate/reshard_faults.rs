@@ -1,7 +1,7 @@
 //! Cutovers that meet open transactions, dying controllers and gates that hear nothing of them.
 
 use crate::support::demo::{Demo, PATIENT, wait_for};
-use crate::support::gates::{Gate, at_each_step, move_to_etcd, store};
+use crate::support::gates::{Gate, assert_finished_and_undone, at_each_step, move_to_etcd, store};
 use crate::support::harness::{LEFT, RIGHT};
 use crate::support::ledger::{self, Ledger};
 use crate::support::relay::Relay;
@@ -125,7 +125,7 @@ fn the_next_controller_finishes_or_undoes_a_switch_that_died_at_any_step() {
         round.reverse();
         is_switched
     });
-    assert_eq!(outcomes.len(), 2, "some were finished and some undone");
+    assert_finished_and_undone(&outcomes);
 }
 
 #[test]

@@ -3,7 +3,9 @@
 use crate::shop::{self, Shoppers};
 use crate::support::consumer::{Consumer, Replay};
 use crate::support::demo::{Demo, wait_for};
-use crate::support::gates::{Gate, at_each_step, by_role, move_to_etcd, store};
+use crate::support::gates::{
+    Gate, assert_finished_and_undone, at_each_step, by_role, move_to_etcd, store,
+};
 use crate::support::harness::LEFT;
 use crate::support::plans::{layouts, plan, prepare_split, unsharded};
 
@@ -71,7 +73,7 @@ fn no_effect_is_lost_or_doubled_wherever_the_controller_dies() {
         round.reverse();
         is_switched
     });
-    assert_eq!(outcomes.len(), 2, "some were finished and some undone");
+    assert_finished_and_undone(&outcomes);
 }
 
 #[test]

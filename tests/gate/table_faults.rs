@@ -8,7 +8,9 @@ use serde_json::json;
 use crate::rekey::{by, vschema};
 use crate::support::demo::{Demo, once_caught_up, signal, wait_for};
 use crate::support::etcd::Etcd;
-use crate::support::gates::{Gate, at_each_step, by_role, move_to_etcd, store};
+use crate::support::gates::{
+    Gate, assert_finished_and_undone, at_each_step, by_role, move_to_etcd, store, stride,
+};
 use crate::support::harness::LEFT;
 use crate::support::scribes::{self, Scribes};
 
@@ -73,7 +75,7 @@ fn switch_at_each_step(gates: &mut [Gate; 2], command: &str, keyspace: &str) {
         });
         wait_for("the workflow", || is_switched(gate)) != before
     });
-    assert_eq!(outcomes.len(), 2, "some were finished and some undone");
+    assert_finished_and_undone(&outcomes);
 }
 
 /// A gate with an open transaction sleeps through `switch`. What it writes afterwards is refused, or found.
@@ -160,5 +162,5 @@ fn a_migration_survives_its_controller_at_each_step_and_a_frozen_gate() {
         gate.app().ok(&format!("select c{round} from note"));
         true
     });
-    assert!(round > 8);
+    assert!(round > 8 / stride());
 }

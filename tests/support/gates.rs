@@ -9,6 +9,7 @@ use serde_json::Value;
 use super::client::{APP, Client};
 use super::demo::{BINARY, Demo, PATIENT, free_port, once_caught_up, printed, wait_for};
 use super::etcd::Etcd;
+use super::process::setting;
 
 /// A `shardgate serve` in front of a demo's servers.
 pub struct Gate {
@@ -200,13 +201,26 @@ impl Round<'_> {
     }
 }
 
+/// `STEP_STRIDE=3` has [`at_each_step`] try every third step.
+pub fn stride() -> usize {
+    setting("STEP_STRIDE", 1)
+}
+
+/// For rounds that tell whether their switch was finished.
+#[track_caller]
+pub fn assert_finished_and_undone(outcomes: &BTreeSet<bool>) {
+    assert!(outcomes.contains(&false), "no switch was undone");
+    // A stride may pass over the few steps that follow the commit.
+    assert!(outcomes.contains(&true) || stride() > 1, "no switch was finished");
+}
+
 /// Runs rounds until the controller survives one. Returns the outcomes of the others.
 pub fn at_each_step(
     gates: &mut [Gate; 2],
     mut run: impl FnMut(&mut Round<'_>) -> bool,
 ) -> BTreeSet<bool> {
     let mut outcomes = BTreeSet::new();
-    for steps in 0.. {
+    for steps in (0..).step_by(stride()) {
         let [controller, other] = by_role(gates);
         let mut round = Round { controller, other, steps, has_survived: false };
         let outcome = run(&mut round);
