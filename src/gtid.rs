@@ -56,6 +56,10 @@ impl GtidSet {
         sum
     }
 
+    pub fn intersection(&self, other: &Self) -> Self {
+        self.minus(&self.minus(other))
+    }
+
     /// What this set has and `other` lacks.
     pub fn minus(&self, other: &Self) -> Self {
         let mut rest = Self::default();

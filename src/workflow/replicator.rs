@@ -32,8 +32,7 @@ fn lowest(checkpoints: &[Checkpoint]) -> Option<Checkpoint> {
     let copying = checkpoints.iter().filter(|checkpoint| checkpoint.copying);
     copying.min_by_key(|checkpoint| checkpoint.sequence).cloned().or_else(|| {
         checkpoints.iter().cloned().reduce(|mut all, next| {
-            let own = &all.position.gtids;
-            all.position.gtids = own.minus(&own.minus(&next.position.gtids));
+            all.position.gtids = all.position.gtids.intersection(&next.position.gtids);
             all
         })
     })

@@ -220,6 +220,8 @@ impl<S: ShardEnv> ShardReconciler<S> {
         if let Some(primary) = primary.filter(|primary| primary.seen.mode != Mode::SuperReadOnly) {
             if is_semi_sync {
                 self.asynchronous_writes.take_if(|writes| {
+                    // What this primary lacks was an earlier one's, and no replica will get it.
+                    *writes = writes.intersection(&primary.seen.executed);
                     survey
                         .values()
                         .any(|facts| facts.acknowledges && facts.received().contains(writes))

@@ -126,8 +126,6 @@ impl<S: ShardEnv> ShardReconciler<S> {
         match recorded {
             Ok(Successor { alias, replicas, .. }) => {
                 self.acknowledged = GtidSet::default();
-                // The new primary has them, or they are given up.
-                self.asynchronous_writes = None;
                 log_failure("open a new primary", self.open(&replicas).await);
                 Ok(alias)
             }

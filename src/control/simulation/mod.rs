@@ -155,3 +155,9 @@ fn fault_schedules_lose_no_write_and_end_with_whole_shards() {
 fn a_cutover_does_not_rest_on_a_primary_that_has_restarted() {
     assert!(simulate(run(40174)).is_some());
 }
+
+/// A late write of the store promotes past a primary that was half fenced, and so had no semi-sync.
+#[test]
+fn a_write_that_only_an_earlier_primary_had_keeps_no_later_one_from_its_rebuild() {
+    assert!(simulate(run(57744)).is_some());
+}
