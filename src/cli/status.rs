@@ -1,10 +1,11 @@
 //! `shardgate status` for people.
 
+use std::time::Duration;
+
 use super::table::{table, word};
 use crate::admin::status::Status;
 use crate::clock;
 use crate::topology::query_rule::QueryRule;
-use std::time::Duration;
 
 pub fn transactions(status: &Status) -> String {
     if !status.gates.iter().any(|gate| gate.controller) {

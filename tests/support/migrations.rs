@@ -20,7 +20,7 @@ impl Client {
         let state = wait_for("a migration's end", || {
             let now = ["stage", "message"].map(|column| self.migration(id, column)).join(": ");
             if std::mem::replace(&mut said, now) != said {
-                println!("{id} {said}");
+                eprintln!("{id} {said}");
             }
             Some(self.migration(id, "migration_status")).filter(is_over)
         });

@@ -1,5 +1,10 @@
 //! What commands check before a tablet gets a copy of its shard's data, and their wait for it.
 
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use tokio::time::{Instant, sleep};
+
 use crate::control::commands::Awaited;
 use crate::control::commands::tablets;
 use crate::control::shard::decide::Facts;
@@ -10,9 +15,6 @@ use crate::control::{Controller, INTERVAL};
 use crate::topology::ShardId;
 use crate::topology::names::{Address, TabletAlias, TabletType};
 use crate::topology::records::OutOfService;
-use anyhow::{Context, Result, bail, ensure};
-use std::time::Duration;
-use tokio::time::{Instant, sleep};
 
 /// How long a command waits for a server to come back on its copy.
 const RESTART_LIMIT: Duration = Duration::from_secs(120);

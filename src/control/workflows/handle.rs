@@ -1,5 +1,11 @@
 //! A workflow in the controller's hands: its record, its sides and its programs.
 
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Error, Result, ensure};
+use tokio::time::timeout;
+
 use super::cutover::Fence;
 use super::runner::{PATIENCE, Runner};
 use super::table_fence::TableFence;
@@ -17,10 +23,6 @@ use crate::workflow::replicator_set::ReplicatorSet;
 use crate::workflow::tables::server::TableServer;
 use crate::workflow::tables::steps::Place;
 use crate::workflow::traffic::{self, Decision, Order, Servers, list};
-use anyhow::{Context, Error, Result, ensure};
-use std::sync::Arc;
-use std::time::Duration;
-use tokio::time::timeout;
 
 /// A workflow as a command named it, and as it was then.
 pub struct WorkflowHandle {

@@ -1,5 +1,12 @@
 //! The steps of a [`super::cutover`], on the store and on MySQL.
 
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use async_trait::async_trait;
+use futures_util::future::try_join_all;
+use tokio::time::{Instant, timeout_at};
+
 use super::cutover::{CutoverEnv, cut_over};
 use super::handle::WorkflowHandle;
 use super::shard_fence::ShardFence;
@@ -16,11 +23,6 @@ use crate::workflow::programs;
 use crate::workflow::replicator_set::ReplicatorSet;
 use crate::workflow::sidecar::Entry;
 use crate::workflow::traffic::Decision;
-use anyhow::{Context, Result, ensure};
-use async_trait::async_trait;
-use futures_util::future::try_join_all;
-use std::time::Duration;
-use tokio::time::{Instant, timeout_at};
 
 /// How long a migration, which can try again, waits for open transactions.
 const SHORT_DRAIN: Duration = Duration::from_secs(1);

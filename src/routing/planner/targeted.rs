@@ -43,8 +43,9 @@ impl<'a> Planner<'a> {
     ) -> Result<(), ServerError> {
         let keys = Constraints { model: self.model, schema };
         let needs_gate = |program: &Program| {
-            let tables = schema.tables_of(program);
-            tables.into_iter().any(|(name, table)| has_keys(keys, NamedTable { name, table }))
+            schema
+                .tables_of(program)
+                .any(|(name, table)| has_keys(keys, NamedTable { name, table }))
         };
         let refuse = |what: String| {
             unsupported(format_args!(

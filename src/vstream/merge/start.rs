@@ -1,5 +1,10 @@
 //! Checks a consumer's request, and finds where each of its shards starts.
 
+use std::sync::Arc;
+
+use futures_util::future::try_join_all;
+use parking_lot::Mutex;
+
 use super::Stream;
 use crate::gate::accounts::Account;
 use crate::topology::ShardId;
@@ -12,9 +17,6 @@ use crate::vstream::position::{CURRENT, Position, ShardPosition, TableCopy};
 use crate::vstream::ranking::{Candidate, Preference};
 use crate::vstream::shard_stream::ShardStream;
 use crate::vstream::{Engine, Report, ShardStreamStatus};
-use futures_util::future::try_join_all;
-use parking_lot::Mutex;
-use std::sync::Arc;
 
 pub struct Request {
     pub consumer: String,

@@ -1,5 +1,7 @@
 //! Encodes a statement for a shard: as text, in the binary protocol, or as an `EXECUTE`.
 
+use smallvec::SmallVec;
+
 use crate::backend::failure::Failure;
 use crate::backend::pool::Lease;
 use crate::backend::statements::Arguments;
@@ -12,7 +14,6 @@ use crate::sql::quote;
 use crate::sql::splice::{Outbound, Slot};
 use crate::wire::statement::{OPEN_CURSOR, Param, ParamType, write_execute};
 use crate::wire::{command, field};
-use smallvec::SmallVec;
 
 /// Puts a statement into the connection's outbox. With `cursor`, returns the statement's id.
 pub(super) async fn write_request(

@@ -1,5 +1,7 @@
 //! Reads one connection's result, row by row.
 
+use std::time::Instant;
+
 use crate::backend::connection::Connection;
 use crate::backend::failure::Failure;
 use crate::gate::client::ResultEnd;
@@ -8,7 +10,6 @@ use crate::wire::codec::{MAX_FRAME, Malformed, Reader};
 use crate::wire::error::ServerError;
 use crate::wire::ok::OkPacket;
 use crate::wire::rows::Column;
-use std::time::Instant;
 
 /// MySQL's own bound on a packet.
 const MAX_ROW_BYTES: usize = 1 << 30;

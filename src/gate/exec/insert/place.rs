@@ -1,5 +1,10 @@
 //! Finds the shard of each row of an INSERT.
 
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
 use super::Groups;
 use crate::backend::failure::Failure;
 use crate::gate::exec::Executor;
@@ -12,9 +17,6 @@ use crate::routing::range::KeyspaceId;
 use crate::routing::shard_key::ShardKey;
 use crate::sql::value::Value;
 use crate::wire::error::Code;
-use smallvec::SmallVec;
-use std::collections::BTreeMap;
-use std::sync::Arc;
 
 pub(super) async fn group_rows<'a>(
     exec: &mut Executor<'_>,
